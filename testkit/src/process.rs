@@ -32,8 +32,14 @@ pub fn program(name: &str) -> Option<PathBuf> {
 
 /// A free port on a loopback address of its own, where nothing else will take it meanwhile.
 pub fn free_address() -> SocketAddr {
+    free_listener().local_addr().unwrap()
+}
+
+/// The same, still bound. Binding [`free_address`] again at once can fail, because a child that
+/// another thread has forked meanwhile keeps the first socket open until it runs its program.
+pub fn free_listener() -> TcpListener {
     let ip = Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
-    TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap()
+    TcpListener::bind((ip, 0)).unwrap()
 }
 
 /// Ended when dropped.

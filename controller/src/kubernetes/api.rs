@@ -178,6 +178,16 @@ impl Fault {
         matches!(self.code, 400 | 403 | 404 | 413 | 422)
     }
 
+    /// The object has changed since the version that the write required.
+    pub fn is_conflict(&self) -> bool {
+        self.code == 409
+    }
+
+    /// The write is known not to have happened.
+    pub fn had_no_effect(&self) -> bool {
+        self.is_refusal() || self.is_conflict()
+    }
+
     /// Before the next attempt, after so many failures in a row.
     pub fn pause(&self, failures: u32) -> Duration {
         let longest = if self.is_refusal() { PAUSE_AFTER_REFUSAL } else { LONGEST_PAUSE };

@@ -10,7 +10,7 @@ use rouse_shared::config::{Config, Server, Service, Workload};
 use rouse_shared::name::ServiceId;
 
 use super::render::label;
-use super::workload::{Annotations, Role, Seen};
+use super::workload::{Annotations, DELETES_CLAIMS, Role, Seen};
 
 pub struct OptIns {
     server: Server,
@@ -81,6 +81,13 @@ impl OptIns {
         let refusal = match seen.map(|it| &it.role) {
             Some(Role::OptedIn(value, _)) if value != "true" => {
                 Some(format!("the label {} must be \"true\" or \"false\"", label::ENABLED))
+            }
+            // One that is already a service keeps its routes, and its target stops scaling it.
+            Some(Role::OptedIn(..))
+                if seen.is_some_and(|seen| seen.deletes_claims)
+                    && !self.accepted.contains_key(workload) =>
+            {
+                Some(DELETES_CLAIMS.into())
             }
             Some(Role::OptedIn(_, annotations))
                 if self.accepted.get(workload).is_some_and(|it| it.0 == *annotations) =>

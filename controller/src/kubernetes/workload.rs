@@ -14,6 +14,10 @@ use super::render::{self, label};
 use crate::capacity::Template;
 use crate::planner::Obstacle;
 
+/// Why a workload that [deletes its claims](Seen::deletes_claims) is refused, and what to do about it.
+pub const DELETES_CLAIMS: &str = "persistentVolumeClaimRetentionPolicy.whenScaled is Delete, so \
+    scaling down would delete its volumes' data; set it to Retain";
+
 pub type Annotations = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,6 +29,8 @@ pub struct Seen {
     /// Who else has a say in `replicas`.
     pub rival: Option<String>,
     pub first_ordinal: u32,
+    /// Kubernetes deletes the PersistentVolumeClaims of any pod that is scaled away.
+    pub deletes_claims: bool,
     /// Matches its pods, and perhaps more.
     pub selector: String,
     /// Why its pods cannot be created.
@@ -79,6 +85,9 @@ impl Seen {
     pub fn of_stateful_set(set: StatefulSet, installation: &str) -> Option<(Workload, Self)> {
         let spec = set.spec?;
         let first_ordinal = spec.ordinals.and_then(|it| it.start).unwrap_or(0).unsigned_abs();
+        let deletes_claims = spec
+            .persistent_volume_claim_retention_policy
+            .is_some_and(|policy| policy.when_scaled.as_deref() == Some("Delete"));
         let (workload, seen) = Self::of(
             WorkloadKind::StatefulSet,
             set.metadata,
@@ -87,7 +96,7 @@ impl Seen {
             &spec.template,
             installation,
         )?;
-        Some((workload, Self { first_ordinal, ..seen }))
+        Some((workload, Self { first_ordinal, deletes_claims, ..seen }))
     }
 
     fn of(

@@ -1,7 +1,6 @@
 //! Rouse's chart, installed by Helm in namespaces of its own.
 
 use std::fs;
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::Arc;
@@ -12,7 +11,7 @@ use tokio::sync::watch;
 
 use super::{Cluster, control_plane, relay};
 use crate::eventually;
-use crate::process::free_address;
+use crate::process::free_listener;
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
 
@@ -31,6 +30,7 @@ pub struct Installation {
 pub struct Access {
     pub kubeconfig: PathBuf,
     is_open: watch::Sender<bool>,
+    is_delayed: watch::Sender<bool>,
 }
 
 impl Installation {
@@ -85,7 +85,7 @@ impl Installation {
 
     /// Writes a kubeconfig into `directory`.
     pub fn access(&self, account: &str, directory: &Path) -> Access {
-        let listener = TcpListener::bind(free_address()).unwrap();
+        let listener = free_listener();
         let mut kubeconfig = control_plane::kubeconfig_like(
             &self.cluster.kubeconfig(),
             self.kubectl(&format!("create token {account}")).trim(),
@@ -94,10 +94,18 @@ impl Installation {
         cluster["server"] = format!("https://{}", listener.local_addr().unwrap()).into();
         cluster["tls-server-name"] = api.ip().to_string().into();
         kubeconfig["contexts"][0]["context"]["namespace"] = self.namespace.as_str().into();
-        let access =
-            Access { kubeconfig: directory.join("kubeconfig"), is_open: watch::Sender::new(true) };
+        let access = Access {
+            kubeconfig: directory.join("kubeconfig"),
+            is_open: watch::Sender::new(true),
+            is_delayed: watch::Sender::new(false),
+        };
         fs::write(&access.kubeconfig, kubeconfig.to_string()).unwrap();
-        self.cluster.runtime.spawn(relay::run(listener, api, access.is_open.subscribe()));
+        self.cluster.runtime.spawn(relay::run(
+            listener,
+            api,
+            access.is_open.subscribe(),
+            access.is_delayed.subscribe(),
+        ));
         access
     }
 
@@ -190,6 +198,11 @@ impl Access {
         kubeconfig["clusters"][0]["cluster"]["server"] =
             format!("https://{}", cluster.address()).into();
         fs::write(&self.kubeconfig, kubeconfig.to_string()).unwrap();
+    }
+
+    /// Holds back what the API server sends on the connections that are open, watches included.
+    pub fn set_delayed(&self, is_delayed: bool) {
+        self.is_delayed.send_replace(is_delayed);
     }
 
     /// Cutting it drops the connections that are open.

@@ -1,15 +1,18 @@
-//! A way to the API server that can be cut.
+//! A way to the API server that can be cut, or whose answers can be delayed.
 
 use std::net::SocketAddr;
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
-/// While `is_open` is false, every connection is dropped. Ends with its sender.
+/// While `is_open` is false, every connection is dropped. While `is_delayed` is true, the connections
+/// that were already there get no answers, which is how a watch lags. Ends with the senders.
 pub async fn run(
     listener: std::net::TcpListener,
     server: SocketAddr,
     mut is_open: watch::Receiver<bool>,
+    is_delayed: watch::Receiver<bool>,
 ) {
     listener.set_nonblocking(true).unwrap();
     let listener = TcpListener::from_std(listener).unwrap();
@@ -19,11 +22,26 @@ pub async fn run(
             _ = is_open.wait_for(|_| false) => return,
         };
         let mut is_open = is_open.clone();
+        let mut is_delayed = is_delayed.clone();
+        let is_exempt = *is_delayed.borrow();
         tokio::spawn(async move {
             let pass_on = async {
                 let mut server = TcpStream::connect(server).await?;
                 client.set_nodelay(true).and(server.set_nodelay(true))?;
-                tokio::io::copy_bidirectional(&mut client, &mut server).await
+                let (mut from_client, mut to_client) = client.split();
+                let (mut from_server, mut to_server) = server.split();
+                let answer = async {
+                    let mut bytes = vec![0; 16_384];
+                    while let count @ 1.. = from_server.read(&mut bytes).await? {
+                        let _ = is_delayed.wait_for(|is_delayed| is_exempt || !is_delayed).await;
+                        to_client.write_all(&bytes[..count]).await?;
+                    }
+                    Ok(())
+                };
+                tokio::select! {
+                    asked = tokio::io::copy(&mut from_client, &mut to_server) => asked.map(drop),
+                    answered = answer => answered,
+                }
             };
             tokio::select! {
                 biased;

@@ -1,6 +1,7 @@
 //! What only the Kubernetes platform does, under the chart's own RBAC.
 
 mod chart;
+mod claims;
 mod faults;
 mod gateways;
 mod objects;

@@ -101,9 +101,11 @@ impl Count {
     /// Takes the count and version that a change was answered with.
     pub fn finish(&mut self, outcome: Result<Option<(u32, u64)>, Fault>, now: Instant) {
         self.is_writing = false;
-        self.fault = outcome.as_ref().err().cloned();
+        let fault = outcome.as_ref().err();
+        // A conflict is no trouble to report: the watch is about to bring the newer version.
+        self.fault = fault.filter(|fault| !fault.is_conflict()).cloned();
         self.failures = if outcome.is_err() { self.failures + 1 } else { 0 };
-        self.retry_at = self.fault.as_ref().map(|fault| now + fault.pause(self.failures));
+        self.retry_at = fault.map(|fault| now + fault.pause(self.failures));
         match outcome {
             Ok(Some(written)) => {
                 self.known =
@@ -111,8 +113,7 @@ impl Count {
                 self.written_at = Some(now);
                 self.unconfirmed.clear();
             }
-            // It is known not to have happened.
-            Err(fault) if fault.is_refusal() => self.unconfirmed.clear(),
+            Err(fault) if fault.had_no_effect() => self.unconfirmed.clear(),
             Ok(None) | Err(_) => {}
         }
     }

@@ -171,7 +171,9 @@ impl Target {
         let is_filling = without_pod.is_none()
             && self.count.known().is_some_and(|it| scale::is_filling(pods, it));
         self.filling_since = is_filling.then(|| self.filling_since.unwrap_or(now));
-        let next_write = self.write(pods, matches!(groundwork, Groundwork::Done), now);
+        let next_write = seen
+            .filter(|seen| !seen.deletes_claims)
+            .and_then(|seen| self.write(seen, pods, matches!(groundwork, Groundwork::Done), now));
         let deadlines = [next_write, self.overdue_at(), self.count.peace_at()];
         self.deadline = deadlines.into_iter().flatten().filter(|it| *it > now).min();
     }

@@ -3,7 +3,7 @@
 use super::{Groundwork, Target};
 use crate::kubernetes::api::Fault;
 use crate::kubernetes::notices::{Notice, Notices};
-use crate::kubernetes::workload::Seen;
+use crate::kubernetes::workload::{DELETES_CLAIMS, Seen};
 use crate::planner::Obstacle;
 
 impl Target {
@@ -15,6 +15,14 @@ impl Target {
         notices: &Notices,
     ) -> Option<Obstacle> {
         let workload = &self.charge.workload;
+        if let Some(seen) = seen.filter(|seen| seen.deletes_claims) {
+            let fault =
+                Fault::refusal(format!("Rouse does not scale {workload}: {DELETES_CLAIMS}"));
+            if self.warn(Some(fault.message.clone())) {
+                notices.record(workload, seen, Notice::refused(fault.message.clone()));
+            }
+            return Some(fault.obstacle());
+        }
         let absence = (seen.is_none() && !self.is_owned).then(|| {
             Fault::refusal(format!("{workload} does not exist; create it, or correct `workload`"))
         });

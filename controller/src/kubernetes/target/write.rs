@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use rouse_shared::config::WorkloadKind;
 use serde_json::json;
 use tokio::time::Instant;
 use tracing::info;
@@ -17,7 +18,7 @@ use crate::kubernetes::keeper::Charge;
 use crate::kubernetes::notices::Notice;
 use crate::kubernetes::operator::Input;
 use crate::kubernetes::pod::{DELETION_COST, Pod};
-use crate::kubernetes::workload;
+use crate::kubernetes::workload::{self, Seen};
 
 /// After this long, a write whose effect has not been seen is taken not to have had it. That is
 /// enough for another controller manager to take over from one that has died.
@@ -26,7 +27,13 @@ const MARKS_AT_ONCE: usize = 8;
 
 impl Target {
     /// Returns when to try again, if it is too soon.
-    pub(super) fn write(&mut self, pods: &Pods, may_grow: bool, now: Instant) -> Option<Instant> {
+    pub(super) fn write(
+        &mut self,
+        seen: &Seen,
+        pods: &Pods,
+        may_grow: bool,
+        now: Instant,
+    ) -> Option<Instant> {
         let known = self.count.known()?;
 
         let Some(step) = scale::next(&self.roster, pods, known, self.count.is_in_doubt()) else {
@@ -56,8 +63,11 @@ impl Target {
         });
         self.last_step = Some((step.clone(), now));
         let charge = self.charge.clone();
+        // The watch lags, so a StatefulSet may have begun to delete its claims since it was seen.
+        let may_lose_claims = is_lowering && charge.workload.kind == WorkloadKind::StatefulSet;
+        let required_version = may_lose_claims.then_some(seen.version);
         tokio::spawn(async move {
-            let outcome = take(&step, &charge).await;
+            let outcome = take(&step, required_version, &charge).await;
             charge.reach.operator.send(Input::Written(charge.workload.clone(), outcome));
         });
         None
@@ -66,7 +76,7 @@ impl Target {
     /// Takes the answer to a write, and returns what is now to be announced.
     pub fn written(&mut self, outcome: Result<Option<(u32, u64)>, Fault>) -> Option<Notice> {
         let is_done = matches!(outcome, Ok(Some(_)));
-        if outcome.as_ref().is_err_and(Fault::is_refusal) {
+        if outcome.as_ref().is_err_and(Fault::had_no_effect) {
             self.forget_last_step();
         }
         self.last_step = self
@@ -101,18 +111,21 @@ impl Target {
     }
 }
 
-/// Returns the count and version that a change of scale was answered with.
+/// Returns the count and version that a change of scale was answered with. With `required_version`,
+/// the scale is changed only if nothing else about the workload has changed since that version.
 async fn take(
     step: &Step,
+    required_version: Option<u64>,
     Charge { workload, reach, .. }: &Charge,
 ) -> Result<Option<(u32, u64)>, Fault> {
     match step {
         Step::Scale(replicas, _) => {
             let scope = Scope::of(workload.kind.into(), &workload.namespace).under("scale");
-            let scale = reach
-                .api
-                .merge(scope, &workload.name, &json!({ "spec": { "replicas": replicas } }))
-                .await?;
+            let mut patch = json!({ "spec": { "replicas": replicas } });
+            if let Some(version) = required_version {
+                patch["metadata"] = json!({ "resourceVersion": version.to_string() });
+            }
+            let scale = reach.api.merge(scope, &workload.name, &patch).await?;
             Ok(Some((*replicas, workload::version(&scale.metadata))))
         }
         Step::Mark(pods, cost) => {
