@@ -14,8 +14,8 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
 use crate::duplex::InstanceSocket;
-use crate::idle::Idle;
 use crate::progress::Progress;
+use crate::transport::pool::ConnectionPool;
 
 /// How long each attempt gets, in milliseconds.
 ///
@@ -31,7 +31,7 @@ pub struct Dialer {
     /// The exchange, if it needs a [`crate::duplex`] connection.
     pub duplex: Option<Arc<Progress>>,
     /// The lane's. A program that serves one connection at a time would not look past one of those.
-    pub idle: Arc<Idle>,
+    pub idle: Arc<ConnectionPool>,
 }
 
 #[async_trait]

@@ -13,27 +13,27 @@ use pingora_proxy::Session;
 use tokio::time::Instant;
 
 use crate::admission::Slot;
-use crate::answer::Answer;
 use crate::dial::Dialer;
-use crate::passage::Passage;
+use crate::policy::answer::Answer;
+use crate::policy::context::RequestContext;
+use crate::policy::refusal::Refusal;
 use crate::progress::{Progress, Step};
-use crate::refusal::Refusal;
 use crate::request::Peer;
-use crate::{headers, heads, http1};
+use crate::{heads, http1, policy::headers};
 
 /// An HTTP/2 stream is lost with its exchange, so only Pingora can answer 504 on it. Its own
 /// timeout gets this head start.
 const HTTP2_HEAD_START: Duration = Duration::from_millis(100);
 
 pub struct Exchange {
-    pub passage: Passage,
+    pub passage: RequestContext,
     peer: Peer,
     progress: Arc<Progress>,
     body_bytes: u64,
 }
 
 impl Exchange {
-    pub fn new(passage: Passage, peer: Peer, progress: Arc<Progress>) -> Self {
+    pub fn new(passage: RequestContext, peer: Peer, progress: Arc<Progress>) -> Self {
         progress.reach(Step::Seen);
         Self { passage, peer, progress, body_bytes: 0 }
     }
@@ -64,7 +64,7 @@ impl Exchange {
         // Pooled connections belong to the instance, not to its address, which may be used again.
         // A duplex exchange looks where there are none.
         peer.group_key = if duplex.is_some() { !endpoint.instance.0 } else { endpoint.instance.0 };
-        peer.options.custom_l4 = Some(Arc::new(Dialer { duplex, idle: slot.idle().clone() }));
+        peer.options.custom_l4 = Some(Arc::new(Dialer { duplex, idle: slot.pool().clone() }));
         peer.options.idle_timeout = Some(view.snapshot.policy.upstream_idle);
         peer.options.read_timeout =
             view.snapshot.policy.request_timeout.filter(|_| session.is_http2());

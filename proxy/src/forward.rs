@@ -21,9 +21,9 @@ use rouse_shared::config::Front;
 use tokio::time::Sleep;
 
 use crate::exchange::Exchange;
-use crate::gateway::Gateway;
-use crate::listener::Door;
-use crate::passage::Passage;
+use crate::listener::ListenerKind;
+use crate::policy::context::RequestContext;
+use crate::policy::gateway::Gateway;
 use crate::progress::Progress;
 use crate::request::Peer;
 
@@ -32,9 +32,9 @@ const POOL_SIZE: usize = 4096;
 
 pub type Proxy = HttpProxy<Forwarder>;
 
-pub struct Forwarder(&'static Gateway, Door);
+pub struct Forwarder(&'static Gateway, ListenerKind);
 
-pub fn proxy(gateway: &'static Gateway, door: Door) -> Arc<Proxy> {
+pub fn proxy(gateway: &'static Gateway, door: ListenerKind) -> Arc<Proxy> {
     let conf = ServerConf {
         // Only connecting is tried again, and the hold's deadline bounds that.
         max_retries: usize::MAX,
@@ -46,14 +46,14 @@ pub fn proxy(gateway: &'static Gateway, door: Door) -> Arc<Proxy> {
 
 tokio::task_local! {
     /// Pingora passes nothing from its caller to its hooks, but runs them on the same task.
-    static SO_FAR: Cell<Option<(Passage, Peer, Arc<Progress>)>>;
+    static SO_FAR: Cell<Option<(RequestContext, Peer, Arc<Progress>)>>;
 }
 
 /// Has Pingora handle one request, and says whether its connection may carry another.
 pub async fn request(
     proxy: &Arc<Proxy>,
     session: ServerSession,
-    passage: Passage,
+    passage: RequestContext,
     peer: &Peer,
     progress: &Arc<Progress>,
     timer: Pin<&mut Sleep>,
@@ -73,7 +73,11 @@ impl ProxyHttp for Forwarder {
     fn new_ctx(&self) -> Exchange {
         let so_far = SO_FAR.try_with(Cell::take).ok().flatten();
         let (passage, peer, progress) = so_far.unwrap_or_else(|| {
-            (Passage::new(self.0, self.1), Peer::new(None, &Front::default()), Arc::default())
+            (
+                RequestContext::new(self.0, self.1),
+                Peer::new(None, &Front::default()),
+                Arc::default(),
+            )
         });
         self.0.metrics.off_lane.inc();
         Exchange::new(passage, peer, progress)

@@ -5,8 +5,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Version};
 use pingora::Result;
 use pingora::http::{RequestHeader, ResponseHeader};
 
-use crate::headers::{self, ResponseFilter};
-use crate::passage::Passage;
+use crate::policy::context::RequestContext;
+use crate::policy::headers::{self, ResponseFilter};
 use crate::request::{Peer, of_absolute_target};
 
 pub fn expects_continue(request: &RequestHeader) -> bool {
@@ -20,7 +20,7 @@ pub fn asks_for_websocket(request: &RequestHeader) -> bool {
 pub fn prepare_request(
     request: &mut RequestHeader,
     original: &RequestHeader,
-    passage: &Passage,
+    passage: &RequestContext,
     peer: &Peer,
 ) -> Result<()> {
     // Many small servers would take an absolute target for a path.
@@ -57,7 +57,7 @@ pub fn prepare_request(
 pub fn prepare_response(
     response: &mut ResponseHeader,
     client: Version,
-    passage: &Passage,
+    passage: &RequestContext,
 ) -> Result<()> {
     if response.status != StatusCode::SWITCHING_PROTOCOLS {
         let filter = ResponseFilter::new(

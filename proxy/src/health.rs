@@ -9,7 +9,7 @@ use http::header::CONTENT_TYPE;
 use pingora::server::ShutdownWatch;
 use rouse_shared::heap;
 
-use crate::gateway::Gateway;
+use crate::policy::gateway::Gateway;
 
 type Shared = State<(&'static Gateway, ShutdownWatch)>;
 

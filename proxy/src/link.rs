@@ -14,15 +14,15 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::codec::Framed;
 use tracing::{info, warn};
 
-use crate::admission::{Nudge, Service};
+use crate::admission::{ReportTrigger, Service};
 use crate::clock;
-use crate::gateway::Gateway;
+use crate::policy::gateway::Gateway;
 
 const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Link {
     gateway: &'static Gateway,
-    nudged: UnboundedReceiver<(Nudge, Arc<Service>)>,
+    report_requests: UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
     draining: ShutdownWatch,
     /// The services in the next periodic report.
     due: Vec<Arc<Service>>,
@@ -34,10 +34,10 @@ type Frames = Framed<UnixStream, Codec<Down>>;
 impl Link {
     pub fn new(
         gateway: &'static Gateway,
-        nudged: UnboundedReceiver<(Nudge, Arc<Service>)>,
+        report_requests: UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
         draining: ShutdownWatch,
     ) -> Self {
-        Self { gateway, nudged, draining, due: Vec::new(), due_at: Instant::now() }
+        Self { gateway, report_requests, draining, due: Vec::new(), due_at: Instant::now() }
     }
 
     /// Connects, and connects again, for as long as the process runs.
@@ -47,7 +47,7 @@ impl Link {
         loop {
             let (cause, was_up) = match state_dir.connect(Socket::Link) {
                 Ok(stream) => {
-                    let ended = self.converse(Framed::new(stream, Codec::default())).await;
+                    let ended = self.serve_connection(Framed::new(stream, Codec::default())).await;
                     let cause = ended
                         .map_or_else(|error| error.to_string(), |()| "it closed the link".into());
                     (cause, self.gateway.metrics.link_up.get() == 1)
@@ -68,20 +68,20 @@ impl Link {
         }
     }
 
-    async fn converse(&mut self, mut frames: Frames) -> Result<(), LinkError> {
-        let Gateway { company, metrics, .. } = self.gateway;
+    async fn serve_connection(&mut self, mut frames: Frames) -> Result<(), LinkError> {
+        let Gateway { peer_proxies, metrics, .. } = self.gateway;
         let (said_at, mut told_draining) = (clock::now(), *self.draining.borrow());
         let holdings = self.gateway.services().iter().flat_map(|it| it.holdings()).collect();
         let hello = Hello {
-            proxy: company.own,
+            proxy: peer_proxies.own,
             is_draining: told_draining,
-            roster: company.roster(),
+            roster: peer_proxies.roster(),
             holdings,
         };
         frames.send(Up::Hello(hello)).await?;
 
         // The services so far, until `Synced`. No report is made before that, because a generation in
-        // force may be a previous controller's. Every snapshot nudges its service, so outstanding
+        // force may be a previous controller's. Every snapshot has its service reported, so outstanding
         // demand is then repeated by itself.
         let mut syncing = Some(HashSet::new());
         let mut beat_at = Instant::now();
@@ -91,7 +91,7 @@ impl Link {
                 message = frames.next() => match message.transpose()? {
                     Some(Down::Synced) => if let Some(current) = syncing.take() {
                         self.gateway.finish_sync(&current);
-                        company.note_answer(said_at);
+                        peer_proxies.note_answer(said_at);
                         metrics.link_up.set(1);
                         info!(services = current.len(), "connected to the controller");
                         frames.send(Up::Synced).await?;
@@ -104,10 +104,10 @@ impl Link {
                     }
                     None => return Ok(()),
                 },
-                Some(first) = self.nudged.recv(), if is_synced => self.hear(first, &mut frames).await?,
+                Some(first) = self.report_requests.recv(), if is_synced => self.on_report_request(first, &mut frames).await?,
                 () = sleep_until(self.due_at), if is_synced && !self.due.is_empty() => {
                     let due = std::mem::take(&mut self.due);
-                    self.report(Nudge::Soon, due, &mut frames).await?;
+                    self.report(ReportTrigger::Soon, due, &mut frames).await?;
                 }
                 // Also while it syncs: a large state can take a starved proxy longer than `SILENCE`.
                 () = sleep_until(beat_at) => {
@@ -127,44 +127,44 @@ impl Link {
 
     fn apply(&self, message: Down) {
         match message {
-            Down::Roster(roster) => self.gateway.company.set_roster(roster),
+            Down::Roster(roster) => self.gateway.peer_proxies.set_roster(roster),
             Down::Limits(limits) => self.gateway.set_limits(limits),
             Down::Pools(pools) => {
                 _ = self.gateway.functions.as_ref().map(|it| it.serve_pools(pools))
             }
             Down::Snapshot(snapshot) => self.gateway.apply(*snapshot),
             Down::Removed(service) => self.gateway.remove(&service),
-            Down::Beat(said_at) => self.gateway.company.note_answer(said_at),
+            Down::Beat(said_at) => self.gateway.peer_proxies.note_answer(said_at),
             Down::Synced => {}
         }
     }
 
-    /// Takes every nudge that is waiting, so that a burst leaves in one write.
-    async fn hear(
+    /// Takes every request for a report that is waiting, so that a burst leaves in one write.
+    async fn on_report_request(
         &mut self,
-        first: (Nudge, Arc<Service>),
+        first: (ReportTrigger, Arc<Service>),
         frames: &mut Frames,
     ) -> Result<(), LinkError> {
-        let waiting = self.nudged.len();
-        let rest = std::iter::from_fn(|| self.nudged.try_recv().ok()).take(waiting);
+        let waiting = self.report_requests.len();
+        let rest = std::iter::from_fn(|| self.report_requests.try_recv().ok()).take(waiting);
         let (now, soon): (Vec<_>, Vec<_>) =
-            std::iter::once(first).chain(rest).partition(|(kind, _)| *kind == Nudge::Now);
+            std::iter::once(first).chain(rest).partition(|(kind, _)| *kind == ReportTrigger::Now);
         if self.due.is_empty() {
             self.due_at = Instant::now() + REPORT_PERIOD;
         }
         self.due.extend(soon.into_iter().map(|(_, service)| service));
-        self.report(Nudge::Now, now.into_iter().map(|(_, service)| service), frames).await
+        self.report(ReportTrigger::Now, now.into_iter().map(|(_, service)| service), frames).await
     }
 
     /// A service that is gone says nothing more: its generation may be another controller's, and
     /// its name may already be another service's.
     async fn report(
         &self,
-        kind: Nudge,
+        kind: ReportTrigger,
         services: impl IntoIterator<Item = Arc<Service>>,
         frames: &mut Frames,
     ) -> Result<(), LinkError> {
-        // All are made first. Making one is what lets its service nudge again, and that must happen
+        // All are made first. Making one is what lets its service ask again, and that must happen
         // even if the link breaks halfway.
         let current = services.into_iter().filter(|service| self.gateway.has(service));
         for message in current.map(|service| Up::Demand(service.demand(kind))).collect::<Vec<_>>() {

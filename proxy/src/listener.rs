@@ -20,9 +20,9 @@ use tokio::sync::oneshot;
 use tokio_rustls::TlsAcceptor;
 
 use crate::forward::Proxy;
-use crate::gateway::Gateway;
 use crate::http1::{self, Client};
-use crate::refusal::Refusal;
+use crate::policy::gateway::Gateway;
+use crate::policy::refusal::Refusal;
 
 /// Longer than the usual load balancers keep an idle connection (60 to 600 s), so that they are the
 /// ones to close it, and no request is sent just as it closes.
@@ -36,15 +36,15 @@ const MOST_BEING_REFUSED: i64 = 256;
 
 /// Which listener a request came in by. Only the pools' one lets a header choose a tenant.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Door {
+pub enum ListenerKind {
     Services,
     Pools,
 }
 
 /// What all of a listener's connections share.
-pub struct Entrance {
+pub struct ListenerContext {
     pub gateway: &'static Gateway,
-    pub door: Door,
+    pub door: ListenerKind,
     pub has_lane: bool,
     pub proxy: Arc<Proxy>,
     pub front: Front,
@@ -52,7 +52,7 @@ pub struct Entrance {
 }
 
 struct App {
-    entrance: Arc<Entrance>,
+    entrance: Arc<ListenerContext>,
     /// The rest are for instances, and for refusing.
     descriptors_for_clients: u64,
     /// Each connection's task has the app from the moment that it is accepted.
@@ -97,7 +97,7 @@ impl ServerApp for App {
 /// and then panics.
 pub async fn serve(
     socket: TcpListener,
-    entrance: Entrance,
+    entrance: ListenerContext,
     shutdown: ShutdownWatch,
 ) -> io::Result<()> {
     const NAME: &str = "requests";

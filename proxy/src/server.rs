@@ -21,13 +21,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use crate::access_log::AccessLog;
-use crate::company::Company;
-use crate::gateway::Gateway;
 use crate::link::Link;
-use crate::listener::{Door, Entrance};
-use crate::metrics::Metrics;
-use crate::trace::Tracer;
+use crate::listener::{ListenerContext, ListenerKind};
+use crate::policy::gateway::Gateway;
+use crate::policy::peer_proxies::PeerProxies;
+use crate::telemetry::access_log::AccessLog;
+use crate::telemetry::metrics::Metrics;
+use crate::telemetry::trace::Tracer;
 use crate::{forward, health, listener};
 
 /// How long a new proxy waits for its first snapshots before it answers without them.
@@ -95,39 +95,41 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
         .as_ref()
         .map(|it| Tracer::start(it, metrics.traces_lost.clone()))
         .transpose()?;
-    let (company, (nudges, nudged)) =
-        (Company::new(estate.roster.clone()), mpsc::unbounded_channel());
+    let (peer_proxies, (report_requests, requested_reports)) =
+        (PeerProxies::new(estate.roster.clone()), mpsc::unbounded_channel());
     // It lasts as long as the process, and every request would otherwise count itself in and out of it.
     let gateway: &Gateway = Box::leak(Box::new(Gateway::new(
         metrics,
         access_log,
         tracer,
         server.pools.clone(),
-        company,
-        nudges,
+        peer_proxies,
+        report_requests,
     )));
     let (drain, draining) = watch::channel(false);
     let replaced = CancellationToken::new();
 
-    let entrance = |door, listener, front| -> Result<Entrance, TlsError> {
+    let entrance = |door, listener, front| -> Result<ListenerContext, TlsError> {
         let (proxy, tls) =
             (forward::proxy(gateway, door), tls::for_listener(server, listener)?.map(Into::into));
-        Ok(Entrance { gateway, door, has_lane: server.fast_lane, proxy, front, tls })
+        Ok(ListenerContext { gateway, door, has_lane: server.fast_lane, proxy, front, tls })
     };
     let mut doors = vec![(
         estate.listener("server.listen", server.listen)?,
-        entrance(Door::Services, Listener::Services, server.front.clone())?,
+        entrance(ListenerKind::Services, Listener::Services, server.front.clone())?,
     )];
     if let Some(pools) = &server.pools {
         doors.push((
             estate.listener("pools.listen", pools.listen)?,
-            entrance(Door::Pools, Listener::Pools, Front::default())?,
+            entrance(ListenerKind::Pools, Listener::Pools, Front::default())?,
         ));
     }
     let metrics_port = estate.listener("server.metrics_listen", server.metrics_listen)?;
     let metrics_tls = tls::for_listener(server, Listener::Metrics)?;
 
-    tokio::spawn(Link::new(gateway, nudged, draining.clone()).run(server.state_dir.clone()));
+    tokio::spawn(
+        Link::new(gateway, requested_reports, draining.clone()).run(server.state_dir.clone()),
+    );
     tokio::spawn(reopen_access_log(hangups, gateway));
     // Connections go to the predecessor meanwhile, or wait in the backlog, which is better than being refused.
     match estate.has_predecessor() {
@@ -150,16 +152,16 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
     );
     info!(listen = %server.listen, metrics = %server.metrics_listen, "proxy started");
 
-    let farewell = tokio::select! {
+    let idle_grace = tokio::select! {
         () = stop.recv() => FAREWELL,
-        () = bequest.offer(&server.state_dir, Socket::Proxy, || gateway.company.roster()) => {
+        () = bequest.offer(&server.state_dir, Socket::Proxy, || gateway.peer_proxies.roster()) => {
             replaced.cancel();
             FAREWELL_WHEN_REPLACED
         }
         Some(ended) = serving.join_next() => return Err(ended.map_or_else(io::Error::other, |it| it.err().unwrap_or(io::ErrorKind::NotConnected.into())).into()),
     };
     info!("draining");
-    let _ = gateway.farewell.set(farewell);
+    let _ = gateway.drain.set(idle_grace);
     drain.send_replace(true);
     tokio::select! {
         _ = serving.join_all() => {}

@@ -110,7 +110,7 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
 #[test]
 fn troubleshooting_has_every_reason_and_operating_every_command() {
     let read = |path| fs::read_to_string(in_project(path)).unwrap();
-    let refusals = read("proxy/src/refusal.rs");
+    let refusals = read("proxy/src/policy/refusal.rs");
     let reasons: Vec<&str> = refusals
         .lines()
         .filter(|it| it.contains(" => ("))

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use rouse_shared::link::Endpoint;
 
 use super::sync::AtomicU64;
-use crate::idle::Idle;
+use crate::transport::pool::ConnectionPool;
 
 /// Not in the snapshot in force.
 const RETIRED: u64 = 1 << 31;
@@ -26,7 +26,7 @@ const BELOW_SHARE: u64 = (1 << SHARE_SHIFT) - 1;
 /// shows in the count that is reported afterwards, or fails to take one.
 pub struct Instance {
     pub endpoint: Endpoint,
-    pub idle: Arc<Idle>,
+    pub pool: Arc<ConnectionPool>,
     word: AtomicU64,
     /// What taking a slot adds to the word.
     taken: u64,
@@ -36,7 +36,7 @@ impl Instance {
     pub fn new(endpoint: Endpoint, is_oneshot: bool) -> Self {
         Self {
             endpoint,
-            idle: Arc::default(),
+            pool: Arc::default(),
             word: AtomicU64::new(0),
             taken: if is_oneshot { SPENT + 1 } else { 1 },
         }
@@ -82,7 +82,7 @@ impl Instance {
 
     pub fn retire(&self) {
         self.set_share(0, RETIRED);
-        self.idle.clear();
+        self.pool.clear();
     }
 
     /// Whether this changed anything.

@@ -1,6 +1,6 @@
 //! Who may come in, who waits, and which instance each request gets.
 //!
-//! A request takes a [`Pass`], which counts it against the gateway's and the service's limits, and
+//! A request takes a [`Permit`], which counts it against the gateway's and the service's limits, and
 //! then a [`Slot`] on one instance, waiting in the service's queue if none is free. Both are given
 //! back on drop. With a slot free, all of this is a few atomic operations and takes no lock.
 //!
@@ -10,7 +10,7 @@ mod instance;
 mod load;
 #[cfg(test)]
 mod model;
-mod pass;
+mod permit;
 mod queue;
 mod report;
 mod service;
@@ -26,6 +26,6 @@ mod sync {
     pub use parking_lot::Mutex;
 }
 
-pub use pass::{Pass, Room, Slot};
-pub use report::{Nudge, Nudges};
+pub use permit::{GatewayLoad, Permit, Slot};
+pub use report::{ReportRequests, ReportTrigger};
 pub use service::Service;

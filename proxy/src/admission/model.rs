@@ -8,8 +8,8 @@
 mod instance;
 #[path = "load.rs"]
 mod load;
-#[path = "pass.rs"]
-mod pass;
+#[path = "permit.rs"]
+mod permit;
 #[path = "queue.rs"]
 mod queue;
 #[path = "report.rs"]
@@ -62,9 +62,9 @@ use shuttle::{Config, Runner, thread};
 use tokio::sync::mpsc;
 
 use super::tests::{PROXY, snapshot};
-use crate::metrics::{Metrics, ServiceMetrics};
-use pass::{Pass, Room, Slot};
-use report::Nudge;
+use crate::telemetry::metrics::{Metrics, ServiceMetrics};
+use permit::{GatewayLoad, Permit, Slot};
+use report::ReportTrigger;
 use service::Service;
 
 const SCHEDULES: usize = 3000;
@@ -73,8 +73,8 @@ const FIRST: InstanceId = InstanceId(1);
 /// One service, with the test in the place of the link.
 struct Bench {
     service: Arc<Service>,
-    room: Arc<Room>,
-    nudged: mpsc::UnboundedReceiver<(Nudge, Arc<Service>)>,
+    gateway_load: Arc<GatewayLoad>,
+    requested_reports: mpsc::UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
 }
 
 fn check(first: Snapshot, scenario: fn(Bench)) {
@@ -82,9 +82,9 @@ fn check(first: Snapshot, scenario: fn(Bench)) {
     let _timers = runtime.enter();
     let metrics: Arc<ServiceMetrics> = Arc::new(Metrics::new().unwrap()).of("demo/api").into();
     let run = move || {
-        let (nudges, nudged) = mpsc::unbounded_channel();
-        let service = Service::new(first.clone(), metrics.clone(), PROXY, &nudges);
-        scenario(Bench { service, room: Arc::default(), nudged });
+        let (report_requests, requested_reports) = mpsc::unbounded_channel();
+        let service = Service::new(first.clone(), metrics.clone(), PROXY, &report_requests);
+        scenario(Bench { service, gateway_load: Arc::default(), requested_reports });
     };
     let config = || {
         let mut config = Config::new();
@@ -96,22 +96,22 @@ fn check(first: Snapshot, scenario: fn(Bench)) {
 }
 
 impl Bench {
-    fn pass(&self) -> Pass {
-        self.service.admit(&self.room, 100, true).unwrap()
+    fn permit(&self) -> Permit {
+        self.service.admit(&self.gateway_load, 100, true).unwrap()
     }
 
     /// Threads that each try for a slot, and keep it.
     fn racers(&self, count: usize) -> impl FnOnce() -> Vec<Slot> + use<> {
-        let spawn = |pass: Pass| thread::spawn(move || pass.free_slot());
-        let threads: Vec<_> = (0..count).map(|_| spawn(self.pass())).collect();
+        let spawn = |permit: Permit| thread::spawn(move || permit.free_slot());
+        let threads: Vec<_> = (0..count).map(|_| spawn(self.permit())).collect();
         || threads.into_iter().filter_map(|it| it.join().unwrap()).collect()
     }
 
     /// The last of those that the service has asked to have sent at once.
     fn report(&mut self) -> Option<Demand> {
-        let nudges = std::iter::from_fn(|| self.nudged.try_recv().ok());
-        nudges
-            .filter(|(kind, _)| *kind == Nudge::Now)
+        let report_requests = std::iter::from_fn(|| self.requested_reports.try_recv().ok());
+        report_requests
+            .filter(|(kind, _)| *kind == ReportTrigger::Now)
             .map(|(kind, service)| service.demand(kind))
             .last()
     }
@@ -148,8 +148,8 @@ fn a_proxy_never_uses_more_than_its_share_or_what_it_reported_when_that_was_lowe
 #[test]
 fn the_end_of_a_drain_or_of_a_recalled_slots_request_is_always_reported() {
     fn ends_under(next: Snapshot, mut bench: Bench) {
-        let passes = [(); 2].map(|()| bench.pass());
-        let requests = passes.map(|pass| thread::spawn(move || drop(pass.free_slot())));
+        let passes = [(); 2].map(|()| bench.permit());
+        let requests = passes.map(|permit| thread::spawn(move || drop(permit.free_slot())));
         bench.service.apply(next);
         let first = bench.report();
         requests.into_iter().for_each(|it| it.join().unwrap());
@@ -163,8 +163,8 @@ fn the_end_of_a_drain_or_of_a_recalled_slots_request_is_always_reported() {
 #[test]
 fn a_oneshot_instance_takes_one_request_and_a_recall_says_whether_it_has() {
     check(Snapshot { is_oneshot: true, ..with_share(1) }, |mut bench| {
-        let passes = [(); 2].map(|()| bench.pass());
-        let requests = passes.map(|pass| thread::spawn(move || pass.free_slot().is_some()));
+        let passes = [(); 2].map(|()| bench.permit());
+        let requests = passes.map(|permit| thread::spawn(move || permit.free_slot().is_some()));
         bench.service.apply(Snapshot { is_oneshot: true, ..with_share(0) });
         let spent = bench.report().unwrap().spent.len();
         assert_eq!(
@@ -177,9 +177,9 @@ fn a_oneshot_instance_takes_one_request_and_a_recall_says_whether_it_has() {
 #[test]
 fn a_request_that_begins_to_wait_as_a_slot_is_freed_or_granted_gets_it() {
     fn gets_slot(bench: &Bench, meanwhile: impl FnOnce()) {
-        let mut pass = bench.pass();
+        let mut permit = bench.permit();
         let waiting = thread::spawn(move || {
-            let mut waiting = Box::pin(maybe_done(async move { pass.slot().await }));
+            let mut waiting = Box::pin(maybe_done(async move { permit.slot().await }));
             waiting.as_mut().now_or_never();
             waiting
         });
@@ -190,7 +190,7 @@ fn a_request_that_begins_to_wait_as_a_slot_is_freed_or_granted_gets_it() {
     }
     check(with_share(0), |bench| gets_slot(&bench, || bench.service.apply(with_share(1))));
     check(with_share(1), |bench| {
-        let slot = bench.pass().free_slot();
+        let slot = bench.permit().free_slot();
         gets_slot(&bench, || drop(slot));
     });
 }

@@ -10,11 +10,11 @@ use super::load::Integral;
 use super::service::Service;
 use super::sync::{AtomicBool, AtomicU32, AtomicU64, Mutex};
 
-/// Unbounded in type only: a service is in the channel at most once for each kind of nudge.
-pub type Nudges = mpsc::UnboundedSender<(Nudge, Arc<Service>)>;
+/// Unbounded in type only: a service is in the channel at most once for each trigger.
+pub type ReportRequests = mpsc::UnboundedSender<(ReportTrigger, Arc<Service>)>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Nudge {
+pub enum ReportTrigger {
     /// The controller is waiting for this, or should be acting on it.
     Now,
     /// With the next periodic report.
@@ -23,8 +23,8 @@ pub enum Nudge {
 
 /// What has happened to a service since its last report.
 pub(super) struct Unreported {
-    nudges: Nudges,
-    nudged: [AtomicBool; 2],
+    report_requests: ReportRequests,
+    is_requested: [AtomicBool; 2],
     /// When the last request ended, or 0.
     pub ended: AtomicU64,
     pub ended_count: AtomicU32,
@@ -37,12 +37,19 @@ pub(super) struct Unreported {
 }
 
 impl Unreported {
-    pub fn new(nudges: Nudges) -> Self {
-        let (nudged, ended, ended_count, refused, integral, told_while_holding, owes_all_clear) =
-            Default::default();
+    pub fn new(report_requests: ReportRequests) -> Self {
+        let (
+            is_requested,
+            ended,
+            ended_count,
+            refused,
+            integral,
+            told_while_holding,
+            owes_all_clear,
+        ) = Default::default();
         Self {
-            nudges,
-            nudged,
+            report_requests,
+            is_requested,
             ended,
             ended_count,
             refused,
@@ -52,16 +59,16 @@ impl Unreported {
         }
     }
 
-    pub fn nudge(&self, kind: Nudge, service: &Arc<Service>) {
-        let nudged = &self.nudged[kind as usize];
-        if !nudged.load(SeqCst) && !nudged.swap(true, SeqCst) {
+    pub fn request_report(&self, kind: ReportTrigger, service: &Arc<Service>) {
+        let is_requested = &self.is_requested[kind as usize];
+        if !is_requested.load(SeqCst) && !is_requested.swap(true, SeqCst) {
             // Fails only when the process is exiting.
-            let _ = self.nudges.send((kind, service.clone()));
+            let _ = self.report_requests.send((kind, service.clone()));
         }
     }
 
-    /// To be called before reading the service, so that a change during the reading nudges again.
-    pub fn heard(&self, kind: Nudge) {
-        self.nudged[kind as usize].store(false, SeqCst);
+    /// To be called before reading the service, so that a change during the reading asks for another report.
+    pub fn begin_report(&self, kind: ReportTrigger) {
+        self.is_requested[kind as usize].store(false, SeqCst);
     }
 }

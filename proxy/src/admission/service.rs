@@ -11,14 +11,14 @@ use rouse_shared::name::{InstanceId, ProxyId, ServiceId};
 
 use super::instance::Instance;
 use super::load::Load;
-use super::pass::{Pass, Room, Slot};
+use super::permit::{GatewayLoad, Permit, Slot};
 use super::queue::Queue;
-use super::report::{Nudge, Nudges, Unreported};
+use super::report::{ReportRequests, ReportTrigger, Unreported};
 use super::sync::{ArcSwap, Mutex};
 use super::view::View;
 use crate::clock;
-use crate::metrics::ServiceMetrics;
-use crate::refusal::Refusal;
+use crate::policy::refusal::Refusal;
+use crate::telemetry::metrics::ServiceMetrics;
 
 pub struct Service {
     pub id: ServiceId,
@@ -40,7 +40,7 @@ impl Service {
         snapshot: Snapshot,
         metrics: Arc<ServiceMetrics>,
         proxy: ProxyId,
-        nudges: &Nudges,
+        report_requests: &ReportRequests,
     ) -> Arc<Self> {
         let service = Arc::new(Self {
             id: snapshot.service.clone(),
@@ -50,7 +50,7 @@ impl Service {
             view: ArcSwap::from_pointee(View::new(snapshot.clone(), Vec::new())),
             load: Load::default(),
             queue: Queue::new(),
-            unreported: Unreported::new(nudges.clone()),
+            unreported: Unreported::new(report_requests.clone()),
             instances: Mutex::default(),
         });
         // A function that only this proxy knows has nothing to report until a request is let in.
@@ -84,14 +84,14 @@ impl Service {
 
     pub fn admit(
         self: &Arc<Self>,
-        room: &Arc<Room>,
+        gateway_load: &Arc<GatewayLoad>,
         max_requests: u32,
         counts: bool,
-    ) -> Result<Pass, Refusal> {
+    ) -> Result<Permit, Refusal> {
         let view = self.view();
         match view.refusal() {
             Some(refusal) => Err(refusal),
-            None => Pass::take(self, &view.snapshot, room, max_requests, counts),
+            None => Permit::take(self, &view.snapshot, gateway_load, max_requests, counts),
         }
     }
 
@@ -121,7 +121,7 @@ impl Service {
         }
         drop(known);
         self.serve_queue();
-        self.nudge(Nudge::Now);
+        self.request_report(ReportTrigger::Now);
     }
 
     /// Refuses whoever still waits for a service that is gone.
@@ -146,10 +146,10 @@ impl Service {
             .collect()
     }
 
-    /// The report that answers a nudge of this kind.
-    pub fn demand(self: &Arc<Self>, answering: Nudge) -> Demand {
+    /// The report that answers this trigger.
+    pub fn demand(self: &Arc<Self>, answering: ReportTrigger) -> Demand {
         let unreported = &self.unreported;
-        unreported.heard(answering);
+        unreported.begin_report(answering);
         unreported.told_while_holding.store(0, SeqCst);
         let now = clock::now();
         let held = self.queue.len();
@@ -157,7 +157,7 @@ impl Service {
         let (requests, integral) = self.load.read(now);
         let ended = unreported.ended.swap(0, SeqCst);
         if requests > 0 {
-            self.nudge(Nudge::Soon);
+            self.request_report(ReportTrigger::Soon);
         }
         if held > 0 {
             unreported.told_while_holding.store(requests, SeqCst);
@@ -188,8 +188,8 @@ impl Service {
         }
     }
 
-    pub fn nudge(self: &Arc<Self>, kind: Nudge) {
-        self.unreported.nudge(kind, self);
+    pub fn request_report(self: &Arc<Self>, kind: ReportTrigger) {
+        self.unreported.request_report(kind, self);
     }
 
     /// Called when a request has to wait. The controller hears at once if it could do something
@@ -198,7 +198,7 @@ impl Service {
         if self.load.count() > self.unreported.told_while_holding.load(SeqCst)
             && self.view().could_have_more()
         {
-            self.nudge(Nudge::Now);
+            self.request_report(ReportTrigger::Now);
         }
     }
 

@@ -11,15 +11,15 @@ use tokio::sync::mpsc;
 
 use super::load::Load;
 use super::*;
-use crate::metrics::Metrics;
-use crate::refusal::Refusal;
+use crate::policy::refusal::Refusal;
+use crate::telemetry::metrics::Metrics;
 
 pub const PROXY: ProxyId = ProxyId(1);
 
 struct Bench {
     service: Arc<Service>,
-    room: Arc<Room>,
-    nudged: mpsc::UnboundedReceiver<(Nudge, Arc<Service>)>,
+    gateway_load: Arc<GatewayLoad>,
+    requested_reports: mpsc::UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
 }
 
 /// Two instances at most, with two slots each, and room for ten more requests to wait.
@@ -47,31 +47,31 @@ pub fn snapshot(instances: &[u64]) -> Snapshot {
 
 impl Bench {
     fn new(instances: &[u64]) -> Self {
-        let (nudges, nudged) = mpsc::unbounded_channel();
+        let (report_requests, requested_reports) = mpsc::unbounded_channel();
         let metrics = Arc::new(Metrics::new().unwrap()).of("demo/api");
-        let service = Service::new(snapshot(instances), metrics.into(), PROXY, &nudges);
-        let mut bench = Self { service, room: Arc::default(), nudged };
+        let service = Service::new(snapshot(instances), metrics.into(), PROXY, &report_requests);
+        let mut bench = Self { service, gateway_load: Arc::default(), requested_reports };
         bench.urgent_report();
         bench
     }
 
-    fn pass(&self) -> Pass {
-        self.service.admit(&self.room, 100, true).unwrap()
+    fn permit(&self) -> Permit {
+        self.service.admit(&self.gateway_load, 100, true).unwrap()
     }
 
-    fn request(&self) -> impl Future<Output = Result<(Slot, Pass), Refusal>> + use<> {
-        let mut pass = self.pass();
-        async move { Ok((pass.slot().await?, pass)) }
+    fn request(&self) -> impl Future<Output = Result<(Slot, Permit), Refusal>> + use<> {
+        let mut permit = self.permit();
+        async move { Ok((permit.slot().await?, permit)) }
     }
 
-    fn warm_request(&self) -> (Slot, Pass) {
+    fn warm_request(&self) -> (Slot, Permit) {
         self.request().now_or_never().unwrap().unwrap()
     }
 
     fn urgent_report(&mut self) -> Option<rouse_shared::link::Demand> {
-        let urgent =
-            std::iter::from_fn(|| self.nudged.try_recv().ok()).any(|(kind, _)| kind == Nudge::Now);
-        urgent.then(|| self.service.demand(Nudge::Now))
+        let urgent = std::iter::from_fn(|| self.requested_reports.try_recv().ok())
+            .any(|(kind, _)| kind == ReportTrigger::Now);
+        urgent.then(|| self.service.demand(ReportTrigger::Now))
     }
 }
 
@@ -90,11 +90,14 @@ async fn a_warm_request_tells_the_controller_nothing_and_a_held_one_tells_it_at_
 #[tokio::test]
 async fn held_requests_count_towards_both_limits_and_leave_no_trace() {
     let bench = Bench::new(&[]);
-    let passes: Vec<Pass> = (0..14).map(|_| bench.pass()).collect();
-    assert_eq!(bench.service.admit(&bench.room, 100, true).err(), Some(Refusal::ServiceBusy));
+    let passes: Vec<Permit> = (0..14).map(|_| bench.permit()).collect();
+    assert_eq!(
+        bench.service.admit(&bench.gateway_load, 100, true).err(),
+        Some(Refusal::ServiceBusy)
+    );
     drop(passes);
-    let _only = bench.service.admit(&bench.room, 1, true).unwrap();
-    assert_eq!(bench.service.admit(&bench.room, 1, true).err(), Some(Refusal::GatewayBusy));
+    let _only = bench.service.admit(&bench.gateway_load, 1, true).unwrap();
+    assert_eq!(bench.service.admit(&bench.gateway_load, 1, true).err(), Some(Refusal::GatewayBusy));
 }
 
 #[tokio::test]
@@ -128,7 +131,10 @@ async fn a_failed_first_start_fails_its_waiters_and_turns_later_requests_away() 
     assert!(poll!(&mut held).is_pending());
     bench.service.apply(Snapshot { gate: Gate::NoGoodRelease, ..snapshot(&[]) });
     assert_eq!(held.await.err(), Some(Refusal::StartFailed));
-    assert_eq!(bench.service.admit(&bench.room, 100, true).err(), Some(Refusal::NoGoodRelease));
+    assert_eq!(
+        bench.service.admit(&bench.gateway_load, 100, true).err(),
+        Some(Refusal::NoGoodRelease)
+    );
 }
 
 #[tokio::test]
@@ -155,11 +161,11 @@ async fn an_instance_that_is_put_back_keeps_its_count() {
 #[tokio::test(start_paused = true)]
 async fn an_instance_that_refused_is_reported_and_tried_again_after_a_rest() {
     let mut bench = Bench::new(&[1]);
-    let (slot, mut pass) = bench.warm_request();
+    let (slot, mut permit) = bench.warm_request();
     slot.unreachable(true);
     assert_eq!(bench.urgent_report().unwrap().refused, [InstanceId(1)]);
-    assert_eq!(pass.slot().await.unwrap().endpoint().instance, InstanceId(1));
-    assert!(pass.held().unwrap() >= Duration::from_millis(50));
+    assert_eq!(permit.slot().await.unwrap().endpoint().instance, InstanceId(1));
+    assert!(permit.held().unwrap() >= Duration::from_millis(50));
 }
 
 #[tokio::test]
@@ -180,9 +186,9 @@ async fn a_key_keeps_its_instance_while_others_come_and_go_and_spills_only_when_
         bench.service.apply(snapshot);
     };
     let slot = |key: u32| {
-        let mut pass = bench.pass();
-        pass.key = Some(format!("user-{key}").as_bytes().into());
-        pass.free_slot().unwrap()
+        let mut permit = bench.permit();
+        permit.key = Some(format!("user-{key}").as_bytes().into());
+        permit.free_slot().unwrap()
     };
     let homes = || (0..300).map(|key| slot(key).endpoint().instance.0).collect::<Vec<_>>();
     apply(&[1, 2, 3]);
@@ -198,9 +204,9 @@ async fn a_key_keeps_its_instance_while_others_come_and_go_and_spills_only_when_
 #[tokio::test]
 async fn a_request_that_does_not_count_is_no_activity_but_is_still_waited_for() {
     let mut bench = Bench::new(&[1]);
-    let pass = bench.service.admit(&bench.room, 100, false).unwrap();
-    let _slot = pass.free_slot().unwrap();
-    drop(pass);
+    let permit = bench.service.admit(&bench.gateway_load, 100, false).unwrap();
+    let _slot = permit.free_slot().unwrap();
+    drop(permit);
     bench.service.apply(snapshot(&[]));
     let demand = bench.urgent_report().unwrap();
     assert_eq!((demand.requests, demand.ended_micros_ago, demand.busy.len()), (0, None, 1));

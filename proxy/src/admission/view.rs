@@ -9,7 +9,7 @@ use pingora::protocols::l4::socket::SocketAddr;
 use rouse_shared::link::{Gate, Snapshot};
 
 use super::instance::Instance;
-use crate::refusal::Refusal;
+use crate::policy::refusal::Refusal;
 
 /// How far along the ring a request goes while instances are full, before it takes any.
 const MOST_RING_STEPS: usize = 32;

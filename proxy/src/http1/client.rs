@@ -16,10 +16,10 @@ use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep, timeout};
 
 use super::REFUSAL_TIMEOUT;
-use crate::answer::Answer;
-use crate::gateway::Gateway;
-use crate::refusal::Refusal;
-use crate::visit::Visit;
+use crate::policy::answer::Answer;
+use crate::policy::gateway::Gateway;
+use crate::policy::record::RequestRecord;
+use crate::policy::refusal::Refusal;
 
 const READ_BYTES: usize = 4096;
 /// How long the rest of a refused request is read and thrown away.
@@ -108,7 +108,7 @@ impl Client {
 
     /// For a request that has not got as far as being routed.
     pub async fn turn_away(self, refusal: Refusal, gateway: &Gateway) {
-        Visit::begin().record(Some(&refusal.into()), "", gateway);
+        RequestRecord::begin().record(Some(&refusal.into()), "", gateway);
         self.refuse(refusal, "", true).await;
     }
 

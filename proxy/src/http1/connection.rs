@@ -21,20 +21,20 @@ use super::head::Head;
 use super::lent::{Lent, Loan};
 use super::plain::Plain;
 use crate::duplex::Backlog;
-use crate::gateway::Gateway;
 use crate::lane::{self, Ending, Outcome};
 use crate::layer::Layer;
-use crate::listener::{Entrance, KEEP_ALIVE};
-use crate::passage::Passage;
+use crate::listener::{KEEP_ALIVE, ListenerContext};
+use crate::policy::context::RequestContext;
+use crate::policy::gateway::Gateway;
+use crate::policy::refusal::Refusal;
 use crate::progress::{Progress, Step};
-use crate::refusal::Refusal;
 use crate::request::Peer;
-use crate::{clock, forward, greeting, http2};
+use crate::{clock, forward, handshake, http2};
 
 const MAX_LANE_BODY_BYTES: u64 = 64 * 1024;
 
 struct Connection<'a> {
-    entrance: &'a Entrance,
+    entrance: &'a ListenerContext,
     peer: Peer,
     shutdown: &'a ShutdownWatch,
     /// One wait for all its requests, since beginning one takes a lock. `None` once it is over.
@@ -50,21 +50,21 @@ enum End {
     Reset,
 }
 
-pub async fn serve(stream: Stream, entrance: &Arc<Entrance>, shutdown: &ShutdownWatch) {
+pub async fn serve(stream: Stream, entrance: &Arc<ListenerContext>, shutdown: &ShutdownWatch) {
     let deadline = Instant::now() + head_timeout(entrance.gateway);
     let address = stream.get_socket_digest().and_then(|it| Some(it.peer_addr()?.as_inet()?.ip()));
     let (mut client, mut peer) = (Client::new(stream), Peer::new(address, &entrance.front));
     if entrance.front.proxy_protocol || entrance.tls.is_some() {
-        let greeting = async {
+        let handshake = async {
             tokio::select! {
-                greeted = timeout_at(deadline, greeting::hear(client, peer, entrance)) => greeted.ok()?,
-                () = async { sleep(*entrance.gateway.farewell.wait().await).await } => None,
+                greeted = timeout_at(deadline, handshake::hear(client, peer, entrance)) => greeted.ok()?,
+                () = async { sleep(*entrance.gateway.drain.wait().await).await } => None,
             }
         };
-        let Some(greeted) = Box::pin(greeting).await else { return };
+        let Some(greeted) = Box::pin(handshake).await else { return };
         (client, peer) = greeted;
     }
-    let dismissal = pin!(entrance.gateway.farewell.wait().map(|it| *it));
+    let dismissal = pin!(entrance.gateway.drain.wait().map(|it| *it));
     let mut connection = Connection {
         entrance,
         peer,
@@ -88,7 +88,7 @@ pub async fn serve(stream: Stream, entrance: &Arc<Entrance>, shutdown: &Shutdown
             Ok(None) => return,
             Err(refusal) => return Box::pin(client.turn_away(refusal, entrance.gateway)).await,
         };
-        let mut passage = Passage::new(entrance.gateway, entrance.door);
+        let mut passage = RequestContext::new(entrance.gateway, entrance.door);
         match connection.try_lane(&mut client, &head, &mut passage).await {
             Some(Continue(())) => {}
             Some(Break(end)) => {
@@ -106,8 +106,7 @@ pub async fn serve(stream: Stream, entrance: &Arc<Entrance>, shutdown: &Shutdown
                 None => return,
             },
         }
-        connection.deadline =
-            Instant::now() + *entrance.gateway.farewell.get().unwrap_or(&KEEP_ALIVE);
+        connection.deadline = Instant::now() + *entrance.gateway.drain.get().unwrap_or(&KEEP_ALIVE);
     }
 }
 
@@ -141,10 +140,9 @@ impl Connection<'_> {
             }
             let read = client.poll_fill(cx);
             if let Some(dismissal) = self.dismissal.as_mut().filter(|_| read.is_pending() && !begun)
-                && let Poll::Ready(farewell) = dismissal.as_mut().poll(cx)
+                && let Poll::Ready(drain) = dismissal.as_mut().poll(cx)
             {
-                (self.dismissal, self.deadline) =
-                    (None, self.deadline.min(Instant::now() + farewell));
+                (self.dismissal, self.deadline) = (None, self.deadline.min(Instant::now() + drain));
                 cx.waker().wake_by_ref();
             }
             read.map(|it| Ok(matches!(it, Ok(1..))))
@@ -181,7 +179,7 @@ impl Connection<'_> {
         &mut self,
         client: &mut Client,
         head: &Head,
-        passage: &mut Passage,
+        passage: &mut RequestContext,
     ) -> Option<ControlFlow<End>> {
         let body = match head.framing {
             Framing::Length(body @ ..=MAX_LANE_BODY_BYTES)
@@ -213,7 +211,7 @@ impl Connection<'_> {
         &mut self,
         mut client: Client,
         head: Head,
-        passage: Passage,
+        passage: RequestContext,
     ) -> Option<Client> {
         let head_bytes = client.unread.split_to(head.length);
         let progress = Arc::new(Progress::default());

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::refusal::Refusal;
+use crate::policy::refusal::Refusal;
 
 /// The most bytes of one chunk's size line, and of all trailers together.
 const MAX_OVERHEAD_BYTES: u32 = 8 * 1024;

@@ -3,8 +3,8 @@
 use std::mem::MaybeUninit;
 
 use super::framing::{Chunks, Framing};
-use crate::headers;
-use crate::refusal::Refusal;
+use crate::policy::headers;
+use crate::policy::refusal::Refusal;
 
 const MAX_BYTES: usize = 64 * 1024;
 /// As many as Pingora takes.

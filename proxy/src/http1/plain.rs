@@ -13,11 +13,11 @@ use tokio::io::AsyncWriteExt;
 
 use super::client::Client;
 use super::head::MAX_HEADERS;
-use crate::answer::Answer;
-use crate::gateway::Gateway;
-use crate::headers::is;
 use crate::lane::{self, Ending, Front, Outgoing};
-use crate::passage::Passage;
+use crate::policy::answer::Answer;
+use crate::policy::context::RequestContext;
+use crate::policy::gateway::Gateway;
+use crate::policy::headers::is;
 use crate::request::{Peer, Request};
 
 /// How far past a held request its client is read, to see it leave.
@@ -66,7 +66,7 @@ impl<'a> Plain<'a> {
     pub fn admit(
         client: &'a mut Client,
         length: usize,
-        passage: &mut Passage,
+        passage: &mut RequestContext,
         peer: &Peer,
     ) -> Option<(Self, Result<Outgoing, Answer>)> {
         let (mut headers, mut parsed) =

@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::TaskTracker;
 
 use crate::lane::Outcome;
-use crate::listener::{Entrance, KEEP_ALIVE};
-use crate::passage::Passage;
+use crate::listener::{KEEP_ALIVE, ListenerContext};
+use crate::policy::context::RequestContext;
 use crate::progress::Step;
 use crate::request::Peer;
 use crate::{clock, forward, lane};
@@ -37,7 +37,7 @@ const MICROS_PER_RESET: u64 = 10_000;
 const FAREWELL: Duration = Duration::from_secs(1);
 
 struct Connection {
-    entrance: Arc<Entrance>,
+    entrance: Arc<ListenerContext>,
     peer: Peer,
     options: HttpServerOptions,
     streams: TaskTracker,
@@ -49,7 +49,12 @@ struct Connection {
     is_unwelcome: SetOnce<()>,
 }
 
-pub async fn serve(stream: Stream, entrance: &Arc<Entrance>, peer: Peer, shutdown: &ShutdownWatch) {
+pub async fn serve(
+    stream: Stream,
+    entrance: &Arc<ListenerContext>,
+    peer: Peer,
+    shutdown: &ShutdownWatch,
+) {
     let mut options = HttpServerOptions::default();
     options.h2c = true;
     let connection = Arc::new(Connection {
@@ -95,8 +100,9 @@ impl Connection {
 
     /// Says whether the stream got its whole response.
     async fn serve(&self, mut stream: ServerSession, shutdown: &ShutdownWatch) -> bool {
-        let Entrance { gateway, door, has_lane, proxy, .. } = &*self.entrance;
-        let (mut passage, mut timer) = (Passage::new(gateway, *door), pin!(sleep(KEEP_ALIVE)));
+        let ListenerContext { gateway, door, has_lane, proxy, .. } = &*self.entrance;
+        let (mut passage, mut timer) =
+            (RequestContext::new(gateway, *door), pin!(sleep(KEEP_ALIVE)));
         stream.set_write_timeout(Some(gateway.stall_timeout()));
         if *has_lane
             && let Some((mut front, request)) = Plain::admit(&mut stream, &mut passage, &self.peer)

@@ -11,9 +11,9 @@ use pingora::http::ResponseHeader;
 use pingora::protocols::http::ServerSession;
 use pingora::protocols::http::v2::server::HttpSession;
 
-use crate::answer::Answer;
 use crate::lane::{self, Ending, Front, Outgoing};
-use crate::passage::Passage;
+use crate::policy::answer::Answer;
+use crate::policy::context::RequestContext;
 use crate::request::{Peer, Request};
 
 const USUAL_HEAD_BYTES: usize = 512;
@@ -31,7 +31,7 @@ impl<'a> Plain<'a> {
     /// `None` if the request is not one for the lane, as none with a body is.
     pub fn admit(
         stream: &'a mut ServerSession,
-        passage: &mut Passage,
+        passage: &mut RequestContext,
         peer: &Peer,
     ) -> Option<(Self, Result<Outgoing, Answer>)> {
         let ServerSession::H2(stream) = stream else { return None };

@@ -21,9 +21,9 @@ use tokio::time::{Instant, Sleep};
 
 pub use outgoing::{Outgoing, is_plain};
 
-use crate::answer::Answer;
-use crate::passage::Passage;
-use crate::refusal::Refusal;
+use crate::policy::answer::Answer;
+use crate::policy::context::RequestContext;
+use crate::policy::refusal::Refusal;
 use crate::{clock, dial, http1};
 use relay::{Fault, Relay};
 
@@ -77,7 +77,7 @@ pub enum Outcome {
 
 /// Takes a request that [`Outgoing::admit`] has judged to its end.
 pub async fn serve(
-    passage: &mut Passage,
+    passage: &mut RequestContext,
     request: Result<Outgoing, Answer>,
     front: &mut impl Front,
     mut timer: Pin<&mut Sleep>,
@@ -126,7 +126,7 @@ pub async fn serve(
 /// Holds the request until it has a slot and a connection, and says when that was. `None` if the
 /// instance is not one for the lane.
 async fn connect(
-    passage: &mut Passage,
+    passage: &mut RequestContext,
     front: &mut impl Front,
 ) -> Result<Option<(TcpStream, Instant)>, Fault> {
     loop {
@@ -135,7 +135,7 @@ async fn connect(
         let (endpoint, now) = (slot.endpoint(), Instant::now());
         if endpoint.http2 {
             return Ok(None);
-        } else if let Some(connection) = slot.idle().take(now) {
+        } else if let Some(connection) = slot.pool().take(now) {
             return Ok(Some((connection, now)));
         }
         match Box::pin(dial::dial(endpoint.address))

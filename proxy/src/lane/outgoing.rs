@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::answer::Answer;
-use crate::headers::{self, is};
-use crate::passage::Passage;
+use crate::policy::answer::Answer;
+use crate::policy::context::RequestContext;
+use crate::policy::headers::{self, is};
 use crate::request::{Peer, Request};
 
 /// For what the gateway adds to a head.
@@ -40,14 +40,14 @@ impl Outgoing {
     /// The error is what to answer instead. `size` is about that of the whole request. HTTP/2 sends each
     /// cookie as a header of its own, and HTTP/1 allows one (RFC 9113, 8.2.3).
     pub fn admit(
-        passage: &mut Passage,
+        passage: &mut RequestContext,
         request: &impl Request,
         peer: &Peer,
         body: &[u8],
         size: usize,
         join_cookies: bool,
     ) -> Result<Self, Answer> {
-        let view = passage.admit(request, peer)?.pass.service().view();
+        let view = passage.admit(request, peer)?.permit.service().view();
         let policy = &view.snapshot.policy;
         let mut wire = Vec::with_capacity(size + SPARE_BYTES);
         let mut write = |parts: &[&[u8]]| parts.iter().for_each(|it| wire.extend_from_slice(it));

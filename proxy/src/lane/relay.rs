@@ -11,10 +11,10 @@ use super::buffer::Buffer;
 use super::response::{Garbled, Head};
 use super::splice::{Splice, WORTHWHILE_BYTES};
 use super::{Front, Outgoing};
-use crate::answer::Answer;
 use crate::http1::Framing;
-use crate::passage::Passage;
-use crate::refusal::Refusal;
+use crate::policy::answer::Answer;
+use crate::policy::context::RequestContext;
+use crate::policy::refusal::Refusal;
 
 const TOO_SHORT: &str = "a body that ends too soon";
 
@@ -37,7 +37,7 @@ impl From<io::Error> for Fault {
 }
 
 pub struct Relay<'a, F> {
-    pub passage: &'a mut Passage,
+    pub passage: &'a mut RequestContext,
     pub front: &'a mut F,
     pub request: &'a Outgoing,
     /// The client may have a part of a response, so no other can follow.

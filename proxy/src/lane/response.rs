@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 use httparse::{Header, ParserConfig, Status};
 
 use super::{Ending, Front};
-use crate::headers::{self, ResponseFilter, is};
 use crate::http1::{Framing, may_end_head};
-use crate::passage::Passage;
+use crate::policy::context::RequestContext;
+use crate::policy::headers::{self, ResponseFilter, is};
 
 /// Pingora's.
 const MAX_BYTES: usize = 1 << 20;
@@ -30,7 +30,7 @@ impl Head {
         bytes: &[u8],
         seen: usize,
         wants_no_body: bool,
-        passage: &Passage,
+        passage: &RequestContext,
         front: &mut impl Front,
     ) -> Result<Option<Self>, Garbled> {
         let (mut headers, mut response) =

@@ -6,25 +6,25 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::admission::{Service, Slot};
-use crate::answer::Answer;
-use crate::gateway::Gateway;
-use crate::headers::Tags;
-use crate::hold::Admitted;
-use crate::listener::Door;
-use crate::refusal::Refusal;
+use crate::listener::ListenerKind;
+use crate::policy::answer::Answer;
+use crate::policy::gateway::Gateway;
+use crate::policy::headers::RequestIds;
+use crate::policy::hold::Admitted;
+use crate::policy::record::RequestRecord;
+use crate::policy::refusal::Refusal;
+use crate::policy::reserved;
 use crate::request::{Peer, Request};
-use crate::reserved;
-use crate::visit::Visit;
 
 /// How many instances a function's request is offered to. A service's goes on until its deadline.
 const MOST_ATTEMPTS: u8 = 6;
 
 /// Dropping it, at whatever point, settles its account.
-pub struct Passage {
+pub struct RequestContext {
     pub gateway: &'static Gateway,
-    pub door: Door,
-    pub tags: Tags,
-    visit: Option<Visit>,
+    pub door: ListenerKind,
+    pub tags: RequestIds,
+    visit: Option<RequestRecord>,
     pub slot: Option<Slot>,
     pub admitted: Option<Admitted>,
     /// What the gateway answers instead, or why it cuts the response.
@@ -32,12 +32,12 @@ pub struct Passage {
     failed_connections: u8,
 }
 
-impl Passage {
-    pub fn new(gateway: &'static Gateway, door: Door) -> Self {
+impl RequestContext {
+    pub fn new(gateway: &'static Gateway, door: ListenerKind) -> Self {
         Self {
             gateway,
             door,
-            tags: Tags::default(),
+            tags: RequestIds::default(),
             visit: None,
             slot: None,
             admitted: None,
@@ -48,16 +48,17 @@ impl Passage {
 
     /// The error is what to answer instead.
     pub fn admit(&mut self, request: &impl Request, peer: &Peer) -> Result<&Admitted, Answer> {
-        let mut visit = Visit::begin();
-        self.tags = Tags::of(request, peer, self.gateway.tracer.as_ref());
+        let mut visit = RequestRecord::begin();
+        self.tags = RequestIds::of(request, peer, self.gateway.tracer.as_ref());
         let admitted = self.route(request, &mut visit);
         self.visit.insert(visit).describe(request, peer, &self.tags, self.gateway);
         Ok(self.admitted.insert(admitted?))
     }
 
-    fn route(&self, request: &impl Request, visit: &mut Visit) -> Result<Admitted, Answer> {
+    fn route(&self, request: &impl Request, visit: &mut RequestRecord) -> Result<Admitted, Answer> {
         let (gateway, authority, path) = (self.gateway, request.authority(), request.path());
-        let Some(functions) = gateway.functions.as_ref().filter(|_| self.door == Door::Pools)
+        let Some(functions) =
+            gateway.functions.as_ref().filter(|_| self.door == ListenerKind::Pools)
         else {
             let service = visit.service.insert(gateway.route(authority, path)?);
             return Ok(Admitted::new(gateway, service, request)?);
@@ -94,20 +95,26 @@ impl Passage {
                     () = departure => None,
                 };
                 if let Some(visit) = &mut self.visit {
-                    visit.held = admitted.pass.held();
-                    visit.trace.iter_mut().for_each(|it| it.has_woken = admitted.pass.has_woken());
+                    visit.held = admitted.permit.held();
+                    visit
+                        .trace
+                        .iter_mut()
+                        .for_each(|it| it.has_woken = admitted.permit.has_woken());
                 }
                 outcome?
             }
         };
-        if let (Some(Visit { trace: Some(trace), began, .. }), Ok(slot)) =
+        if let (Some(RequestRecord { trace: Some(trace), began, .. }), Ok(slot)) =
             (&mut self.visit, &outcome)
         {
             trace.forwarded = Some((began.elapsed(), slot.endpoint().address));
         }
         Some(match outcome {
             // The address may be another tenant's by now.
-            Ok(_) if self.door == Door::Pools && self.gateway.company.may_be_left_behind() => {
+            Ok(_)
+                if self.door == ListenerKind::Pools
+                    && self.gateway.peer_proxies.may_be_left_behind() =>
+            {
                 Err(Refusal::CutOff.into())
             }
             outcome => outcome.map(|slot| &*self.slot.insert(slot)),
@@ -125,9 +132,11 @@ impl Passage {
         }
         self.failed_connections = self.failed_connections.saturating_add(1);
         let in_time =
-            self.admitted.as_ref().is_some_and(|it| Instant::now() < it.pass.hold_deadline());
+            self.admitted.as_ref().is_some_and(|it| Instant::now() < it.permit.hold_deadline());
         match self.door {
-            Door::Pools if self.failed_connections >= MOST_ATTEMPTS => Err(Refusal::UpstreamFailed),
+            ListenerKind::Pools if self.failed_connections >= MOST_ATTEMPTS => {
+                Err(Refusal::UpstreamFailed)
+            }
             _ => in_time.then_some(()).ok_or(Refusal::StartTimeout),
         }
     }
@@ -135,7 +144,7 @@ impl Passage {
     /// Only the kind of failure, since an error's text may quote a head.
     pub fn note_failure(&self, cause: &str) {
         if let Some(admitted) = &self.admitted {
-            tracing::debug!(service = %admitted.pass.service().id, cause, "forwarding failed");
+            tracing::debug!(service = %admitted.permit.service().id, cause, "forwarding failed");
         }
     }
 
@@ -159,7 +168,7 @@ impl Passage {
     }
 }
 
-impl Drop for Passage {
+impl Drop for RequestContext {
     fn drop(&mut self) {
         self.settle();
     }

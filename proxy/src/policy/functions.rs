@@ -12,10 +12,10 @@ use rouse_shared::function::{self, BadFunction, Function};
 use rouse_shared::link::{Gate, Snapshot};
 use rouse_shared::name::{ProxyId, ServiceId};
 
-use crate::admission::{Nudges, Service};
-use crate::metrics::{Metrics, ServiceMetrics};
-use crate::refusal::Refusal;
+use crate::admission::{ReportRequests, Service};
+use crate::policy::refusal::Refusal;
 use crate::request::Request;
+use crate::telemetry::metrics::{Metrics, ServiceMetrics};
 
 /// Of the headers that are remembered, and what they say. Past this, all are forgotten.
 const CACHE_BYTES: usize = 8 << 20;
@@ -33,7 +33,7 @@ pub struct Functions {
     pool_metrics: DashMap<String, Arc<ServiceMetrics>>,
     metrics: Arc<Metrics>,
     proxy: ProxyId,
-    nudges: Nudges,
+    report_requests: ReportRequests,
 }
 
 /// What one header says.
@@ -44,7 +44,12 @@ pub struct Described {
 }
 
 impl Functions {
-    pub fn new(settings: Pools, metrics: Arc<Metrics>, proxy: ProxyId, nudges: Nudges) -> Self {
+    pub fn new(
+        settings: Pools,
+        metrics: Arc<Metrics>,
+        proxy: ProxyId,
+        report_requests: ReportRequests,
+    ) -> Self {
         let (served, live, count, parsed, cached_bytes, pool_metrics) = Default::default();
         Self {
             settings,
@@ -56,7 +61,7 @@ impl Functions {
             pool_metrics,
             metrics,
             proxy,
-            nudges,
+            report_requests,
         }
     }
 
@@ -120,8 +125,12 @@ impl Functions {
         self.count
             .fetch_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1))
             .or(Err(Refusal::TooManyFunctions))?;
-        let service =
-            Service::new(self.unplanned(function), self.metrics_of(id), self.proxy, &self.nudges);
+        let service = Service::new(
+            self.unplanned(function),
+            self.metrics_of(id),
+            self.proxy,
+            &self.report_requests,
+        );
         service.describe_as(function);
         let admitted = admit(&service).inspect_err(|_| _ = self.count.fetch_sub(1, Relaxed))?;
         vacancy.insert(service);
@@ -135,7 +144,7 @@ impl Functions {
                 snapshot.clone(),
                 self.metrics_of(&snapshot.service),
                 self.proxy,
-                &self.nudges,
+                &self.report_requests,
             )
         });
         let service = entry.value().clone();

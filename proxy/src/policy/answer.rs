@@ -6,8 +6,8 @@ use bytes::Bytes;
 use pingora::http::ResponseHeader;
 use rouse_shared::config::{Monitor, WaitingPage};
 
-use crate::headers::REQUEST_ID;
-use crate::refusal::Refusal;
+use crate::policy::headers::REQUEST_ID;
+use crate::policy::refusal::Refusal;
 
 #[derive(Clone)]
 pub struct Answer {
@@ -44,12 +44,12 @@ impl Answer {
     /// A 503, so that no cache or crawler takes it for the page that was asked for.
     pub fn waiting_page(page: &WaitingPage) -> Self {
         let html = match page {
-            WaitingPage::BuiltIn => include_str!("../pages/waiting.html"),
+            WaitingPage::BuiltIn => include_str!("../../pages/waiting.html"),
             WaitingPage::Own { html, .. } => html,
         };
         let body = format!(
             "{html}<noscript><meta http-equiv=\"refresh\" content=\"2\"></noscript>\n<script type=\"module\">\n{}</script>\n",
-            include_str!("../pages/reload.mjs"),
+            include_str!("../../pages/reload.mjs"),
         );
         Self {
             status: 503,

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde_json::{Value, json};
 
 use super::Context;
-use crate::access_log::Line;
+use crate::telemetry::access_log::LogLine;
 
 const INTERNAL: u8 = 1;
 const SERVER: u8 = 2;
@@ -29,7 +29,12 @@ impl Trace {
     }
 
     /// Of a request that ends now.
-    pub fn spans(&self, line: &Line<'_>, duration: Duration, held: Option<Duration>) -> Vec<Value> {
+    pub fn spans(
+        &self,
+        line: &LogLine<'_>,
+        duration: Duration,
+        held: Option<Duration>,
+    ) -> Vec<Value> {
         let Context { trace, parent, span: forward } = self.context;
         let began = SystemTime::now()
             .duration_since(UNIX_EPOCH)
@@ -54,12 +59,12 @@ impl Trace {
             })
         };
         let [request, hold, wake] = [(); 3].map(|()| fastrand::u64(1..));
-        let method = METHODS.into_iter().find(|it| *it == line.asked.method);
+        let method = METHODS.into_iter().find(|it| *it == line.summary.method);
         let about = json!({
             "http.request.method": method.unwrap_or("_OTHER"),
             "http.response.status_code": line.status,
-            "url.path": line.asked.path,
-            "client.address": line.asked.client,
+            "url.path": line.summary.path,
+            "client.address": line.summary.client,
             "rouse.service": line.service,
             "rouse.reason": line.reason,
             "rouse.request_id": line.request_id,

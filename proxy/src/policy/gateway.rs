@@ -12,15 +12,15 @@ use rouse_shared::link::Snapshot;
 use rouse_shared::name::ServiceId;
 use tokio::sync::{Notify, SetOnce};
 
-use crate::access_log::AccessLog;
-use crate::admission::{Nudges, Pass, Room, Service};
-use crate::company::Company;
-use crate::functions::Functions;
-use crate::metrics::{Metrics, ServiceMetrics};
-use crate::recent::Recent;
-use crate::refusal::Refusal;
-use crate::routes::Routes;
-use crate::trace::Tracer;
+use crate::admission::{GatewayLoad, Permit, ReportRequests, Service};
+use crate::policy::functions::Functions;
+use crate::policy::peer_proxies::PeerProxies;
+use crate::policy::refusal::Refusal;
+use crate::policy::routes::Routes;
+use crate::telemetry::access_log::AccessLog;
+use crate::telemetry::metrics::{Metrics, ServiceMetrics};
+use crate::telemetry::recent::RecentRequests;
+use crate::telemetry::trace::Tracer;
 
 pub struct Gateway {
     pub metrics: Arc<Metrics>,
@@ -28,20 +28,20 @@ pub struct Gateway {
     pub unrouted: ServiceMetrics,
     pub access_log: Option<AccessLog>,
     pub tracer: Option<Tracer>,
-    pub recent: Recent,
-    pub company: Company,
+    pub recent: RecentRequests,
+    pub peer_proxies: PeerProxies,
     /// If there is a pool listener.
     pub functions: Option<Functions>,
     services: DashMap<ServiceId, Arc<Service>>,
     routes: Routes<Service>,
     limits: ArcSwap<Limits>,
     pub limits_changed: Notify,
-    room: Arc<Room>,
-    nudges: Nudges,
+    gateway_load: Arc<GatewayLoad>,
+    report_requests: ReportRequests,
     /// Whether the whole state has arrived at least once.
     synced: SetOnce<()>,
     /// Set when it begins to drain, to how long a connection may then stay idle.
-    pub farewell: SetOnce<Duration>,
+    pub drain: SetOnce<Duration>,
 }
 
 impl Gateway {
@@ -50,27 +50,28 @@ impl Gateway {
         access_log: Option<AccessLog>,
         tracer: Option<Tracer>,
         pools: Option<Pools>,
-        company: Company,
-        nudges: Nudges,
+        peer_proxies: PeerProxies,
+        report_requests: ReportRequests,
     ) -> Self {
         let metrics = Arc::new(metrics);
         Self {
             unrouted: metrics.of(""),
-            functions: pools
-                .map(|it| Functions::new(it, metrics.clone(), company.own, nudges.clone())),
+            functions: pools.map(|it| {
+                Functions::new(it, metrics.clone(), peer_proxies.own, report_requests.clone())
+            }),
             metrics,
             access_log,
             tracer,
-            recent: Recent::default(),
-            company,
+            recent: RecentRequests::default(),
+            peer_proxies,
             services: DashMap::new(),
             routes: Routes::new(),
             limits: ArcSwap::default(),
             limits_changed: Notify::new(),
-            room: Arc::default(),
-            nudges,
+            gateway_load: Arc::default(),
+            report_requests,
             synced: SetOnce::new(),
-            farewell: SetOnce::new(),
+            drain: SetOnce::new(),
         }
     }
 
@@ -84,7 +85,7 @@ impl Gateway {
 
     /// If so, each response says that it is its connection's last.
     pub fn is_draining(&self) -> bool {
-        self.farewell.initialized()
+        self.drain.initialized()
     }
 
     pub fn is_synced(&self) -> bool {
@@ -118,8 +119,8 @@ impl Gateway {
     }
 
     /// One that `counts` keeps the service awake, and is held against its limit too.
-    pub fn admit(&self, service: &Arc<Service>, counts: bool) -> Result<Pass, Refusal> {
-        service.admit(&self.room, self.limits().max_requests, counts)
+    pub fn admit(&self, service: &Arc<Service>, counts: bool) -> Result<Permit, Refusal> {
+        service.admit(&self.gateway_load, self.limits().max_requests, counts)
     }
 
     pub fn set_limits(&self, limits: Limits) {
@@ -143,8 +144,8 @@ impl Gateway {
                 let service = Service::new(
                     snapshot,
                     Arc::new(self.metrics.of(id.label())),
-                    self.company.own,
-                    &self.nudges,
+                    self.peer_proxies.own,
+                    &self.report_requests,
                 );
                 self.services.insert(id, service.clone());
                 (service, Vec::new())

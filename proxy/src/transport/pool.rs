@@ -14,16 +14,16 @@ use tokio::time::{Instant, sleep_until};
 const SWEEP_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
-pub struct Idle(Mutex<Shelf>);
+pub struct ConnectionPool(Mutex<IdleConnections>);
 
 #[derive(Debug, Default)]
-struct Shelf {
+struct IdleConnections {
     /// With when each expires. The last to come is the first to be used, so that spare ones do expire.
     connections: VecDeque<(TcpStream, Instant)>,
     has_sweeper: bool,
 }
 
-impl Idle {
+impl ConnectionPool {
     pub fn take(&self, now: Instant) -> Option<TcpStream> {
         let mut latest_first = std::iter::from_fn(|| self.0.lock().connections.pop_back());
         latest_first.find(|it| is_usable(it, now)).map(|(connection, _)| connection)
@@ -42,7 +42,7 @@ impl Idle {
     }
 }
 
-async fn sweep(idle: Weak<Idle>, mut next_expiry: Instant) -> Option<()> {
+async fn sweep(idle: Weak<ConnectionPool>, mut next_expiry: Instant) -> Option<()> {
     loop {
         sleep_until(next_expiry.min(Instant::now() + SWEEP_PERIOD)).await;
         let (idle, now) = (idle.upgrade()?, Instant::now());

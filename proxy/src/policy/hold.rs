@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use crate::admission::{Pass, Service, Slot};
-use crate::answer::Answer;
-use crate::caller::{self, Caller};
-use crate::gateway::Gateway;
-use crate::headers;
-use crate::refusal::Refusal;
+use crate::admission::{Permit, Service, Slot};
+use crate::policy::answer::Answer;
+use crate::policy::caller::{self, Caller};
+use crate::policy::gateway::Gateway;
+use crate::policy::headers;
+use crate::policy::refusal::Refusal;
 use crate::request::Request;
 
 /// A wake that is over this soon is better waited for than announced.
 const BEFORE_WAITING_PAGE: Duration = Duration::from_millis(300);
 
 pub struct Admitted {
-    pub pass: Pass,
+    pub permit: Permit,
     pub max_body_bytes: u64,
     patience: Patience,
 }
@@ -56,18 +56,18 @@ impl Admitted {
             Caller::Client | Caller::Browser => Patience::Full,
             Caller::WaitingPage => Patience::UntilAwake,
         };
-        let mut pass = gateway.admit(service, !matches!(patience, Patience::None(_)))?;
-        pass.key = policy
+        let mut permit = gateway.admit(service, !matches!(patience, Patience::None(_)))?;
+        permit.key = policy
             .affinity
             .as_ref()
             .and_then(|it| caller::affinity_key(request, it))
             .map(Arc::from);
-        Ok(Self { pass, max_body_bytes, patience })
+        Ok(Self { permit, max_body_bytes, patience })
     }
 
     /// One that takes no waiting.
     pub fn ready_slot(&self) -> Option<Slot> {
-        (!matches!(self.patience, Patience::UntilAwake)).then(|| self.pass.free_slot())?
+        (!matches!(self.patience, Patience::UntilAwake)).then(|| self.permit.free_slot())?
     }
 
     /// A slot, or the answer to give instead.
@@ -75,20 +75,24 @@ impl Admitted {
         match &self.patience {
             Patience::Full => {}
             Patience::None(answer) => {
-                return self.pass.free_slot().ok_or_else(|| Answer::clone(answer));
+                return self.permit.free_slot().ok_or_else(|| Answer::clone(answer));
             }
             Patience::UntilAwake => {
-                return Err(self.pass.slot().await.map_or_else(Answer::from, |_| Answer::awake()));
+                return Err(self
+                    .permit
+                    .slot()
+                    .await
+                    .map_or_else(Answer::from, |_| Answer::awake()));
             }
             Patience::UntilWaitingPage => {
-                if let Ok(outcome) = timeout(BEFORE_WAITING_PAGE, self.pass.slot()).await {
+                if let Ok(outcome) = timeout(BEFORE_WAITING_PAGE, self.permit.slot()).await {
                     return Ok(outcome?);
                 }
-                if let Some(page) = &self.pass.service().view().snapshot.policy.waiting_page {
+                if let Some(page) = &self.permit.service().view().snapshot.policy.waiting_page {
                     return Err(Answer::waiting_page(page));
                 }
             }
         }
-        Ok(self.pass.slot().await?)
+        Ok(self.permit.slot().await?)
     }
 }

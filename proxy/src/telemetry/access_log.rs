@@ -17,7 +17,7 @@ const MAX_FIELD_BYTES: usize = 1024;
 
 /// What a request asked for. The query, the other headers and the body are never copied.
 #[derive(Default, Serialize)]
-pub struct Asked {
+pub struct RequestSummary {
     pub client: Option<IpAddr>,
     pub method: String,
     pub host: String,
@@ -25,7 +25,7 @@ pub struct Asked {
 }
 
 #[derive(Serialize)]
-pub struct Line<'a> {
+pub struct LogLine<'a> {
     pub time: String,
     pub service: Option<&'a str>,
     /// A function's pool, or else the service.
@@ -36,7 +36,7 @@ pub struct Line<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace_id: Option<String>,
     #[serde(flatten)]
-    pub asked: Asked,
+    pub summary: RequestSummary,
     pub status: u16,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<&'static str>,
@@ -57,7 +57,7 @@ enum Message {
     Flush(mpsc::Sender<()>),
 }
 
-impl Asked {
+impl RequestSummary {
     pub fn new(client: Option<IpAddr>, method: &str, host: &[u8], path: &[u8]) -> Self {
         let text = |bytes: &[u8]| {
             String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_FIELD_BYTES)]).into()
@@ -76,7 +76,7 @@ impl AccessLog {
         Ok(Self { messages, lost })
     }
 
-    pub fn write(&self, line: &Line<'_>) {
+    pub fn write(&self, line: &LogLine<'_>) {
         let mut json = serde_json::to_vec(line).unwrap_or_default();
         json.push(b'\n');
         if self.messages.try_send(Message::Line(json)).is_err() {

@@ -12,7 +12,7 @@ use prometheus::{
 };
 
 use crate::admission::Service;
-use crate::refusal::Refusal;
+use crate::policy::refusal::Refusal;
 
 const SECONDS: [f64; 14] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60.];

@@ -12,8 +12,8 @@ use tokio_rustls::server::TlsStream;
 
 use crate::http1::Client;
 use crate::layer::Layer;
-use crate::listener::Entrance;
-use crate::refusal::Refusal;
+use crate::listener::ListenerContext;
+use crate::policy::refusal::Refusal;
 use crate::request::Peer;
 
 const LONGEST_TEXT_HEADER: usize = 107;
@@ -24,7 +24,7 @@ const CLIENT_USED_TLS: u8 = 1;
 pub async fn hear(
     mut client: Client,
     mut peer: Peer,
-    entrance: &Entrance,
+    entrance: &ListenerContext,
 ) -> Option<(Client, Peer)> {
     if entrance.front.proxy_protocol && peer.is_trusted {
         loop {

@@ -10,14 +10,14 @@ use rouse_shared::name::ProxyId;
 
 use crate::clock;
 
-pub struct Company {
+pub struct PeerProxies {
     pub own: ProxyId,
     roster: ArcSwap<BTreeSet<ProxyId>>,
     /// When, on [`clock`], it said the last thing that the owner has answered.
     answered: AtomicU64,
 }
 
-impl Company {
+impl PeerProxies {
     /// `roster` is that of the proxy that this one replaces.
     pub fn new(roster: BTreeSet<ProxyId>) -> Self {
         Self {

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use compact_str::CompactString;
 use rouse_shared::function;
 
-use crate::listener::Door;
-use crate::passage::Passage;
+use crate::listener::ListenerKind;
+use crate::policy::context::RequestContext;
 use crate::request::{Peer, Request};
-use crate::trace::{self, Context, Tracer};
+use crate::telemetry::trace::{self, Context, Tracer};
 
 pub const REQUEST_ID: &str = "X-Request-Id";
 const MAX_ID_BYTES: usize = 128;
@@ -31,13 +31,13 @@ const NOT_FOR_INSTANCE: [&str; 5] =
 
 /// What a request is known by, in logs and traces on either side of the gateway.
 #[derive(Default)]
-pub struct Tags {
+pub struct RequestIds {
     pub request_id: CompactString,
     /// Without one, the caller's trace headers are passed on as they are.
     pub trace: Option<Box<Context>>,
 }
 
-impl Tags {
+impl RequestIds {
     pub fn of(request: &impl Request, peer: &Peer, tracer: Option<&Tracer>) -> Self {
         let is_plain = |id: &&[u8]| {
             (1..=MAX_ID_BYTES).contains(&id.len())
@@ -87,10 +87,10 @@ pub fn is_plain_host(authority: &[u8]) -> bool {
 }
 
 /// Whether a request's header is left out, or gives way to one that [`forward`] sets.
-pub fn stops_in_request(name: &[u8], passage: &Passage, peer: &Peer) -> bool {
+pub fn stops_in_request(name: &[u8], passage: &RequestContext, peer: &Peer) -> bool {
     let of_door: &[&str] = match passage.door {
-        Door::Services => &[FORWARDED_FOR, FORWARDED_PROTO],
-        Door::Pools => &[function::HEADER],
+        ListenerKind::Services => &[FORWARDED_FOR, FORWARDED_PROTO],
+        ListenerKind::Pools => &[function::HEADER],
     };
     HOP_BY_HOP.iter().chain(&NOT_FOR_INSTANCE).chain(of_door).any(|it| is(name, it))
         || passage.tags.replaces(name)
@@ -108,7 +108,7 @@ fn describes_client(name: &[u8]) -> bool {
 /// Has `add` add each header that tells the instance of the client, with its value in parts.
 pub fn forward(
     request: &impl Request,
-    Passage { door, tags, .. }: &Passage,
+    RequestContext { door, tags, .. }: &RequestContext,
     peer: &Peer,
     mut add: impl FnMut(&'static str, &[&[u8]]),
 ) {
@@ -118,7 +118,7 @@ pub fn forward(
     }
     let address = peer.text.as_bytes();
     let scheme: &[u8] = if peer.is_secure { b"https" } else { b"http" };
-    if *door == Door::Services {
+    if *door == ListenerKind::Services {
         let claims_https = peer.is_trusted && request.only_value(FORWARDED_PROTO) == Some(b"https");
         let chain = if peer.is_trusted { plausible_chain(request) } else { Vec::new() };
         add(FORWARDED_FOR, &[&chain, address]);
@@ -174,13 +174,13 @@ fn plausible_chain(request: &impl Request) -> Vec<u8> {
 
 /// Which of a response's headers are left out.
 pub struct ResponseFilter<'a> {
-    door: Door,
+    door: ListenerKind,
     /// Those that `Connection` declares hop-by-hop, except the ones that frame the body.
     nominated: Vec<&'a [u8]>,
 }
 
 impl<'a> ResponseFilter<'a> {
-    pub fn new(connection: impl Iterator<Item = &'a [u8]>, door: Door) -> Self {
+    pub fn new(connection: impl Iterator<Item = &'a [u8]>, door: ListenerKind) -> Self {
         let is_exempt = |token: &[u8]| {
             ["keep-alive", "close", "content-length", "transfer-encoding"]
                 .iter()
@@ -198,21 +198,21 @@ impl<'a> ResponseFilter<'a> {
     pub fn stops(&self, name: &[u8]) -> bool {
         HOP_BY_HOP.iter().any(|it| is(name, it))
             || is(name, REQUEST_ID)
-            || (self.door == Door::Pools && is(name, SKIPPERS_DURATION))
+            || (self.door == ListenerKind::Pools && is(name, SKIPPERS_DURATION))
             || self.nominated.iter().any(|it| it.eq_ignore_ascii_case(name))
     }
 }
 
 /// Has `add` add each header that tells the client its request's id, and how long it was held.
-pub fn report(passage: &Passage, mut add: impl FnMut(&'static str, &str)) {
+pub fn report(passage: &RequestContext, mut add: impl FnMut(&'static str, &str)) {
     let (held, door) = (passage.held(), passage.door);
     add(REQUEST_ID, &passage.tags.request_id);
     if let Some(held) = held {
         add("Server-Timing", &format!("wake;dur={:.1}", held.as_secs_f64() * 1000.0));
     }
     match (door, held) {
-        (Door::Pools, Some(held)) => add(SKIPPERS_DURATION, &held.as_millis().to_string()),
-        (Door::Pools, None) => add(SKIPPERS_DURATION, "0"),
-        (Door::Services, _) => {}
+        (ListenerKind::Pools, Some(held)) => add(SKIPPERS_DURATION, &held.as_millis().to_string()),
+        (ListenerKind::Pools, None) => add(SKIPPERS_DURATION, "0"),
+        (ListenerKind::Services, _) => {}
     }
 }

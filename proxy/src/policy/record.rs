@@ -6,23 +6,23 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use rouse_shared::link::Served;
 
-use crate::access_log::{Asked, Line};
 use crate::admission::Service;
-use crate::answer::Answer;
-use crate::gateway::Gateway;
-use crate::headers::Tags;
+use crate::policy::answer::Answer;
+use crate::policy::gateway::Gateway;
+use crate::policy::headers::RequestIds;
 use crate::request::{Peer, Request};
-use crate::trace::Trace;
+use crate::telemetry::access_log::{LogLine, RequestSummary};
+use crate::telemetry::trace::Trace;
 
 /// nginx's status for a client that left before any answer.
 const CLIENT_LEFT: u16 = 499;
 const MOST_RECENT_CHARACTERS: usize = 200;
 
-pub struct Visit {
+pub struct RequestRecord {
     pub began: Instant,
     pub service: Option<Arc<Service>>,
     /// Filled in only if something besides the metrics wants the request.
-    asked: Option<Box<Asked>>,
+    summary: Option<Box<RequestSummary>>,
     is_recent: bool,
     pub trace: Option<Box<Trace>>,
     /// The status that an instance answered with.
@@ -31,10 +31,10 @@ pub struct Visit {
     pub held: Option<Duration>,
 }
 
-impl Visit {
+impl RequestRecord {
     pub fn begin() -> Self {
-        let (service, asked, is_recent, trace, status, bytes, held) = Default::default();
-        Self { began: Instant::now(), service, asked, is_recent, trace, status, bytes, held }
+        let (service, summary, is_recent, trace, status, bytes, held) = Default::default();
+        Self { began: Instant::now(), service, summary, is_recent, trace, status, bytes, held }
     }
 
     /// Once it has been routed, or could not be.
@@ -42,13 +42,13 @@ impl Visit {
         &mut self,
         request: &impl Request,
         peer: &Peer,
-        tags: &Tags,
+        tags: &RequestIds,
         gateway: &Gateway,
     ) {
         self.is_recent = self.service.as_ref().is_some_and(|it| gateway.recent.wants(it));
         self.trace = tags.trace.as_deref().map(|it| Box::new(Trace::new(*it)));
         if self.is_recent || self.trace.is_some() || gateway.access_log.is_some() {
-            self.asked = Some(Box::new(Asked::new(
+            self.summary = Some(Box::new(RequestSummary::new(
                 peer.address,
                 request.method(),
                 request.authority(),
@@ -63,18 +63,18 @@ impl Visit {
         let status = self.status.or(answer.map(|it| it.status)).unwrap_or(CLIENT_LEFT);
         let metrics = self.service.as_ref().map_or(&gateway.unrouted, |service| &*service.metrics);
         metrics.record(status, answer.and_then(|it| it.refusal), duration);
-        if self.asked.is_none() && gateway.access_log.is_none() {
+        if self.summary.is_none() && gateway.access_log.is_none() {
             return;
         }
         let (now, id) = (Timestamp::now(), self.service.as_ref().map(|it| &it.id));
         let milliseconds = |duration: Duration| duration.as_micros() as f64 / 1000.0;
-        let line = Line {
+        let line = LogLine {
             time: format!("{now:.3}"),
             service: id.map(|it| it.as_str()),
             label: id.map(|it| it.label()),
             request_id,
             trace_id: self.trace.as_ref().map(|it| format!("{:032x}", it.context.trace)),
-            asked: self.asked.map(|asked| *asked).unwrap_or_default(),
+            summary: self.summary.map(|summary| *summary).unwrap_or_default(),
             status,
             reason: answer.map(|it| it.reason),
             bytes: self.bytes,
@@ -89,9 +89,12 @@ impl Visit {
         }
         if let Some(id) = id.filter(|_| self.is_recent) {
             let short = |text: &str| text.chars().take(MOST_RECENT_CHARACTERS).collect();
-            let (method, path, reason) =
-                (short(&line.asked.method), short(&line.asked.path), line.reason.map(String::from));
-            let Line { duration_ms, held_ms, .. } = line;
+            let (method, path, reason) = (
+                short(&line.summary.method),
+                short(&line.summary.path),
+                line.reason.map(String::from),
+            );
+            let LogLine { duration_ms, held_ms, .. } = line;
             gateway.recent.add(
                 id.clone(),
                 Served {

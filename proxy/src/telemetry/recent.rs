@@ -14,13 +14,13 @@ const IN_ALL: u8 = 200;
 /// Services that fall into the same one share its count.
 const BUCKETS: usize = 251;
 
-pub struct Recent {
+pub struct RecentRequests {
     in_all: AtomicU8,
     by_service: [AtomicU8; BUCKETS],
     served: Mutex<Vec<(ServiceId, Served)>>,
 }
 
-impl Default for Recent {
+impl Default for RecentRequests {
     fn default() -> Self {
         Self {
             in_all: 0.into(),
@@ -30,7 +30,7 @@ impl Default for Recent {
     }
 }
 
-impl Recent {
+impl RecentRequests {
     /// Whether a request that is beginning should be [added](Self::add) when it ends.
     pub fn wants(&self, service: &Service) -> bool {
         let take = |count: &AtomicU8, most| {

@@ -12,26 +12,26 @@ use tokio::time::{Instant, timeout_at};
 
 use super::instance::Instance;
 use super::queue::{Key, Ticket};
-use super::report::Nudge;
+use super::report::ReportTrigger;
 use super::service::Service;
 use super::sync::AtomicU32;
 use super::view::View;
 use crate::clock;
-use crate::idle::Idle;
-use crate::refusal::Refusal;
+use crate::policy::refusal::Refusal;
+use crate::transport::pool::ConnectionPool;
 
 /// How long an instance is passed over after connecting to it failed.
 const REST: Duration = Duration::from_millis(50);
 
 /// The number of requests in the whole gateway.
 #[derive(Default)]
-pub struct Room(AtomicU32);
+pub struct GatewayLoad(AtomicU32);
 
 /// A request's place within the gateway's and the service's limits.
 #[must_use]
-pub struct Pass {
+pub struct Permit {
     service: Arc<Service>,
-    room: Arc<Room>,
+    gateway_load: Arc<GatewayLoad>,
     /// Whether it is in the service's load, and so keeps the service awake.
     counts: bool,
     pub key: Key,
@@ -48,11 +48,11 @@ pub struct Slot {
     instance: Arc<Instance>,
 }
 
-impl Pass {
+impl Permit {
     pub(super) fn take(
         service: &Arc<Service>,
         snapshot: &Snapshot,
-        room: &Arc<Room>,
+        gateway_load: &Arc<GatewayLoad>,
         max_requests: u32,
         counts: bool,
     ) -> Result<Self, Refusal> {
@@ -61,19 +61,21 @@ impl Pass {
         if counts && service.load.count() >= limit {
             return Err(Refusal::ServiceBusy);
         }
-        (room.0.fetch_update(SeqCst, SeqCst, |count| (count < max_requests).then_some(count + 1)))
-            .map_err(|_| Refusal::GatewayBusy)?;
+        (gateway_load
+            .0
+            .fetch_update(SeqCst, SeqCst, |count| (count < max_requests).then_some(count + 1)))
+        .map_err(|_| Refusal::GatewayBusy)?;
         let admitted = Instant::now();
         if counts && !service.load.enter(limit, clock::micros(admitted)) {
-            room.0.fetch_sub(1, SeqCst);
+            gateway_load.0.fetch_sub(1, SeqCst);
             return Err(Refusal::ServiceBusy);
         }
         if counts {
-            service.nudge(Nudge::Soon);
+            service.request_report(ReportTrigger::Soon);
         }
         Ok(Self {
             service: service.clone(),
-            room: room.clone(),
+            gateway_load: gateway_load.clone(),
             counts,
             key: None,
             admitted,
@@ -133,9 +135,9 @@ impl Pass {
     }
 }
 
-impl Drop for Pass {
+impl Drop for Permit {
     fn drop(&mut self) {
-        self.room.0.fetch_sub(1, SeqCst);
+        self.gateway_load.0.fetch_sub(1, SeqCst);
         if !self.counts {
             return;
         }
@@ -144,7 +146,7 @@ impl Drop for Pass {
         unreported.ended.store(now, SeqCst);
         unreported.ended_count.fetch_add(1, SeqCst);
         if load.leave(now) && unreported.owes_all_clear.swap(false, SeqCst) {
-            self.service.nudge(Nudge::Now);
+            self.service.request_report(ReportTrigger::Now);
         }
     }
 }
@@ -153,7 +155,7 @@ impl Slot {
     /// `instance` has already counted it.
     pub(super) fn new(service: &Arc<Service>, instance: &Arc<Instance>) -> Self {
         if instance.is_spent() {
-            service.nudge(Nudge::Now);
+            service.request_report(ReportTrigger::Now);
         }
         Self { service: service.clone(), instance: instance.clone() }
     }
@@ -166,14 +168,14 @@ impl Slot {
         self.service.view()
     }
 
-    pub fn idle(&self) -> &Arc<Idle> {
-        &self.instance.idle
+    pub fn pool(&self) -> &Arc<ConnectionPool> {
+        &self.instance.pool
     }
 
     /// Leaves a connection to the instance's next request, if it may have one.
     pub fn keep(&self, connection: TcpStream, period: Duration) {
         if self.instance.takes_more() {
-            self.idle().put(connection, Instant::now() + period);
+            self.pool().put(connection, Instant::now() + period);
         }
     }
 
@@ -183,7 +185,7 @@ impl Slot {
         // Whatever listens there next has not been told the tenant, or has been told another.
         if refused && self.service.id.is_function() {
             self.instance.spend();
-            return self.service.nudge(Nudge::Now);
+            return self.service.request_report(ReportTrigger::Now);
         }
         if !self.instance.set_resting(true) {
             return;
@@ -192,7 +194,7 @@ impl Slot {
         let mut unreported = self.service.unreported.refused.lock();
         if refused && !unreported.contains(&instance.endpoint.instance) {
             unreported.push(instance.endpoint.instance);
-            service.nudge(Nudge::Now);
+            service.request_report(ReportTrigger::Now);
         }
         tokio::spawn(async move {
             tokio::time::sleep(REST).await;
@@ -205,7 +207,7 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         if self.instance.give_back() {
-            self.service.nudge(Nudge::Now);
+            self.service.request_report(ReportTrigger::Now);
         }
         self.service.serve_queue();
     }
