@@ -159,6 +159,30 @@ fn haproxy_names_the_client_and_its_tls_in_either_version_of_the_proxy_protocol(
     site.get(&app, "/").assert_refusal(400, "bad_request");
 }
 
+#[test]
+fn the_example_haproxy_drops_whatever_a_client_claims_about_itself() {
+    let Some(haproxy) = program("haproxy") else { return };
+    let (site, app, _up) = warm("", "");
+    let (_haproxy, public) = crate::acceptance::start_haproxy(&site, &haproxy);
+    let claims = [
+        "X-Forwarded-For",
+        "X-Forwarded-Proto",
+        "X-Forwarded-Host",
+        "X-Forwarded-Port",
+        "x-forwarded-PREFIX",
+        "X_Forwarded_For",
+        "Forwarded",
+        "X-Real-IP",
+        "X_Real_IP",
+        "X-Client-IP",
+        "True-Client-IP",
+    ];
+    let claims = claims.map(|name| format!("{name}: 192.0.2.1\r\n")).concat();
+    let response = Connection::open(public).send(head("GET", &app.host(), "/", &claims)).response();
+    let headers = response.json()["headers"].to_string();
+    assert!(headers.contains("x-forwarded-for") && !headers.contains("192.0.2.1"), "{headers}");
+}
+
 fn only_a_trusted_proxy_is_believed_about_the_client() {
     let claims = "X-Forwarded-For: 192.0.2.1\r\nX-Forwarded-Proto: https\r\nX-Forwarded-Host: a\r\nForwarded: for=b\r\nX-Real-IP: c\r\nX_Forwarded_For: d\r\nX-Request-Id: given\r\n";
     let seen = |site: &Site, before: &str| {
