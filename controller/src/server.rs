@@ -6,7 +6,8 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use rouse_shared::config::{self, Listener, Server};
 use rouse_shared::handover::{self, Bequest, Estate};
-use rouse_shared::listen::{self, ListenError};
+use rouse_shared::listen::ListenError;
+use rouse_shared::management;
 use rouse_shared::name::ServiceId;
 use rouse_shared::signals::StopSignals;
 use rouse_shared::state_dir::Socket;
@@ -112,10 +113,9 @@ pub async fn run(server: &Server, loaded: Loaded, is_upgrade: bool) -> Result<()
         public_key: assigner.as_ref().map(|it| it.key.public_pem()),
     };
     let (stopping, hurry) = (CancellationToken::new(), CancellationToken::new());
-    let closing = || stopping.clone().cancelled_owned();
-    listen::serve(admin_port, admin_tls, admin.tcp_router(), closing())?;
+    management::serve(admin_port, admin_tls, admin.tcp_router(), stopping.clone())?;
     if let Some((port, peers)) = peer_port.zip(links.peers.as_ref()) {
-        listen::serve(port, Some(peers.server.clone()), admin.peer_router(), closing())?;
+        management::serve(port, Some(peers.server.clone()), admin.peer_router(), stopping.clone())?;
     }
     tokio::spawn(
         axum::serve(state_dir.listen(Socket::Admin)?, admin.socket_router()).into_future(),

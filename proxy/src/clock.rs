@@ -1,10 +1,8 @@
 //! Time as one number, so that it fits in an atomic; and deadlines that cost little to move.
 
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::LazyLock;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use tokio::time::{Instant, Sleep};
 
@@ -17,10 +15,6 @@ pub fn micros(at: Instant) -> u64 {
 
 pub fn now() -> u64 {
     micros(Instant::now())
-}
-
-pub fn instant(micros: u64) -> Instant {
-    *START + Duration::from_micros(micros)
 }
 
 /// Waits until `deadline` with a timer that serves one wait after another. Setting a timer takes a
@@ -36,19 +30,4 @@ pub fn poll_until(mut timer: Pin<&mut Sleep>, deadline: Instant, cx: &mut Contex
         timer.as_mut().reset(deadline);
     }
     Poll::Pending
-}
-
-/// `None` if the deadline, where there is one, passes first.
-pub async fn within<T>(
-    mut timer: Pin<&mut Sleep>,
-    deadline: Option<Instant>,
-    mut work: Pin<&mut impl Future<Output = T>>,
-) -> Option<T> {
-    poll_fn(|cx| match work.as_mut().poll(cx) {
-        Poll::Ready(output) => Poll::Ready(Some(output)),
-        Poll::Pending => {
-            deadline.map_or(Poll::Pending, |it| poll_until(timer.as_mut(), it, cx).map(|()| None))
-        }
-    })
-    .await
 }

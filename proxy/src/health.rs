@@ -6,23 +6,24 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
-use pingora::server::ShutdownWatch;
 use rouse_shared::heap;
 
-use crate::policy::gateway::Gateway;
+use crate::policy::Gateway;
 
-type Shared = State<(&'static Gateway, ShutdownWatch)>;
+type Shared = State<&'static Gateway>;
 
-pub fn router(gateway: &'static Gateway, draining: ShutdownWatch) -> Router {
+pub fn router(gateway: &'static Gateway) -> Router {
     Router::new()
         .route("/metrics", get(metrics))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
-        .with_state((gateway, draining))
+        .with_state(gateway)
 }
 
-async fn metrics(State((gateway, _)): Shared) -> Response {
-    let text = gateway.metrics.render(&gateway.services());
+async fn metrics(State(gateway): Shared) -> Response {
+    let services = gateway.services();
+    let loads = services.iter().map(|service| (service.id.label(), service.requests()));
+    let text = gateway.metrics.render(loads);
     heap::shrink();
     match text {
         Ok(text) => ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
@@ -31,8 +32,8 @@ async fn metrics(State((gateway, _)): Shared) -> Response {
 }
 
 /// A proxy that has lost its controller stays ready, because it still serves whatever is awake.
-async fn ready(State((gateway, draining)): Shared) -> (StatusCode, &'static str) {
-    if *draining.borrow() {
+async fn ready(State(gateway): Shared) -> (StatusCode, &'static str) {
+    if gateway.is_draining() {
         (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
     } else if gateway.is_synced() {
         (StatusCode::OK, "ready\n")

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
-use pingora::server::ShutdownWatch;
 use rouse_shared::link::{BEAT_PERIOD, Codec, Down, Hello, LinkError, REPORT_PERIOD, Up};
 use rouse_shared::state_dir::{Socket, StateDir};
 use tokio::net::UnixStream;
@@ -16,14 +15,13 @@ use tracing::{info, warn};
 
 use crate::admission::{ReportTrigger, Service};
 use crate::clock;
-use crate::policy::gateway::Gateway;
+use crate::policy::Gateway;
 
 const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Link {
     gateway: &'static Gateway,
     report_requests: UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
-    draining: ShutdownWatch,
     /// The services in the next periodic report.
     due: Vec<Arc<Service>>,
     due_at: Instant,
@@ -35,9 +33,8 @@ impl Link {
     pub fn new(
         gateway: &'static Gateway,
         report_requests: UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
-        draining: ShutdownWatch,
     ) -> Self {
-        Self { gateway, report_requests, draining, due: Vec::new(), due_at: Instant::now() }
+        Self { gateway, report_requests, due: Vec::new(), due_at: Instant::now() }
     }
 
     /// Connects, and connects again, for as long as the process runs.
@@ -70,7 +67,7 @@ impl Link {
 
     async fn serve_connection(&mut self, mut frames: Frames) -> Result<(), LinkError> {
         let Gateway { peer_proxies, metrics, .. } = self.gateway;
-        let (said_at, mut told_draining) = (clock::now(), *self.draining.borrow());
+        let (said_at, mut told_draining) = (clock::now(), self.gateway.is_draining());
         let holdings = self.gateway.services().iter().flat_map(|it| it.holdings()).collect();
         let hello = Hello {
             proxy: peer_proxies.own,
@@ -117,7 +114,7 @@ impl Link {
                     }
                     frames.send(Up::Beat(clock::now())).await?;
                 }
-                Ok(()) = async { self.draining.wait_for(|&it| it).await.map(drop) }, if !told_draining => {
+                _ = self.gateway.drain.wait(), if !told_draining => {
                     told_draining = true;
                     frames.send(Up::Draining).await?;
                 }

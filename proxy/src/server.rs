@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use rouse_shared::config::{self, Front, Listener, Server};
 use rouse_shared::handover::{self, Estate};
-use rouse_shared::listen::{self, ListenError};
+use rouse_shared::listen::ListenError;
+use rouse_shared::management;
 use rouse_shared::signals::StopSignals;
 use rouse_shared::state_dir::Socket;
 use rouse_shared::tls::{self, TlsError};
@@ -21,14 +22,14 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
+use crate::dispatch::Dispatcher;
 use crate::link::Link;
-use crate::listener::{ListenerContext, ListenerKind};
-use crate::policy::gateway::Gateway;
-use crate::policy::peer_proxies::PeerProxies;
+use crate::listener::ListenerContext;
+use crate::policy::{Gateway, ListenerKind, PeerProxies};
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::trace::Tracer;
-use crate::{forward, health, listener};
+use crate::{health, listener};
 
 /// How long a new proxy waits for its first snapshots before it answers without them.
 const FIRST_SYNC_WAIT: Duration = Duration::from_secs(1);
@@ -36,8 +37,8 @@ const FIRST_SYNC_WAIT: Duration = Duration::from_secs(1);
 const SUCCESSORS_SYNC_WAIT: Duration = Duration::from_secs(30);
 /// Closing an idle connection can cross with a request. So one that is in use gets this long to send
 /// another, whose response says that it is the last.
-const FAREWELL: Duration = Duration::from_secs(1);
-const FAREWELL_WHEN_REPLACED: Duration = Duration::from_secs(5);
+const IDLE_GRACE: Duration = Duration::from_secs(1);
+const IDLE_GRACE_WHEN_REPLACED: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -106,30 +107,28 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
         peer_proxies,
         report_requests,
     )));
-    let (drain, draining) = watch::channel(false);
+    let (stop_accepting, accepting_stopped) = watch::channel(false);
     let replaced = CancellationToken::new();
 
-    let entrance = |door, listener, front| -> Result<ListenerContext, TlsError> {
-        let (proxy, tls) =
-            (forward::proxy(gateway, door), tls::for_listener(server, listener)?.map(Into::into));
-        Ok(ListenerContext { gateway, door, has_lane: server.fast_lane, proxy, front, tls })
+    let context = |kind, listener, front| -> Result<ListenerContext, TlsError> {
+        let dispatcher = Dispatcher::new(gateway, kind, server.fast_lane);
+        let tls = tls::for_listener(server, listener)?.map(Into::into);
+        Ok(ListenerContext { dispatcher, front, tls })
     };
-    let mut doors = vec![(
+    let mut listeners = vec![(
         estate.listener("server.listen", server.listen)?,
-        entrance(ListenerKind::Services, Listener::Services, server.front.clone())?,
+        context(ListenerKind::Services, Listener::Services, server.front.clone())?,
     )];
     if let Some(pools) = &server.pools {
-        doors.push((
+        listeners.push((
             estate.listener("pools.listen", pools.listen)?,
-            entrance(ListenerKind::Pools, Listener::Pools, Front::default())?,
+            context(ListenerKind::Pools, Listener::Pools, Front::default())?,
         ));
     }
     let metrics_port = estate.listener("server.metrics_listen", server.metrics_listen)?;
     let metrics_tls = tls::for_listener(server, Listener::Metrics)?;
 
-    tokio::spawn(
-        Link::new(gateway, requested_reports, draining.clone()).run(server.state_dir.clone()),
-    );
+    tokio::spawn(Link::new(gateway, requested_reports).run(server.state_dir.clone()));
     tokio::spawn(reopen_access_log(hangups, gateway));
     // Connections go to the predecessor meanwhile, or wait in the backlog, which is better than being refused.
     match estate.has_predecessor() {
@@ -139,30 +138,25 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
         false => _ = timeout(FIRST_SYNC_WAIT, gateway.synced()).await,
     }
     let bequest = estate.take_over();
-    listen::serve(
-        metrics_port,
-        metrics_tls,
-        health::router(gateway, draining.clone()),
-        replaced.clone().cancelled_owned(),
-    )?;
+    management::serve(metrics_port, metrics_tls, health::router(gateway), replaced.clone())?;
     let mut serving = JoinSet::from_iter(
-        doors
+        listeners
             .into_iter()
-            .map(|(socket, entrance)| listener::serve(socket, entrance, draining.clone())),
+            .map(|(socket, context)| listener::serve(socket, context, accepting_stopped.clone())),
     );
     info!(listen = %server.listen, metrics = %server.metrics_listen, "proxy started");
 
     let idle_grace = tokio::select! {
-        () = stop.recv() => FAREWELL,
+        () = stop.recv() => IDLE_GRACE,
         () = bequest.offer(&server.state_dir, Socket::Proxy, || gateway.peer_proxies.roster()) => {
             replaced.cancel();
-            FAREWELL_WHEN_REPLACED
+            IDLE_GRACE_WHEN_REPLACED
         }
         Some(ended) = serving.join_next() => return Err(ended.map_or_else(io::Error::other, |it| it.err().unwrap_or(io::ErrorKind::NotConnected.into())).into()),
     };
     info!("draining");
     let _ = gateway.drain.set(idle_grace);
-    drain.send_replace(true);
+    stop_accepting.send_replace(true);
     tokio::select! {
         _ = serving.join_all() => {}
         () = sleep(Duration::from_secs(server.drain_seconds.into())) => {

@@ -1,22 +1,14 @@
-//! Binding a TCP listener, with a failure that says which setting to change, and serving routes on it.
+//! Binding a TCP listener, with a failure that says which setting to change, and noticing peers that vanish.
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
-use axum::Router;
-use axum::serve::{Listener, ListenerExt};
-use tokio::net::TcpStream;
-use tokio::task::JoinSet;
-use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::server::TlsStream;
-use tokio_util::either::Either;
+use rustix::net::sockopt;
 
-const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
-const MOST_HANDSHAKES: usize = 1024;
+/// Linux takes no longer one.
+const LONGEST_PROBE_PERIOD: Duration = Duration::from_secs(32_767);
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address} ({key}): {}", explain(.cause))]
@@ -33,56 +25,21 @@ pub fn bind(key: &'static str, address: SocketAddr) -> Result<TcpListener, Liste
         .map_err(|cause| ListenError { key, address, cause })
 }
 
-/// Serves management routes, which are given each connection's peer address, on a task of their own.
-pub fn serve(
-    socket: TcpListener,
-    tls: Option<Arc<ServerConfig>>,
-    routes: Router,
-    until: impl Future<Output = ()> + Send + 'static,
-) -> io::Result<()> {
-    let port = Port {
-        socket: tokio::net::TcpListener::from_std(socket)?,
-        tls: tls.map(TlsAcceptor::from),
-        handshakes: JoinSet::new(),
-    };
-    // axum knows how to find the peer address of a listener that is tapped.
-    let server = axum::serve(
-        port.tap_io(|_| {}),
-        routes.into_make_service_with_connect_info::<SocketAddr>(),
-    );
-    tokio::spawn(server.with_graceful_shutdown(until).into_future());
-    Ok(())
+/// Has the kernel end a connection whose peer takes nothing for `timeout`, or has vanished for that
+/// long. Connections inherit this from their listener, so it costs them nothing.
+pub fn limit_stalls(listener: impl AsFd, timeout: Duration) -> io::Result<()> {
+    sockopt::set_tcp_user_timeout(&listener, timeout.as_millis().min(i32::MAX as u128) as u32)?;
+    set_keepalive(listener, timeout)
 }
 
-struct Port {
-    socket: tokio::net::TcpListener,
-    tls: Option<TlsAcceptor>,
-    handshakes: JoinSet<Option<(TlsStream<TcpStream>, SocketAddr)>>,
-}
-
-impl Listener for Port {
-    type Io = Either<TcpStream, TlsStream<TcpStream>>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
-        loop {
-            tokio::select! {
-                (stream, peer) = Listener::accept(&mut self.socket), if self.handshakes.len() < MOST_HANDSHAKES => {
-                    let _ = stream.set_nodelay(true);
-                    let Some(tls) = &self.tls else { return (Either::Left(stream), peer) };
-                    let handshake = timeout(HANDSHAKE_TIME, tls.accept(stream));
-                    self.handshakes.spawn(async move { Some((handshake.await.ok()?.ok()?, peer)) });
-                }
-                Some(outcome) = self.handshakes.join_next() => if let Ok(Some((stream, peer))) = outcome {
-                    return (Either::Right(stream), peer);
-                },
-            }
-        }
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.socket.local_addr()
-    }
+/// Has the kernel probe a quiet connection, so that it fails about `timeout` after its peer has
+/// vanished. Three probes must go unanswered, so that one lost packet ends nothing.
+pub fn set_keepalive(socket: impl AsFd, timeout: Duration) -> io::Result<()> {
+    let in_range = |period: Duration| period.clamp(Duration::from_secs(1), LONGEST_PROBE_PERIOD);
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, in_range(timeout / 2))?;
+    sockopt::set_tcp_keepintvl(&socket, in_range(timeout / 6))?;
+    Ok(sockopt::set_tcp_keepcnt(&socket, 3)?)
 }
 
 fn explain(cause: &io::Error) -> String {

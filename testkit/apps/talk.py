@@ -61,6 +61,13 @@ def converse(channel: grpc.Channel, messages: list[bytes], pause: float) -> None
     print(list(replies), replies.code().name, *(pair[1] for pair in replies.trailing_metadata()))
 
 
+def flood(channel: grpc.Channel) -> None:
+    """Sends without waiting for the replies."""
+    method: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream("/test.Talk/Shout")
+    replies = list(method(iter([b"x" * 2_000_000] * 20), timeout=40))
+    print(len(replies), sum(map(len, replies)))
+
+
 def call(name: str, address: str, authority: str) -> None:
     options = [("grpc.default_authority", authority), ("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(address, options) as channel:
@@ -69,6 +76,8 @@ def call(name: str, address: str, authority: str) -> None:
                 converse(channel, [b"one", b"two", b"three"], 0)
             elif name == "long":
                 converse(channel, [b"x" * 2_000_000] * 3, 1)
+            elif name == "flood":
+                flood(channel)
             else:
                 method: grpc.UnaryUnaryMultiCallable[bytes, bytes]
                 method = channel.unary_unary("/test.Talk/Fail")

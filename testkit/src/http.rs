@@ -1,4 +1,4 @@
-//! An HTTP/1 client that sends exactly the bytes it is given, and is strict about what comes back.
+//! An HTTP/1 client, or server, that sends exactly the bytes it is given, and is strict about what comes back.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -9,13 +9,24 @@ use crate::wait::PATIENCE;
 
 pub struct Connection(BufReader<TcpStream>);
 
-#[derive(Debug)]
+/// Headers or trailers, with names in lower case.
+pub type Fields = Vec<(String, String)>;
+
+#[derive(Debug, Default)]
+pub struct Request {
+    pub line: String,
+    pub headers: Fields,
+    pub body: Vec<u8>,
+    pub trailers: Fields,
+}
+
+#[derive(Debug, Default)]
 pub struct Response {
     pub status: u16,
     pub reason: String,
-    /// With names in lower case.
-    pub headers: Vec<(String, String)>,
+    pub headers: Fields,
     pub body: Vec<u8>,
+    pub trailers: Fields,
 }
 
 /// A request's head. `headers` is whole lines, each with its CRLF.
@@ -40,7 +51,10 @@ impl Connection {
     }
 
     pub fn try_open(address: SocketAddr) -> io::Result<Self> {
-        let stream = TcpStream::connect(address)?;
+        Self::new(TcpStream::connect(address)?)
+    }
+
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.set_write_timeout(Some(PATIENCE))?;
@@ -67,17 +81,34 @@ impl Connection {
         let mut response = self.try_head()?;
         if matches!(response.status, 100..200 | 204 | 304) {
         } else if response.header("transfer-encoding").is_some() {
-            while let piece = self.try_chunk()?
-                && !piece.is_empty()
-            {
-                response.body.extend(piece);
-            }
+            (response.body, response.trailers) = self.try_chunks()?;
         } else if let Some(length) = response.header("content-length") {
             response.body = self.try_bytes(length.parse().unwrap())?;
         } else {
             self.0.read_to_end(&mut response.body)?;
         }
         Ok(response)
+    }
+
+    #[track_caller]
+    pub fn request(&mut self) -> Request {
+        self.try_request().unwrap()
+    }
+
+    pub fn try_request(&mut self) -> io::Result<Request> {
+        let head = self.try_request_head()?;
+        self.try_request_body(head)
+    }
+
+    #[track_caller]
+    pub fn request_head(&mut self) -> Request {
+        self.try_request_head().unwrap()
+    }
+
+    /// Completes a request of which the head has been read.
+    #[track_caller]
+    pub fn request_body(&mut self, head: Request) -> Request {
+        self.try_request_body(head).unwrap()
     }
 
     /// A response without its body.
@@ -88,7 +119,9 @@ impl Connection {
 
     #[track_caller]
     pub fn chunk(&mut self) -> Vec<u8> {
-        self.try_chunk().unwrap()
+        let data = self.try_chunk().unwrap();
+        assert!(!data.is_empty() || self.try_fields().unwrap().is_empty());
+        data
     }
 
     #[track_caller]
@@ -104,28 +137,63 @@ impl Connection {
     }
 
     fn try_head(&mut self) -> io::Result<Response> {
-        let mut text = String::new();
-        while !text.ends_with("\r\n\r\n") {
-            text += &self.line()?;
-        }
-        let mut headers = [httparse::EMPTY_HEADER; 64];
-        let mut parsed = httparse::Response::new(&mut headers);
-        parsed.parse(text.as_bytes()).unwrap_or_else(|error| panic!("{error} in {text:?}"));
-        let pair = |it: &httparse::Header<'_>| {
-            (it.name.to_lowercase(), String::from_utf8_lossy(it.value).into())
-        };
+        let line = self.line()? + "\r\n";
+        let mut parsed = httparse::Response::new(&mut []);
+        parsed.parse(line.as_bytes()).unwrap_or_else(|error| panic!("{error} in {line:?}"));
         Ok(Response {
             status: parsed.code.unwrap(),
             reason: parsed.reason.unwrap_or_default().into(),
-            headers: parsed.headers.iter().map(pair).collect(),
-            body: Vec::new(),
+            headers: self.try_fields()?,
+            ..Response::default()
         })
     }
 
+    fn try_request_head(&mut self) -> io::Result<Request> {
+        let line = self.line()?.strip_suffix("\r\n").unwrap().into();
+        Ok(Request { line, headers: self.try_fields()?, ..Request::default() })
+    }
+
+    fn try_request_body(&mut self, mut request: Request) -> io::Result<Request> {
+        match (request.header("transfer-encoding"), request.header("content-length")) {
+            (Some("chunked"), None) => (request.body, request.trailers) = self.try_chunks()?,
+            (None, length) => {
+                request.body = self.try_bytes(length.unwrap_or("0").parse().unwrap())?
+            }
+            framing => panic!("the framing {framing:?} is ambiguous"),
+        }
+        Ok(request)
+    }
+
+    /// Reads up to and including a blank line.
+    fn try_fields(&mut self) -> io::Result<Fields> {
+        let mut text = String::new();
+        while text != "\r\n" && !text.ends_with("\r\n\r\n") {
+            text += &self.line()?;
+        }
+        let mut headers = [httparse::EMPTY_HEADER; 64];
+        let parsed = httparse::parse_headers(text.as_bytes(), &mut headers);
+        let (_, headers) = parsed.unwrap_or_else(|error| panic!("{error} in {text:?}")).unwrap();
+        let pair = |header: &httparse::Header<'_>| {
+            (header.name.to_lowercase(), String::from_utf8_lossy(header.value).into())
+        };
+        Ok(headers.iter().map(pair).collect())
+    }
+
+    fn try_chunks(&mut self) -> io::Result<(Vec<u8>, Fields)> {
+        let mut body = Vec::new();
+        while let piece = self.try_chunk()?
+            && !piece.is_empty()
+        {
+            body.extend(piece);
+        }
+        Ok((body, self.try_fields()?))
+    }
+
+    /// The last chunk is empty, and its trailers are left unread.
     fn try_chunk(&mut self) -> io::Result<Vec<u8>> {
         let size = usize::from_str_radix(self.line()?.trim_end(), 16).unwrap();
         let data = self.try_bytes(size)?;
-        assert_eq!(self.line()?, "\r\n");
+        assert!(data.is_empty() || self.line()? == "\r\n");
         Ok(data)
     }
 
@@ -141,9 +209,19 @@ impl Connection {
     }
 }
 
+fn find<'a>(fields: &'a Fields, name: &str) -> Option<&'a str> {
+    fields.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
+}
+
+impl Request {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        find(&self.headers, name)
+    }
+}
+
 impl Response {
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
+        find(&self.headers, name)
     }
 
     pub fn text(&self) -> String {

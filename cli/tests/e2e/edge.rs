@@ -92,10 +92,9 @@ fn every_http_version_is_served_over_tls_and_large_bodies_come_through_whole() {
             String::from_utf8_lossy(&echo.stderr)
         );
     }
-    assert!(
-        site.begin(&app, "/plain").try_response().is_err()
-            && !app.paths().contains(&"/plain".into())
-    );
+    let plain = site.get(&app, "/plain");
+    plain.assert_refusal(400, "bad_request");
+    assert!(plain.text().contains("use https://") && !app.paths().contains(&"/plain".into()));
 }
 
 #[test]

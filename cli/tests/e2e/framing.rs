@@ -30,36 +30,64 @@ fn a_malformed_or_ambiguous_request_is_refused_and_wakes_nothing() {
     let (site, app, _up) = cold("", "");
     let host = app.host();
     let post = |headers: &str, body: &str| head("POST", &host, "/", headers) + body;
+    let get = |headers: &str| head("GET", &host, "/", headers);
     let requests = [
-        "\x16\x03\x01\x02\x00\x01 this is TLS".into(),
-        "GET /a b HTTP/1.1\r\n\r\n".into(),
-        "GET / HTTP/1.1\r\n\r\n".into(),
-        "GET / HTTP/1.0\r\n\r\n".into(),
-        format!("GET / HTTP/1.7\r\nHost: {host}\r\n\r\n"),
-        format!("GET http://{host}/ HTTP/1.1\r\n\r\n"),
-        format!("POST / HTTP/1.0\r\nHost: {host}\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n"),
-        head("GET", &host, "no-slash", ""),
-        head("GET", &host, "/", &format!("Host: {host}\r\n")),
-        head("GET", &host, "http://other.test/", ""),
-        head("GET", &format!("user@{host}"), "/", ""),
-        head("GET", &format!("{host}:port"), "/", ""),
-        head("GET", "", "/", ""),
-        head("CONNECT", &host, &format!("{host}:443"), ""),
-        head("GET", &host, "/", "A : b\r\n"),
-        head("GET", &host, "/", "A: b\r\n folded\r\n"),
-        post("Content-Length: 1\r\nContent-Length: 2\r\n", "ab"),
-        post("Content-Length: 1\r\nContent-Length: 1\r\n", "a"),
-        post("Content-Length: +1\r\n", "a"),
-        post("Content-Length: 99999999999999999999\r\n", ""),
-        post("Content-Length: 5\r\nTransfer-Encoding: chunked\r\n", "0\r\n\r\n"),
-        post("Transfer-Encoding: gzip, chunked\r\n", "0\r\n\r\n"),
-        post("Transfer-Encoding: chunked\r\nTransfer-Encoding: chunked\r\n", "0\r\n\r\n"),
-        post("Transfer-Encoding: chunked\r\n", "zz\r\n"),
-        post("Transfer-Encoding: chunked\r\n", "1\r\nab\r\n0\r\n\r\n"),
+        ("\x16\x03\x01\x02\x00\x01 this is TLS".into(), "does not speak TLS"),
+        ("GET\r\n".into(), "must begin with a line"),
+        ("GET /a b HTTP/1.1\r\n\r\n".into(), "The target"),
+        ("GET / HTTP/1.1\r\n\r\n".into(), "one valid Host"),
+        ("GET / HTTP/1.0\r\n\r\n".into(), "one valid Host"),
+        (format!("GET / HTTP/1.7\r\nHost: {host}\r\n\r\n"), "must end with HTTP/1.1"),
+        (format!("GET http://{host}/ HTTP/1.1\r\n\r\n"), "one valid Host"),
+        (
+            format!(
+                "POST / HTTP/1.0\r\nHost: {host}\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n"
+            ),
+            "only Transfer-Encoding",
+        ),
+        (head("GET", &host, "no-slash", ""), "The target"),
+        (head("GET", &host, "/a\tb", ""), "The target"),
+        (get(&format!("Host: {host}\r\n")), "one valid Host"),
+        (head("GET", &host, "http://other.test/", ""), "different hosts"),
+        (head("GET", &format!("user@{host}"), "/", ""), "one valid Host"),
+        (head("GET", &format!("{host}:port"), "/", ""), "one valid Host"),
+        (head("GET", "", "/", ""), "one valid Host"),
+        (head("CONNECT", &host, &format!("{host}:443"), ""), "CONNECT"),
+        (get("A : b\r\n"), "A header is malformed"),
+        (get("A: b\r\n folded\r\n"), "A header is malformed"),
+        (get("A: b\0\r\n"), "A header is malformed"),
+        (get("Connection: X-Forwarded-For\r\n"), "Connection must not name"),
+        (get(&format!("Connection: {}\r\n", "a,".repeat(65))), "Connection must not name"),
+        (post("Content-Length: 1\r\nContent-Length: 2\r\n", "ab"), "where the body ends"),
+        (post("Content-Length: 1\r\nContent-Length: 1\r\n", "a"), "where the body ends"),
+        (post("Content-Length: +1\r\n", "a"), "where the body ends"),
+        (post("Content-Length: 99999999999999999999\r\n", ""), "where the body ends"),
+        (
+            post("Content-Length: 5\r\nTransfer-Encoding: chunked\r\n", "0\r\n\r\n"),
+            "where the body ends",
+        ),
+        (
+            post("Transfer-Encoding: chunked\r\nContent-Length: 5\r\n", "0\r\n\r\n"),
+            "where the body ends",
+        ),
+        (post("Transfer-Encoding: gzip, chunked\r\n", "0\r\n\r\n"), "only Transfer-Encoding"),
+        (
+            post("Transfer-Encoding: chunked\r\nTransfer-Encoding: chunked\r\n", "0\r\n\r\n"),
+            "only Transfer-Encoding",
+        ),
+        (post("Transfer-Encoding: chunked\r\n", "zz\r\n"), "A chunk"),
+        (post("Transfer-Encoding: chunked\r\n", "1\r\nab\r\n0\r\n\r\n"), "A chunk"),
+        (post("Transfer-Encoding: chunked\r\n", "0\r\nno colon\r\n\r\n"), "A trailer"),
+        ("GET / HTTP/1.1\r\nHost: ".into(), "closed before"),
     ];
-    for request in &requests {
-        let response = site.connect().send(request).response();
-        assert_eq!(response.status, 400, "{request:?}");
+    for (request, cause) in &requests {
+        let mut client = site.connect();
+        client.send(request);
+        if *cause == "closed before" {
+            client.socket().shutdown(Shutdown::Write).unwrap();
+        }
+        let response = client.response();
+        assert!(response.text().contains(cause), "{request:?}: {}", response.text());
         response.assert_refusal(400, "bad_request");
     }
     assert_eq!(site.metric("rouse_refusals_total", &["bad_request"]), requests.len() as f64);
@@ -79,10 +107,14 @@ fn a_body_that_goes_wrong_or_is_abandoned_midway_never_looks_whole_to_the_progra
     garbled.send("not a size\r\n0\r\n\r\n").response().assert_refusal(400, "bad_request");
     drop(begin("Transfer-Encoding: chunked\r\n", &chunk(b"good"), 2));
     drop(begin("Content-Length: 100\r\n", b"good", 3));
+    let mut half_closed = begin("Content-Length: 100\r\n", b"good", 4);
+    half_closed.socket().shutdown(Shutdown::Write).unwrap();
+    half_closed.response().assert_refusal(400, "bad_request");
 
-    app.await_count("broken_off", 3);
+    app.await_count("broken_off", 4);
     assert_eq!(app.count("whole"), 0);
     site.await_no_requests();
+    assert_eq!(site.metric("rouse_requests_total", &["499"]), 3.0);
 }
 
 fn pipelined_requests_are_each_answered_once_and_in_order_even_from_cold() {
@@ -256,7 +288,28 @@ fn forwarding_headers_are_kept_only_when_they_are_plausible() {
     ] {
         assert_eq!(chain(&dropped), "127.0.0.1");
     }
-    for (given, passed) in [("https", "https"), ("http", "http"), ("ftp", "http")] {
+    for (given, kept) in [
+        ("unknown, 192.0.2.7", "192.0.2.7"),
+        ("192.0.2.1, unknown, 192.0.2.7", "192.0.2.1, unknown, 192.0.2.7"),
+        ("192.0.2.1, <script>, 192.0.2.7", "192.0.2.7"),
+        (
+            "192.0.2.7:4711,, [2001:db8::1]:443, [2001:db8::2]",
+            "192.0.2.7, 2001:db8::1, 2001:db8::2",
+        ),
+    ] {
+        assert_eq!(chain(given), format!("{kept}, 127.0.0.1"));
+    }
+    for (given, passed) in [
+        ("https", "https"),
+        ("HTTPS", "https"),
+        ("wss", "https"),
+        ("https,http", "https"),
+        ("https\r\nX-Forwarded-Proto: http", "https"),
+        ("http", "http"),
+        ("ws", "http"),
+        ("http, https", "http"),
+        ("ftp", "http"),
+    ] {
         assert_eq!(seen("x-forwarded-proto", &format!("X-Forwarded-Proto: {given}\r\n")), passed);
     }
 }

@@ -67,9 +67,9 @@ impl Client {
                 .map(|(name, value)| (name.to_string(), value.to_str().unwrap().into()));
             Ok(Response {
                 status: head.status.as_u16(),
-                reason: String::new(),
                 headers: headers.collect(),
                 body: body.collect().await?.to_bytes().into(),
+                ..Response::default()
             })
         })
     }
@@ -183,6 +183,8 @@ fn clients_of_every_version_reach_a_program_that_speaks_only_http2() {
             .header("transfer-encoding"),
         None
     );
+    let odd = site.connect().send(head("GET", host, "/<a>?b={\"c\":1}", "")).response();
+    assert_eq!(odd.json()["headers"][":path"], "/%3Ca%3E?b={%22c%22:1}");
     let mut hanging = site.connect();
     hanging.send(head("GET", host, "/hang", ""));
     client.ask(host, "/hang", 0).assert_refusal(504, "request_timeout");
@@ -253,6 +255,13 @@ fn a_long_grpc_stream_is_cut_by_either_limit_unless_that_is_lifted() {
     let lifted =
         "max_body_bytes = \"unlimited\"\nrequest_timeout_seconds = \"unlimited\"\nidle_seconds = 1";
     assert_eq!(Grpc::start(lifted).unwrap().call("long"), whole);
+}
+
+/// The instance reads on only as fast as its answers are taken.
+#[test]
+fn messages_of_megabytes_flow_both_ways_at_once_through_an_http2_instance() {
+    let Some(grpc) = Grpc::start("max_body_bytes = \"unlimited\"") else { return };
+    assert_eq!(grpc.call("flood"), "20 40000000\n");
 }
 
 fn a_grpc_service_that_says_it_is_not_serving_is_replaced() {

@@ -2,11 +2,13 @@
 
 use std::process::Command;
 
-use rouse_testkit::http::{Connection, chunk, head};
+use rouse_testkit::eventually;
+use rouse_testkit::http::{chunk, head};
 use rouse_testkit::process::{self, program};
-use rouse_testkit::{Site, eventually};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
+use crate::frames::{self, Frames, GO_AWAY, HEADERS, RESET};
+use crate::h2_client::H2Client;
 use crate::{cold, now, site, warm};
 
 on_both_lanes!(
@@ -45,8 +47,12 @@ fn a_body_that_stalls_is_refused_but_a_stream_without_a_deadline_may_be_quiet() 
     for _ in 0..2 {
         begin("Content-Length: 9\r\n", b"a").response().assert_refusal(408, "body_timeout");
     }
+    let http2 = H2Client::connect(site.listen);
+    let mut stalled =
+        http2.begin("POST", &format!("http://{}/", app.host()), &[("content-length", "9")], false);
+    stalled.send(b"a").response().assert_refusal(408, "body_timeout");
     assert_eq!(stream.send(chunk(b"")).response().status, 200);
-    app.await_count("broken_off", 2);
+    app.await_count("broken_off", 3);
     assert_eq!(app.count("whole"), 1);
 }
 
@@ -58,67 +64,6 @@ fn a_client_that_takes_nothing_is_cut_off_even_without_a_deadline() {
     assert!(client.try_response().is_err());
 }
 
-/// HTTP/2 by hand, since a client library would not do these things.
-struct Frames(Connection);
-
-const HEADERS: u8 = 1;
-const RESET: u8 = 3;
-const SETTINGS: u8 = 4;
-const GO_AWAY: u8 = 7;
-
-impl Frames {
-    fn open(site: &Site) -> Self {
-        let mut frames = Self(site.connect());
-        frames.0.send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n");
-        frames.send(SETTINGS, 0, 0, &[]);
-        frames.await_kind(SETTINGS);
-        frames.send(SETTINGS, 1, 0, &[]);
-        frames
-    }
-
-    fn send(&mut self, kind: u8, flags: u8, stream: u32, payload: &[u8]) {
-        self.0.send(
-            [
-                &(payload.len() as u32).to_be_bytes()[1..],
-                &[kind, flags],
-                &stream.to_be_bytes(),
-                payload,
-            ]
-            .concat(),
-        );
-    }
-
-    fn get(&mut self, stream: u32, path: &str) {
-        let host = "api.test.localhost";
-        self.send(
-            HEADERS,
-            5,
-            stream,
-            &[
-                &[0x82, 0x86, 4, path.len() as u8],
-                path.as_bytes(),
-                &[1, host.len() as u8],
-                host.as_bytes(),
-            ]
-            .concat(),
-        );
-    }
-
-    /// The kind, the stream and the payload.
-    fn next(&mut self) -> (u8, u32, Vec<u8>) {
-        let head = self.0.bytes(9);
-        let number = |bytes: &[u8]| bytes.iter().fold(0, |sum, byte| sum << 8 | u32::from(*byte));
-        (head[3], number(&head[5..]), self.0.bytes(number(&head[..3]) as usize))
-    }
-
-    fn await_kind(&mut self, kind: u8) -> (u32, Vec<u8>) {
-        std::iter::repeat_with(|| self.next())
-            .find(|it| it.0 == kind)
-            .map(|it| (it.1, it.2))
-            .unwrap()
-    }
-}
-
 fn an_http2_connection_that_keeps_resetting_streams_is_sent_away() {
     let (site, app, _up) = cold("[limits]\nmax_requests = 1000", "queue_depth = 900");
     app.set("hold");
@@ -127,16 +72,9 @@ fn an_http2_connection_that_keeps_resetting_streams_is_sent_away() {
     let is_sent_away = (0..100).any(|_| {
         let batch: Vec<u32> = streams.by_ref().take(200).collect();
         batch.iter().for_each(|stream| frames.get(*stream, "/"));
-        let last = streams.next().unwrap();
-        let host = "nobody.test";
-        frames.send(
-            HEADERS,
-            5,
-            last,
-            &[&[0x82, 0x86, 0x84, 1, host.len() as u8], host.as_bytes()].concat(),
-        );
-        let answer =
-            std::iter::repeat_with(|| frames.next().0).find(|it| [HEADERS, GO_AWAY].contains(it));
+        frames.0.send(frames::get(streams.next().unwrap(), "nobody.test", "/"));
+        let answer = std::iter::repeat_with(|| frames.next().kind)
+            .find(|kind| [HEADERS, GO_AWAY].contains(kind));
         answer == Some(GO_AWAY) || {
             batch.iter().for_each(|stream| frames.send(RESET, 0, *stream, &[0, 0, 0, 8]));
             false
@@ -158,14 +96,15 @@ fn an_http2_stream_past_the_limit_is_refused_and_one_that_is_not_read_is_cut() {
     let mut frames = Frames::open(&site);
     (0..=256).for_each(|it| frames.get(2 * it + 1, "/"));
     let refused_stream = vec![0, 0, 0, 7];
-    assert_eq!(frames.await_kind(RESET), (513, refused_stream));
+    let reset = frames.await_kind(RESET);
+    assert_eq!((reset.stream, reset.payload), (513, refused_stream));
     drop(frames);
     site.await_no_requests();
 
     app.clear("hold");
     let mut frames = Frames::open(&site);
     frames.get(1, "/flood?mib=200");
-    assert_eq!(frames.await_kind(RESET).0, 1);
+    assert_eq!(frames.await_kind(RESET).stream, 1);
     site.await_no_requests();
 }
 

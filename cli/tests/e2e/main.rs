@@ -4,6 +4,7 @@
 #[macro_use]
 mod platform;
 
+mod abandoning;
 mod acceptance;
 mod admin;
 mod browser;
@@ -12,12 +13,14 @@ mod ceilings;
 mod commands;
 mod dashboard;
 mod edge;
+mod engines;
 mod faults;
+mod frames;
 mod framing;
+mod h2_client;
 mod holding;
 mod http2;
 mod kubernetes;
-mod lanes;
 mod limits;
 mod manual;
 mod monitoring;
@@ -26,13 +29,17 @@ mod pools;
 mod programs;
 mod recovery;
 mod refusals;
+mod relaying;
 mod reloading;
+mod resending;
 mod resting;
+mod rig;
 mod routing;
 mod scaling;
 mod streaming;
 mod terminal;
 mod tracing;
+mod tunnels;
 mod upgrading;
 
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -85,6 +85,18 @@ fn logs_are_json_and_hold_no_query_credential_or_body_even_when_things_go_wrong(
     );
 }
 
+/// Its timers would start one that wakes a hundred times a second, even in an idle gateway.
+#[test]
+fn pingora_starts_no_thread_of_its_own() {
+    let (site, app, up) =
+        crate::platform::without_lane(|| crate::warm("[server]\nthreads = 1", ""));
+    assert_eq!(site.get(&app, "/").status, 200);
+    let threads = std::fs::read_dir(format!("/proc/{}/task", up.child("proxy").unwrap())).unwrap();
+    let name =
+        |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("comm")).unwrap();
+    assert_eq!(Vec::from_iter(threads.flatten().map(name)), ["rouse\n"]);
+}
+
 #[test]
 fn the_access_log_is_reopened_on_sighup() {
     let (site, app, mut up) = warm("", "[server]\naccess_log = \"access.log\"");

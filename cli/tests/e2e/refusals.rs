@@ -59,10 +59,12 @@ fn a_chunked_body_that_passes_the_limit_is_refused_and_never_looks_whole_to_the_
     let (site, app, _up) = warm("", "[limits]\nmax_body_bytes = 1000");
     let upload = |length: usize| {
         let mut client = site.connect();
+        let requests = app.count("request");
         client.send(head("POST", &app.host(), "/", "Transfer-Encoding: chunked\r\n"));
-        client
-            .send([chunk(&[0; 600]), chunk(&vec![0; length - 600]), chunk(b"")].concat())
-            .response()
+        // The program has the start of it, so that it could take that for the whole.
+        client.send(chunk(&[0; 600]));
+        app.await_count("request", requests + 1);
+        client.send([chunk(&vec![0; length - 600]), chunk(b"")].concat()).response()
     };
     upload(1001).assert_refusal(413, "body_too_large");
     app.await_count("broken_off", 1);

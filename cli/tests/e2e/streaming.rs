@@ -163,7 +163,7 @@ fn an_answer_that_comes_during_an_upload_reaches_the_client() {
 }
 
 /// How much of `length` the other side takes before it stops taking any.
-fn send_until_stalled(mut socket: &TcpStream, length: usize) -> usize {
+pub fn send_until_stalled(mut socket: &TcpStream, length: usize) -> usize {
     let patience = socket.write_timeout().unwrap();
     socket.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
     let mut sent = 0;

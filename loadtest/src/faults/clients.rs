@@ -87,7 +87,7 @@ pub fn call(
     calls
 }
 
-/// Two kinds take the lane, and the third does not.
+/// It has no body, one of a stated length, or a chunked one.
 fn request(target: &Target, path: &str, random: &mut Rng) -> String {
     let (method, framing, body) = match random.u8(..3) {
         0 => ("GET", "", ""),

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use rouse_shared::link::Endpoint;
 
 use super::sync::AtomicU64;
-use crate::transport::pool::ConnectionPool;
+use crate::transport::ConnectionPool;
 
 /// Not in the snapshot in force.
 const RETIRED: u64 = 1 << 31;

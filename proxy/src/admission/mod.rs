@@ -12,6 +12,7 @@ mod load;
 mod model;
 mod permit;
 mod queue;
+mod rejection;
 mod report;
 mod service;
 #[cfg(test)]
@@ -27,5 +28,6 @@ mod sync {
 }
 
 pub use permit::{GatewayLoad, Permit, Slot};
+pub use rejection::Rejection;
 pub use report::{ReportRequests, ReportTrigger};
 pub use service::Service;

@@ -16,9 +16,8 @@ use super::report::ReportTrigger;
 use super::service::Service;
 use super::sync::AtomicU32;
 use super::view::View;
+use crate::admission::Rejection;
 use crate::clock;
-use crate::policy::refusal::Refusal;
-use crate::transport::pool::ConnectionPool;
 
 /// How long an instance is passed over after connecting to it failed.
 const REST: Duration = Duration::from_millis(50);
@@ -55,20 +54,20 @@ impl Permit {
         gateway_load: &Arc<GatewayLoad>,
         max_requests: u32,
         counts: bool,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, Rejection> {
         let limit = snapshot.policy.most_requests(snapshot.ceiling);
         // Looked at first so that a flood on one full service takes no room from the others.
         if counts && service.load.count() >= limit {
-            return Err(Refusal::ServiceBusy);
+            return Err(Rejection::ServiceBusy);
         }
         (gateway_load
             .0
             .fetch_update(SeqCst, SeqCst, |count| (count < max_requests).then_some(count + 1)))
-        .map_err(|_| Refusal::GatewayBusy)?;
+        .map_err(|_| Rejection::GatewayBusy)?;
         let admitted = Instant::now();
         if counts && !service.load.enter(limit, clock::micros(admitted)) {
             gateway_load.0.fetch_sub(1, SeqCst);
-            return Err(Refusal::ServiceBusy);
+            return Err(Rejection::ServiceBusy);
         }
         if counts {
             service.request_report(ReportTrigger::Soon);
@@ -110,7 +109,7 @@ impl Permit {
     }
 
     /// A free slot, or the next one in turn. Dropping the future leaves the queue.
-    pub async fn slot(&mut self) -> Result<Slot, Refusal> {
+    pub async fn slot(&mut self) -> Result<Slot, Rejection> {
         if let Some(slot) = self.free_slot() {
             return Ok(slot);
         }
@@ -127,7 +126,7 @@ impl Permit {
         service.ask_for_room();
         let answer = timeout_at(self.hold_deadline(), &mut place.answer).await;
         let held = *self.held.insert(self.admitted.elapsed());
-        let slot = answer.ok().and_then(Result::ok).ok_or(Refusal::StartTimeout)??;
+        let slot = answer.ok().and_then(Result::ok).ok_or(Rejection::StartTimeout)??;
         if waking {
             service.metrics.record_wake(held);
         }
@@ -168,14 +167,20 @@ impl Slot {
         self.service.view()
     }
 
-    pub fn pool(&self) -> &Arc<ConnectionPool> {
-        &self.instance.pool
+    /// Returns how long a connection to the instance may be idle and still be used again.
+    pub fn idle_timeout(&self) -> Duration {
+        self.view().snapshot.policy.upstream_idle
+    }
+
+    pub fn take_connection(&self) -> Option<TcpStream> {
+        self.instance.pool.take(Instant::now())
     }
 
     /// Leaves a connection to the instance's next request, if it may have one.
-    pub fn keep(&self, connection: TcpStream, period: Duration) {
-        if self.instance.takes_more() {
-            self.pool().put(connection, Instant::now() + period);
+    pub fn keep_connection(&self, connection: TcpStream) {
+        let idle_timeout = self.idle_timeout();
+        if self.instance.takes_more() && !idle_timeout.is_zero() {
+            self.instance.pool.put(connection, Instant::now() + idle_timeout);
         }
     }
 

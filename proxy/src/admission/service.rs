@@ -16,8 +16,8 @@ use super::queue::Queue;
 use super::report::{ReportRequests, ReportTrigger, Unreported};
 use super::sync::{ArcSwap, Mutex};
 use super::view::View;
+use crate::admission::Rejection;
 use crate::clock;
-use crate::policy::refusal::Refusal;
 use crate::telemetry::metrics::ServiceMetrics;
 
 pub struct Service {
@@ -25,11 +25,11 @@ pub struct Service {
     pub metrics: Arc<ServiceMetrics>,
     /// Whose shares of a snapshot are this one's.
     proxy: ProxyId,
-    /// Of a function: what its latest request said.
+    /// What the latest request said of the function, if this is one.
     described: ArcSwapOption<Function>,
     view: ArcSwap<View>,
     pub(super) load: Load,
-    pub(super) queue: Queue<Result<Slot, Refusal>>,
+    pub(super) queue: Queue<Result<Slot, Rejection>>,
     pub(super) unreported: Unreported,
     /// Those in the snapshot, and those out of it that may still have requests.
     instances: Mutex<HashMap<InstanceId, Arc<Instance>>>,
@@ -87,10 +87,10 @@ impl Service {
         gateway_load: &Arc<GatewayLoad>,
         max_requests: u32,
         counts: bool,
-    ) -> Result<Permit, Refusal> {
+    ) -> Result<Permit, Rejection> {
         let view = self.view();
-        match view.refusal() {
-            Some(refusal) => Err(refusal),
+        match view.rejection() {
+            Some(rejection) => Err(rejection),
             None => Permit::take(self, &view.snapshot, gateway_load, max_requests, counts),
         }
     }
@@ -217,10 +217,10 @@ impl Service {
         }
         self.queue.serve(|key| {
             let view = self.view();
-            match view.refusal() {
+            match view.rejection() {
                 // Those who waited saw the start fail, whether or not it was the first.
-                Some(Refusal::NoGoodRelease) => Some(Err(Refusal::StartFailed)),
-                Some(refusal) => Some(Err(refusal)),
+                Some(Rejection::NoGoodRelease) => Some(Err(Rejection::StartFailed)),
+                Some(rejection) => Some(Err(rejection)),
                 None => view.take_slot(key).map(|instance| Ok(Slot::new(self, instance))),
             }
         });

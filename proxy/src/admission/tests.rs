@@ -11,7 +11,6 @@ use tokio::sync::mpsc;
 
 use super::load::Load;
 use super::*;
-use crate::policy::refusal::Refusal;
 use crate::telemetry::metrics::Metrics;
 
 pub const PROXY: ProxyId = ProxyId(1);
@@ -59,7 +58,7 @@ impl Bench {
         self.service.admit(&self.gateway_load, 100, true).unwrap()
     }
 
-    fn request(&self) -> impl Future<Output = Result<(Slot, Permit), Refusal>> + use<> {
+    fn request(&self) -> impl Future<Output = Result<(Slot, Permit), Rejection>> + use<> {
         let mut permit = self.permit();
         async move { Ok((permit.slot().await?, permit)) }
     }
@@ -93,11 +92,14 @@ async fn held_requests_count_towards_both_limits_and_leave_no_trace() {
     let passes: Vec<Permit> = (0..14).map(|_| bench.permit()).collect();
     assert_eq!(
         bench.service.admit(&bench.gateway_load, 100, true).err(),
-        Some(Refusal::ServiceBusy)
+        Some(Rejection::ServiceBusy)
     );
     drop(passes);
     let _only = bench.service.admit(&bench.gateway_load, 1, true).unwrap();
-    assert_eq!(bench.service.admit(&bench.gateway_load, 1, true).err(), Some(Refusal::GatewayBusy));
+    assert_eq!(
+        bench.service.admit(&bench.gateway_load, 1, true).err(),
+        Some(Rejection::GatewayBusy)
+    );
 }
 
 #[tokio::test]
@@ -119,7 +121,7 @@ async fn slots_go_to_held_requests_in_order_skipping_those_who_left() {
 async fn a_request_is_held_no_longer_than_the_startup_timeout() {
     let bench = Bench::new(&[]);
     let began = tokio::time::Instant::now();
-    assert_eq!(bench.request().await.err(), Some(Refusal::StartTimeout));
+    assert_eq!(bench.request().await.err(), Some(Rejection::StartTimeout));
     assert_eq!(began.elapsed(), Duration::from_secs(60));
     assert_eq!(bench.service.requests(), (0, 0));
 }
@@ -130,10 +132,10 @@ async fn a_failed_first_start_fails_its_waiters_and_turns_later_requests_away() 
     let mut held = pin!(bench.request());
     assert!(poll!(&mut held).is_pending());
     bench.service.apply(Snapshot { gate: Gate::NoGoodRelease, ..snapshot(&[]) });
-    assert_eq!(held.await.err(), Some(Refusal::StartFailed));
+    assert_eq!(held.await.err(), Some(Rejection::StartFailed));
     assert_eq!(
         bench.service.admit(&bench.gateway_load, 100, true).err(),
-        Some(Refusal::NoGoodRelease)
+        Some(Rejection::NoGoodRelease)
     );
 }
 

@@ -9,7 +9,7 @@ use pingora::protocols::l4::socket::SocketAddr;
 use rouse_shared::link::{Gate, Snapshot};
 
 use super::instance::Instance;
-use crate::policy::refusal::Refusal;
+use crate::admission::Rejection;
 
 /// How far along the ring a request goes while instances are full, before it takes any.
 const MOST_RING_STEPS: usize = 32;
@@ -46,14 +46,14 @@ impl View {
     }
 
     /// Why waiting is of no use, if it is not.
-    pub(super) fn refusal(&self) -> Option<Refusal> {
+    pub(super) fn rejection(&self) -> Option<Rejection> {
         match self.snapshot.gate {
             Gate::Open => None,
-            Gate::Stopped => Some(Refusal::Stopped),
-            Gate::StartFailed => Some(Refusal::StartFailed),
-            Gate::NoGoodRelease => Some(Refusal::NoGoodRelease),
-            Gate::NoCapacity => Some(Refusal::NoCapacity),
-            Gate::Removed => Some(Refusal::UnknownHost),
+            Gate::Stopped => Some(Rejection::Stopped),
+            Gate::StartFailed => Some(Rejection::StartFailed),
+            Gate::NoGoodRelease => Some(Rejection::NoGoodRelease),
+            Gate::NoCapacity => Some(Rejection::NoCapacity),
+            Gate::Removed => Some(Rejection::Removed),
         }
     }
 

@@ -1,23 +1,15 @@
-//! HTTP/1 connections.
+//! The HTTP/1 codec. It does no I/O: bytes go in and messages come out, or the reverse.
 //!
-//! The gateway keeps each connection itself and, for a request that is not one for the lane, lends it
-//! to Pingora.
-//! That is what lets it bound a head's size and time, insist on unambiguous framing, end an
-//! exchange at a deadline and still answer, and close without destroying that answer.
+//! It is strict with requests, because a proxy in front may have read an ambiguous one differently.
+//! It bears with responses as far as common clients do.
 
-mod client;
-mod connection;
-mod framing;
+mod body;
+mod chunked;
 mod head;
-mod lent;
-mod plain;
+mod request;
+mod response;
 
-use std::time::Duration;
-
-pub use client::{Client, departure};
-pub use connection::serve;
-pub use framing::Framing;
-pub use head::may_end_head;
-
-/// How long a client may take to accept the gateway's own answer.
-pub const REFUSAL_TIMEOUT: Duration = Duration::from_secs(5);
+pub use body::{BodyDecoder, BodyEncoder};
+pub use head::HeadScanner;
+pub use request::{RequestDecoder, connection_fields, encode_request, request_line};
+pub use response::{DecodedResponse, ResponseDecoder, encode_response};

@@ -3,11 +3,14 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use pingora::http::ResponseHeader;
+use http::StatusCode;
 use rouse_shared::config::{Monitor, WaitingPage};
 
-use crate::policy::headers::REQUEST_ID;
-use crate::policy::refusal::Refusal;
+use super::Refusal;
+use super::RequestContext;
+use super::ids::REQUEST_ID;
+use crate::admission::Rejection;
+use crate::message::ResponseHead;
 
 #[derive(Clone)]
 pub struct Answer {
@@ -16,7 +19,7 @@ pub struct Answer {
     /// The other answers are ones that the service's settings ask for.
     pub refusal: Option<Refusal>,
     content_type: Cow<'static, str>,
-    pub body: Bytes,
+    body: Bytes,
 }
 
 impl From<Refusal> for Answer {
@@ -33,6 +36,12 @@ impl From<Refusal> for Answer {
     }
 }
 
+impl From<Rejection> for Answer {
+    fn from(rejection: Rejection) -> Self {
+        Refusal::from(rejection).into()
+    }
+}
+
 impl Answer {
     pub fn for_monitor(rule: &Monitor) -> Self {
         let body =
@@ -41,7 +50,7 @@ impl Answer {
         Self { status: rule.status, reason: "asleep", refusal: None, content_type, body }
     }
 
-    /// A 503, so that no cache or crawler takes it for the page that was asked for.
+    /// The page is a 503, so that no cache or crawler takes it for the page that was asked for.
     pub fn waiting_page(page: &WaitingPage) -> Self {
         let html = match page {
             WaitingPage::BuiltIn => include_str!("../../pages/waiting.html"),
@@ -60,14 +69,14 @@ impl Answer {
         }
     }
 
-    /// For `GET /healthz` on the pool listener.
+    /// This answers `GET /healthz` on the pool listener.
     pub fn healthy() -> Self {
         let (content_type, body) =
             ("text/plain; charset=utf-8".into(), Bytes::from_static(b"ok\n"));
         Self { status: 200, reason: "healthy", refusal: None, content_type, body }
     }
 
-    /// What the waiting page is waiting for.
+    /// This is what the waiting page waits for.
     pub fn awake() -> Self {
         Self {
             status: 204,
@@ -78,27 +87,21 @@ impl Answer {
         }
     }
 
-    /// Has `add` add each header.
-    pub fn fields(&self, request_id: &str, mut add: impl FnMut(&'static str, &str)) {
-        if !request_id.is_empty() {
-            add(REQUEST_ID, request_id);
+    pub fn into_response(self, context: &RequestContext) -> (ResponseHead, Bytes) {
+        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::BAD_GATEWAY);
+        let mut head = ResponseHead::of_status(status);
+        if !context.ids.request_id.is_empty() {
+            head.fields.push(REQUEST_ID, &context.ids.request_id);
         }
-        add("X-Rouse-Reason", self.reason);
-        add("Cache-Control", "no-store");
+        head.fields.push("X-Rouse-Reason", self.reason);
+        head.fields.push("Cache-Control", "no-store");
         if matches!(self.status, 429 | 503) {
-            add("Retry-After", "5");
+            head.fields.push("Retry-After", "5");
         }
         if !matches!(self.status, 204 | 304) {
-            add("Content-Type", &self.content_type);
-            add("Content-Length", &self.body.len().to_string());
+            head.fields.push("Content-Type", &*self.content_type);
+            head.length = Some(self.body.len() as u64);
         }
-    }
-
-    pub fn into_response(self, request_id: &str) -> pingora::Result<(ResponseHeader, Bytes)> {
-        let (mut head, mut outcome) = (ResponseHeader::build(self.status, Some(7))?, Ok(()));
-        self.fields(request_id, |name, value| {
-            head.append_header(name, value).err().into_iter().for_each(|it| outcome = Err(it))
-        });
-        outcome.map(|()| (head, self.body))
+        (head, self.body)
     }
 }

@@ -1,8 +1,9 @@
 //! Who is asking, as far as a service's policy cares: it decides what a sleeping service does.
 
+use http::Method;
 use rouse_shared::config::{Affinity, Monitor, Policy};
 
-use crate::request::Request;
+use crate::message::RequestHead;
 
 /// What the waiting page sends to learn when the service is ready.
 const WAITING: &str = "x-rouse-waiting";
@@ -20,18 +21,18 @@ pub enum Caller<'a> {
 }
 
 impl<'a> Caller<'a> {
-    pub fn of(request: &impl Request, policy: &'a Policy) -> Self {
-        let has_page = policy.waiting_page.is_some() && request.method() == "GET";
+    pub fn of(request: &RequestHead, policy: &'a Policy) -> Self {
+        let has_page = policy.waiting_page.is_some() && request.method == Method::GET;
         match policy.monitors.iter().find(|rule| matches(rule, request)) {
             Some(rule) => Self::Monitor(rule),
-            None if has_page && request.value(WAITING).is_some() => Self::WaitingPage,
+            None if has_page && request.fields.value(WAITING).is_some() => Self::WaitingPage,
             None if has_page && is_navigation(request) => Self::Browser,
             None => Self::Client,
         }
     }
 }
 
-fn matches(rule: &Monitor, request: &impl Request) -> bool {
+fn matches(rule: &Monitor, request: &RequestHead) -> bool {
     let is_path = |wanted: &String| match wanted.strip_suffix('*') {
         Some(start) => request.path().starts_with(start.as_bytes()),
         None => request.path() == wanted.as_bytes(),
@@ -40,19 +41,20 @@ fn matches(rule: &Monitor, request: &impl Request) -> bool {
         && rule
             .user_agent
             .as_ref()
-            .is_none_or(|part| request.values("user-agent").any(|it| contains(it, part)))
+            .is_none_or(|part| request.fields.values("user-agent").any(|it| contains(it, part)))
         && rule.header.as_ref().is_none_or(|(name, wanted)| {
             request
+                .fields
                 .values(name)
                 .any(|value| wanted.as_ref().is_none_or(|wanted| value == wanted.as_bytes()))
         })
 }
 
 /// Browsers say so outright only to HTTPS and localhost. Elsewhere, only a navigation asks for HTML.
-fn is_navigation(request: &impl Request) -> bool {
-    match request.value("sec-fetch-mode") {
+fn is_navigation(request: &RequestHead) -> bool {
+    match request.fields.value("sec-fetch-mode") {
         Some(mode) => mode == b"navigate",
-        None => request.value("accept").is_some_and(|accept| contains(accept, "text/html")),
+        None => request.fields.value("accept").is_some_and(|accept| contains(accept, "text/html")),
     }
 }
 
@@ -61,13 +63,15 @@ fn contains(text: &[u8], part: &str) -> bool {
 }
 
 /// The value that chooses the request's instance, if it has one.
-pub fn affinity_key<'h>(request: &'h impl Request, affinity: &Affinity) -> Option<&'h [u8]> {
+pub fn affinity_key<'h>(request: &'h RequestHead, affinity: &Affinity) -> Option<&'h [u8]> {
     match affinity {
-        Affinity::Header(name) => request.values(name).next(),
-        Affinity::Cookie(name) => {
-            request.values("cookie").flat_map(|line| line.split(|&byte| byte == b';')).find_map(
-                |cookie| cookie.trim_ascii().strip_prefix(name.as_bytes())?.strip_prefix(b"="),
-            )
-        }
+        Affinity::Header(name) => request.fields.values(name).next(),
+        Affinity::Cookie(name) => request
+            .fields
+            .values("cookie")
+            .flat_map(|line| line.split(|&byte| byte == b';'))
+            .find_map(|cookie| {
+                cookie.trim_ascii().strip_prefix(name.as_bytes())?.strip_prefix(b"=")
+            }),
     }
 }

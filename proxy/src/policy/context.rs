@@ -3,68 +3,77 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::Method;
 use tokio::time::Instant;
 
+use super::hold::Admitted;
+use super::ids::RequestIds;
+use super::record::RequestRecord;
+use super::{Answer, Gateway, ListenerKind, Peer, Refusal, headers, reserved};
 use crate::admission::{Service, Slot};
-use crate::listener::ListenerKind;
-use crate::policy::answer::Answer;
-use crate::policy::gateway::Gateway;
-use crate::policy::headers::RequestIds;
-use crate::policy::hold::Admitted;
-use crate::policy::record::RequestRecord;
-use crate::policy::refusal::Refusal;
-use crate::policy::reserved;
-use crate::request::{Peer, Request};
+use crate::message::{Malformed, RequestHead};
 
-/// How many instances a function's request is offered to. A service's goes on until its deadline.
-const MOST_ATTEMPTS: u8 = 6;
+/// How often a request is offered that instances turn away unprocessed, and to how many instances
+/// a function's request is offered. A service's goes on trying to connect until its deadline.
+const MAX_ATTEMPTS: u8 = 6;
+/// An instance that turns a request away may only be retiring one connection. It is asked this often in a row.
+const ATTEMPTS_IN_A_ROW: u8 = 2;
 
-/// Dropping it, at whatever point, settles its account.
+/// Dropping it, at whatever point, settles the request.
 pub struct RequestContext {
     pub gateway: &'static Gateway,
-    pub door: ListenerKind,
-    pub tags: RequestIds,
-    visit: Option<RequestRecord>,
-    pub slot: Option<Slot>,
-    pub admitted: Option<Admitted>,
-    /// What the gateway answers instead, or why it cuts the response.
-    pub answer: Option<Answer>,
+    pub(super) listener: ListenerKind,
+    pub(super) ids: RequestIds,
+    /// It is taken when the request is settled.
+    record: Option<RequestRecord>,
+    slot: Option<Slot>,
+    admitted: Option<Admitted>,
     failed_connections: u8,
+    unprocessed_attempts: u8,
 }
 
 impl RequestContext {
-    pub fn new(gateway: &'static Gateway, door: ListenerKind) -> Self {
+    pub fn new(gateway: &'static Gateway, listener: ListenerKind) -> Self {
         Self {
             gateway,
-            door,
-            tags: RequestIds::default(),
-            visit: None,
+            listener,
+            ids: RequestIds::default(),
+            record: Some(RequestRecord::begin()),
             slot: None,
             admitted: None,
-            answer: None,
             failed_connections: 0,
+            unprocessed_attempts: 0,
         }
     }
 
-    /// The error is what to answer instead.
-    pub fn admit(&mut self, request: &impl Request, peer: &Peer) -> Result<&Admitted, Answer> {
-        let mut visit = RequestRecord::begin();
-        self.tags = RequestIds::of(request, peer, self.gateway.tracer.as_ref());
-        let admitted = self.route(request, &mut visit);
-        self.visit.insert(visit).describe(request, peer, &self.tags, self.gateway);
-        Ok(self.admitted.insert(admitted?))
+    /// Routes and admits a request, and rewrites its head for the instance. The error is what to answer instead.
+    pub fn admit(&mut self, request: &mut RequestHead, peer: &Peer) -> Result<(), Answer> {
+        self.ids = RequestIds::of(&request.fields, peer, self.gateway.tracer.as_ref());
+        let mut service = None;
+        let admitted = self.route(request, &mut service);
+        if let Some(record) = &mut self.record {
+            record.describe(service, request, peer, &self.ids, self.gateway);
+        }
+        self.admitted = Some(admitted?);
+        headers::rewrite_request(request, self, peer);
+        Ok(())
     }
 
-    fn route(&self, request: &impl Request, visit: &mut RequestRecord) -> Result<Admitted, Answer> {
-        let (gateway, authority, path) = (self.gateway, request.authority(), request.path());
-        let Some(functions) =
-            gateway.functions.as_ref().filter(|_| self.door == ListenerKind::Pools)
-        else {
-            let service = visit.service.insert(gateway.route(authority, path)?);
+    /// Sets `service` as soon as that is known, so that a refusal is counted against it.
+    fn route(
+        &self,
+        request: &RequestHead,
+        service: &mut Option<Arc<Service>>,
+    ) -> Result<Admitted, Answer> {
+        headers::check_request(request).map_err(Refusal::Malformed)?;
+        let (gateway, path) = (self.gateway, request.path());
+        let functions = gateway.functions.as_ref().filter(|_| self.listener == ListenerKind::Pools);
+        let Some(functions) = functions else {
+            let service = service.insert(gateway.route(request.authority(), path)?);
             return Ok(Admitted::new(gateway, service, request)?);
         };
         let described = functions.describe(request).map_err(|refusal| match refusal {
-            Refusal::BadFunction(_) if request.method() == "GET" && path == b"/healthz" => {
+            Refusal::BadFunction(_) if request.method == Method::GET && path == b"/healthz" => {
                 Answer::healthy()
             }
             Refusal::UnknownPool if !gateway.is_synced() => Refusal::NoSnapshot.into(),
@@ -73,56 +82,62 @@ impl RequestContext {
         if reserved::could_mean(path, &functions.settings.assign_path) {
             return Err(Refusal::ReservedPath.into());
         }
-        let admit = |service: &Arc<Service>| {
-            Admitted::new(gateway, visit.service.insert(service.clone()), request)
-        };
+        let admit =
+            |found: &Arc<Service>| Admitted::new(gateway, service.insert(found.clone()), request);
         Ok(functions.enter(&described, admit)?)
     }
 
-    /// A slot, or the answer to give instead; `None` if the client leaves first. The body is not read.
+    /// Waits until the request has a slot. The error is what to answer instead, and nothing means that the client has left.
     pub async fn hold(
         &mut self,
-        departure: impl Future<Output = ()>,
-    ) -> Option<Result<&Slot, Answer>> {
-        let admitted = self.admitted.as_mut()?;
+        client_disconnect: impl Future<Output = ()>,
+    ) -> Option<Result<(), Answer>> {
+        let (admitted, record) = self.admitted.as_mut().zip(self.record.as_mut())?;
         let outcome = match self.slot.take().or_else(|| admitted.ready_slot()) {
             Some(slot) => Ok(slot),
             None => {
-                // Boxed, so that the many requests which never wait need no room for it.
+                // The wait is boxed, so that the many requests which never wait need no room for it.
                 let outcome = tokio::select! {
                     biased;
                     outcome = Box::pin(admitted.wait()) => Some(outcome),
-                    () = departure => None,
+                    () = client_disconnect => None,
                 };
-                if let Some(visit) = &mut self.visit {
-                    visit.held = admitted.permit.held();
-                    visit
-                        .trace
-                        .iter_mut()
-                        .for_each(|it| it.has_woken = admitted.permit.has_woken());
-                }
+                record.note_hold(&admitted.permit);
                 outcome?
             }
         };
-        if let (Some(RequestRecord { trace: Some(trace), began, .. }), Ok(slot)) =
-            (&mut self.visit, &outcome)
-        {
-            trace.forwarded = Some((began.elapsed(), slot.endpoint().address));
-        }
-        Some(match outcome {
+        Some(outcome.and_then(|slot| {
+            record.note_forwarding(slot.endpoint().address);
             // The address may be another tenant's by now.
-            Ok(_)
-                if self.door == ListenerKind::Pools
-                    && self.gateway.peer_proxies.may_be_left_behind() =>
+            if self.listener == ListenerKind::Pools
+                && self.gateway.peer_proxies.may_be_left_behind()
             {
-                Err(Refusal::CutOff.into())
+                return Err(Refusal::CutOff.into());
             }
-            outcome => outcome.map(|slot| &*self.slot.insert(slot)),
-        })
+            self.slot = Some(slot);
+            Ok(())
+        }))
     }
 
+    pub fn slot(&self) -> Option<&Slot> {
+        self.slot.as_ref()
+    }
+
+    pub fn is_first_attempt(&self) -> bool {
+        self.failed_connections == 0 && self.unprocessed_attempts == 0
+    }
+
+    /// Returns how long the request waited for its slot, if it had to.
     pub fn held(&self) -> Option<Duration> {
-        self.visit.as_ref()?.held
+        self.record.as_ref()?.held
+    }
+
+    pub fn max_body_bytes(&self) -> u64 {
+        self.admitted.as_ref().map_or(0, |admitted| admitted.max_body_bytes)
+    }
+
+    pub fn request_timeout(&self) -> Option<Duration> {
+        self.slot.as_ref()?.view().snapshot.policy.request_timeout
     }
 
     /// Nothing has been delivered, so the request may go on waiting. The error is why it does not.
@@ -131,39 +146,73 @@ impl RequestContext {
             slot.unreachable(was_refused);
         }
         self.failed_connections = self.failed_connections.saturating_add(1);
-        let in_time =
-            self.admitted.as_ref().is_some_and(|it| Instant::now() < it.permit.hold_deadline());
-        match self.door {
-            ListenerKind::Pools if self.failed_connections >= MOST_ATTEMPTS => {
-                Err(Refusal::UpstreamFailed)
-            }
-            _ => in_time.then_some(()).ok_or(Refusal::StartTimeout),
+        if self.listener == ListenerKind::Pools && self.failed_connections >= MAX_ATTEMPTS {
+            return Err(Refusal::UpstreamFailed);
         }
+        let deadline = self.admitted.as_ref().map(|admitted| admitted.permit.hold_deadline());
+        deadline
+            .filter(|deadline| Instant::now() < *deadline)
+            .map(drop)
+            .ok_or(Refusal::StartTimeout)
     }
 
-    /// Only the kind of failure, since an error's text may quote a head.
-    pub fn note_failure(&self, cause: &str) {
+    /// The instance has said that it did not process the request, so that may be sent again
+    /// (RFC 9113, 8.7). The error is why it is not.
+    pub fn left_unprocessed(&mut self) -> Result<(), Refusal> {
+        self.unprocessed_attempts += 1;
+        if self.unprocessed_attempts >= MAX_ATTEMPTS {
+            return Err(Refusal::NotProcessed);
+        }
+        if self.unprocessed_attempts >= ATTEMPTS_IN_A_ROW
+            && let Some(slot) = self.slot.take()
+        {
+            slot.unreachable(false);
+        }
+        Ok(())
+    }
+
+    /// Logs why forwarding failed. The cause is a fixed text, since an error's own may quote a head.
+    pub fn upstream_failed(&self, cause: &'static str) -> Refusal {
         if let Some(admitted) = &self.admitted {
             tracing::debug!(service = %admitted.permit.service().id, cause, "forwarding failed");
         }
+        Refusal::UpstreamFailed
     }
 
-    /// Of the instance's response.
+    /// Notes the status of the instance's response.
     pub fn note_status(&mut self, status: u16) {
-        self.visit.iter_mut().for_each(|visit| visit.status = Some(status));
+        if let Some(record) = &mut self.record {
+            record.status = Some(status);
+        }
     }
 
-    pub fn note_bytes(&mut self, bytes: usize) {
-        self.visit.iter_mut().for_each(|visit| visit.bytes += bytes as u64);
+    pub fn note_response_bytes(&mut self, bytes: usize) {
+        if let Some(record) = &mut self.record {
+            record.bytes += bytes as u64;
+        }
     }
 
-    /// To be called before a response's last bytes go out: a client that has them may send its next
+    /// Gives the request's slot and permit back, and records it.
+    ///
+    /// This comes before a response's last bytes go out: a client that has them may send its next
     /// request at once, on another connection, and must find its place free.
     pub fn settle(&mut self) {
+        self.settle_as(None);
+    }
+
+    /// Settles a request that the gateway answers itself, or whose response it cuts for this reason.
+    pub fn settle_with(&mut self, answer: &Answer) {
+        // A client that gives up an upload is told so in case it listens, but it counts as one that left.
+        let has_left = self.admitted.is_some()
+            && answer.refusal == Some(Refusal::Malformed(Malformed::Truncated));
+        self.settle_as(Some(answer).filter(|_| !has_left));
+    }
+
+    fn settle_as(&mut self, answer: Option<&Answer>) {
         self.slot = None;
         self.admitted = None;
-        if let Some(visit) = self.visit.take() {
-            visit.record(self.answer.as_ref(), &self.tags.request_id, self.gateway);
+        if let Some(record) = self.record.take() {
+            record.finish(answer, &self.ids.request_id, self.gateway);
         }
     }
 }

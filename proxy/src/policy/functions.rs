@@ -12,12 +12,12 @@ use rouse_shared::function::{self, BadFunction, Function};
 use rouse_shared::link::{Gate, Snapshot};
 use rouse_shared::name::{ProxyId, ServiceId};
 
+use super::Refusal;
 use crate::admission::{ReportRequests, Service};
-use crate::policy::refusal::Refusal;
-use crate::request::Request;
+use crate::message::RequestHead;
 use crate::telemetry::metrics::{Metrics, ServiceMetrics};
 
-/// Of the headers that are remembered, and what they say. Past this, all are forgotten.
+/// The most bytes of headers that are remembered, with what they say. Past this, all are forgotten.
 const CACHE_BYTES: usize = 8 << 20;
 const BYTES_PER_ENTRY: usize = 256;
 
@@ -84,8 +84,9 @@ impl Functions {
     }
 
     /// Keeps nothing of a header that is refused.
-    pub fn describe(&self, request: &impl Request) -> Result<Described, Refusal> {
+    pub fn describe(&self, request: &RequestHead) -> Result<Described, Refusal> {
         let value = request
+            .fields
             .only_value(function::HEADER)
             .ok_or(Refusal::BadFunction(BadFunction::Missing))?;
         let cached = self.parsed.get(value).map(|entry| entry.value().clone());

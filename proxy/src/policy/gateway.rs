@@ -12,11 +12,13 @@ use rouse_shared::link::Snapshot;
 use rouse_shared::name::ServiceId;
 use tokio::sync::{Notify, SetOnce};
 
+use super::PeerProxies;
+use super::Refusal;
+use super::functions::Functions;
+use super::memory::MemoryBudgets;
+use super::routes::Routes;
 use crate::admission::{GatewayLoad, Permit, ReportRequests, Service};
-use crate::policy::functions::Functions;
-use crate::policy::peer_proxies::PeerProxies;
-use crate::policy::refusal::Refusal;
-use crate::policy::routes::Routes;
+use crate::message::Malformed;
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::metrics::{Metrics, ServiceMetrics};
 use crate::telemetry::recent::RecentRequests;
@@ -30,7 +32,8 @@ pub struct Gateway {
     pub tracer: Option<Tracer>,
     pub recent: RecentRequests,
     pub peer_proxies: PeerProxies,
-    /// If there is a pool listener.
+    pub memory: MemoryBudgets,
+    /// They exist if there is a pool listener.
     pub functions: Option<Functions>,
     services: DashMap<ServiceId, Arc<Service>>,
     routes: Routes<Service>,
@@ -64,6 +67,7 @@ impl Gateway {
             tracer,
             recent: RecentRequests::default(),
             peer_proxies,
+            memory: MemoryBudgets::new(),
             services: DashMap::new(),
             routes: Routes::new(),
             limits: ArcSwap::default(),
@@ -79,11 +83,15 @@ impl Gateway {
         self.limits.load()
     }
 
+    pub fn head_timeout(&self) -> Duration {
+        Duration::from_secs(self.limits().head_timeout_seconds.into())
+    }
+
     pub fn stall_timeout(&self) -> Duration {
         Duration::from_secs(self.limits().stall_timeout_seconds.into())
     }
 
-    /// If so, each response says that it is its connection's last.
+    /// While it drains, each response says that it is its connection's last.
     pub fn is_draining(&self) -> bool {
         self.drain.initialized()
     }
@@ -96,7 +104,7 @@ impl Gateway {
         self.synced.wait().await;
     }
 
-    /// The functions too.
+    /// Returns every service, functions included.
     pub fn services(&self) -> Vec<Arc<Service>> {
         let functions = self.functions.iter().flat_map(Functions::all);
         self.services.iter().map(|entry| entry.value().clone()).chain(functions).collect()
@@ -112,15 +120,20 @@ impl Gateway {
 
     /// The service for a `Host` header or an authority, and a path.
     pub fn route(&self, authority: &[u8], path: &[u8]) -> Result<Arc<Service>, Refusal> {
-        let host = host::of_authority(authority).ok_or(Refusal::BadHost)?;
+        let host = host::of_authority(authority).ok_or(Refusal::Malformed(Malformed::Host))?;
         // Read first: once it is set, the table is known to be whole.
         let missing = if self.is_synced() { Refusal::UnknownHost } else { Refusal::NoSnapshot };
         self.routes.find(&host, path).ok_or(missing)
     }
 
-    /// One that `counts` keeps the service awake, and is held against its limit too.
+    /// A request that `counts` keeps the service awake, and is held against its limit too.
     pub fn admit(&self, service: &Arc<Service>, counts: bool) -> Result<Permit, Refusal> {
-        service.admit(&self.gateway_load, self.limits().max_requests, counts)
+        Ok(service.admit(&self.gateway_load, self.limits().max_requests, counts)?)
+    }
+
+    /// Counts a connection that is closed without a request, for this reason.
+    pub fn count_refusal(&self, refusal: Refusal) {
+        self.unrouted.record_refusal(refusal.reason());
     }
 
     pub fn set_limits(&self, limits: Limits) {

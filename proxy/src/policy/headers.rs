@@ -1,218 +1,139 @@
-//! What the gateway changes in the heads that pass through it, on the lane and off it.
+//! What the gateway changes in the heads and trailers that pass through it.
 
-use std::net::IpAddr;
-
-use compact_str::CompactString;
+use http::{StatusCode, Version};
 use rouse_shared::function;
 
-use crate::listener::ListenerKind;
-use crate::policy::context::RequestContext;
-use crate::request::{Peer, Request};
-use crate::telemetry::trace::{self, Context, Tracer};
+use super::forwarding::{self, FORWARDED_FOR, FORWARDED_HOST, FORWARDED_PROTO};
+use super::ids::REQUEST_ID;
+use super::{ListenerKind, Peer, RequestContext};
+use crate::message::{
+    BadResponse, BodyLength, Fields, Malformed, Piece, RequestHead, ResponseHead, is, is_any,
+};
 
-pub const REQUEST_ID: &str = "X-Request-Id";
-const MAX_ID_BYTES: usize = 128;
-const FORWARDED: &str = "Forwarded";
-const FORWARDED_PREFIX: &str = "x-forwarded-";
-const FORWARDED_FOR: &str = "X-Forwarded-For";
-const FORWARDED_HOST: &str = "X-Forwarded-Host";
-const FORWARDED_PROTO: &str = "X-Forwarded-Proto";
 const SKIPPERS_DURATION: &str = "X-Skipper-Get-Instance-Duration-Ms";
-const MAX_FORWARDED_ADDRESSES: usize = 8;
-const MAX_FORWARDED_BYTES: usize = 512;
-/// Each header of a response is compared with each of these.
-const MOST_NOMINATED: usize = 64;
+/// Each header is compared with each that `Connection` names, so there may be only so many.
+const MAX_NOMINATED: usize = 64;
 
-/// They describe one connection, not the message.
-const HOP_BY_HOP: [&str; 5] =
-    ["connection", "keep-alive", "proxy-connection", "proxy-authenticate", "upgrade"];
-const NOT_FOR_INSTANCE: [&str; 5] =
-    ["proxy-authorization", "te", "trailer", "http2-settings", "expect"];
+/// These describe one connection, not the message.
+const HOP_BY_HOP: [&str; 6] =
+    ["connection", "keep-alive", "proxy-connection", "proxy-authenticate", "te", "upgrade"];
+const FRAMING: [&str; 2] = ["content-length", "transfer-encoding"];
+/// These are meant for the gateway.
+const NOT_FOR_INSTANCE: [&str; 3] = ["proxy-authorization", "http2-settings", "expect"];
+/// By naming one of these in `Connection`, a client could have what a proxy in front has said dropped.
+const PROTECTED: [&str; 4] = ["host", FORWARDED_FOR, FORWARDED_HOST, FORWARDED_PROTO];
 
-/// What a request is known by, in logs and traces on either side of the gateway.
-#[derive(Default)]
-pub struct RequestIds {
-    pub request_id: CompactString,
-    /// Without one, the caller's trace headers are passed on as they are.
-    pub trace: Option<Box<Context>>,
+/// Refuses a request that [`rewrite_request`] could not make safe.
+pub(super) fn check_request(request: &RequestHead) -> Result<(), Malformed> {
+    let mut nominated = request.fields.list("connection").enumerate();
+    if nominated.any(|(index, name)| index >= MAX_NOMINATED || is_any(name, &PROTECTED)) {
+        return Err(Malformed::ConnectionHeader);
+    }
+    Ok(())
 }
 
-impl RequestIds {
-    pub fn of(request: &impl Request, peer: &Peer, tracer: Option<&Tracer>) -> Self {
-        let is_plain = |id: &&[u8]| {
-            (1..=MAX_ID_BYTES).contains(&id.len())
-                && id.iter().all(|it| it.is_ascii_alphanumeric() || b"-_.:=+/@".contains(it))
-        };
-        let given = request.only_value(REQUEST_ID).filter(|_| peer.is_trusted).filter(is_plain);
-        let random = fastrand::u64(..);
-        let fresh: [u8; 16] =
-            std::array::from_fn(|index| b"0123456789abcdef"[(random >> (4 * index)) as usize & 15]);
-        Self {
-            request_id: CompactString::from_utf8(given.unwrap_or(&fresh)).unwrap_or_default(),
-            trace: tracer
-                .and_then(|it| Context::of(request, peer.is_trusted, it.sample_ratio))
-                .map(Box::new),
+/// Turns the head that a client sent into the one that an instance gets.
+pub(super) fn rewrite_request(request: &mut RequestHead, context: &RequestContext, peer: &Peer) {
+    if request.version == Version::HTTP_11 {
+        let protocols: Vec<&[u8]> =
+            request.fields.list("upgrade").filter(|protocol| !is_h2c(protocol)).collect();
+        request.upgrade = (!protocols.is_empty()).then(|| protocols.join(&b", "[..]));
+    }
+    // HTTP/2 can send trailers after a body of a stated length, but HTTP/1 only after chunks.
+    if request.version == Version::HTTP_2
+        && !request.body.is_empty()
+        && request.fields.value("trailer").is_some()
+    {
+        request.body = BodyLength::Unknown;
+    }
+    remove_hop_by_hop(&mut request.fields);
+    request.fields.remove_if(|name| stops_in_request(name, context));
+    context.ids.add_to(&mut request.fields);
+    forwarding::rewrite(&mut request.fields, peer, context.listener);
+}
+
+fn stops_in_request(name: &[u8], context: &RequestContext) -> bool {
+    is_any(name, &FRAMING)
+        || is_any(name, &NOT_FOR_INSTANCE)
+        || context.ids.replaces(name)
+        || (context.listener == ListenerKind::Pools && is(name, function::HEADER))
+}
+
+/// Over a tunnel of HTTP/2, a client could send requests that no rule or limit of the gateway's sees.
+fn is_h2c(protocol: &[u8]) -> bool {
+    protocol.get(..3).is_some_and(|start| is(start, "h2c"))
+        && protocol.get(3).is_none_or(|next| !next.is_ascii_alphanumeric())
+}
+
+/// Turns the head that an instance sent into the one that the client gets.
+pub fn rewrite_response(
+    response: &mut ResponseHead,
+    request: &RequestHead,
+    context: &RequestContext,
+) -> Result<(), BadResponse> {
+    let fields = &mut response.fields;
+    let mut upgrade = None;
+    if response.status == StatusCode::SWITCHING_PROTOCOLS {
+        if request.upgrade.is_none() || fields.list("upgrade").any(is_h2c) {
+            return Err(BadResponse("a switch of protocols that was not asked for"));
         }
+        upgrade = Some(fields.list("upgrade").collect::<Vec<_>>().join(&b", "[..]));
     }
-
-    fn replaces(&self, name: &[u8]) -> bool {
-        is(name, REQUEST_ID)
-            || self.trace.as_ref().is_some_and(|it| {
-                is(name, trace::PARENT) || (it.parent.is_none() && is(name, trace::STATE))
-            })
+    remove_hop_by_hop(fields);
+    fields.remove_if(|name| {
+        is_any(name, &[REQUEST_ID, "date"])
+            || (context.listener == ListenerKind::Pools && is(name, SKIPPERS_DURATION))
+    });
+    if let Some(protocol) = upgrade {
+        fields.push("Connection", "Upgrade");
+        fields.push("Upgrade", protocol);
     }
-}
-
-pub fn is(name: &[u8], known: &str) -> bool {
-    name.eq_ignore_ascii_case(known.as_bytes())
-}
-
-/// The items of a list that may be spread over several headers.
-pub fn tokens<'a>(values: impl Iterator<Item = &'a [u8]>) -> impl Iterator<Item = &'a [u8]> {
-    values.flat_map(|line| line.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
-}
-
-/// Digits and nothing else.
-pub fn number(text: &[u8]) -> Option<u64> {
-    let add = |sum: u64, byte: &u8| {
-        sum.checked_mul(10)?.checked_add(char::from(*byte).to_digit(10)?.into())
-    };
-    text.iter().try_fold(0, add).filter(|_| !text.is_empty())
-}
-
-/// With no credentials in it, and nothing that would need an escape between quotes.
-pub fn is_plain_host(authority: &[u8]) -> bool {
-    !authority.is_empty()
-        && authority.iter().all(|it| it.is_ascii_alphanumeric() || b"-_.:[]".contains(it))
-}
-
-/// Whether a request's header is left out, or gives way to one that [`forward`] sets.
-pub fn stops_in_request(name: &[u8], passage: &RequestContext, peer: &Peer) -> bool {
-    let of_door: &[&str] = match passage.door {
-        ListenerKind::Services => &[FORWARDED_FOR, FORWARDED_PROTO],
-        ListenerKind::Pools => &[function::HEADER],
-    };
-    HOP_BY_HOP.iter().chain(&NOT_FOR_INSTANCE).chain(of_door).any(|it| is(name, it))
-        || passage.tags.replaces(name)
-        || (!peer.is_trusted && describes_client(name))
-}
-
-/// CGI and its descendants read `_` as `-`.
-fn describes_client(name: &[u8]) -> bool {
-    let usual =
-        || name.iter().map(|byte| if *byte == b'_' { b'-' } else { byte.to_ascii_lowercase() });
-    usual().take(FORWARDED_PREFIX.len()).eq(FORWARDED_PREFIX.bytes())
-        || ["forwarded", "x-real-ip"].iter().any(|it| usual().eq(it.bytes()))
-}
-
-/// Has `add` add each header that tells the instance of the client, with its value in parts.
-pub fn forward(
-    request: &impl Request,
-    RequestContext { door, tags, .. }: &RequestContext,
-    peer: &Peer,
-    mut add: impl FnMut(&'static str, &[&[u8]]),
-) {
-    add(REQUEST_ID, &[tags.request_id.as_bytes()]);
-    if let Some(context) = &tags.trace {
-        add(trace::PARENT, &[context.header().as_bytes()]);
+    if !response.has_body(&request.method) {
+        response.fields.remove_if(|name| is(name, "transfer-encoding"));
     }
-    let address = peer.text.as_bytes();
-    let scheme: &[u8] = if peer.is_secure { b"https" } else { b"http" };
-    if *door == ListenerKind::Services {
-        let claims_https = peer.is_trusted && request.only_value(FORWARDED_PROTO) == Some(b"https");
-        let chain = if peer.is_trusted { plausible_chain(request) } else { Vec::new() };
-        add(FORWARDED_FOR, &[&chain, address]);
-        return add(FORWARDED_PROTO, &[if claims_https { b"https" } else { scheme }]);
+    if request.version != Version::HTTP_11 && response.fields.value("transfer-encoding").is_some() {
+        return Err(BadResponse("a transfer coding that only HTTP/1.1 can carry"));
     }
-    // What a trusted caller says of the client is passed on, and what it leaves out is filled in.
-    let mut fill = |name, value: &[&[u8]]| {
-        if request.value(name).is_none() {
-            add(name, value);
-        }
-    };
-    let host = Some(request.authority()).filter(|it| is_plain_host(it));
-    let [open, close]: [&[u8]; 2] =
-        if address.contains(&b':') { [b"\"[", b"]\""] } else { [b""; 2] };
-    let quote: &[u8] = if host.is_some_and(|it| it.contains(&b':')) { b"\"" } else { b"" };
-    let key: &[u8] = if host.is_some() { b";host=" } else { b"" };
-    fill(
-        FORWARDED,
-        &[
-            b"for=",
-            open,
-            address,
-            close,
-            key,
-            quote,
-            host.unwrap_or_default(),
-            quote,
-            b";proto=",
-            scheme,
-        ],
-    );
-    fill(FORWARDED_FOR, &[address]);
-    host.into_iter().for_each(|host| fill(FORWARDED_HOST, &[host]));
-    fill(FORWARDED_PROTO, &[scheme]);
+    if !response.is_interim() {
+        add_report(&mut response.fields, context);
+    }
+    Ok(())
 }
 
-/// The incoming chain, each address with a comma after it, if that is short and holds only addresses.
-fn plausible_chain(request: &impl Request) -> Vec<u8> {
-    let mut chain = Vec::new();
-    let length: usize = request.values(FORWARDED_FOR).map(<[u8]>::len).sum();
-    if (1..=MAX_FORWARDED_BYTES).contains(&length) {
-        for (address, count) in tokens(request.values(FORWARDED_FOR)).zip(1..) {
-            if count > MAX_FORWARDED_ADDRESSES
-                || !str::from_utf8(address).is_ok_and(|it| it.parse::<IpAddr>().is_ok())
-            {
-                return Vec::new();
-            }
-            chain.extend(address.iter().chain(b", "));
-        }
-    }
-    chain
-}
-
-/// Which of a response's headers are left out.
-pub struct ResponseFilter<'a> {
-    door: ListenerKind,
-    /// Those that `Connection` declares hop-by-hop, except the ones that frame the body.
-    nominated: Vec<&'a [u8]>,
-}
-
-impl<'a> ResponseFilter<'a> {
-    pub fn new(connection: impl Iterator<Item = &'a [u8]>, door: ListenerKind) -> Self {
-        let is_exempt = |token: &[u8]| {
-            ["keep-alive", "close", "content-length", "transfer-encoding"]
-                .iter()
-                .any(|it| is(token, it))
-        };
-        Self {
-            door,
-            nominated: tokens(connection)
-                .filter(|it| !is_exempt(it))
-                .take(MOST_NOMINATED)
-                .collect(),
-        }
-    }
-
-    pub fn stops(&self, name: &[u8]) -> bool {
-        HOP_BY_HOP.iter().any(|it| is(name, it))
-            || is(name, REQUEST_ID)
-            || (self.door == ListenerKind::Pools && is(name, SKIPPERS_DURATION))
-            || self.nominated.iter().any(|it| it.eq_ignore_ascii_case(name))
-    }
-}
-
-/// Has `add` add each header that tells the client its request's id, and how long it was held.
-pub fn report(passage: &RequestContext, mut add: impl FnMut(&'static str, &str)) {
-    let (held, door) = (passage.held(), passage.door);
-    add(REQUEST_ID, &passage.tags.request_id);
+/// Tells the client its request's id, and how long that was held.
+fn add_report(fields: &mut Fields, context: &RequestContext) {
+    fields.push(REQUEST_ID, &context.ids.request_id);
+    let held = context.held();
     if let Some(held) = held {
-        add("Server-Timing", &format!("wake;dur={:.1}", held.as_secs_f64() * 1000.0));
+        fields.push("Server-Timing", format!("wake;dur={:.1}", held.as_secs_f64() * 1000.0));
     }
-    match (door, held) {
-        (ListenerKind::Pools, Some(held)) => add(SKIPPERS_DURATION, &held.as_millis().to_string()),
-        (ListenerKind::Pools, None) => add(SKIPPERS_DURATION, "0"),
-        (ListenerKind::Services, _) => {}
+    if context.listener == ListenerKind::Pools {
+        fields.push(SKIPPERS_DURATION, held.unwrap_or_default().as_millis().to_string());
     }
+}
+
+/// Some servers merge trailers into the headers, so a trailer may not say what a header could not.
+/// A proxy in front checks only the headers, so no trailer may describe the client either.
+pub fn filter_trailers(piece: &mut Piece, context: &RequestContext) {
+    if let Some(trailers) = &mut piece.trailers {
+        trailers.remove_if(|name| {
+            is_any(name, &HOP_BY_HOP)
+                || is_any(name, &["host", "trailer"])
+                || stops_in_request(name, context)
+                || forwarding::describes_client(name)
+        });
+    }
+}
+
+/// Removes the standard hop-by-hop headers, and those that `Connection` declares to be such.
+fn remove_hop_by_hop(fields: &mut Fields) {
+    let nominated: Vec<Vec<u8>> = fields
+        .list("connection")
+        .filter(|name| !is(name, "close") && !is_any(name, &HOP_BY_HOP) && !is_any(name, &FRAMING))
+        .take(MAX_NOMINATED)
+        .map(<[u8]>::to_vec)
+        .collect();
+    fields.remove_if(|name| {
+        is_any(name, &HOP_BY_HOP) || nominated.iter().any(|other| other.eq_ignore_ascii_case(name))
+    });
 }

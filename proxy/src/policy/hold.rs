@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
+use super::Answer;
+use super::Gateway;
+use super::Refusal;
+use super::caller::{self, Caller};
 use crate::admission::{Permit, Service, Slot};
-use crate::policy::answer::Answer;
-use crate::policy::caller::{self, Caller};
-use crate::policy::gateway::Gateway;
-use crate::policy::headers;
-use crate::policy::refusal::Refusal;
-use crate::request::Request;
+use crate::message::{BodyLength, RequestHead};
 
 /// A wake that is over this soon is better waited for than announced.
 const BEFORE_WAITING_PAGE: Duration = Duration::from_millis(300);
@@ -37,17 +36,13 @@ impl Admitted {
     pub fn new(
         gateway: &Gateway,
         service: &Arc<Service>,
-        request: &impl Request,
+        request: &RequestHead,
     ) -> Result<Self, Refusal> {
         let view = service.view();
         let policy = &view.snapshot.policy;
         let max_body_bytes =
             policy.max_body_bytes.unwrap_or_else(|| gateway.limits().max_body_bytes);
-        if request
-            .value("content-length")
-            .and_then(headers::number)
-            .is_some_and(|length| length > max_body_bytes)
-        {
+        if matches!(request.body, BodyLength::Exact(length) if length > max_body_bytes) {
             return Err(Refusal::BodyTooLarge);
         }
         let patience = match Caller::of(request, policy) {
@@ -65,12 +60,12 @@ impl Admitted {
         Ok(Self { permit, max_body_bytes, patience })
     }
 
-    /// One that takes no waiting.
+    /// Returns a slot if that takes no waiting.
     pub fn ready_slot(&self) -> Option<Slot> {
         (!matches!(self.patience, Patience::UntilAwake)).then(|| self.permit.free_slot())?
     }
 
-    /// A slot, or the answer to give instead.
+    /// Waits for a slot. The error is what to answer instead.
     pub async fn wait(&mut self) -> Result<Slot, Answer> {
         match &self.patience {
             Patience::Full => {}

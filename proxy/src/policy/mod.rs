@@ -1,13 +1,27 @@
-//! What the gateway decides about a request.
-pub mod answer;
-pub mod caller;
-pub mod context;
-pub mod functions;
-pub mod gateway;
+//! What the gateway decides about a request, whichever protocol brings it and whichever engine
+//! forwards it. Nothing here touches a socket or knows of Pingora.
+
+mod answer;
+mod caller;
+mod context;
+pub mod deadlines;
+mod forwarding;
+mod functions;
+mod gateway;
 pub mod headers;
-pub mod hold;
-pub mod peer_proxies;
-pub mod record;
-pub mod refusal;
-pub mod reserved;
-pub mod routes;
+mod hold;
+mod ids;
+pub mod memory;
+mod peer;
+mod peer_proxies;
+mod record;
+mod refusal;
+mod reserved;
+mod routes;
+
+pub use answer::Answer;
+pub use context::RequestContext;
+pub use gateway::Gateway;
+pub use peer::{ListenerKind, Peer};
+pub use peer_proxies::PeerProxies;
+pub use refusal::Refusal;

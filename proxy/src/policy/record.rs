@@ -1,16 +1,18 @@
-//! The account of one request, which ends up in the metrics, and wherever else it is wanted, exactly once.
+//! The record of one request, which ends up in the metrics, and wherever else it is wanted, exactly once.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use rouse_shared::link::Served;
 
-use crate::admission::Service;
-use crate::policy::answer::Answer;
-use crate::policy::gateway::Gateway;
-use crate::policy::headers::RequestIds;
-use crate::request::{Peer, Request};
+use super::Answer;
+use super::Gateway;
+use super::Peer;
+use super::ids::RequestIds;
+use crate::admission::{Permit, Service};
+use crate::message::RequestHead;
 use crate::telemetry::access_log::{LogLine, RequestSummary};
 use crate::telemetry::trace::Trace;
 
@@ -19,12 +21,12 @@ const CLIENT_LEFT: u16 = 499;
 const MOST_RECENT_CHARACTERS: usize = 200;
 
 pub struct RequestRecord {
-    pub began: Instant,
-    pub service: Option<Arc<Service>>,
+    began: Instant,
+    service: Option<Arc<Service>>,
     /// Filled in only if something besides the metrics wants the request.
     summary: Option<Box<RequestSummary>>,
     is_recent: bool,
-    pub trace: Option<Box<Trace>>,
+    trace: Option<Box<Trace>>,
     /// The status that an instance answered with.
     pub status: Option<u16>,
     pub bytes: u64,
@@ -33,36 +35,64 @@ pub struct RequestRecord {
 
 impl RequestRecord {
     pub fn begin() -> Self {
-        let (service, summary, is_recent, trace, status, bytes, held) = Default::default();
-        Self { began: Instant::now(), service, summary, is_recent, trace, status, bytes, held }
+        Self {
+            began: Instant::now(),
+            service: None,
+            summary: None,
+            is_recent: false,
+            trace: None,
+            status: None,
+            bytes: 0,
+            held: None,
+        }
     }
 
-    /// Once it has been routed, or could not be.
+    /// Notes what was asked, once the request has been routed or could not be.
     pub fn describe(
         &mut self,
-        request: &impl Request,
+        service: Option<Arc<Service>>,
+        request: &RequestHead,
         peer: &Peer,
-        tags: &RequestIds,
+        ids: &RequestIds,
         gateway: &Gateway,
     ) {
-        self.is_recent = self.service.as_ref().is_some_and(|it| gateway.recent.wants(it));
-        self.trace = tags.trace.as_deref().map(|it| Box::new(Trace::new(*it)));
+        self.is_recent = service
+            .as_ref()
+            .is_some_and(|service| gateway.recent.wants(Arc::as_ptr(service).addr()));
+        self.service = service;
+        self.trace = ids.trace.as_deref().map(|context| Box::new(Trace::new(*context)));
         if self.is_recent || self.trace.is_some() || gateway.access_log.is_some() {
             self.summary = Some(Box::new(RequestSummary::new(
                 peer.address,
-                request.method(),
+                request.method.as_str(),
                 request.authority(),
                 request.path(),
             )));
         }
     }
 
-    /// With a status, the gateway's own answer is why the response was cut.
-    pub fn record(self, answer: Option<&Answer>, request_id: &str, gateway: &Gateway) {
+    pub fn note_hold(&mut self, permit: &Permit) {
+        self.held = permit.held();
+        if let Some(trace) = &mut self.trace {
+            trace.has_woken = permit.has_woken();
+        }
+    }
+
+    pub fn note_forwarding(&mut self, instance: SocketAddr) {
+        if let Some(trace) = &mut self.trace {
+            trace.forwarded = Some((self.began.elapsed(), instance));
+        }
+    }
+
+    /// If the instance had given a status, the gateway's own answer is why the response was cut.
+    pub fn finish(self, answer: Option<&Answer>, request_id: &str, gateway: &Gateway) {
         let duration = self.began.elapsed();
-        let status = self.status.or(answer.map(|it| it.status)).unwrap_or(CLIENT_LEFT);
+        let status = self.status.or(answer.map(|answer| answer.status)).unwrap_or(CLIENT_LEFT);
         let metrics = self.service.as_ref().map_or(&gateway.unrouted, |service| &*service.metrics);
-        metrics.record(status, answer.and_then(|it| it.refusal), duration);
+        metrics.record(status, duration);
+        if let Some(refusal) = answer.and_then(|answer| answer.refusal) {
+            metrics.record_refusal(refusal.reason());
+        }
         if self.summary.is_none() && gateway.access_log.is_none() {
             return;
         }

@@ -2,11 +2,12 @@
 
 use rouse_shared::function::BadFunction;
 
+use crate::admission::Rejection;
+use crate::message::Malformed;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    BadRequest,
-    BadHost,
-    BadProxyHeader,
+    Malformed(Malformed),
     BadFunction(BadFunction),
     ReservedPath,
     UnknownHost,
@@ -15,11 +16,12 @@ pub enum Refusal {
     BodyTimeout,
     BodyTooLarge,
     ServiceBusy,
-    HeadersTooLarge,
     UpstreamFailed,
+    NotProcessed,
     GatewayBusy,
     TooManyFunctions,
     TooManyConnections,
+    TooManyHeads,
     NoCapacity,
     Stopped,
     NoSnapshot,
@@ -30,15 +32,29 @@ pub enum Refusal {
     RequestTimeout,
 }
 
+impl From<Rejection> for Refusal {
+    fn from(rejection: Rejection) -> Self {
+        match rejection {
+            Rejection::ServiceBusy => Self::ServiceBusy,
+            Rejection::GatewayBusy => Self::GatewayBusy,
+            Rejection::NoCapacity => Self::NoCapacity,
+            Rejection::Stopped => Self::Stopped,
+            Rejection::Removed => Self::UnknownHost,
+            Rejection::NoGoodRelease => Self::NoGoodRelease,
+            Rejection::StartFailed => Self::StartFailed,
+            Rejection::StartTimeout => Self::StartTimeout,
+        }
+    }
+}
+
 impl Refusal {
     /// The status, the reason for headers, metrics and logs, and the body. The public reads the
     /// body, so it says nothing about the service itself.
     #[rustfmt::skip]
     pub fn describe(self) -> (u16, &'static str, &'static str) {
         match self {
-            Self::BadRequest => (400, "bad_request", "The request is malformed, or it is unclear where it ends.\n"),
-            Self::BadHost => (400, "bad_request", "The request needs exactly one valid Host header.\n"),
-            Self::BadProxyHeader => (400, "bad_request", "proxy_protocol is on, so a connection must begin with a PROXY header.\n"),
+            Self::Malformed(cause @ Malformed::HeadTooLarge) => (431, "headers_too_large", cause.text()),
+            Self::Malformed(cause) => (400, "bad_request", cause.text()),
             Self::BadFunction(cause) => (400, "bad_function", cause.text()),
             Self::ReservedPath => (403, "reserved_path", "Only the gateway may ask an instance for its assign path.\n"),
             Self::UnknownPool => (404, "unknown_pool", "No pool of this namespace and deployment is served; `rouse status` lists the ones that are.\n"),
@@ -47,11 +63,12 @@ impl Refusal {
             Self::BodyTimeout => (408, "body_timeout", "Nothing more of the request's body came within stall_timeout_seconds.\n"),
             Self::BodyTooLarge => (413, "body_too_large", "The request's body is larger than max_body_bytes.\n"),
             Self::ServiceBusy => (429, "service_busy", "The service has as many requests as it takes; try again shortly.\n"),
-            Self::HeadersTooLarge => (431, "headers_too_large", "The request's head is over 64 KiB or 256 headers.\n"),
             Self::UpstreamFailed => (502, "upstream_failed", "The service broke off or did not speak HTTP; the request was not sent again.\n"),
+            Self::NotProcessed => (502, "upstream_failed", "The service turned the request away unprocessed, too often or with too large a body to send again.\n"),
             Self::GatewayBusy => (503, "gateway_busy", "The gateway has reached max_requests; try again shortly.\n"),
             Self::TooManyFunctions => (503, "gateway_busy", "The gateway has reached max_functions; try again shortly.\n"),
             Self::TooManyConnections => (503, "gateway_busy", "The gateway has reached max_connections; try again shortly.\n"),
+            Self::TooManyHeads => (503, "gateway_busy", "Too many large heads are arriving slowly; try again shortly.\n"),
             Self::NoCapacity => (503, "no_capacity", "There is no room to start the service; `rouse explain` says what is short.\n"),
             Self::Stopped => (503, "stopped", "The service was stopped by hand; `rouse resume` lets it wake again.\n"),
             Self::NoSnapshot => (503, "unavailable", "The gateway has not yet heard from its controller.\n"),

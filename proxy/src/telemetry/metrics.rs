@@ -11,9 +11,6 @@ use prometheus::{
     Registry, TextEncoder,
 };
 
-use crate::admission::Service;
-use crate::policy::refusal::Refusal;
-
 const SECONDS: [f64; 14] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60.];
 
@@ -88,7 +85,7 @@ impl Metrics {
                 &all,
                 IntCounter::new(
                     "rouse_requests_off_lane_total",
-                    "Requests that did not take the fast lane.",
+                    "Requests forwarded by Pingora's ProxyHttp instead of the relay.",
                 )?,
             )?,
             access_lines_lost: add(
@@ -121,14 +118,17 @@ impl Metrics {
     }
 
     /// The gauges are read from admission's own counts here, so they cannot drift from them.
-    pub fn render(&self, services: &[Arc<Service>]) -> prometheus::Result<String> {
+    /// Each of `loads` is a service's label, with its requests in flight and those that are held.
+    pub fn render<'a>(
+        &self,
+        loads: impl Iterator<Item = (&'a str, (u32, u32))>,
+    ) -> prometheus::Result<String> {
         let _alone = self.rendering.lock();
         self.in_flight.reset();
         self.held.reset();
-        for service in services {
-            let (in_flight, held) = service.requests();
-            self.in_flight.with_label_values(&[service.id.label()]).add(in_flight.into());
-            self.held.with_label_values(&[service.id.label()]).add(held.into());
+        for (service, (in_flight, held)) in loads {
+            self.in_flight.with_label_values(&[service]).add(in_flight.into());
+            self.held.with_label_values(&[service]).add(held.into());
         }
         TextEncoder::new().encode_to_string(&self.registry.gather())
     }
@@ -146,17 +146,16 @@ pub struct ServiceMetrics {
 }
 
 impl ServiceMetrics {
-    pub fn record(&self, status: u16, refusal: Option<Refusal>, duration: Duration) {
+    pub fn record(&self, status: u16, duration: Duration) {
         let Self { all, service, .. } = self;
         self.requests.count(status, &all.requests, service);
-        refusal.into_iter().for_each(|it| self.record_refusal(it));
         let histogram =
             self.duration.get_or_init(|| all.request_duration.with_label_values(&[service]));
         histogram.observe(duration.as_secs_f64());
     }
 
-    pub fn record_refusal(&self, refusal: Refusal) {
-        self.refusals.count(refusal.reason(), &self.all.refusals, &self.service);
+    pub fn record_refusal(&self, reason: &'static str) {
+        self.refusals.count(reason, &self.all.refusals, &self.service);
     }
 
     pub fn record_wake(&self, held: Duration) {

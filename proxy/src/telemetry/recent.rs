@@ -6,9 +6,7 @@ use parking_lot::Mutex;
 use rouse_shared::link::Served;
 use rouse_shared::name::ServiceId;
 
-use crate::admission::Service;
-
-/// Between two beats of the link.
+/// How many requests are kept between two beats of the link.
 const PER_SERVICE: u8 = 10;
 const IN_ALL: u8 = 200;
 /// Services that fall into the same one share its count.
@@ -31,13 +29,13 @@ impl Default for RecentRequests {
 }
 
 impl RecentRequests {
-    /// Whether a request that is beginning should be [added](Self::add) when it ends.
-    pub fn wants(&self, service: &Service) -> bool {
+    /// Whether a request that is beginning should be [added](Self::add) when it ends. `service` is any
+    /// number that tells its service from most others.
+    pub fn wants(&self, service: usize) -> bool {
         let take = |count: &AtomicU8, most| {
             count.fetch_update(Relaxed, Relaxed, |it| (it < most).then(|| it + 1)).is_ok()
         };
-        take(&self.by_service[std::ptr::from_ref(service).addr() % BUCKETS], PER_SERVICE)
-            && take(&self.in_all, IN_ALL)
+        take(&self.by_service[service % BUCKETS], PER_SERVICE) && take(&self.in_all, IN_ALL)
     }
 
     pub fn add(&self, service: ServiceId, served: Served) {

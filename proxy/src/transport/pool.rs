@@ -18,7 +18,7 @@ pub struct ConnectionPool(Mutex<IdleConnections>);
 
 #[derive(Debug, Default)]
 struct IdleConnections {
-    /// With when each expires. The last to come is the first to be used, so that spare ones do expire.
+    /// Each has the time at which it expires. The last to come is the first to be used, so that spare ones do expire.
     connections: VecDeque<(TcpStream, Instant)>,
     has_sweeper: bool,
 }
@@ -26,13 +26,13 @@ struct IdleConnections {
 impl ConnectionPool {
     pub fn take(&self, now: Instant) -> Option<TcpStream> {
         let mut latest_first = std::iter::from_fn(|| self.0.lock().connections.pop_back());
-        latest_first.find(|it| is_usable(it, now)).map(|(connection, _)| connection)
+        latest_first.find(|entry| is_usable(entry, now)).map(|(connection, _)| connection)
     }
 
     pub fn put(self: &Arc<Self>, connection: TcpStream, expiry: Instant) {
-        let mut shelf = self.0.lock();
-        shelf.connections.push_back((connection, expiry));
-        if !std::mem::replace(&mut shelf.has_sweeper, true) {
+        let mut idle = self.0.lock();
+        idle.connections.push_back((connection, expiry));
+        if !std::mem::replace(&mut idle.has_sweeper, true) {
             tokio::spawn(sweep(Arc::downgrade(self), expiry));
         }
     }
@@ -42,19 +42,19 @@ impl ConnectionPool {
     }
 }
 
-async fn sweep(idle: Weak<ConnectionPool>, mut next_expiry: Instant) -> Option<()> {
+async fn sweep(pool: Weak<ConnectionPool>, mut next_expiry: Instant) -> Option<()> {
     loop {
         sleep_until(next_expiry.min(Instant::now() + SWEEP_PERIOD)).await;
-        let (idle, now) = (idle.upgrade()?, Instant::now());
-        let mut shelf = idle.0.lock();
-        shelf.connections.retain(|it| is_usable(it, now));
-        shelf.has_sweeper = !shelf.connections.is_empty();
-        next_expiry = shelf.connections.front()?.1;
+        let (pool, now) = (pool.upgrade()?, Instant::now());
+        let mut idle = pool.0.lock();
+        idle.connections.retain(|entry| is_usable(entry, now));
+        idle.has_sweeper = !idle.connections.is_empty();
+        next_expiry = idle.connections.front()?.1;
     }
 }
 
 /// Asks the kernel only if that has said that something happened on the connection.
 fn is_usable((connection, expiry): &(TcpStream, Instant), now: Instant) -> bool {
     now < *expiry
-        && connection.try_read(&mut [0]).is_err_and(|it| it.kind() == ErrorKind::WouldBlock)
+        && connection.try_read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }

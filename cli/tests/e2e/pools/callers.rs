@@ -96,10 +96,20 @@ fn the_header_is_removed_forwarding_headers_are_kept_or_filled_in_and_no_limit_a
     assert!(given.iter().all(|(name, value)| second.json()["headers"][name] == *value));
     assert_eq!(second.header("x-skipper-get-instance-duration-ms"), Some("0"));
 
+    let forwarded = |claims: &str| send(claims, b"").json()["headers"]["forwarded"].take();
+    assert_eq!(
+        forwarded("X-Forwarded-Proto: https\r\nX-Forwarded-Host: a.test\r\n"),
+        format!("for={client};host=a.test;proto=https")
+    );
+    assert_eq!(
+        forwarded("X-Forwarded-For: 192.0.2.1, ::1, x;by=y\r\nX-Forwarded-Host: a\";for=b\r\n"),
+        "for=192.0.2.1, for=\"[::1]\", for=unknown;proto=http"
+    );
+
     pool.app.set("busy");
     let _clients: Vec<_> =
         (0..40).map(|_| pool.site.call(&function, "GET", "/?while=busy")).collect();
-    pool.app.await_count("request", 42);
+    pool.app.await_count("request", 44);
     pool.app.clear("busy");
     assert!(
         !(pool.site.read("log") + &pool.site.rouse("status --output json")).contains("PRIVATE")

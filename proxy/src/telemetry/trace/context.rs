@@ -1,7 +1,5 @@
 //! W3C Trace Context: which trace a request belongs to, and what its instance is told.
 
-use crate::request::Request;
-
 pub const PARENT: &str = "traceparent";
 pub const STATE: &str = "tracestate";
 const SAMPLED: u8 = 1;
@@ -16,9 +14,10 @@ pub struct Context {
 }
 
 impl Context {
-    /// `None` if the request is not sampled. A caller's decision to sample stands only if it is trusted.
-    pub fn of(request: &impl Request, is_trusted: bool, ratio: f64) -> Option<Self> {
-        let (said, span) = (request.only_value(PARENT).and_then(parse), fastrand::u64(1..));
+    /// Returns nothing if a request with this `traceparent` is not sampled.
+    /// A caller's decision to sample stands only if it is trusted.
+    pub fn of(parent: Option<&[u8]>, is_trusted: bool, ratio: f64) -> Option<Self> {
+        let (said, span) = (parent.and_then(parse), fastrand::u64(1..));
         match said {
             Some((.., flags)) if flags & SAMPLED == 0 => None,
             _ if !(is_trusted && said.is_some()) && fastrand::f64() >= ratio => None,

@@ -28,7 +28,7 @@ impl Trace {
         Self { context, has_woken: false, forwarded: None }
     }
 
-    /// Of a request that ends now.
+    /// Returns the spans of a request that ends now.
     pub fn spans(
         &self,
         line: &LogLine<'_>,
@@ -108,7 +108,7 @@ impl Trace {
     }
 }
 
-/// Of an object of texts and whole numbers. Nulls are left out.
+/// Encodes an object of texts and whole numbers. Nulls are left out.
 pub fn attributes(object: Value) -> Vec<Value> {
     let typed = |(key, value): (&String, &Value)| match value {
         Value::String(text) => Some(json!({ "key": key, "value": { "stringValue": text } })),

@@ -1,0 +1,13 @@
+//! Why a request is not let in, or stops waiting.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rejection {
+    ServiceBusy,
+    GatewayBusy,
+    NoCapacity,
+    Stopped,
+    Removed,
+    NoGoodRelease,
+    StartFailed,
+    StartTimeout,
+}

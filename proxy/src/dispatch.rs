@@ -1,0 +1,158 @@
+//! What becomes of a request: it is admitted, held and given to its instance's engine, or else the
+//! gateway answers it.
+
+use std::future::poll_fn;
+use std::io::ErrorKind;
+use std::pin::Pin;
+
+use tokio::time::Sleep;
+
+use crate::downstream::{Downstream, Phase};
+use crate::message::{Piece, RequestHead};
+use crate::pingora::ProxyHttpEngine;
+use crate::policy::memory::DELIVERY_BYTES;
+use crate::policy::{Answer, Gateway, ListenerKind, Peer, Refusal, RequestContext};
+use crate::relay::{Exchange, Failure, Http1Instance, Upload};
+use crate::transport::{self, Reservation, Socket, Wire};
+
+/// One listener's way to the instances.
+pub struct Dispatcher {
+    pub gateway: &'static Gateway,
+    listener: ListenerKind,
+    /// Instances that speak HTTP/1 are served by the relay, and not by `ProxyHttp`.
+    has_fast_lane: bool,
+    proxy_http: ProxyHttpEngine,
+}
+
+/// A request that holds a permit, with its head as the instance is to get it.
+pub struct AdmittedRequest {
+    context: RequestContext,
+    head: RequestHead,
+}
+
+/// One of the gateway's own answers, which is queued for the client and has yet to be flushed.
+#[must_use]
+pub struct Reply {
+    /// No permit counts it, so without this it may not wait for the client.
+    reservation: Option<Reservation>,
+}
+
+impl Dispatcher {
+    pub fn new(gateway: &'static Gateway, listener: ListenerKind, has_fast_lane: bool) -> Self {
+        Self { gateway, listener, has_fast_lane, proxy_http: ProxyHttpEngine::new() }
+    }
+
+    /// Lets a request in, or answers it. This never waits, so a request that is not let in holds nothing.
+    pub fn admit(
+        &self,
+        head: Result<RequestHead, Refusal>,
+        peer: &Peer,
+        client: &mut impl Downstream,
+    ) -> Result<AdmittedRequest, Reply> {
+        let mut context = RequestContext::new(self.gateway, self.listener);
+        let admitted = head.map_err(Answer::from).and_then(|mut head| {
+            context.admit(&mut head, peer)?;
+            Ok(head)
+        });
+        match admitted {
+            Ok(head) => Ok(AdmittedRequest { context, head }),
+            Err(answer) => Err(Reply::queue(answer, &mut context, client)),
+        }
+    }
+
+    /// Takes a request to its end, unless that is an answer of the gateway's, which is returned.
+    pub async fn forward(
+        &self,
+        AdmittedRequest { context, head }: &mut AdmittedRequest,
+        client: &mut impl Downstream,
+        mut timer: Pin<&mut Sleep>,
+    ) -> Option<Reply> {
+        let mut upload = Upload::new(head);
+        let answer = loop {
+            let disconnect = poll_fn(|cx| client.poll_disconnect(cx, Phase::Held));
+            if let Err(answer) = context.hold(disconnect).await? {
+                break answer;
+            }
+            let may_go_on = match self
+                .attempt(context, head, client, &mut upload, timer.as_mut())
+                .await
+            {
+                Ok(()) | Err(Failure::ClientLeft) => return None,
+                Err(Failure::Refused(refusal)) => Err(refusal),
+                Err(_) if !upload.can_be_repeated() => Err(Refusal::NotProcessed),
+                Err(Failure::NotConnected { was_refused }) => context.connect_failed(was_refused),
+                Err(Failure::NotProcessed) => context.left_unprocessed(),
+            };
+            if let Err(refusal) = may_go_on {
+                break refusal.into();
+            }
+        };
+        if client.has_responded() {
+            context.settle_with(&answer);
+            return None;
+        }
+        Some(Reply::queue(answer, context, client))
+    }
+
+    /// Offers the request to the instance on which it has a slot. Configuration alone chooses the
+    /// engine, so an instance has one engine and one pool of connections.
+    async fn attempt(
+        &self,
+        context: &mut RequestContext,
+        head: &RequestHead,
+        client: &mut impl Downstream,
+        upload: &mut Upload,
+        timer: Pin<&mut Sleep>,
+    ) -> Result<(), Failure> {
+        let slot = context.slot().ok_or(Failure::ClientLeft)?;
+        let (endpoint, idle_timeout) = (slot.endpoint(), slot.idle_timeout());
+        let reuse = !idle_timeout.is_zero();
+        let proxy_http = if endpoint.http2 {
+            self.proxy_http.to_http2(endpoint, head, idle_timeout, &self.gateway.memory.windows)
+        } else {
+            let connection = match slot.take_connection() {
+                Some(connection) => connection,
+                None => Box::pin(transport::connect(endpoint.address)).await.map_err(|cause| {
+                    Failure::NotConnected {
+                        was_refused: cause.kind() == ErrorKind::ConnectionRefused,
+                    }
+                })?,
+            };
+            let wire = Wire::new(Socket::Instance(connection));
+            if self.has_fast_lane {
+                let instance = Http1Instance::new(wire, head, reuse);
+                return Exchange::new(context, head, client, upload, timer).run(instance).await;
+            }
+            self.proxy_http.to_http1(endpoint, wire, head, reuse)
+        };
+        if context.is_first_attempt() {
+            self.gateway.metrics.off_lane.inc();
+        }
+        Exchange::new(context, head, client, upload, timer).run(proxy_http).await
+    }
+}
+
+impl Reply {
+    fn queue(answer: Answer, context: &mut RequestContext, client: &mut impl Downstream) -> Self {
+        context.settle_with(&answer);
+        let (head, body) = answer.into_response(context);
+        let reservation = context.gateway.memory.deliveries.reserve(DELIVERY_BYTES + body.len());
+        client.discard_body();
+        client.write_head(&head);
+        client.write(Piece::last(body, None));
+        Self { reservation }
+    }
+
+    pub fn may_wait(&self) -> bool {
+        self.reservation.is_some()
+    }
+
+    /// A client that takes nothing is cut off after `stall_timeout_seconds`, as with any response.
+    pub async fn send(self, client: &mut impl Downstream) {
+        if self.may_wait() {
+            let _ = poll_fn(|cx| client.poll_flush(cx)).await;
+        } else {
+            client.flush_without_waiting();
+        }
+    }
+}

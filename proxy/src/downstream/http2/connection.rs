@@ -1,0 +1,256 @@
+//! One HTTP/2 connection: its streams as they come, its deadlines, and the memory that it holds.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use h2::server::{Connection, SendResponse};
+use h2::{Reason, RecvStream};
+use parking_lot::Mutex;
+use pingora::protocols::http::v2::server::default_h2_options;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, Sleep, timeout_at};
+
+use super::head::decode_request;
+use super::meter::{Meter, MeteredSocket};
+use super::stream::{Http2Stream, StreamEnd, StreamEvent};
+use crate::clock;
+use crate::message::RequestHead;
+use crate::policy::deadlines::KEEP_ALIVE;
+use crate::policy::{Gateway, Refusal};
+use crate::transport::{Reservation, Socket};
+
+const MAX_STREAMS: u32 = 256;
+/// The most of a request's body that waits in memory to be read.
+const STREAM_WINDOW_BYTES: u32 = 128 * 1024;
+/// A connection may have this many streams reset, and after those one per period.
+const RESETS_AT_ONCE: u32 = 500;
+const RESET_PERIOD: Duration = Duration::from_millis(10);
+/// How long a client with no streams gets to acknowledge a GOAWAY.
+const CLOSING_GRACE: Duration = Duration::from_secs(1);
+
+/// The `h2` crate's buffers and header tables.
+const CONNECTION_BYTES: usize = 64 * 1024;
+/// It keeps a stream's state, and the room for a frame, in tables that never shrink.
+const BYTES_PER_STREAM: usize = 1024;
+const BYTES_PER_FRAME: usize = 512;
+/// It remembers twice as many streams that were reset as may be open.
+const MAX_REMEMBERED_STREAMS: usize = 3 * MAX_STREAMS as usize;
+/// A head of 64 KiB, when it is decoded into as many headers as it can hold.
+const LARGE_HEAD_BYTES: usize = 384 * 1024;
+
+pub struct Http2Connection {
+    gateway: &'static Gateway,
+    h2: Connection<MeteredSocket, Bytes>,
+    meter: Arc<Mutex<Meter>>,
+    events: mpsc::UnboundedReceiver<StreamEvent>,
+    event_sender: mpsc::UnboundedSender<StreamEvent>,
+    /// These streams wait until all that is queued has been written.
+    awaiting_write: Vec<oneshot::Sender<()>>,
+    has_unattended_frames: bool,
+    open_streams: usize,
+    whole_streams: usize,
+    /// When the resets so far will no longer count against it.
+    resets_forgiven_at: Instant,
+    has_reset_too_many: bool,
+    /// When it is sent away, or closed if that has been done, unless it has a stream by then.
+    idle_deadline: Instant,
+    /// Which of the meter's units is an unfinished head, and when that must have come.
+    head_deadline: Option<(usize, Instant)>,
+    /// It ends when the gateway begins to drain, and is gone once a GOAWAY has been sent.
+    drain: Option<BoxFuture<'static, ()>>,
+    session_memory: Reservation,
+    head_memory: Reservation,
+}
+
+/// A stream, with its head or the reason why that cannot be routed.
+type Accepted = (Result<RequestHead, Refusal>, Http2Stream);
+
+impl Http2Connection {
+    /// Reserves what a connection needs before it has any streams.
+    pub fn reserve(gateway: &'static Gateway) -> Option<Reservation> {
+        gateway.memory.sessions.reserve(CONNECTION_BYTES)
+    }
+
+    /// The preface and the first request must have come by `deadline`.
+    pub async fn handshake(
+        socket: Socket,
+        session_memory: Reservation,
+        gateway: &'static Gateway,
+        deadline: Instant,
+    ) -> Option<Self> {
+        let meter = Arc::new(Mutex::new(Meter::new()));
+        // The connection's window covers every stream's, so held requests cannot stall the others.
+        let handshake = default_h2_options()
+            .max_concurrent_streams(MAX_STREAMS)
+            .initial_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(STREAM_WINDOW_BYTES * MAX_STREAMS)
+            .handshake(MeteredSocket { socket, meter: meter.clone() });
+        let (event_sender, events) = mpsc::unbounded_channel();
+        Some(Self {
+            gateway,
+            h2: timeout_at(deadline, handshake).await.ok()?.ok()?,
+            meter,
+            events,
+            event_sender,
+            awaiting_write: Vec::new(),
+            has_unattended_frames: false,
+            open_streams: 0,
+            whole_streams: 0,
+            resets_forgiven_at: Instant::now(),
+            has_reset_too_many: false,
+            idle_deadline: deadline,
+            head_deadline: None,
+            drain: Some(gateway.drain.wait().map(drop).boxed()),
+            session_memory,
+            head_memory: gateway.memory.heads.reserve_nothing(),
+        })
+    }
+
+    /// Drives the connection until it has a new stream. Returns nothing when it is over.
+    pub async fn accept(&mut self, mut timer: Pin<&mut Sleep>) -> Option<Accepted> {
+        poll_fn(|cx| {
+            let accepted = self.poll_accept(timer.as_mut(), cx);
+            if accepted.is_pending() {
+                self.meter.lock().frames_this_turn = 0;
+            }
+            accepted
+        })
+        .await
+    }
+
+    fn poll_accept(
+        &mut self,
+        mut timer: Pin<&mut Sleep>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Accepted>> {
+        loop {
+            while let Poll::Ready(Some(event)) = self.events.poll_recv(cx) {
+                self.on_event(event);
+            }
+            let accepted = self.h2.poll_accept(cx);
+            if let Err(refusal) = self.account() {
+                return self.abort(refusal, cx);
+            }
+            match accepted {
+                Poll::Ready(Some(Ok((_, mut respond)))) if self.has_reset_too_many => {
+                    respond.send_reset(Reason::REFUSED_STREAM);
+                    continue;
+                }
+                Poll::Ready(Some(Ok((request, respond)))) => {
+                    return Poll::Ready(Some(self.open_stream(request, respond)));
+                }
+                Poll::Ready(None | Some(Err(_))) => return Poll::Ready(None),
+                Poll::Pending => {}
+            }
+            if self.drain.as_mut().is_some_and(|drain| drain.poll_unpin(cx).is_ready()) {
+                self.go_away();
+                continue;
+            }
+            let head_deadline = self.head_deadline.map(|(_, deadline)| deadline);
+            let idle_deadline = (self.open_streams == 0).then_some(self.idle_deadline);
+            let Some(deadline) = head_deadline.or(idle_deadline) else { return Poll::Pending };
+            ready!(clock::poll_until(timer.as_mut(), deadline, cx));
+            if head_deadline.is_some() {
+                return self.abort(Refusal::HeadTimeout, cx);
+            }
+            if self.is_going_away() {
+                return Poll::Ready(None);
+            }
+            self.go_away();
+        }
+    }
+
+    fn open_stream(
+        &mut self,
+        request: http::Request<RecvStream>,
+        respond: SendResponse<Bytes>,
+    ) -> Accepted {
+        self.open_streams += 1;
+        let (parts, body) = request.into_parts();
+        let method = parts.method.clone();
+        let head = decode_request(parts, body.is_end_stream()).map_err(Refusal::Malformed);
+        let stall_timeout = self.gateway.stall_timeout();
+        (head, Http2Stream::new(method, body, respond, stall_timeout, self.event_sender.clone()))
+    }
+
+    fn on_event(&mut self, event: StreamEvent) {
+        let end = match event {
+            StreamEvent::Queued(waiter) => return self.awaiting_write.push(waiter),
+            StreamEvent::Ended(end) => end,
+        };
+        let now = Instant::now();
+        self.open_streams -= 1;
+        self.idle_deadline = now + if self.is_going_away() { CLOSING_GRACE } else { KEEP_ALIVE };
+        match end {
+            StreamEnd::Whole => self.whole_streams += 1,
+            StreamEnd::AnsweredEarly => {}
+            StreamEnd::Unattended => self.has_unattended_frames = true,
+            StreamEnd::Reset => self.note_reset(now),
+        }
+    }
+
+    /// A reset frees a stream's place at once, so the limit on streams alone does not bound the work.
+    fn note_reset(&mut self, now: Instant) {
+        self.awaiting_write.retain(|waiter| !waiter.is_closed());
+        self.resets_forgiven_at = self.resets_forgiven_at.max(now) + RESET_PERIOD;
+        if self.resets_forgiven_at > now + RESET_PERIOD * RESETS_AT_ONCE {
+            self.has_reset_too_many = true;
+            self.go_away();
+        }
+    }
+
+    /// Draws the consequences of what has just been read and written. The error is why the
+    /// connection cannot be kept.
+    fn account(&mut self) -> Result<(), Refusal> {
+        let meter = self.meter.lock();
+        if !meter.is_congested {
+            self.has_unattended_frames = false;
+            for waiter in self.awaiting_write.drain(..) {
+                let _ = waiter.send(());
+            }
+        }
+        if !meter.has_unfinished_head() {
+            self.head_deadline = None;
+        } else if self.head_deadline.is_none_or(|(unit, _)| unit != meter.units_finished) {
+            let deadline = Instant::now() + self.gateway.head_timeout();
+            self.head_deadline = Some((meter.units_finished, deadline));
+        }
+        if !meter.has_large_unfinished_head() {
+            self.head_memory.clear();
+        } else if !self.head_memory.grow_to(LARGE_HEAD_BYTES) {
+            return Err(Refusal::TooManyHeads);
+        }
+        let streams = meter.heads_begun.saturating_sub(self.whole_streams);
+        let bytes = CONNECTION_BYTES
+            + streams.min(MAX_REMEMBERED_STREAMS) * BYTES_PER_STREAM
+            + meter.frames_this_turn * BYTES_PER_FRAME;
+        let is_covered = !self.has_unattended_frames && self.session_memory.grow_to(bytes);
+        is_covered.then_some(()).ok_or(Refusal::TooManyConnections)
+    }
+
+    fn is_going_away(&self) -> bool {
+        self.drain.is_none()
+    }
+
+    /// Asks the client to open no more streams. Those that it has go on.
+    fn go_away(&mut self) {
+        if self.drain.take().is_some() {
+            self.h2.graceful_shutdown();
+            self.idle_deadline = Instant::now() + CLOSING_GRACE;
+        }
+    }
+
+    /// Ends the connection with all its streams, and tells the client if that takes no waiting.
+    fn abort(&mut self, refusal: Refusal, cx: &mut Context<'_>) -> Poll<Option<Accepted>> {
+        self.gateway.count_refusal(refusal);
+        self.h2.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
+        let _ = self.h2.poll_closed(cx);
+        Poll::Ready(None)
+    }
+}

@@ -1,0 +1,83 @@
+//! The head of a request.
+
+use http::{Method, Version};
+
+use super::{Fields, Malformed};
+
+/// What a head says of its request's body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BodyLength {
+    /// There is no body, and the head states no length.
+    None,
+    Exact(u64),
+    /// The body is chunked, or is an HTTP/2 stream of no stated length.
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RequestHead {
+    pub method: Method,
+    /// The path and the query as they came, or `*`.
+    pub target: Vec<u8>,
+    /// The version that the client speaks.
+    pub version: Version,
+    /// They hold at most one `Host`, which in HTTP/2 is made from `:authority`.
+    pub fields: Fields,
+    pub body: BodyLength,
+    /// The client waits for `100 Continue` before it sends the body.
+    pub expects_continue: bool,
+    /// The client has sent `TE: trailers`, without which a gRPC server refuses a call.
+    pub accepts_trailers: bool,
+    /// The protocols that the instance may switch to. The header rules set it.
+    pub upgrade: Option<Vec<u8>>,
+}
+
+impl BodyLength {
+    pub fn is_empty(self) -> bool {
+        matches!(self, Self::None | Self::Exact(0))
+    }
+}
+
+impl RequestHead {
+    pub fn new(
+        method: Method,
+        target: Vec<u8>,
+        version: Version,
+        fields: Fields,
+        body: BodyLength,
+    ) -> Result<Self, Malformed> {
+        if method == Method::CONNECT {
+            return Err(Malformed::Connect);
+        }
+        if !(target.starts_with(b"/") || target == b"*") {
+            return Err(Malformed::Target);
+        }
+        let mut hosts = fields.values("host");
+        if hosts.next().is_some_and(|host| host.contains(&b'@')) || hosts.next().is_some() {
+            return Err(Malformed::Host);
+        }
+        drop(hosts);
+        Ok(Self {
+            expects_continue: !body.is_empty()
+                && version != Version::HTTP_10
+                && fields.list_has("expect", "100-continue"),
+            accepts_trailers: fields.list_has("te", "trailers"),
+            upgrade: None,
+            method,
+            target,
+            version,
+            fields,
+            body,
+        })
+    }
+
+    /// Returns the `Host` header, or nothing if there is none.
+    pub fn authority(&self) -> &[u8] {
+        self.fields.value("host").unwrap_or_default()
+    }
+
+    /// Returns the target without its query.
+    pub fn path(&self) -> &[u8] {
+        self.target.split(|&byte| byte == b'?').next().unwrap_or_default()
+    }
+}

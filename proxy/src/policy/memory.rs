@@ -1,0 +1,55 @@
+//! The memory that clients can make the proxy hold outside an admitted request.
+//!
+//! What an admitted request holds is bounded by `max_requests`. Everything else that can grow is
+//! reserved here first. Each use has a budget of its own, so that running out of one leaves the rest.
+//! The section on memory in docs/reliability.md adds it all up.
+
+use rouse_shared::config::Limits;
+use rustix::process::{Resource, getrlimit};
+
+use crate::transport::Budget;
+
+const KIB: usize = 1024;
+const MIB: usize = 1024 * KIB;
+
+/// What a connection takes before TLS or HTTP/2, with the start of a head.
+const CONNECTION_BYTES: usize = 12 * KIB;
+/// An unfinished head up to this size needs no reservation, so ordinary requests are always read.
+pub const SMALL_HEAD_BYTES: usize = 4 * KIB;
+/// The buffers of rustls, at their largest.
+pub const TLS_SESSION_BYTES: usize = 96 * KIB;
+/// What the task that delivers the end of a response takes, beside those bytes.
+pub const DELIVERY_BYTES: usize = 4 * KIB;
+
+pub struct MemoryBudgets {
+    /// Heads that have begun to arrive and are not small.
+    pub heads: Budget,
+    /// The ends of responses, and the gateway's own answers, that a client has yet to take.
+    pub deliveries: Budget,
+    /// The state of TLS sessions and HTTP/2 connections.
+    pub sessions: Budget,
+    /// The wide receive windows of two-way streams to HTTP/2 instances.
+    pub windows: Budget,
+}
+
+impl MemoryBudgets {
+    pub fn new() -> Self {
+        Self {
+            heads: Budget::new(32 * MIB),
+            deliveries: Budget::new(16 * MIB),
+            sessions: Budget::new(0),
+            windows: Budget::new(0),
+        }
+    }
+
+    /// Fits the budgets to the settings and to the process's address-space limit, either of which
+    /// can change at any time. Returns how many connections that limit has room for.
+    pub fn fit(&self, limits: &Limits) -> usize {
+        let limit = getrlimit(Resource::As).current.and_then(|bytes| usize::try_from(bytes).ok());
+        let address_space = limit.unwrap_or(usize::MAX);
+        let sessions = (limits.max_connections as usize).saturating_mul(256 * KIB);
+        self.sessions.set_capacity(sessions.max(64 * MIB).min(address_space / 4));
+        self.windows.set_capacity((1024 * MIB).min(address_space / 8));
+        address_space / 4 / CONNECTION_BYTES
+    }
+}

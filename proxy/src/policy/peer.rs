@@ -1,0 +1,31 @@
+//! Where a request comes from.
+
+use std::net::IpAddr;
+
+use rouse_shared::config::Front;
+
+/// Which listener a request came in by. Only the pools' one lets a header choose a tenant.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ListenerKind {
+    Services,
+    Pools,
+}
+
+/// The other end of a client's connection, or the client that a PROXY header names.
+pub struct Peer {
+    pub address: Option<IpAddr>,
+    /// The address, spelled out once for all the connection's requests.
+    pub text: String,
+    /// What its headers say of the client is believed.
+    pub is_trusted: bool,
+    /// It came by TLS.
+    pub is_secure: bool,
+}
+
+impl Peer {
+    pub fn new(address: Option<IpAddr>, front: &Front) -> Self {
+        let address = address.map(|address| address.to_canonical());
+        let text = address.map_or_else(|| "unknown".into(), |address| address.to_string());
+        Self { address, text, is_trusted: front.trusts(address), is_secure: false }
+    }
+}

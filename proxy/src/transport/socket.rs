@@ -1,0 +1,125 @@
+//! A connection to a client or an instance, with or without TLS.
+
+use std::cell::RefCell;
+use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{BufMut, BytesMut};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::server::TlsStream;
+use tokio_util::io::poll_read_buf;
+
+/// The most that one read takes, and so the most that one direction of a request holds.
+pub const MAX_READ_BYTES: usize = 64 * 1024;
+/// A shorter read is copied out of the thread's buffer, so that it does not keep all of that alive.
+const HAND_OVER_BYTES: usize = 16 * 1024;
+
+thread_local! {
+    /// Bytes nearly always leave in the poll in which they came. So a thread's connections take turns
+    /// with one buffer, which stays in the processor's cache, and a quiet connection needs none.
+    static READ_BUFFER: RefCell<BytesMut> = RefCell::new(BytesMut::new());
+}
+
+/// A connection that Pingora has accepted.
+pub type Accepted = Box<pingora::protocols::l4::stream::Stream>;
+
+pub enum Socket {
+    Client(Accepted),
+    TlsClient(Box<TlsStream<Accepted>>),
+    Instance(TcpStream),
+}
+
+trait Io: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Io for T {}
+
+impl Socket {
+    pub fn is_encrypted(&self) -> bool {
+        matches!(self, Self::TlsClient(_))
+    }
+
+    /// Reads up to `most` bytes. None at all means that the peer has closed its sending side.
+    pub fn poll_bytes(&mut self, cx: &mut Context<'_>, most: usize) -> Poll<io::Result<BytesMut>> {
+        READ_BUFFER.with_borrow_mut(|buffer| {
+            buffer.reserve(MAX_READ_BYTES);
+            let mut room = (&mut *buffer).limit(most.min(MAX_READ_BYTES));
+            let count = match ready!(poll_read_buf(Pin::new(self), cx, &mut room)) {
+                // Many clients close without TLS's own notice. HTTP's framing shows what is missing.
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => 0,
+                outcome => outcome?,
+            };
+            if count >= HAND_OVER_BYTES {
+                return Poll::Ready(Ok(buffer.split()));
+            }
+            let copy = BytesMut::from(&buffer[..]);
+            buffer.clear();
+            Poll::Ready(Ok(copy))
+        })
+    }
+
+    fn io(&mut self) -> Pin<&mut dyn Io> {
+        Pin::new(match self {
+            Self::Client(stream) => &mut **stream,
+            Self::TlsClient(stream) => &mut **stream,
+            Self::Instance(stream) => stream,
+        })
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        let accepted = match self {
+            Self::Client(stream) => stream,
+            Self::TlsClient(stream) => stream.get_ref().0,
+            Self::Instance(stream) => return stream.as_fd(),
+        };
+        #[expect(unsafe_code, reason = "Pingora exposes the descriptor only as a number")]
+        // SAFETY: an accepted stream owns a real socket, which the borrow of `self` keeps open.
+        unsafe {
+            BorrowedFd::borrow_raw(accepted.as_raw_fd())
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.get_mut().io().poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.get_mut().io().poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.get_mut().io().poll_write_vectored(cx, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().io().poll_flush(cx)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().io().poll_shutdown(cx)
+    }
+}

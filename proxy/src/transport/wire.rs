@@ -1,0 +1,192 @@
+//! An HTTP/1 connection, to a client or an instance: a socket with the codec on it.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes, BytesMut};
+use tokio::io::AsyncWrite;
+use tokio::net::TcpStream;
+
+use super::pipe::Pipe;
+use super::socket::MAX_READ_BYTES;
+use super::{BodyStream, ReadError, Socket};
+use crate::http1::{BodyDecoder, BodyEncoder};
+use crate::message::Piece;
+
+/// For the rest of a body that is shorter, a pipe saves nothing.
+const MIN_SPLICE_BYTES: u64 = 32 * 1024;
+
+pub struct Wire {
+    pub socket: Socket,
+    /// Bytes that have been read from the socket and not yet decoded.
+    pub unread: BytesMut,
+    pub decoder: BodyDecoder,
+    pub encoder: BodyEncoder,
+    unsent: Unsent,
+}
+
+/// What is queued for the socket, in the order in which it goes.
+#[derive(Default)]
+struct Unsent {
+    /// Heads, framing and short content.
+    before: BytesMut,
+    content: Bytes,
+    after: BytesMut,
+    pipe: Option<Pipe>,
+    /// TLS may hold bytes back until it is flushed.
+    needs_flush: bool,
+    needs_shutdown: bool,
+}
+
+impl Wire {
+    pub fn new(socket: Socket) -> Self {
+        Self {
+            socket,
+            unread: BytesMut::new(),
+            decoder: BodyDecoder::Length(0),
+            encoder: BodyEncoder::Length,
+            unsent: Unsent::default(),
+        }
+    }
+
+    /// Reads up to `most` more bytes into `unread`, and says how many: 0 at the end of the stream.
+    pub fn poll_fill(&mut self, cx: &mut Context<'_>, most: usize) -> Poll<io::Result<usize>> {
+        let bytes = ready!(self.socket.poll_bytes(cx, most))?;
+        let count = bytes.len();
+        if self.unread.is_empty() {
+            self.unread = bytes;
+        } else {
+            self.unread.extend_from_slice(&bytes);
+        }
+        Poll::Ready(Ok(count))
+    }
+
+    /// Returns the buffer in which a head, or other bytes that need no framing, are queued.
+    pub fn outbox(&mut self) -> &mut BytesMut {
+        &mut self.unsent.before
+    }
+
+    /// From here on, bytes pass as they are until their sender closes.
+    pub fn become_tunnel(&mut self) {
+        self.decoder = BodyDecoder::UntilClose;
+        self.encoder = BodyEncoder::UntilClose;
+    }
+
+    /// Says whether much of the body is still to come, and can pass to `sink` unchanged.
+    pub fn can_splice_to(&self, sink: &Self) -> bool {
+        matches!(self.decoder, BodyDecoder::Length(MIN_SPLICE_BYTES..))
+            && sink.encoder == BodyEncoder::Length
+            && self.unread.is_empty()
+            && !self.socket.is_encrypted()
+            && !sink.socket.is_encrypted()
+    }
+
+    /// Has the kernel queue more of such a body on `sink`, and says how much. Returns nothing if
+    /// that is not possible just now, and the body is then read in the ordinary way.
+    pub fn splice_to(&mut self, sink: &mut Self) -> Option<usize> {
+        let BodyDecoder::Length(left) = &mut self.decoder else { return None };
+        let pipe = sink.unsent.pipe.insert(Pipe::fill_from(self.socket.as_fd(), *left)?);
+        *left -= pipe.length() as u64;
+        Some(pipe.length())
+    }
+
+    /// Returns a client's socket with the unread bytes back in it, for TLS or HTTP/2 to read. Under
+    /// TLS there are none, since nothing is read before the protocol is known.
+    pub fn rewind(mut self) -> Socket {
+        if let Socket::Client(stream) = &mut self.socket {
+            stream.rewind(&self.unread);
+        }
+        self.socket
+    }
+
+    /// Frees the buffers, with whatever is in them.
+    pub fn into_socket(self) -> Socket {
+        self.socket
+    }
+
+    /// Returns the connection to an instance, unless that has sent more than it was asked for.
+    pub fn into_reusable(self) -> Option<TcpStream> {
+        match self.socket {
+            Socket::Instance(stream) if self.unread.is_empty() => Some(stream),
+            _ => None,
+        }
+    }
+
+    /// Sends what is queued in memory, and frees its buffers.
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Unsent { before, content, after, needs_flush, .. } = &mut self.unsent;
+        while !(before.is_empty() && content.is_empty() && after.is_empty()) {
+            *needs_flush = true;
+            let socket = Pin::new(&mut self.socket);
+            let written = if content.is_empty() && after.is_empty() {
+                socket.poll_write(cx, before)
+            } else {
+                socket.poll_write_vectored(cx, &[&before[..], content, after].map(IoSlice::new))
+            };
+            match ready!(written)? {
+                0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
+                count => Buf::chain(&mut *before, &mut *content).chain(&mut *after).advance(count),
+            }
+        }
+        if *needs_flush {
+            *before = BytesMut::new();
+            *content = Bytes::new();
+            *after = BytesMut::new();
+            ready!(Pin::new(&mut self.socket).poll_flush(cx))?;
+            *needs_flush = false;
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl BodyStream for Wire {
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, ReadError>> {
+        loop {
+            if let Some(piece) =
+                self.decoder.decode(&mut self.unread).map_err(ReadError::Malformed)?
+            {
+                return Poll::Ready(Ok(piece));
+            }
+            // A read that is cut short tells Tokio that the socket is empty, hence the one byte more.
+            let most = match self.decoder {
+                BodyDecoder::Length(left) => left.min(MAX_READ_BYTES as u64) as usize + 1,
+                _ => MAX_READ_BYTES,
+            };
+            if ready!(self.poll_fill(cx, most)).or(Err(ReadError::Broken))? == 0 {
+                return Poll::Ready(self.decoder.decode_close().map_err(ReadError::Malformed));
+            }
+        }
+    }
+
+    fn write(&mut self, piece: Piece) {
+        let Unsent { before, content, after, needs_shutdown, .. } = &mut self.unsent;
+        *needs_shutdown = piece.is_last && self.encoder == BodyEncoder::UntilClose;
+        *content = self.encoder.encode(piece, before, after);
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_send(cx))?;
+        while let Some(mut pipe) = self.unsent.pipe.take() {
+            match pipe.drain_into(self.socket.as_fd()) {
+                // Only an ordinary write can ask to be woken when the socket has room again.
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.unsent.content = pipe.read_some()?;
+                }
+                outcome => outcome?,
+            }
+            self.unsent.pipe = pipe.unless_empty();
+            ready!(self.poll_send(cx))?;
+        }
+        if self.unsent.needs_shutdown {
+            ready!(Pin::new(&mut self.socket).poll_shutdown(cx))?;
+            self.unsent.needs_shutdown = false;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn wire(&mut self) -> Option<&mut Wire> {
+        Some(self)
+    }
+}
