@@ -5,7 +5,7 @@ use rouse_testkit::http::head;
 
 use crate::load::Load;
 use crate::report::{self, Sample};
-use crate::stage::{Round, SMALL_BODY, Stage, get};
+use crate::stage::{Backend, Round, SMALL_BODY, Stage, get};
 use crate::{Effort, machine, program};
 
 /// Enough that a request which is due seldom has to wait for one.
@@ -26,7 +26,8 @@ fn p99(round: &Round) -> f64 {
 }
 
 fn steady(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
-    let (stage, closed) = (Stage::with_peers(2)?, Load::of(get("/", ""), SMALL_BODY.len()));
+    let (stage, closed) =
+        (Stage::with_peers(Backend::Nginx, 2)?, Load::of(get("/", ""), SMALL_BODY.len()));
     let peak = machine::interleave(1, 3, |_| {
         Round::of(&[], || closed.run(stage.contenders[1].address, seconds))
     })?;

@@ -20,6 +20,7 @@ mod program;
 mod report;
 mod stage;
 mod step;
+mod streams;
 mod takeover;
 mod wake;
 mod warm;
@@ -68,6 +69,9 @@ struct Role {
     /// The program behind the gateway
     #[arg(long, hide = true)]
     serve: bool,
+    /// The backend for uploads and WebSockets
+    #[arg(long, hide = true)]
+    streams: Option<SocketAddr>,
     /// The parent of this command, which prints what that cost
     #[arg(long, hide = true, num_args = 1.., allow_hyphen_values = true)]
     meter: Vec<String>,
@@ -85,7 +89,7 @@ enum Benchmark {
     Warm,
     /// Latency at a steady rate; refusing, and overload
     Latency,
-    /// 10,000 idle connections, and 10,000 held requests
+    /// The memory of idle connections, held requests and quiet WebSockets
     Crowd,
     /// 10,000 services beside 10, and wakes per second
     Fleet,
@@ -113,6 +117,8 @@ fn main() -> Result<()> {
     let Args { benchmarks, effort, traffic, chart, role } = Args::parse();
     if role.serve {
         return program::serve();
+    } else if let Some(address) = role.streams {
+        return streams::serve(address);
     } else if let [program, arguments @ ..] = &role.meter[..] {
         return machine::meter(program, arguments);
     } else if let [listen, http2, backend] = role.bare[..] {

@@ -21,6 +21,13 @@ pub struct Stage {
     pub site: Site,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Backend {
+    Nginx,
+    /// The program in [`crate::streams`].
+    Streams,
+}
+
 /// A proxy that is running.
 pub struct Contender {
     pub name: String,
@@ -39,14 +46,24 @@ pub struct Round {
 impl Stage {
     /// `more` is further tables of Rouse's file.
     pub fn with_rouse_alone(serverless: &str, more: &str) -> Result<Self> {
+        Self::start(Backend::Nginx, serverless, more)
+    }
+
+    fn start(kind: Backend, serverless: &str, more: &str) -> Result<Self> {
         let ([proxy_core, load_core], site) = (machine::two_cores()?, crate::site()?);
         // Rouse starts the backend, as it would any service, and the peers use that same process.
         let backend = write_backend(&site)?;
+        let program = match kind {
+            Backend::Nginx => "nginx -p . -e stderr -c backend.conf".into(),
+            Backend::Streams => {
+                format!("'{}' --streams {backend}", std::env::current_exe()?.display())
+            }
+        };
         site.configure(&format!(
             r#"[services.api]
-            command = ["sh", "-c", "while [ -e hold ]; do sleep 0.1; done; exec taskset -c {load_core} nginx -p . -e stderr -c backend.conf"]
+            command = ["sh", "-c", "while [ -e hold ]; do sleep 0.1; done; exec taskset -c {load_core} {program}"]
             local_port = {}
-            serverless = {{ max_concurrency = 1000, upstream_idle_seconds = 60, {serverless} }}
+            serverless = {{ max_concurrency = 5000, upstream_idle_seconds = 60, {serverless} }}
             [limits]
             max_requests = 20000
             {more}"#,
@@ -66,19 +83,14 @@ impl Stage {
     }
 
     /// With the first `count` of [`PEERS`].
-    pub fn with_peers(count: usize) -> Result<Self> {
-        let mut stage = Self::with_rouse_alone("min_replicas = 1", "")?;
+    pub fn with_peers(backend: Backend, count: usize) -> Result<Self> {
+        let mut stage = Self::start(backend, "min_replicas = 1", "")?;
         for peer in PEERS.iter().take(count) {
             let peer = peer.start(&stage.site, stage.backend, machine::two_cores()?[0])?;
             peer.await_forwarding();
             stage.contenders.push(peer);
         }
         Ok(stage)
-    }
-
-    /// Of a table with a column for each contender.
-    pub fn heads<'a>(&'a self, first: &'a str) -> Vec<&'a str> {
-        [first].into_iter().chain(self.contenders.iter().map(|it| it.name.as_str())).collect()
     }
 }
 

@@ -9,12 +9,13 @@ use rouse_testkit::http::head;
 use crate::load::{self, Load};
 use crate::peers::{HOST, PEERS};
 use crate::report::{self, Sample};
-use crate::stage::{Contender, LARGE_BYTES, Round, SMALL_BODY, Stage, get};
-use crate::{Effort, chart, machine};
+use crate::stage::{Backend, Contender, LARGE_BYTES, Round, SMALL_BODY, Stage, get};
+use crate::{Effort, chart, machine, streams};
 
 const NGINX: usize = 1;
 const HAPROXY: usize = 2;
 const TRAEFIK: usize = 3;
+const UPLOAD_BYTES: usize = 256 * 1024;
 const HTTP2_REQUESTS_PER_SECOND: f64 = 25_000.0;
 
 const BROWSER: &str = "Connection: keep-alive\r\n\
@@ -33,6 +34,8 @@ pub enum Traffic {
     Connect,
     Http2,
     Large,
+    Upload,
+    Websocket,
 }
 
 impl Traffic {
@@ -46,6 +49,16 @@ impl Traffic {
             Self::Connect => ("A new connection each", 1.0, both),
             Self::Http2 => ("HTTP/2 clients", 0.8, both),
             Self::Large => ("1 MiB responses", 1.0, &[NGINX]),
+            Self::Upload => ("256 KiB uploads", 1.0, both),
+            Self::Websocket => ("WebSocket messages", 1.0, both),
+        }
+    }
+
+    fn backend(self) -> Backend {
+        if matches!(self, Self::Upload | Self::Websocket) {
+            Backend::Streams
+        } else {
+            Backend::Nginx
         }
     }
 
@@ -66,6 +79,14 @@ impl Traffic {
             }
             Self::Connect => get("/", "Connection: close\r\n"),
             Self::Large => return Load::of(get("/large", ""), LARGE_BYTES),
+            Self::Upload => {
+                head("POST", HOST, "/upload", &format!("Content-Length: {UPLOAD_BYTES}\r\n"))
+                    + &"x".repeat(UPLOAD_BYTES)
+            }
+            Self::Websocket => {
+                let messages = Load::of(streams::message(), streams::MESSAGE_BYTES);
+                return Load { is_websocket: true, ..messages };
+            }
         };
         Load::of(request, SMALL_BODY.len())
     }
@@ -93,22 +114,26 @@ pub fn run(
     Effort { rounds, seconds, .. }: Effort,
     chart_file: Option<&Path>,
 ) -> Result<()> {
-    let stage = Stage::with_peers(PEERS.len())?;
-    let mut all = Vec::new();
-    for kind in kinds {
-        let measure = |side: usize| kind.measure(&stage.contenders[side], seconds);
-        let results = machine::interleave(stage.contenders.len(), rounds, measure)?;
-        if *kind == Traffic::Small {
-            print_details(&stage, &results, seconds)?;
+    let (mut all, mut names) = (Vec::new(), Vec::new());
+    for kinds in kinds.chunk_by(|one, other| one.backend() == other.backend()) {
+        let stage = Stage::with_peers(kinds[0].backend(), PEERS.len())?;
+        let mut sent = 0.0;
+        for kind in kinds {
+            let measure = |side: usize| kind.measure(&stage.contenders[side], seconds);
+            let results = machine::interleave(stage.contenders.len(), rounds, measure)?;
+            if *kind == Traffic::Small {
+                print_details(&stage, &results, seconds)?;
+            }
+            if *kind != Traffic::Websocket {
+                sent += results[0].iter().map(|round| round.load.requests).sum::<f64>();
+            }
+            all.push((kind.describe(), results));
         }
-        all.push((kind.describe(), results));
+        let counted = stage.site.metric("rouse_requests_total", &["200"]);
+        ensure!(counted >= sent, "Rouse's metrics missed requests");
+        names = stage.contenders.iter().map(|contender| contender.name.clone()).collect();
     }
-    let sent: f64 =
-        all.iter().flat_map(|(_, results)| &results[0]).map(|it| it.load.requests).sum();
-    ensure!(
-        stage.site.metric("rouse_requests_total", &["200"]) >= sent,
-        "Rouse's metrics missed requests"
-    );
+    let heads = Vec::from_iter(["Traffic"].into_iter().chain(names.iter().map(String::as_str)));
 
     let costs = |results: &[Vec<Round>]| {
         Vec::from_iter(results.iter().map(|it| Sample::from_iter(it.iter().map(Round::cpu_micros))))
@@ -121,16 +146,14 @@ pub fn run(
     };
     report::wide_table(
         &format!("CPU µs per request: median (range) of {rounds} rounds"),
-        &stage.heads("Traffic"),
+        &heads,
         all.iter().map(row),
     );
     for ((title, goal, peers), results) in &all {
         let against = |goal: f64, peers: &[usize]| {
             let (peer, times) = advantage(results, peers);
-            let goal_text = format!(
-                "{title}: {goal} times {}'s requests per CPU-second",
-                stage.contenders[peer].name
-            );
+            let goal_text =
+                format!("{title}: {goal} times {}'s requests per CPU-second", names[peer]);
             report::goal(&goal_text, times.with_range(2), times.median() >= goal);
         };
         against(*goal, peers);
@@ -141,8 +164,7 @@ pub fn run(
     let groups = all.iter().map(|((title, ..), results)| {
         (*title, costs(results).iter().map(|it| 1.0 / it.median()).collect())
     });
-    chart_file
-        .map_or(Ok(()), |file| chart::write(file, &stage.heads("")[1..], &Vec::from_iter(groups)))
+    chart_file.map_or(Ok(()), |file| chart::write(file, &heads[1..], &Vec::from_iter(groups)))
 }
 
 /// Over the best of `peers`. Round by round, so that a slow spell of the machine affects both sides alike.

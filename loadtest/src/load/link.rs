@@ -1,4 +1,4 @@
-//! One HTTP/1.1 connection of the load generator, with one request at a time.
+//! One connection of the load generator, with one HTTP/1.1 request or WebSocket message at a time.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::SocketAddr;
@@ -7,9 +7,17 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
+use rouse_testkit::http::Connection;
+
+use crate::streams;
 
 pub struct Link {
     socket: TcpStream,
+    token: Token,
+    /// What a message comes back as, if this is a WebSocket.
+    echo: Option<Vec<u8>>,
+    /// The part of a request that the socket has not taken yet.
+    unsent: Vec<u8>,
     /// Of the request that is out.
     due: Option<Instant>,
     /// With how much of its body has come.
@@ -26,17 +34,48 @@ pub struct Reply {
 }
 
 impl Link {
-    pub fn open(address: SocketAddr, registry: &Registry, token: Token) -> Result<Self> {
+    pub fn open(
+        address: SocketAddr,
+        is_websocket: bool,
+        registry: &Registry,
+        token: Token,
+    ) -> Result<Self> {
         let socket = std::net::TcpStream::connect(address)?;
+        if is_websocket {
+            let response =
+                Connection::new(socket.try_clone()?)?.send(streams::handshake()).try_response()?;
+            ensure!(response.status == 101, "a WebSocket's handshake got {}", response.status);
+        }
         socket.set_nonblocking(true)?;
         let mut socket = TcpStream::from_std(socket);
         registry.register(&mut socket, token, Interest::READABLE)?;
-        Ok(Self { socket, due: None, reply: None })
+        let echo = is_websocket.then(streams::echo);
+        Ok(Self { socket, token, echo, unsent: Vec::new(), due: None, reply: None })
     }
 
-    pub fn send(&mut self, request: &[u8], due: Instant) -> Result<()> {
+    pub fn send(&mut self, request: &[u8], due: Instant, registry: &Registry) -> Result<()> {
         self.due = Some(due);
-        Ok(self.socket.write_all(request)?)
+        self.write(request, registry)
+    }
+
+    /// Sends more of a request that the socket did not take whole.
+    pub fn resume(&mut self, registry: &Registry) -> Result<()> {
+        let unsent = std::mem::take(&mut self.unsent);
+        registry.reregister(&mut self.socket, self.token, Interest::READABLE)?;
+        self.write(&unsent, registry)
+    }
+
+    fn write(&mut self, bytes: &[u8], registry: &Registry) -> Result<()> {
+        let count = match self.socket.write(bytes) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
+            count => count?,
+        };
+        if count < bytes.len() {
+            self.unsent = bytes[count..].into();
+            let interest = Interest::READABLE | Interest::WRITABLE;
+            registry.reregister(&mut self.socket, self.token, interest)?;
+        }
+        Ok(())
     }
 
     /// The response, once it is whole and, if it says so, the connection has been closed.
@@ -48,10 +87,14 @@ impl Link {
             };
             let (reply, received) = match self.reply.take() {
                 Some((reply, received)) => (reply, received + count),
-                None => parse(
-                    &scratch[..count],
-                    self.due.take().context("a connection was closed, or spoke unasked")?,
-                )?,
+                None => {
+                    let due =
+                        self.due.take().context("a connection was closed, or spoke unasked")?;
+                    match &self.echo {
+                        Some(echo) => parse_echo(&scratch[..count], echo, due)?,
+                        None => parse(&scratch[..count], due)?,
+                    }
+                }
             };
             ensure!(
                 received <= reply.length && (count > 0 || received == reply.length),
@@ -66,6 +109,13 @@ impl Link {
             }
         }
     }
+}
+
+/// Every proxy here passes a short message on at once.
+fn parse_echo(bytes: &[u8], echo: &[u8], due: Instant) -> Result<(Reply, usize)> {
+    ensure!(bytes == echo, "a message did not come back as it was sent");
+    let length = streams::MESSAGE_BYTES;
+    Ok((Reply { due, status: 200, length, closes: false, was_held: false }, length))
 }
 
 /// With how much of the body came with it. Every server here writes a head at once.

@@ -34,6 +34,8 @@ pub struct Load {
     pub status: u16,
     pub length: usize,
     pub may_be_busy: bool,
+    /// Each connection is a WebSocket, and the requests are messages that it echoes.
+    pub is_websocket: bool,
 }
 
 #[derive(Default)]
@@ -56,13 +58,16 @@ impl Load {
             status: 200,
             length,
             may_be_busy: false,
+            is_websocket: false,
         }
     }
 
     /// Fails if any response is not as expected.
     pub fn run(&self, address: SocketAddr, seconds: f64) -> Result<Outcome> {
         let mut poll = Poll::new()?;
-        let open = |poll: &Poll, number| Link::open(address, poll.registry(), Token(number));
+        let open = |poll: &Poll, number| {
+            Link::open(address, self.is_websocket, poll.registry(), Token(number))
+        };
         let mut links: Vec<Link> =
             (0..self.connections).map(|number| open(&poll, number)).collect::<Result<_>>()?;
         let mut free: Vec<usize> = (0..self.connections).collect();
@@ -81,7 +86,11 @@ impl Load {
                 if is_over || due > began.elapsed() {
                     break;
                 }
-                links[number].send(&self.requests[sent % self.requests.len()], began + due)?;
+                links[number].send(
+                    &self.requests[sent % self.requests.len()],
+                    began + due,
+                    poll.registry(),
+                )?;
                 free.pop();
                 sent += 1;
             }
@@ -97,9 +106,12 @@ impl Load {
                 let Token(number) = event.token();
                 if let Some(timer) = timer.as_ref().filter(|_| event.token() == TIMER) {
                     let _ = rustix::io::read(timer, &mut [0; 8]);
-                } else if let Some(reply) =
-                    links[number].receive(&mut scratch, event.is_read_closed())?
-                {
+                    continue;
+                }
+                if event.is_writable() {
+                    links[number].resume(poll.registry())?;
+                }
+                if let Some(reply) = links[number].receive(&mut scratch, event.is_read_closed())? {
                     if self.count(&reply, &mut outcome)? && self.rate.is_some() {
                         latencies.push(reply.due.elapsed().as_secs_f64() * 1e3);
                     }
