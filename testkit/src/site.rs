@@ -24,7 +24,7 @@ pub struct Site {
     pub admin_listen: SocketAddr,
     pub pools_listen: SocketAddr,
     pub peer_listen: SocketAddr,
-    pub has_lane: bool,
+    pub fast_lane: bool,
     cluster: Option<(Arc<Installation>, Access)>,
 }
 
@@ -46,7 +46,7 @@ impl Site {
             admin_listen: free_address(),
             pools_listen: free_address(),
             peer_listen: free_address(),
-            has_lane: true,
+            fast_lane: true,
             cluster: None,
         }
     }
@@ -112,7 +112,7 @@ impl Site {
         command.env("ROUSE_METRICS_LISTEN", self.metrics_listen.to_string());
         command.env("ROUSE_ADMIN_LISTEN", self.admin_listen.to_string());
         command.env("ROUSE_POOLS_LISTEN", self.pools_listen.to_string());
-        command.envs((!self.has_lane).then_some(("ROUSE_FAST_LANE", "false")));
+        command.envs((!self.fast_lane).then_some(("ROUSE_FAST_LANE", "false")));
         if self.path(PEER_SECRET).exists() {
             command.env("ROUSE_PEER_LISTEN", self.peer_listen.to_string());
             command.env("ROUSE_PEER_SECRET_FILE", PEER_SECRET);

@@ -15,7 +15,7 @@ use crate::rig::{HOST, Rig};
 use crate::tunnels::open_tunnel;
 use crate::{site, warm};
 
-on_both_lanes!(
+on_both_engines!(
     a_client_that_vanishes_from_a_quiet_tunnel_or_a_long_poll_gives_its_slot_back,
     a_client_that_leaves_is_noticed_behind_whatever_it_sent_last,
     under_a_1_gib_cap_bad_clients_leave_others_served_at_the_default_limits,

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{site, warm};
 
-on_both_lanes!(
+on_both_engines!(
     every_http_version_is_served_over_tls_and_large_bodies_come_through_whole,
     haproxy_names_the_client_and_its_tls_in_either_version_of_the_proxy_protocol,
     only_a_trusted_proxy_is_believed_about_the_client,

@@ -15,7 +15,7 @@ use rouse_testkit::PATIENCE;
 use rouse_testkit::http::{Connection, Request, Response, chunk};
 
 use crate::h2_client::H2Client;
-use crate::platform::without_lane;
+use crate::platform::through_pingora;
 use crate::rig::{HOST, Rig};
 
 const CASES: u64 = 1500;
@@ -370,7 +370,7 @@ fn run_engine(rig: &Rig, carries_trailers: bool) -> Vec<Heads> {
 
 #[test]
 fn the_instance_and_the_client_see_the_same_messages_through_the_relay_and_through_pingora() {
-    let rigs = [Rig::new("", ""), without_lane(|| Rig::new("", ""))];
+    let rigs = [Rig::new("", ""), through_pingora(|| Rig::new("", ""))];
     let (relayed, proxied) = std::thread::scope(|scope| {
         let relayed = scope.spawn(|| run_engine(&rigs[0], true));
         // The manual says that Pingora carries no trailers to or from an HTTP/1 instance.

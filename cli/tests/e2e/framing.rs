@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::{cold, warm};
 
-on_both_lanes!(
+on_both_engines!(
     a_malformed_or_ambiguous_request_is_refused_and_wakes_nothing,
     a_body_that_goes_wrong_or_is_abandoned_midway_never_looks_whole_to_the_program,
     pipelined_requests_are_each_answered_once_and_in_order_even_from_cold,

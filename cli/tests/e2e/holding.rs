@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{Platform, now, under_load};
 
-on_both_lanes!(
+on_both_engines!(
     platform:
     a_burst_wakes_one_instance_and_each_request_runs_once_even_with_a_tiny_backlog,
     steady_traffic_keeps_one_instance_and_the_idle_period_starts_at_the_last_request,

@@ -17,7 +17,7 @@ use tokio::task::JoinHandle;
 use crate::acceptance::start_haproxy;
 use crate::{cold, site, warm};
 
-on_both_lanes!(
+on_both_engines!(
     an_http2_client_wakes_an_http1_program_on_the_same_port,
     refusals_and_deadlines_end_one_stream_and_leave_the_connection,
     held_uploads_do_not_stall_other_streams_and_one_that_is_cancelled_is_not_forwarded,

@@ -11,7 +11,7 @@ use crate::frames::{self, Frames, GO_AWAY, HEADERS, RESET};
 use crate::h2_client::H2Client;
 use crate::{cold, now, site, warm};
 
-on_both_lanes!(
+on_both_engines!(
     a_body_that_stalls_is_refused_but_a_stream_without_a_deadline_may_be_quiet,
     a_client_that_takes_nothing_is_cut_off_even_without_a_deadline,
     an_http2_connection_that_keeps_resetting_streams_is_sent_away,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{cold, site, warm};
 
-on_both_lanes!(
+on_both_engines!(
     metrics_count_requests_refusals_wakes_and_sleeps_under_labels_that_no_client_chooses,
     logs_are_json_and_hold_no_query_credential_or_body_even_when_things_go_wrong,
 );
@@ -89,7 +89,7 @@ fn logs_are_json_and_hold_no_query_credential_or_body_even_when_things_go_wrong(
 #[test]
 fn pingora_starts_no_thread_of_its_own() {
     let (site, app, up) =
-        crate::platform::without_lane(|| crate::warm("[server]\nthreads = 1", ""));
+        crate::platform::through_pingora(|| crate::warm("[server]\nthreads = 1", ""));
     assert_eq!(site.get(&app, "/").status, 200);
     let threads = std::fs::read_dir(format!("/proc/{}/task", up.child("proxy").unwrap())).unwrap();
     let name =

@@ -25,34 +25,34 @@ macro_rules! on_both_platforms {
     };
 }
 
-/// Makes two tests of each of these functions: with the fast lane, and with every request through
+/// Makes two tests of each of these functions: through the relay, and with every request through
 /// `ProxyHttp`. The second form is for those that `on_both_platforms!` has, and adds the latter.
-macro_rules! on_both_lanes {
+macro_rules! on_both_engines {
     ($($test:ident),+ $(,)?) => {
-        mod lane {
+        mod relay {
             $(#[test] fn $test() { super::$test() })+
         }
         mod pingora {
-            $(#[test] fn $test() { crate::platform::without_lane(super::$test) })+
+            $(#[test] fn $test() { crate::platform::through_pingora(super::$test) })+
         }
     };
     (platform: $($test:ident),+ $(,)?) => {
         on_both_platforms!($($test),+);
         mod pingora {
-            $(#[test] fn $test() { crate::platform::without_lane(|| super::$test(&crate::Platform::Local)) })+
+            $(#[test] fn $test() { crate::platform::through_pingora(|| super::$test(&crate::Platform::Local)) })+
         }
     };
 }
 
 thread_local! {
-    static HAS_LANE: Cell<bool> = const { Cell::new(true) };
+    static FAST_LANE: Cell<bool> = const { Cell::new(true) };
 }
 
 /// For every gateway that `test` makes.
-pub fn without_lane<T>(test: impl FnOnce() -> T) -> T {
-    HAS_LANE.set(false);
+pub fn through_pingora<T>(test: impl FnOnce() -> T) -> T {
+    FAST_LANE.set(false);
     let outcome = test();
-    HAS_LANE.set(true);
+    FAST_LANE.set(true);
     outcome
 }
 
@@ -64,7 +64,7 @@ impl Platform {
 
     pub fn site(&self) -> Site {
         let mut site = Site::new(env!("CARGO_BIN_EXE_rouse"));
-        site.has_lane = HAS_LANE.get();
+        site.fast_lane = FAST_LANE.get();
         match self {
             Self::Local => site,
             Self::Kubernetes(cluster) => site.on(Installation::new(cluster.clone(), json!({}))),

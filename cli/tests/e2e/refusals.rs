@@ -5,7 +5,7 @@ use rouse_testkit::http::{self, chunk, head};
 
 use crate::{cold, site, warm};
 
-on_both_lanes!(
+on_both_engines!(
     a_host_is_found_whatever_its_port_case_or_final_dot_and_an_unknown_one_starts_nothing,
     no_management_route_answers_on_the_service_listener,
     a_declared_length_over_the_limit_is_refused_before_any_wake,

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::h2_client::H2Client;
 use crate::rig::{HOST, Rig};
 
-on_both_lanes!(
+on_both_engines!(
     requests_of_every_kind_take_turns_on_one_connection_to_the_instance,
     a_body_that_curl_streams_over_http2_reaches_node_as_one_body,
     a_response_that_only_http1_clients_would_tolerate_is_mended_or_refused_for_the_others,

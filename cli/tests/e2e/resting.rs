@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::browser::Browser;
 use crate::{cold, now, site, under_load, warm};
 
-on_both_lanes!(
+on_both_engines!(
     a_monitor_gets_its_answer_while_the_service_sleeps_and_neither_wakes_it_nor_keeps_it_awake,
     a_rule_needs_all_its_conditions_and_a_stopped_service_does_not_look_well,
     a_navigation_gets_the_waiting_page_and_wakes_the_service_while_api_calls_are_held,

@@ -6,7 +6,7 @@ use rouse_testkit::http::head;
 
 use crate::{site, warm};
 
-on_both_lanes!(
+on_both_engines!(
     the_longest_prefix_and_the_most_specific_host_win_and_the_path_is_passed_on_whole,
     a_header_or_a_cookie_keeps_a_caller_on_one_instance_and_callers_are_spread,
 );

@@ -12,7 +12,7 @@ use tungstenite::{Message, WebSocket};
 
 use crate::{cold, now, warm};
 
-on_both_lanes!(
+on_both_engines!(
     a_quiet_websocket_wakes_a_service_keeps_it_awake_and_outlives_both_limits,
     a_websocket_that_is_dropped_frees_its_slot,
     events_arrive_as_they_are_sent_and_the_stream_keeps_the_service_awake,

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::{now, site, warm};
 
-on_both_lanes!(
+on_both_engines!(
     a_request_has_one_id_for_the_client_the_instance_and_the_log_and_trace_headers_pass_untouched,
     a_cold_start_is_one_trace_from_the_caller_through_the_wake_to_the_instance,
 );

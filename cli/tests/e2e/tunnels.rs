@@ -6,7 +6,7 @@ use rouse_testkit::http::{Connection, head};
 
 use crate::rig::{HOST, Rig};
 
-on_both_lanes!(
+on_both_engines!(
     any_protocol_is_tunnelled_with_the_bytes_that_either_side_sent_early,
     either_side_may_close_its_half_and_still_receive,
     a_half_closed_tunnel_that_stays_quiet_gives_its_slot_back,

@@ -11,7 +11,7 @@ use rouse_testkit::{App, PATIENCE, Site, eventually};
 
 use crate::{site, under_load, warm};
 
-on_both_lanes!(an_old_proxy_closes_no_connection_in_use_without_saying_so_first);
+on_both_engines!(an_old_proxy_closes_no_connection_in_use_without_saying_so_first);
 
 /// As a package manager does it. Another process copies, since a file that this one has had open for
 /// writing may be busy in a fork of it.

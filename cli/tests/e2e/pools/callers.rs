@@ -6,7 +6,7 @@ use serde_json::json;
 use super::{Pool, checked};
 use crate::Platform;
 
-on_both_lanes!(
+on_both_engines!(
     a_bad_header_or_a_pool_that_is_not_served_is_refused_with_its_cause_and_claims_nothing,
     the_header_is_removed_forwarding_headers_are_kept_or_filled_in_and_no_limit_applies,
     a_quiet_websocket_keeps_a_function_and_one_more_than_max_functions_is_refused,
