@@ -12,7 +12,7 @@ use crate::message::{Piece, RequestHead};
 use crate::pingora::ProxyHttpEngine;
 use crate::policy::memory::DELIVERY_BYTES;
 use crate::policy::{Answer, Gateway, ListenerKind, Peer, Refusal, RequestContext};
-use crate::relay::{Exchange, Failure, Http1Instance, Upload};
+use crate::relay::{Exchange, Failure, Http1Instance, Tunnel, Upload};
 use crate::transport::{self, Reservation, Socket, Wire};
 
 /// One listener's way to the instances.
@@ -24,10 +24,19 @@ pub struct Dispatcher {
     proxy_http: ProxyHttpEngine,
 }
 
-/// A request that holds a permit, with its head as the instance is to get it.
+/// A request that holds a permit, with its head as the instance is to get it. Both parts are boxed,
+/// since it is moved often and would otherwise take room in every idle connection.
 pub struct AdmittedRequest {
-    context: RequestContext,
-    head: RequestHead,
+    context: Box<RequestContext>,
+    head: Box<RequestHead>,
+}
+
+/// What is left to do for a request once it has been forwarded, or could not be.
+pub enum Outcome {
+    Finished,
+    Reply(Reply),
+    /// The client has been sent a 101.
+    Tunnel(Tunnel),
 }
 
 /// One of the gateway's own answers, which is queued for the client and has yet to be flushed.
@@ -45,11 +54,11 @@ impl Dispatcher {
     /// Lets a request in, or answers it. This never waits, so a request that is not let in holds nothing.
     pub fn admit(
         &self,
-        head: Result<RequestHead, Refusal>,
+        head: Result<Box<RequestHead>, Refusal>,
         peer: &Peer,
         client: &mut impl Downstream,
     ) -> Result<AdmittedRequest, Reply> {
-        let mut context = RequestContext::new(self.gateway, self.listener);
+        let mut context = Box::new(RequestContext::new(self.gateway, self.listener));
         let admitted = head.map_err(Answer::from).and_then(|mut head| {
             context.admit(&mut head, peer)?;
             Ok(head)
@@ -60,24 +69,27 @@ impl Dispatcher {
         }
     }
 
-    /// Takes a request to its end, unless that is an answer of the gateway's, which is returned.
     pub async fn forward(
         &self,
-        AdmittedRequest { context, head }: &mut AdmittedRequest,
+        mut request: AdmittedRequest,
         client: &mut impl Downstream,
         mut timer: Pin<&mut Sleep>,
-    ) -> Option<Reply> {
+    ) -> Outcome {
+        let AdmittedRequest { context, head } = &mut request;
         let mut upload = Upload::new(head);
         let answer = loop {
             let disconnect = poll_fn(|cx| client.poll_disconnect(cx, Phase::Held));
-            if let Err(answer) = context.hold(disconnect).await? {
-                break answer;
+            match context.hold(disconnect).await {
+                Some(Ok(())) => {}
+                Some(Err(answer)) => break answer,
+                None => return Outcome::Finished,
             }
-            let may_go_on = match self
-                .attempt(context, head, client, &mut upload, timer.as_mut())
-                .await
-            {
-                Ok(()) | Err(Failure::ClientLeft) => return None,
+            let attempt = self.attempt(context, head, client, &mut upload, timer.as_mut()).await;
+            let may_go_on = match attempt {
+                Ok(Some(instance)) => {
+                    return Outcome::Tunnel(Tunnel::new(request.context, instance));
+                }
+                Ok(None) | Err(Failure::ClientLeft) => return Outcome::Finished,
                 Err(Failure::Refused(refusal)) => Err(refusal),
                 Err(_) if !upload.can_be_repeated() => Err(Refusal::NotProcessed),
                 Err(Failure::NotConnected { was_refused }) => context.connect_failed(was_refused),
@@ -89,9 +101,9 @@ impl Dispatcher {
         };
         if client.has_responded() {
             context.settle_with(&answer);
-            return None;
+            return Outcome::Finished;
         }
-        Some(Reply::queue(answer, context, client))
+        Outcome::Reply(Reply::queue(answer, context, client))
     }
 
     /// Offers the request to the instance on which it has a slot. Configuration alone chooses the
@@ -103,7 +115,7 @@ impl Dispatcher {
         client: &mut impl Downstream,
         upload: &mut Upload,
         timer: Pin<&mut Sleep>,
-    ) -> Result<(), Failure> {
+    ) -> Result<Option<Box<Wire>>, Failure> {
         let slot = context.slot().ok_or(Failure::ClientLeft)?;
         let (endpoint, idle_timeout) = (slot.endpoint(), slot.idle_timeout());
         let reuse = !idle_timeout.is_zero();
@@ -118,7 +130,7 @@ impl Dispatcher {
                     }
                 })?,
             };
-            let wire = Wire::new(Socket::Instance(connection));
+            let wire = Wire::new(Socket::Tcp(connection));
             if self.has_fast_lane {
                 let instance = Http1Instance::new(wire, head, reuse);
                 return Exchange::new(context, head, client, upload, timer).run(instance).await;

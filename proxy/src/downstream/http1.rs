@@ -29,6 +29,8 @@ use crate::transport::{BodyStream, Hangup, HangupWatch, ReadError, Reservation, 
 const HTTP2_PREFACE_LINE: &[u8] = b"PRI * HTTP/2.0\r\n";
 /// How far a client is read ahead to see it leave. Past this, watching it takes a second descriptor.
 const READ_AHEAD_BYTES: usize = 16 * 1024;
+/// A connection that has carried this many requests is likely to carry many more.
+const REQUESTS_BEFORE_UNWRAPPING: u64 = 32;
 
 pub struct Http1Client {
     gateway: &'static Gateway,
@@ -40,6 +42,7 @@ pub struct Http1Client {
     /// This covers the unread bytes that no admitted request does.
     buffered: Reservation,
     may_be_http2: bool,
+    requests_served: u64,
     request: Request,
 }
 
@@ -66,7 +69,7 @@ enum Response {
 
 pub enum Incoming {
     /// The error is why the request cannot even be routed.
-    Request(Result<RequestHead, Refusal>),
+    Request(Result<Box<RequestHead>, Refusal>),
     Http2Preface,
     /// The connection has ended between requests.
     Closed,
@@ -82,8 +85,13 @@ impl Http1Client {
             deadline,
             drain: Some(gateway.drain.wait().map(|idle_grace| *idle_grace).boxed()),
             buffered: gateway.memory.heads.reserve_nothing(),
+            requests_served: 0,
             request: Request::default(),
         }
+    }
+
+    pub fn wire_mut(&mut self) -> &mut Wire {
+        &mut self.wire
     }
 
     pub fn into_wire(self) -> Wire {
@@ -121,7 +129,7 @@ impl Http1Client {
             }
             if let Some(head) = decoder.decode(&mut self.wire.unread).map_err(Refusal::Malformed)? {
                 self.begin_request(&head).map_err(Refusal::Malformed)?;
-                return Poll::Ready(Ok(Incoming::Request(Ok(head))));
+                return Poll::Ready(Ok(Incoming::Request(Ok(Box::new(head)))));
             }
             if !*has_begun && !self.wire.unread.is_empty() {
                 *has_begun = true;
@@ -183,6 +191,10 @@ impl Http1Client {
             }
         }
         self.request = Request::default();
+        self.requests_served += 1;
+        if self.requests_served == REQUESTS_BEFORE_UNWRAPPING {
+            self.wire.socket.unwrap_client();
+        }
         self.deadline = Instant::now() + *self.gateway.drain.get().unwrap_or(&KEEP_ALIVE);
         true
     }

@@ -1,7 +1,6 @@
 //! What the heads of requests and responses have in common.
 
 use bytes::BytesMut;
-use httparse::Header;
 
 use crate::message::Fields;
 
@@ -27,21 +26,6 @@ impl HeadScanner {
     }
 }
 
-/// Copies parsed headers, whose head is `bytes` long. A value that is folded over lines is joined.
-pub fn to_fields(headers: &[Header<'_>], bytes: usize) -> Fields {
-    let mut fields = Fields::with_capacity(headers.len(), bytes);
-    for Header { name, value } in headers {
-        if memchr::memchr(b'\n', value).is_some() {
-            let lines = value.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
-            let lines: Vec<&[u8]> = lines.filter(|line| !line.is_empty()).collect();
-            fields.push(name, lines.join(&b' '));
-        } else {
-            fields.push(name, value);
-        }
-    }
-    fields
-}
-
 pub fn encode_field(name: impl AsRef<[u8]>, value: impl AsRef<[u8]>, out: &mut BytesMut) {
     out.extend_from_slice(name.as_ref());
     out.extend_from_slice(b": ");
@@ -50,7 +34,7 @@ pub fn encode_field(name: impl AsRef<[u8]>, value: impl AsRef<[u8]>, out: &mut B
 }
 
 pub fn encode_fields(fields: &Fields, out: &mut BytesMut) {
-    for (name, value) in fields.iter() {
-        encode_field(name, value, out);
+    for part in fields.wire_parts() {
+        out.extend_from_slice(part);
     }
 }

@@ -3,12 +3,15 @@
 use bytes::{Buf, BytesMut};
 use compact_str::{CompactString, ToCompactString};
 use http::{Method, Version};
-use httparse::Status;
+use httparse::{Header, Status};
+use smallvec::SmallVec;
 
-use super::head::{HeadScanner, MAX_HEADERS, encode_field, encode_fields, to_fields};
+use super::head::{HeadScanner, MAX_HEADERS, encode_field, encode_fields};
 use crate::message::{BodyLength, Fields, Malformed, RequestHead, is, is_any, parse_decimal};
 
 const MAX_HEAD_BYTES: usize = 64 * 1024;
+/// A head with no more headers than this is parsed on the stack.
+const USUAL_HEADERS: usize = 32;
 /// A TLS handshake begins with this byte.
 const TLS_HANDSHAKE: u8 = 0x16;
 /// The room that is reserved beside a head's fields, for its framing and a short body.
@@ -95,12 +98,19 @@ fn parse_line(line: &[u8]) -> Result<RequestLine, Malformed> {
 
 /// Parses header lines up to and including the blank one.
 pub(super) fn parse_fields(bytes: &[u8]) -> Result<Fields, Malformed> {
-    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-    match httparse::parse_headers(bytes, &mut headers) {
-        Ok(Status::Complete((_, headers))) => Ok(to_fields(headers, bytes.len())),
-        Err(httparse::Error::TooManyHeaders) => Err(Malformed::HeadTooLarge),
-        Ok(Status::Partial) | Err(_) => Err(Malformed::Header),
+    let most = memchr::memchr_iter(b'\n', bytes).count().min(MAX_HEADERS);
+    let mut room = SmallVec::<[Header<'_>; USUAL_HEADERS]>::new();
+    room.resize(most, httparse::EMPTY_HEADER);
+    let headers = match httparse::parse_headers(bytes, &mut room) {
+        Ok(Status::Complete((_, headers))) => headers,
+        Err(httparse::Error::TooManyHeaders) => return Err(Malformed::HeadTooLarge),
+        Ok(Status::Partial) | Err(_) => return Err(Malformed::Header),
+    };
+    let mut fields = Fields::with_capacity(headers.len(), bytes.len());
+    for Header { name, value } in headers {
+        fields.push(name, value);
     }
+    Ok(fields)
 }
 
 /// A body is framed by one plain length or by chunks alone. RFC 9112 lets a recipient repair some

@@ -7,10 +7,11 @@ use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::ListenerContext;
 use super::handshake::{self, Established};
-use crate::dispatch::{AdmittedRequest, Reply};
+use crate::dispatch::{AdmittedRequest, Outcome, Reply};
 use crate::downstream::{Downstream, Http1Client, Http2Connection, Incoming};
 use crate::policy::deadlines::KEEP_ALIVE;
 use crate::policy::{Peer, Refusal};
+use crate::relay::Tunnel;
 use crate::transport::Wire;
 
 /// What is boxed here is rare or slow anyway, and would otherwise take room in every idle connection.
@@ -37,7 +38,11 @@ pub async fn serve(mut wire: Wire, mut peer: Peer, listener: &Arc<ListenerContex
             }
             Incoming::Closed => return,
         };
-        finish_request(admitted, &mut client, listener, timer.as_mut()).await;
+        if let Some(tunnel) = finish_request(admitted, &mut client, listener, timer.as_mut()).await
+        {
+            // On a task of its own, a message does not pass through all the futures around this one.
+            return drop(tokio::spawn(tunnel.run(client)).await);
+        }
         if !client.end_request().await {
             return client.close().await;
         }
@@ -66,20 +71,23 @@ async fn serve_http2(wire: Wire, peer: &Peer, listener: &Arc<ListenerContext>, d
     }
 }
 
-/// A request is dropped before the gateway's answer to it is sent, since its permit has gone by then.
+/// Returns a tunnel if the protocol has been switched, which only an HTTP/1 client can ask for.
 async fn finish_request(
     admitted: Result<AdmittedRequest, Reply>,
     client: &mut impl Downstream,
     listener: &ListenerContext,
     timer: Pin<&mut Sleep>,
-) {
-    let reply = match admitted {
-        Ok(mut request) => listener.dispatcher.forward(&mut request, client, timer).await,
-        Err(reply) => Some(reply),
+) -> Option<Tunnel> {
+    let outcome = match admitted {
+        Ok(request) => listener.dispatcher.forward(request, client, timer).await,
+        Err(reply) => Outcome::Reply(reply),
     };
-    if let Some(reply) = reply {
-        reply.send(client).await;
+    match outcome {
+        Outcome::Finished => {}
+        Outcome::Reply(reply) => reply.send(client).await,
+        Outcome::Tunnel(tunnel) => return Some(tunnel),
     }
+    None
 }
 
 /// Answers in HTTP/1 a connection that has not got as far as a request, and closes it.

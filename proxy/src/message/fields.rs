@@ -6,69 +6,117 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 /// Names and values in the order and the case in which they came.
 ///
-/// They share one buffer, so a head costs two allocations however many headers it has.
+/// They share one buffer, in the form of HTTP/1's lines, so a head costs two allocations however
+/// many headers it has, and is written with a few copies.
 #[derive(Clone, Default)]
 pub struct Fields {
     text: Vec<u8>,
-    spans: Vec<Span>,
+    lines: Vec<Line>,
+    /// A Bloom filter of the names. Most that are looked for are absent, which it shows without a search.
+    names: u64,
 }
 
-/// Where one field is in the buffer. Its value begins where its name ends.
+/// Where one field's line is in the buffer.
 #[derive(Clone, Copy)]
-struct Span {
+struct Line {
     start: usize,
     name_end: usize,
     end: usize,
 }
 
+const SEPARATOR: &[u8] = b": ";
+const LINE_END: &[u8] = b"\r\n";
 /// The room that is left for the headers which the gateway adds.
 const SPARE_BYTES: usize = 160;
 const SPARE_FIELDS: usize = 4;
 
+/// Returns a name's bit in the Bloom filter.
+#[inline]
+fn name_bit(name: &[u8]) -> u64 {
+    let last = name.last().map_or(0, u8::to_ascii_lowercase);
+    1 << ((name.len() * 7 + usize::from(last)) % 64)
+}
+
 impl Fields {
-    /// Has room for `count` fields of `bytes` in all, and for the gateway's own.
+    /// Has room for `count` fields whose lines have `bytes` in all, and for the gateway's own.
     pub fn with_capacity(count: usize, bytes: usize) -> Self {
         Self {
             text: Vec::with_capacity(bytes + SPARE_BYTES),
-            spans: Vec::with_capacity(count + SPARE_FIELDS),
+            lines: Vec::with_capacity(count + SPARE_FIELDS),
+            names: 0,
         }
     }
 
     pub fn push(&mut self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
-        let start = self.text.len();
-        self.text.extend_from_slice(name.as_ref());
-        let name_end = self.text.len();
+        let (name, start) = (name.as_ref(), self.text.len());
+        self.text.extend_from_slice(name);
+        self.text.extend_from_slice(SEPARATOR);
         self.text.extend_from_slice(value.as_ref());
-        self.spans.push(Span { start, name_end, end: self.text.len() });
+        self.text.extend_from_slice(LINE_END);
+        self.lines.push(Line { start, name_end: start + name.len(), end: self.text.len() });
+        self.names |= name_bit(name);
     }
 
     /// Removes every field for whose name `is_unwanted` is true.
     pub fn remove_if(&mut self, mut is_unwanted: impl FnMut(&[u8]) -> bool) {
-        self.spans.retain(|span| !is_unwanted(&self.text[span.start..span.name_end]));
+        self.lines.retain(|line| !is_unwanted(&self.text[line.start..line.name_end]));
+    }
+
+    /// Removes every field that has one of these names.
+    #[inline(always)]
+    pub fn remove(&mut self, names: &[&str]) {
+        if names.iter().any(|name| self.may_have(name)) {
+            self.remove_if(|name| is_any(name, names));
+        }
+    }
+
+    /// This and its callers are inlined, so that the compiler works out a constant name's bit, and
+    /// compares with that name directly.
+    #[inline(always)]
+    fn may_have(&self, name: &str) -> bool {
+        self.names & name_bit(name.as_bytes()) != 0
+    }
+
+    fn name_of(&self, line: &Line) -> &[u8] {
+        &self.text[line.start..line.name_end]
+    }
+
+    fn value_of(&self, line: &Line) -> &[u8] {
+        &self.text[line.name_end + SEPARATOR.len()..line.end - LINE_END.len()]
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        self.spans.iter().map(|span| {
-            (&self.text[span.start..span.name_end], &self.text[span.name_end..span.end])
-        })
+        self.lines.iter().map(|line| (self.name_of(line), self.value_of(line)))
     }
 
+    /// Returns the fields as they stand in an HTTP/1 head, in as few parts as it can.
+    pub fn wire_parts(&self) -> impl Iterator<Item = &[u8]> {
+        let runs = self.lines.chunk_by(|line, next| line.end == next.start);
+        runs.filter_map(|run| self.text.get(run.first()?.start..run.last()?.end))
+    }
+
+    #[inline(always)]
     pub fn values<'a>(&'a self, wanted: &str) -> impl Iterator<Item = &'a [u8]> {
-        self.iter().filter(move |(name, _)| is(name, wanted)).map(|(_, value)| value)
+        let candidates = if self.may_have(wanted) { &self.lines[..] } else { &[] };
+        let matching = candidates.iter().filter(move |line| is(self.name_of(line), wanted));
+        matching.map(|line| self.value_of(line))
     }
 
     /// Returns the first value of this name.
+    #[inline(always)]
     pub fn value(&self, name: &str) -> Option<&[u8]> {
         self.values(name).next()
     }
 
     /// Returns the value of this name if there is exactly one.
+    #[inline(always)]
     pub fn only_value(&self, name: &str) -> Option<&[u8]> {
         let mut values = self.values(name);
         values.next().filter(|_| values.next().is_none())
     }
 
     /// Returns the items of a comma-separated list, which may be spread over several fields.
+    #[inline(always)]
     pub fn list<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a [u8]> {
         self.values(name)
             .flat_map(|value| value.split(|&byte| byte == b','))
@@ -76,17 +124,18 @@ impl Fields {
             .filter(|item| !item.is_empty())
     }
 
+    #[inline(always)]
     pub fn list_has(&self, name: &str, wanted: &str) -> bool {
-        self.list(name).any(|item| is(item, wanted))
+        self.may_have(name) && self.list(name).any(|item| is(item, wanted))
     }
 
     /// Returns at least the number of bytes that the fields take in an HTTP/1 head.
     pub fn wire_bytes(&self) -> usize {
-        self.text.len() + self.spans.len() * ": \r\n".len()
+        self.text.len()
     }
 
     pub fn to_header_map(&self) -> HeaderMap {
-        let mut map = HeaderMap::try_with_capacity(self.spans.len() + 2).unwrap_or_default();
+        let mut map = HeaderMap::try_with_capacity(self.lines.len() + 2).unwrap_or_default();
         for (name, value) in self.iter() {
             // Every parser here has checked both, and allows fewer fields than a map holds.
             if let (Ok(name), Ok(value)) =
@@ -101,8 +150,9 @@ impl Fields {
 
 impl From<&HeaderMap> for Fields {
     fn from(map: &HeaderMap) -> Self {
-        let bytes = map.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
-        let mut fields = Self::with_capacity(map.len(), bytes);
+        let bytes: usize = map.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+        let punctuation = map.len() * (SEPARATOR.len() + LINE_END.len());
+        let mut fields = Self::with_capacity(map.len(), bytes + punctuation);
         for (name, value) in map {
             fields.push(name, value.as_bytes().trim_ascii());
         }
@@ -125,10 +175,12 @@ impl fmt::Debug for Fields {
 }
 
 /// Compares a name or a token, in which case plays no part.
+#[inline]
 pub fn is(text: &[u8], known: &str) -> bool {
     text.eq_ignore_ascii_case(known.as_bytes())
 }
 
+#[inline]
 pub fn is_any(text: &[u8], known: &[&str]) -> bool {
     known.iter().any(|known| is(text, known))
 }

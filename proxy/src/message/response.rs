@@ -3,7 +3,7 @@
 use compact_str::CompactString;
 use http::{Method, StatusCode};
 
-use super::{BadResponse, Fields, is, is_any, parse_decimal};
+use super::{BadResponse, Fields, is, parse_decimal};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ResponseHead {
@@ -24,7 +24,7 @@ impl ResponseHead {
         let is_coded = fields.value("transfer-encoding").is_some();
         let length = if is_coded { None } else { stated_length(&fields)? };
         let codings = if is_coded { codings_besides_chunked(&fields)? } else { Vec::new() };
-        fields.remove_if(|name| is_any(name, &["content-length", "transfer-encoding"]));
+        fields.remove(&["content-length", "transfer-encoding"]);
         if !codings.is_empty() {
             fields.push("Transfer-Encoding", codings);
         }
@@ -63,14 +63,17 @@ impl ResponseHead {
 }
 
 fn stated_length(fields: &Fields) -> Result<Option<u64>, BadResponse> {
-    if fields.value("content-length").is_none() {
-        return Ok(None);
+    let mut stated = None;
+    for value in fields.values("content-length") {
+        for item in value.split(|&byte| byte == b',') {
+            let length = parse_decimal(item.trim_ascii());
+            if length.is_none() || stated.is_some_and(|earlier| Some(earlier) != length) {
+                return Err(BadResponse("an unclear length"));
+            }
+            stated = length;
+        }
     }
-    let mut lengths = fields.list("content-length").map(parse_decimal);
-    match lengths.next() {
-        Some(Some(first)) if lengths.all(|other| other == Some(first)) => Ok(Some(first)),
-        _ => Err(BadResponse("an unclear length")),
-    }
+    Ok(stated)
 }
 
 fn codings_besides_chunked(fields: &Fields) -> Result<Vec<u8>, BadResponse> {

@@ -52,7 +52,7 @@ async fn listen() -> (TcpListener, Endpoint) {
 /// Returns Pingora's end of an exchange with an HTTP/1 instance, and the instance's.
 async fn http1(request: &RequestHead) -> (ProxyHttpUpstream, TcpStream) {
     let (listener, endpoint) = listen().await;
-    let wire = Wire::new(Socket::Instance(TcpStream::connect(endpoint.address).await.unwrap()));
+    let wire = Wire::new(Socket::Tcp(TcpStream::connect(endpoint.address).await.unwrap()));
     let upstream = ProxyHttpEngine::new().to_http1(endpoint, wire, request, true);
     (upstream, listener.accept().await.unwrap().0)
 }

@@ -42,7 +42,7 @@ fn append_peer(fields: &mut Fields, peer: &Peer) {
     let claimed = fields.list(FORWARDED_PROTO).next();
     let is_secure = peer.is_secure || claimed.is_some_and(|proto| is_any(proto, &["https", "wss"]));
     let mut chain = plausible_chain(fields);
-    fields.remove_if(|name| is_any(name, &[FORWARDED_FOR, FORWARDED_PROTO]));
+    fields.remove(&[FORWARDED_FOR, FORWARDED_PROTO]);
     if chain.is_empty() {
         fields.push(FORWARDED_FOR, &peer.text);
     } else {

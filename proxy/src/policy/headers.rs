@@ -34,7 +34,7 @@ pub(super) fn check_request(request: &RequestHead) -> Result<(), Malformed> {
 
 /// Turns the head that a client sent into the one that an instance gets.
 pub(super) fn rewrite_request(request: &mut RequestHead, context: &RequestContext, peer: &Peer) {
-    if request.version == Version::HTTP_11 {
+    if request.version == Version::HTTP_11 && request.fields.value("upgrade").is_some() {
         let protocols: Vec<&[u8]> =
             request.fields.list("upgrade").filter(|protocol| !is_h2c(protocol)).collect();
         request.upgrade = (!protocols.is_empty()).then(|| protocols.join(&b", "[..]));
@@ -47,16 +47,18 @@ pub(super) fn rewrite_request(request: &mut RequestHead, context: &RequestContex
         request.body = BodyLength::Unknown;
     }
     remove_hop_by_hop(&mut request.fields);
-    request.fields.remove_if(|name| stops_in_request(name, context));
+    remove_those_for_gateway(&mut request.fields, context);
     context.ids.add_to(&mut request.fields);
     forwarding::rewrite(&mut request.fields, peer, context.listener);
 }
 
-fn stops_in_request(name: &[u8], context: &RequestContext) -> bool {
-    is_any(name, &FRAMING)
-        || is_any(name, &NOT_FOR_INSTANCE)
-        || context.ids.replaces(name)
-        || (context.listener == ListenerKind::Pools && is(name, function::HEADER))
+fn remove_those_for_gateway(fields: &mut Fields, context: &RequestContext) {
+    fields.remove(&FRAMING);
+    fields.remove(&NOT_FOR_INSTANCE);
+    context.ids.remove_replaced(fields);
+    if context.listener == ListenerKind::Pools {
+        fields.remove(&[function::HEADER]);
+    }
 }
 
 /// Over a tunnel of HTTP/2, a client could send requests that no rule or limit of the gateway's sees.
@@ -80,16 +82,16 @@ pub fn rewrite_response(
         upgrade = Some(fields.list("upgrade").collect::<Vec<_>>().join(&b", "[..]));
     }
     remove_hop_by_hop(fields);
-    fields.remove_if(|name| {
-        is_any(name, &[REQUEST_ID, "date"])
-            || (context.listener == ListenerKind::Pools && is(name, SKIPPERS_DURATION))
-    });
+    fields.remove(&[REQUEST_ID, "date"]);
+    if context.listener == ListenerKind::Pools {
+        fields.remove(&[SKIPPERS_DURATION]);
+    }
     if let Some(protocol) = upgrade {
         fields.push("Connection", "Upgrade");
         fields.push("Upgrade", protocol);
     }
     if !response.has_body(&request.method) {
-        response.fields.remove_if(|name| is(name, "transfer-encoding"));
+        response.fields.remove(&["transfer-encoding"]);
     }
     if request.version != Version::HTTP_11 && response.fields.value("transfer-encoding").is_some() {
         return Err(BadResponse("a transfer coding that only HTTP/1.1 can carry"));
@@ -116,12 +118,10 @@ fn add_report(fields: &mut Fields, context: &RequestContext) {
 /// A proxy in front checks only the headers, so no trailer may describe the client either.
 pub fn filter_trailers(piece: &mut Piece, context: &RequestContext) {
     if let Some(trailers) = &mut piece.trailers {
-        trailers.remove_if(|name| {
-            is_any(name, &HOP_BY_HOP)
-                || is_any(name, &["host", "trailer"])
-                || stops_in_request(name, context)
-                || forwarding::describes_client(name)
-        });
+        trailers.remove(&HOP_BY_HOP);
+        trailers.remove(&["host", "trailer"]);
+        trailers.remove_if(forwarding::describes_client);
+        remove_those_for_gateway(trailers, context);
     }
 }
 
@@ -133,7 +133,8 @@ fn remove_hop_by_hop(fields: &mut Fields) {
         .take(MAX_NOMINATED)
         .map(<[u8]>::to_vec)
         .collect();
-    fields.remove_if(|name| {
-        is_any(name, &HOP_BY_HOP) || nominated.iter().any(|other| other.eq_ignore_ascii_case(name))
-    });
+    fields.remove(&HOP_BY_HOP);
+    for unwanted in nominated {
+        fields.remove_if(|name| name.eq_ignore_ascii_case(&unwanted));
+    }
 }

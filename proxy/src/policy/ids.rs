@@ -3,7 +3,7 @@
 use compact_str::CompactString;
 
 use super::Peer;
-use crate::message::{Fields, is};
+use crate::message::Fields;
 use crate::telemetry::trace::{self, Tracer};
 
 pub const REQUEST_ID: &str = "X-Request-Id";
@@ -32,12 +32,14 @@ impl RequestIds {
         }
     }
 
-    /// Says whether a header of the client's gives way to one that [`Self::add_to`] adds.
-    pub fn replaces(&self, name: &[u8]) -> bool {
-        is(name, REQUEST_ID)
-            || self.trace.as_ref().is_some_and(|trace| {
-                is(name, trace::PARENT) || (trace.parent.is_none() && is(name, trace::STATE))
-            })
+    /// Removes the client's headers that give way to those which [`Self::add_to`] adds.
+    pub fn remove_replaced(&self, fields: &mut Fields) {
+        fields.remove(&[REQUEST_ID]);
+        match &self.trace {
+            Some(trace) if trace.parent.is_some() => fields.remove(&[trace::PARENT]),
+            Some(_) => fields.remove(&[trace::PARENT, trace::STATE]),
+            None => {}
+        }
     }
 
     pub fn add_to(&self, fields: &mut Fields) {

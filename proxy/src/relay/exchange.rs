@@ -8,7 +8,7 @@ use tokio::time::Sleep;
 
 use super::download::{Download, DownloadStatus};
 use super::upload::{Upload, UploadStatus};
-use super::{Failure, Upstream, tunnel};
+use super::{Failure, Upstream};
 use crate::clock;
 use crate::downstream::{Downstream, Phase};
 use crate::message::RequestHead;
@@ -49,7 +49,8 @@ impl<'a, Client: Downstream> Exchange<'a, Client> {
         Self { context, request, client, upload, download: Download::default(), deadlines, timer }
     }
 
-    pub async fn run(&mut self, mut instance: impl Upstream) -> Result<(), Failure> {
+    /// Returns the connection to the instance if that has switched protocols.
+    pub async fn run(&mut self, mut instance: impl Upstream) -> Result<Option<Box<Wire>>, Failure> {
         self.upload.begin(&mut instance);
         if self.upload.take_continue() {
             self.download.send_continue(self.client);
@@ -61,10 +62,7 @@ impl<'a, Client: Downstream> Exchange<'a, Client> {
         let ending = ending.await?;
         let keeps_alive = instance.keeps_alive();
         match (ending, instance.into_wire()) {
-            (Ending::Upgraded, Some(wire)) => {
-                let tunnel = tunnel::run(self.context, self.client, wire, self.timer.as_mut());
-                return Box::pin(tunnel).await;
-            }
+            (Ending::Upgraded, Some(wire)) => return Ok(Some(Box::new(wire))),
             (Ending::Whole, wire) => {
                 let connection = wire.filter(|_| keeps_alive).and_then(Wire::into_reusable);
                 if let Some((slot, connection)) = self.context.slot().zip(connection) {
@@ -73,7 +71,7 @@ impl<'a, Client: Downstream> Exchange<'a, Client> {
             }
             _ => self.client.discard_body(),
         }
-        self.deliver_end().await
+        self.deliver_end().await.map(|()| None)
     }
 
     fn poll_pumps(

@@ -18,6 +18,7 @@ use std::io;
 
 pub use exchange::Exchange;
 pub use instance::Http1Instance;
+pub use tunnel::Tunnel;
 pub use upload::Upload;
 pub use upstream::{Upstream, UpstreamError};
 

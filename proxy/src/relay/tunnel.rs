@@ -3,19 +3,24 @@
 //! A close is passed on as a half-close, and the other direction goes on for as long as it moves.
 
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use tokio::time::{Instant, Sleep};
+use tokio::time::{Instant, sleep};
 
-use super::Failure;
 use crate::clock;
-use crate::downstream::{Downstream, Phase};
+use crate::downstream::{Downstream, Http1Client, Phase};
 use crate::message::Piece;
 use crate::policy::RequestContext;
 use crate::policy::deadlines::CLOSED_TUNNEL_GRACE;
 use crate::transport::{BodyStream, Wire};
+
+/// A request whose instance has switched protocols. It keeps its permit and its slot.
+pub struct Tunnel {
+    context: Box<RequestContext>,
+    instance: Box<Wire>,
+}
 
 #[derive(Default)]
 struct Direction {
@@ -35,6 +40,7 @@ enum Status {
 }
 
 impl Direction {
+    #[inline]
     fn poll(&mut self, source: &mut Wire, sink: &mut Wire, cx: &mut Context<'_>) -> Status {
         loop {
             match sink.poll_flush(cx) {
@@ -43,52 +49,63 @@ impl Direction {
                 Poll::Ready(Err(_)) => return Status::SinkFailed,
                 Poll::Pending => return Status::Writing,
             }
-            let Poll::Ready(read) = source.poll_read(cx) else { return Status::Reading };
-            self.has_failed = read.is_err();
-            let piece = read.unwrap_or_else(|_| Piece::last(Bytes::new(), None));
-            self.moved += piece.data.len();
-            self.has_ended = piece.is_last;
-            sink.write(piece);
+            match source.poll_pass_to(sink, cx) {
+                Poll::Ready(Ok(count @ 1..)) => self.moved += count,
+                Poll::Ready(end) => {
+                    self.has_ended = true;
+                    self.has_failed = end.is_err();
+                    sink.write(Piece::last(Bytes::new(), None));
+                }
+                Poll::Pending => return Status::Reading,
+            }
         }
     }
 }
 
-/// Ends when both directions have, when the client has gone, or when a half-closed tunnel stays quiet.
-pub async fn run(
-    context: &mut RequestContext,
-    client: &mut impl Downstream,
-    mut instance: Wire,
-    mut timer: Pin<&mut Sleep>,
-) -> Result<(), Failure> {
-    client.wire().ok_or(Failure::ClientLeft)?.become_tunnel();
-    instance.become_tunnel();
-    let (mut up, mut down) = (Direction::default(), Direction::default());
-    let mut quiet_since = None;
-    poll_fn(|cx| {
-        let wire = client.wire().ok_or(Failure::ClientLeft)?;
-        let up_status = up.poll(wire, &mut instance, cx);
-        let down_status = down.poll(&mut instance, wire, cx);
-        context.note_response_bytes(down.moved);
-        if std::mem::take(&mut up.moved) + std::mem::take(&mut down.moved) > 0 {
-            quiet_since = None;
-        }
-        if up.has_failed
-            || down_status == Status::SinkFailed
-            || (up_status == Status::Writing
-                && client.poll_disconnect(cx, Phase::Forwarded).is_ready())
-        {
-            return Poll::Ready(Err(Failure::ClientLeft));
-        }
-        let grace = match (up_status, down_status) {
-            (Status::Closed | Status::SinkFailed, Status::Closed) => return Poll::Ready(Ok(())),
-            (Status::Reading, Status::Closed) => CLOSED_TUNNEL_GRACE,
-            (_, Status::Closed) | (Status::Closed | Status::SinkFailed, Status::Reading) => {
-                context.gateway.stall_timeout()
+impl Tunnel {
+    pub fn new(context: Box<RequestContext>, instance: Box<Wire>) -> Self {
+        Self { context, instance }
+    }
+
+    /// Ends when both directions have, when the client has gone, or when a half-closed tunnel stays
+    /// quiet. The client's connection is then closed.
+    pub async fn run(mut self, mut client: Http1Client) {
+        self.carry(&mut client).await;
+        drop(self);
+        client.close().await;
+    }
+
+    async fn carry(&mut self, client: &mut Http1Client) {
+        let Self { context, instance } = self;
+        client.wire_mut().become_tunnel();
+        instance.become_tunnel();
+        let (mut up, mut down) = (Direction::default(), Direction::default());
+        let (mut quiet_since, mut timer) = (None, pin!(sleep(CLOSED_TUNNEL_GRACE)));
+        poll_fn(|cx| {
+            let up_status = up.poll(client.wire_mut(), instance, cx);
+            let down_status = down.poll(instance, client.wire_mut(), cx);
+            context.note_response_bytes(down.moved);
+            if std::mem::take(&mut up.moved) + std::mem::take(&mut down.moved) > 0 {
+                quiet_since = None;
             }
-            _ => return Poll::Pending,
-        };
-        let deadline = *quiet_since.get_or_insert_with(Instant::now) + grace;
-        clock::poll_until(timer.as_mut(), deadline, cx).map(Ok)
-    })
-    .await
+            if up.has_failed
+                || down_status == Status::SinkFailed
+                || (up_status == Status::Writing
+                    && client.poll_disconnect(cx, Phase::Forwarded).is_ready())
+            {
+                return Poll::Ready(());
+            }
+            let grace = match (up_status, down_status) {
+                (Status::Closed | Status::SinkFailed, Status::Closed) => return Poll::Ready(()),
+                (Status::Reading, Status::Closed) => CLOSED_TUNNEL_GRACE,
+                (_, Status::Closed) | (Status::Closed | Status::SinkFailed, Status::Reading) => {
+                    context.gateway.stall_timeout()
+                }
+                _ => return Poll::Pending,
+            };
+            let deadline = *quiet_since.get_or_insert_with(Instant::now) + grace;
+            clock::poll_until(timer.as_mut(), deadline, cx)
+        })
+        .await
+    }
 }

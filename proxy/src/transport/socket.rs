@@ -7,6 +7,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{BufMut, BytesMut};
+use rustix::io::Errno;
+use rustix::net::{SendFlags, send};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
@@ -29,42 +31,72 @@ pub type Accepted = Box<pingora::protocols::l4::stream::Stream>;
 pub enum Socket {
     Client(Accepted),
     TlsClient(Box<TlsStream<Accepted>>),
-    Instance(TcpStream),
+    /// A connection to an instance, or a client's that has been [unwrapped](Self::unwrap_client).
+    Tcp(TcpStream),
 }
-
-trait Io: AsyncRead + AsyncWrite + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Unpin> Io for T {}
 
 impl Socket {
     pub fn is_encrypted(&self) -> bool {
         matches!(self, Self::TlsClient(_))
     }
 
+    /// Takes a client's connection out of Pingora's wrapper, which times every read, if a descriptor
+    /// can be spared for a moment. That pays for one that will be read many times more.
+    pub fn unwrap_client(&mut self) {
+        if matches!(self, Self::Client(_)) {
+            let duplicate = self.as_fd().try_clone_to_owned();
+            if let Ok(stream) = duplicate.and_then(|owned| TcpStream::from_std(owned.into())) {
+                *self = Self::Tcp(stream);
+            }
+        }
+    }
+
     /// Reads up to `most` bytes. None at all means that the peer has closed its sending side.
     pub fn poll_bytes(&mut self, cx: &mut Context<'_>, most: usize) -> Poll<io::Result<BytesMut>> {
-        READ_BUFFER.with_borrow_mut(|buffer| {
-            buffer.reserve(MAX_READ_BYTES);
-            let mut room = (&mut *buffer).limit(most.min(MAX_READ_BYTES));
-            let count = match ready!(poll_read_buf(Pin::new(self), cx, &mut room)) {
-                // Many clients close without TLS's own notice. HTTP's framing shows what is missing.
-                Err(error) if error.kind() == ErrorKind::UnexpectedEof => 0,
-                outcome => outcome?,
-            };
-            if count >= HAND_OVER_BYTES {
-                return Poll::Ready(Ok(buffer.split()));
-            }
-            let copy = BytesMut::from(&buffer[..]);
-            buffer.clear();
-            Poll::Ready(Ok(copy))
+        self.poll_lend(cx, most, |bytes| match bytes.len() {
+            HAND_OVER_BYTES.. => bytes.split(),
+            _ => BytesMut::from(&bytes[..]),
         })
     }
 
-    fn io(&mut self) -> Pin<&mut dyn Io> {
+    /// Reads as [`Self::poll_bytes`] does, but only lends the bytes to `consume`.
+    #[inline]
+    pub fn poll_lend<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        most: usize,
+        consume: impl FnOnce(&mut BytesMut) -> T,
+    ) -> Poll<io::Result<T>> {
+        READ_BUFFER.with_borrow_mut(|buffer| {
+            buffer.clear();
+            buffer.reserve(MAX_READ_BYTES);
+            let mut room = (&mut *buffer).limit(most.min(MAX_READ_BYTES));
+            match ready!(poll_read_buf(Pin::new(self), cx, &mut room)) {
+                // Many clients close without TLS's own notice. HTTP's framing shows what is missing.
+                Err(error) if error.kind() != ErrorKind::UnexpectedEof => Poll::Ready(Err(error)),
+                _ => Poll::Ready(Ok(consume(buffer))),
+            }
+        })
+    }
+
+    /// Hands the kernel what it takes at once, or returns nothing if an ordinary write is needed.
+    /// A socket nearly always has room, and asking Tokio first costs a few percent of a request.
+    #[inline]
+    pub fn try_send(&self, bytes: &[u8]) -> Option<io::Result<usize>> {
+        if self.is_encrypted() {
+            return None;
+        }
+        match send(self, bytes, SendFlags::NOSIGNAL) {
+            Err(Errno::WOULDBLOCK) => None,
+            outcome => Some(outcome.map_err(io::Error::from)),
+        }
+    }
+
+    fn writer(&mut self) -> Pin<&mut (dyn AsyncWrite + Unpin)> {
         Pin::new(match self {
             Self::Client(stream) => &mut **stream,
             Self::TlsClient(stream) => &mut **stream,
-            Self::Instance(stream) => stream,
+            Self::Tcp(stream) => stream,
         })
     }
 }
@@ -74,7 +106,7 @@ impl AsFd for Socket {
         let accepted = match self {
             Self::Client(stream) => stream,
             Self::TlsClient(stream) => stream.get_ref().0,
-            Self::Instance(stream) => return stream.as_fd(),
+            Self::Tcp(stream) => return stream.as_fd(),
         };
         #[expect(unsafe_code, reason = "Pingora exposes the descriptor only as a number")]
         // SAFETY: an accepted stream owns a real socket, which the borrow of `self` keeps open.
@@ -85,12 +117,17 @@ impl AsFd for Socket {
 }
 
 impl AsyncRead for Socket {
+    #[inline]
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.get_mut().io().poll_read(cx, buffer)
+        match self.get_mut() {
+            Self::Client(stream) => Pin::new(&mut **stream).poll_read(cx, buffer),
+            Self::TlsClient(stream) => Pin::new(stream).poll_read(cx, buffer),
+            Self::Tcp(stream) => Pin::new(stream).poll_read(cx, buffer),
+        }
     }
 }
 
@@ -100,7 +137,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut().io().poll_write(cx, bytes)
+        self.get_mut().writer().poll_write(cx, bytes)
     }
 
     fn poll_write_vectored(
@@ -108,7 +145,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut().io().poll_write_vectored(cx, parts)
+        self.get_mut().writer().poll_write_vectored(cx, parts)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -116,10 +153,10 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.get_mut().io().poll_flush(cx)
+        self.get_mut().writer().poll_flush(cx)
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.get_mut().io().poll_shutdown(cx)
+        self.get_mut().writer().poll_shutdown(cx)
     }
 }

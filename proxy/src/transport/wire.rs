@@ -35,7 +35,7 @@ struct Unsent {
     content: Bytes,
     after: BytesMut,
     pipe: Option<Pipe>,
-    /// TLS may hold bytes back until it is flushed.
+    /// Something has been queued since the last flush that was completed.
     needs_flush: bool,
     needs_shutdown: bool,
 }
@@ -65,13 +65,38 @@ impl Wire {
 
     /// Returns the buffer in which a head, or other bytes that need no framing, are queued.
     pub fn outbox(&mut self) -> &mut BytesMut {
+        self.unsent.needs_flush = true;
         &mut self.unsent.before
     }
 
-    /// From here on, bytes pass as they are until their sender closes.
+    /// From here on, bytes [pass](Self::poll_pass_to) as they are until their sender closes.
     pub fn become_tunnel(&mut self) {
+        self.socket.unwrap_client();
         self.decoder = BodyDecoder::UntilClose;
         self.encoder = BodyEncoder::UntilClose;
+    }
+
+    /// Sends a tunnel's next bytes straight on to `sink`, which has been flushed, and queues there
+    /// what it does not take at once. Says how many there were: 0 at the end of the stream.
+    #[inline]
+    pub fn poll_pass_to(
+        &mut self,
+        sink: &mut Self,
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<usize>> {
+        let mut pass = |bytes: &mut BytesMut| {
+            // If sending fails, it does so again when the queue is flushed.
+            let sent = sink.socket.try_send(bytes).and_then(Result::ok).unwrap_or(0);
+            if sent < bytes.len() {
+                sink.outbox().extend_from_slice(&bytes[sent..]);
+            }
+            bytes.len()
+        };
+        if self.unread.is_empty() {
+            self.socket.poll_lend(cx, MAX_READ_BYTES, pass)
+        } else {
+            Poll::Ready(Ok(pass(&mut std::mem::take(&mut self.unread))))
+        }
     }
 
     /// Says whether much of the body is still to come, and can pass to `sink` unchanged.
@@ -88,6 +113,7 @@ impl Wire {
     pub fn splice_to(&mut self, sink: &mut Self) -> Option<usize> {
         let BodyDecoder::Length(left) = &mut self.decoder else { return None };
         let pipe = sink.unsent.pipe.insert(Pipe::fill_from(self.socket.as_fd(), *left)?);
+        sink.unsent.needs_flush = true;
         *left -= pipe.length() as u64;
         Some(pipe.length())
     }
@@ -109,34 +135,55 @@ impl Wire {
     /// Returns the connection to an instance, unless that has sent more than it was asked for.
     pub fn into_reusable(self) -> Option<TcpStream> {
         match self.socket {
-            Socket::Instance(stream) if self.unread.is_empty() => Some(stream),
+            Socket::Tcp(stream) if self.unread.is_empty() => Some(stream),
             _ => None,
         }
     }
 
-    /// Sends what is queued in memory, and frees its buffers.
+    /// Sends what is queued in memory.
+    #[inline]
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Unsent { before, content, after, needs_flush, .. } = &mut self.unsent;
+        let Unsent { before, content, after, .. } = &mut self.unsent;
         while !(before.is_empty() && content.is_empty() && after.is_empty()) {
-            *needs_flush = true;
-            let socket = Pin::new(&mut self.socket);
-            let written = if content.is_empty() && after.is_empty() {
-                socket.poll_write(cx, before)
-            } else {
-                socket.poll_write_vectored(cx, &[&before[..], content, after].map(IoSlice::new))
+            let is_in_one_part = content.is_empty() && after.is_empty();
+            let written = match is_in_one_part.then(|| self.socket.try_send(before)).flatten() {
+                Some(written) => written,
+                None => {
+                    let parts = [&before[..], content, after].map(IoSlice::new);
+                    ready!(Pin::new(&mut self.socket).poll_write_vectored(cx, &parts))
+                }
             };
-            match ready!(written)? {
+            match written? {
                 0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
+                count if count == before.len() => before.clear(),
                 count => Buf::chain(&mut *before, &mut *content).chain(&mut *after).advance(count),
             }
         }
-        if *needs_flush {
-            *before = BytesMut::new();
-            *content = Bytes::new();
-            *after = BytesMut::new();
-            ready!(Pin::new(&mut self.socket).poll_flush(cx))?;
-            *needs_flush = false;
+        Poll::Ready(Ok(()))
+    }
+
+    /// Sends all that is queued, and frees its buffers.
+    fn poll_drain(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        loop {
+            ready!(self.poll_send(cx))?;
+            let Some(mut pipe) = self.unsent.pipe.take() else { break };
+            match pipe.drain_into(self.socket.as_fd()) {
+                // Only an ordinary write can ask to be woken when the socket has room again.
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.unsent.content = pipe.read_some()?;
+                }
+                outcome => outcome?,
+            }
+            self.unsent.pipe = pipe.unless_empty();
         }
+        // TLS may hold bytes back until it is flushed.
+        if self.socket.is_encrypted() {
+            ready!(Pin::new(&mut self.socket).poll_flush(cx))?;
+        }
+        if self.unsent.needs_shutdown {
+            ready!(Pin::new(&mut self.socket).poll_shutdown(cx))?;
+        }
+        self.unsent = Unsent::default();
         Poll::Ready(Ok(()))
     }
 }
@@ -161,29 +208,15 @@ impl BodyStream for Wire {
     }
 
     fn write(&mut self, piece: Piece) {
-        let Unsent { before, content, after, needs_shutdown, .. } = &mut self.unsent;
+        let Unsent { before, content, after, needs_flush, needs_shutdown, .. } = &mut self.unsent;
+        *needs_flush = true;
         *needs_shutdown = piece.is_last && self.encoder == BodyEncoder::UntilClose;
         *content = self.encoder.encode(piece, before, after);
     }
 
+    #[inline]
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.poll_send(cx))?;
-        while let Some(mut pipe) = self.unsent.pipe.take() {
-            match pipe.drain_into(self.socket.as_fd()) {
-                // Only an ordinary write can ask to be woken when the socket has room again.
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.unsent.content = pipe.read_some()?;
-                }
-                outcome => outcome?,
-            }
-            self.unsent.pipe = pipe.unless_empty();
-            ready!(self.poll_send(cx))?;
-        }
-        if self.unsent.needs_shutdown {
-            ready!(Pin::new(&mut self.socket).poll_shutdown(cx))?;
-            self.unsent.needs_shutdown = false;
-        }
-        Poll::Ready(Ok(()))
+        if self.unsent.needs_flush { self.poll_drain(cx) } else { Poll::Ready(Ok(())) }
     }
 
     fn wire(&mut self) -> Option<&mut Wire> {

@@ -69,7 +69,7 @@ pub struct Http2Connection {
 }
 
 /// A stream, with its head or the reason why that cannot be routed.
-type Accepted = (Result<RequestHead, Refusal>, Http2Stream);
+type Accepted = (Result<Box<RequestHead>, Refusal>, Http2Stream);
 
 impl Http2Connection {
     /// Reserves what a connection needs before it has any streams.
@@ -174,7 +174,8 @@ impl Http2Connection {
         self.open_streams += 1;
         let (parts, body) = request.into_parts();
         let method = parts.method.clone();
-        let head = decode_request(parts, body.is_end_stream()).map_err(Refusal::Malformed);
+        let head = decode_request(parts, body.is_end_stream());
+        let head = head.map(Box::new).map_err(Refusal::Malformed);
         let stall_timeout = self.gateway.stall_timeout();
         (head, Http2Stream::new(method, body, respond, stall_timeout, self.event_sender.clone()))
     }
