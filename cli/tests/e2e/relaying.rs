@@ -14,6 +14,7 @@ use crate::rig::{HOST, Rig};
 
 on_both_engines!(
     requests_of_every_kind_take_turns_on_one_connection_to_the_instance,
+    a_connection_that_has_carried_many_requests_loses_none_and_is_still_seen_to_close,
     a_body_that_curl_streams_over_http2_reaches_node_as_one_body,
     a_response_that_only_http1_clients_would_tolerate_is_mended_or_refused_for_the_others,
     a_target_is_passed_on_byte_for_byte_even_if_it_is_no_valid_uri,
@@ -72,6 +73,24 @@ fn requests_of_every_kind_take_turns_on_one_connection_to_the_instance() {
     assert_eq!(instance.request().body, b"hi");
     instance.send(OK);
     assert_eq!(stream.response().status, 200);
+}
+
+/// On the way, with more requests waiting in it, the socket leaves Pingora's wrapper.
+fn a_connection_that_has_carried_many_requests_loses_none_and_is_still_seen_to_close() {
+    let rig = Rig::new("", "");
+    let mut client = rig.site.connect();
+    let padding = format!("Cookie: {}\r\n", "a".repeat(300));
+    let request = |number: usize| head("GET", HOST, &format!("/{number}"), &padding);
+    client.send(String::from_iter((0..=100).map(request)));
+    let mut instance = rig.accept();
+    for number in 0..100 {
+        assert_eq!(instance.request().line, format!("GET /{number} HTTP/1.1"));
+        instance.send(OK);
+        assert_eq!(client.response().status, 200);
+    }
+    instance.request();
+    drop(client);
+    assert!(instance.ends());
 }
 
 fn start_node() -> Option<(rouse_testkit::Site, rouse_testkit::process::Running)> {

@@ -84,8 +84,8 @@ fn a_request_that_the_instance_may_have_processed_is_never_sent_again() {
         let mut instance = Frames::as_instance(rig.accept());
         let (stream, _) = receive(&mut instance);
         ending(&mut instance, stream);
-        go_away(&mut instance, stream);
-        instance.0.socket().shutdown(std::net::Shutdown::Write).unwrap();
+        // After a reset, the gateway may be the first to close.
+        let _ = instance.0.socket().shutdown(std::net::Shutdown::Write);
         // Nothing would answer a second attempt.
         client.response().assert_refusal(502, "upstream_failed");
         instance.await_close();

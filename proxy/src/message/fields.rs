@@ -189,3 +189,37 @@ pub fn is_any(text: &[u8], known: &[&str]) -> bool {
 pub fn parse_decimal(text: &[u8]) -> Option<u64> {
     str::from_utf8(text).ok().filter(|text| !text.starts_with('+'))?.parse().ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn fields_behave_as_a_plain_list_whose_names_ignore_case(
+            mut plain in prop::collection::vec(("[abAB-]{1,3}", "[a-z: ]{0,4}"), 0..12),
+            unwanted in "[abAB-]{1,2}",
+        ) {
+            let mut fields = Fields::default();
+            for (name, value) in &plain {
+                fields.push(name, value);
+            }
+            fields.remove(&[&unwanted]);
+            plain.retain(|(name, _)| !name.eq_ignore_ascii_case(&unwanted));
+
+            prop_assert_eq!(fields.value(&unwanted), None);
+            for (wanted, _) in &plain {
+                let same = plain.iter().filter(|(name, _)| name.eq_ignore_ascii_case(wanted));
+                let values = same.map(|(_, value)| value.as_bytes());
+                prop_assert!(fields.values(&wanted.to_uppercase()).eq(values));
+            }
+            let lines = String::from_iter(plain.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
+            prop_assert_eq!(Vec::from_iter(fields.wire_parts()).concat(), lines.into_bytes());
+        }
+    }
+}
