@@ -58,9 +58,7 @@ fn a_service_is_seen_to_wake_and_is_stopped_and_resumed_with_the_keyboard_and_th
 fn markup_in_a_path_or_a_log_line_stays_text_and_a_phone_does_not_scroll_sideways() {
     let Some(chromium) = program("chromium") else { return };
     let (site, app, _up) = warm("", "");
-    // A path cannot hold a bare `<`, but an entity would be decoded if it were taken for markup.
-    assert_eq!(site.get(&app, "/<i>").status, 400);
-    let path = format!("/&lt;b&gt;'%3Ci%3E{}", "long".repeat(40));
+    let path = format!("/<i>&lt;b&gt;'%3Ci%3E{}", "long".repeat(40));
     site.get(&app, "/print?text=%3Cimg%20src=x%20onerror=alert(1)%3E");
     assert_eq!(site.get(&app, &path).status, 200);
     let mut browser = Browser::open(&chromium, &site, site.rouse("dashboard").trim());
