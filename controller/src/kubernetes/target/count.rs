@@ -102,8 +102,8 @@ impl Count {
     pub fn finish(&mut self, outcome: Result<Option<(u32, u64)>, Fault>, now: Instant) {
         self.is_writing = false;
         let fault = outcome.as_ref().err();
-        // A conflict is no trouble to report: the watch is about to bring the newer version.
-        self.fault = fault.filter(|fault| !fault.is_conflict()).cloned();
+        // One conflict is no trouble to report: the watch is about to bring the newer version.
+        self.fault = fault.filter(|fault| !fault.is_conflict() || self.failures > 0).cloned();
         self.failures = if outcome.is_err() { self.failures + 1 } else { 0 };
         self.retry_at = fault.map(|fault| now + fault.pause(self.failures));
         match outcome {
