@@ -12,8 +12,9 @@ use crate::transport::Budget;
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
 
-/// What a connection takes before TLS or HTTP/2, with the start of a head.
-const CONNECTION_BYTES: usize = 12 * KIB;
+/// What a connection takes before TLS or HTTP/2. That is its own state, a small unfinished head in a
+/// buffer of up to twice its size, and a copy of the request line.
+const CONNECTION_BYTES: usize = 8 * KIB + 3 * SMALL_HEAD_BYTES;
 /// An unfinished head up to this size needs no reservation, so ordinary requests are always read.
 pub const SMALL_HEAD_BYTES: usize = 4 * KIB;
 /// The buffers of rustls, at their largest.
