@@ -69,6 +69,7 @@ impl Dispatcher {
         }
     }
 
+    /// Holds a request until it has a slot and forwards it, again if it was not processed.
     pub async fn forward(
         &self,
         mut request: AdmittedRequest,
@@ -108,6 +109,8 @@ impl Dispatcher {
 
     /// Offers the request to the instance on which it has a slot. Configuration alone chooses the
     /// engine, so an instance has one engine and one pool of connections.
+    ///
+    /// Returns the connection to the instance if that has switched protocols.
     async fn attempt(
         &self,
         context: &mut RequestContext,

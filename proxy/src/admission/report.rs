@@ -38,24 +38,15 @@ pub(super) struct Unreported {
 
 impl Unreported {
     pub fn new(report_requests: ReportRequests) -> Self {
-        let (
-            is_requested,
-            ended,
-            ended_count,
-            refused,
-            integral,
-            told_while_holding,
-            owes_all_clear,
-        ) = Default::default();
         Self {
             report_requests,
-            is_requested,
-            ended,
-            ended_count,
-            refused,
-            integral,
-            told_while_holding,
-            owes_all_clear,
+            is_requested: Default::default(),
+            ended: AtomicU64::new(0),
+            ended_count: AtomicU32::new(0),
+            refused: Mutex::default(),
+            integral: Mutex::default(),
+            told_while_holding: AtomicU32::new(0),
+            owes_all_clear: AtomicBool::new(false),
         }
     }
 
