@@ -10,7 +10,6 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use rouse_shared::config::Invalid;
-use rouse_shared::listen::ListenError;
 
 use args::{Args, Command};
 use commands::{
@@ -23,6 +22,15 @@ use rouse_controller::api::Command as Order;
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Misuse(String);
+
+impl Misuse {
+    fn of(error: impl std::fmt::Display) -> Self {
+        Self(format!("{error:#}"))
+    }
+}
+
+/// Only work that waits for a disk needs these, and each costs memory.
+const MOST_BLOCKING_THREADS: usize = 32;
 
 fn main() -> ExitCode {
     let Args { config, command } = Args::parse();
@@ -55,40 +63,20 @@ fn main() -> ExitCode {
 }
 
 fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .max_blocking_threads(MOST_BLOCKING_THREADS)
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(command);
     runtime.shutdown_background();
     outcome
 }
 
 fn fail(error: &anyhow::Error) -> ExitCode {
-    use {rouse_controller::Error as Controller, rouse_proxy::Error as Proxy};
-    match error.downcast_ref() {
-        Some(Invalid(problems)) => terminal::report(problems),
-        None => terminal::report_error(&format!("{error:#}")),
+    if let Some(Invalid(problems)) = error.downcast_ref() {
+        terminal::report(problems);
+        return ExitCode::from(2);
     }
-    let is_misuse = error.is::<Misuse>()
-        || error.is::<Invalid>()
-        || error.is::<ListenError>()
-        || error.is::<rouse_shared::tls::TlsError>()
-        || error.is::<rouse_controller::PeerError>()
-        || error.is::<rouse_controller::TokenError>()
-        || error.is::<rouse_controller::KeyError>()
-        || error.is::<rouse_controller::OwnerError>()
-        || matches!(
-            error.downcast_ref(),
-            Some(
-                Controller::Owner(_)
-                    | Controller::Listen(_)
-                    | Controller::Key(_)
-                    | Controller::Peer(_)
-                    | Controller::Token(_)
-                    | Controller::Tls(_)
-            )
-        )
-        || matches!(
-            error.downcast_ref(),
-            Some(Proxy::Listen(_) | Proxy::Tls(_) | Proxy::AccessLog { .. })
-        );
-    ExitCode::from(if is_misuse { 2 } else { 1 })
+    terminal::report_error(&format!("{error:#}"));
+    ExitCode::from(if error.is::<Misuse>() { 2 } else { 1 })
 }

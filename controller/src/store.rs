@@ -3,12 +3,16 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
+use std::sync::Arc;
 
+use rouse_shared::config::Release;
 use rouse_shared::state_dir::create_private;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use tracing::warn;
+
+use crate::planner::Memory;
 
 /// The version of every stored format.
 const VERSION: u32 = 1;
@@ -19,6 +23,22 @@ struct Versioned<T> {
     #[serde(flatten)]
     content: T,
 }
+
+/// Every platform stores a service's state in this form.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Memory")]
+pub struct MemoryFormat {
+    stopped: bool,
+    good: Option<Arc<Release>>,
+    #[serde(default)]
+    gaps: Vec<f64>,
+    #[serde(default)]
+    quiet_since: Option<u64>,
+}
+
+/// This is a document that holds nothing else.
+#[derive(Serialize, Deserialize)]
+pub struct StoredMemory(#[serde(with = "MemoryFormat")] pub Memory);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Outlast {

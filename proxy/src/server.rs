@@ -60,6 +60,13 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
+impl Error {
+    /// Says whether the user must change what they asked for, so that trying again is of no use.
+    pub fn is_misuse(&self) -> bool {
+        matches!(self, Self::Listen(_) | Self::Tls(_) | Self::AccessLog { .. })
+    }
+}
+
 /// Runs the proxy until SIGTERM or SIGINT or until another takes its place, and then until its
 /// requests have ended. With `is_upgrade`, it takes the place of one that is running.
 pub fn run(server: &Server, is_upgrade: bool) -> Result<(), Error> {

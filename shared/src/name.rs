@@ -5,7 +5,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
+use utoipa::{PartialSchema, ToSchema};
 
 /// How a name must be spelled, worded to follow "use".
 pub const NAME_RULE: &str = "1 to 40 lower-case letters, digits and hyphens, \
@@ -43,12 +44,17 @@ pub fn is_label_value(text: &str) -> bool {
         && text.chars().all(|it| is_plain(it) || "-_.".contains(it))
 }
 
-/// A service's full name, `APP/SERVICE`; or a function's, `NAMESPACE/POOL/TENANT`, with one part
-/// more if it is oneshot.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
+/// A service's full name is `APP/SERVICE`. A function's is `NAMESPACE/POOL/TENANT`, with one part more
+/// if it is oneshot.
+///
+/// A function is a service whose id names a pool, and [`Self::pool`] is the one place that says so.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "String")]
-#[schema(value_type = String)]
-pub struct ServiceId(Arc<str>);
+pub struct ServiceId {
+    text: Arc<str>,
+    /// A function's text begins with so many bytes of its pool's name.
+    pool_length: Option<usize>,
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("a service's full name is APP/SERVICE, each part {NAME_RULE}")]
@@ -57,27 +63,33 @@ pub struct BadServiceId;
 impl ServiceId {
     pub fn new(app: &str, service: &str) -> Result<Self, BadServiceId> {
         if is_name(app) && is_name(service) {
-            Ok(Self(format!("{app}/{service}").into()))
+            Ok(Self { text: format!("{app}/{service}").into(), pool_length: None })
         } else {
             Err(BadServiceId)
         }
     }
 
     pub(crate) fn of_function(pool: &str, tenant: &str, variant: Option<&str>) -> Self {
-        Self([pool, tenant].into_iter().chain(variant).collect::<Vec<_>>().join("/").into())
+        let parts: Vec<&str> = [pool, tenant].into_iter().chain(variant).collect();
+        Self { text: parts.join("/").into(), pool_length: Some(pool.len()) }
+    }
+
+    /// Returns a function's pool, as `NAMESPACE/POOL`. Any other service has none.
+    pub fn pool(&self) -> Option<&str> {
+        self.text.get(..self.pool_length?)
     }
 
     pub fn is_function(&self) -> bool {
-        self.label() != self.as_str()
+        self.pool().is_some()
     }
 
-    /// What it counts under in metrics: a function under its pool.
+    /// Returns the name under which it counts in metrics and in the room. A function counts under its pool.
     pub fn label(&self) -> &str {
-        &self.0[..self.0.match_indices('/').nth(1).map_or(self.0.len(), |(at, _)| at)]
+        self.pool().unwrap_or(&self.text)
     }
 
     pub fn as_str(&self) -> &str {
-        &self.0
+        &self.text
     }
 
     pub fn app(&self) -> &str {
@@ -89,7 +101,7 @@ impl ServiceId {
     }
 
     fn parts(&self) -> (&str, &str) {
-        self.0.split_once('/').unwrap_or_default()
+        self.text.split_once('/').unwrap_or_default()
     }
 }
 
@@ -99,8 +111,14 @@ impl FromStr for ServiceId {
     fn from_str(text: &str) -> Result<Self, BadServiceId> {
         match text.split('/').collect::<Vec<_>>()[..] {
             [app, service] => Self::new(app, service),
-            ref parts @ ([_, _, _] | [_, _, _, _]) if parts.iter().all(|it| is_label_value(it)) => {
-                Ok(Self(text.into()))
+            ref parts @ [namespace, pool, tenant, ref variant @ ..]
+                if variant.len() <= 1 && parts.iter().all(|part| is_label_value(part)) =>
+            {
+                Ok(Self::of_function(
+                    &format!("{namespace}/{pool}"),
+                    tenant,
+                    variant.first().copied(),
+                ))
             }
             _ => Err(BadServiceId),
         }
@@ -115,9 +133,24 @@ impl TryFrom<String> for ServiceId {
     }
 }
 
+impl Serialize for ServiceId {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.text)
+    }
+}
+
+impl PartialSchema for ServiceId {
+    fn schema() -> RefOr<Schema> {
+        let description = "A service's full name is `APP/SERVICE`. A function's is `NAMESPACE/POOL/TENANT`, with one part more if it is oneshot.";
+        ObjectBuilder::new().schema_type(Type::String).description(Some(description)).into()
+    }
+}
+
+impl ToSchema for ServiceId {}
+
 impl fmt::Display for ServiceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.text)
     }
 }
 

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rouse_controller::{Key, Peers, Token};
+use rouse_controller::{Key, Peers, Token, platforms};
+use rouse_shared::config::Loaded;
 use rouse_shared::config::{Config, Overrides, Problem, Severity};
 use rouse_shared::tls;
 use serde_json::json;
@@ -12,7 +13,7 @@ use crate::args::Output;
 use crate::terminal::{self, count};
 
 pub fn run(path: &Path, overrides: &Overrides, output: Output) -> Result<()> {
-    let loaded = rouse_controller::load(path, overrides).and_then(|loaded| {
+    let loaded = Loaded::read(path, overrides).and_then(|loaded| {
         credentials(&loaded.config).map_err(|cause| {
             Problem::of_file(path, cause.to_string(), "correct that file, or its name")
         })?;
@@ -52,11 +53,12 @@ pub fn credentials(config: &Config) -> Result<()> {
 
 /// The configuration's own remarks, and a warning for each program that this machine lacks.
 pub fn remarks(path: &Path, config: &Config) -> Vec<Problem> {
+    let platform = platforms::choose(&config.server);
     let missing = config.services.iter().filter_map(|service| {
         let message = format!(
             "{} will not start: {}",
             service.id,
-            rouse_controller::missing_program(&service.release)?
+            platform.why_unstartable(&service.release)?
         );
         let problem = Problem::of_file(path, message, "the other services run without it");
         Some(Problem { severity: Severity::Warning, ..problem })

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rouse_controller::render::{self, Home};
+use rouse_controller::platforms::render::{self, Home};
+use rouse_shared::config::Loaded;
 use rouse_shared::config::{Overrides, Platform, PlatformName};
 use serde_json::{Value, json};
 
@@ -13,7 +14,7 @@ use crate::terminal;
 /// Reads the files as Kubernetes would have them, whatever their `platform`, and asks no cluster.
 pub async fn run(path: &Path, mut overrides: Overrides, output: Output) -> Result<()> {
     overrides.platform.platform = Some(PlatformName::Kubernetes);
-    let config = rouse_controller::load(path, &overrides)?.config;
+    let config = Loaded::read(path, &overrides)?.config;
     terminal::report(&config.remarks);
     let Platform::Kubernetes(settings) = &config.server.platform else { return Ok(()) };
     let home = Home::find(&config.server, settings).await;

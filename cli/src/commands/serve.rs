@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use rouse_shared::config::Loaded;
 use rouse_shared::config::{KeySource, Overrides, Server};
 use rustix::process::{
     Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit,
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::check;
 use crate::args::Serve;
-use crate::{logging, terminal};
+use crate::{Misuse, logging, terminal};
 
 /// What `rouse up` tells its children, so that one which it restarts comes back as it was,
 /// whatever has happened to the file meanwhile. A key that was given as text is not in it, but on
@@ -43,11 +44,12 @@ impl Briefing {
 pub fn proxy(path: &Path, Serve { upgrade, overrides }: &Serve) -> Result<()> {
     let server = match Briefing::receive()? {
         Some(briefing) => briefing.server,
-        None => rouse_controller::load(path, overrides)?.config.server,
+        None => Loaded::read(path, overrides)?.config.server,
     };
     logging::start(server.log_level, server.log_format);
     allow_open_files(1 << 20);
-    Ok(rouse_proxy::run(&server, *upgrade)?)
+    rouse_proxy::run(&server, *upgrade)
+        .map_err(|error| if error.is_misuse() { Misuse::of(error).into() } else { error.into() })
 }
 
 pub async fn controller(path: &Path, Serve { upgrade, overrides }: &Serve) -> Result<()> {
@@ -57,18 +59,19 @@ pub async fn controller(path: &Path, Serve { upgrade, overrides }: &Serve) -> Re
             let key = std::io::read_to_string(std::io::stdin())?;
             overrides.pools.paseto_private_key = (!key.is_empty()).then_some(KeySource::Text(key));
             let last_good = rouse_controller::load_last_good(&server.state_dir, &overrides);
-            (server, last_good.map_or_else(|| rouse_controller::load(path, &overrides), Ok)?)
+            (server, last_good.map_or_else(|| Loaded::read(path, &overrides), Ok)?)
         }
         None => {
-            let loaded = rouse_controller::load(path, overrides)?;
+            let loaded = Loaded::read(path, overrides)?;
             terminal::report(&check::remarks(path, &loaded.config));
             (loaded.config.server.clone(), loaded)
         }
     };
-    logging::start(server.log_level, server.log_format);
+    let _log = logging::start_in_background(server.log_level, server.log_format);
     // Instances inherit this one, and some programs close every possible descriptor as they start.
     allow_open_files(1 << 16);
-    Ok(rouse_controller::run(&server, loaded, *upgrade).await?)
+    let outcome = rouse_controller::run(&server, loaded, *upgrade).await;
+    outcome.map_err(|error| if error.is_misuse() { Misuse::of(error).into() } else { error.into() })
 }
 
 /// The usual soft limit of 1,024 is too low for a gateway. Where it cannot be raised, it stands.

@@ -6,6 +6,8 @@ mod overview;
 mod peering;
 mod services;
 
+use std::sync::Arc;
+
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
@@ -21,22 +23,24 @@ use utoipa_axum::routes;
 
 pub use guard::{Token, TokenError};
 
+use crate::allocator::Allotter;
 use crate::api::{Command, ErrorBody};
-use crate::ceilings::Allotter;
 use crate::driver::Driver;
-use crate::kubernetes;
-use crate::link::{Links, Owner};
+use crate::link::{Links, Peers};
 use crate::metrics::Metrics;
-use crate::planner::Rejection;
+use crate::planner::CommandError;
+use crate::platform::{Logs, Owner};
 
 #[derive(Clone)]
 pub struct Admin {
-    pub server: std::sync::Arc<Server>,
+    pub server: Arc<Server>,
     pub links: Links,
     pub allotter: Allotter,
     pub metrics: Metrics,
     pub token: Token,
-    pub cluster: Option<kubernetes::Api>,
+    pub logs: Arc<dyn Logs>,
+    /// One of several gateways reaches the owner through this.
+    pub peers: Option<Peers>,
     /// As PEM, if there are pools.
     pub public_key: Option<String>,
 }
@@ -125,7 +129,7 @@ impl Admin {
                 causes.collect::<String>()
             )));
         }
-        let answer = self.links.inbox.ask(question).await;
+        let answer = self.links.driver.ask(question).await;
         answer.ok_or_else(|| unavailable("the controller is shutting down".into()))
     }
 }
@@ -163,13 +167,13 @@ async fn metrics(State(admin): State<Admin>) -> Result<impl IntoResponse, Error>
         .metrics
         .render(status.as_ref())
         .map_err(|it| Error(StatusCode::INTERNAL_SERVER_ERROR, it.to_string()))?;
-    heap::shrink();
+    tokio::task::spawn_blocking(heap::shrink);
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }
 
-impl From<Rejection> for Error {
-    fn from(rejection: Rejection) -> Self {
-        let status = if rejection == Rejection::Unknown {
+impl From<CommandError> for Error {
+    fn from(rejection: CommandError) -> Self {
+        let status = if rejection == CommandError::Unknown {
             StatusCode::NOT_FOUND
         } else {
             StatusCode::CONFLICT

@@ -8,34 +8,35 @@ use axum::extract::{self, Query};
 use http::StatusCode;
 
 use super::{Admin, Error, Errors};
-use crate::api::{Capacity, Overview, PoolSummary, Search, State, Status};
-use crate::driver::Driver;
+use crate::api::{Capacity, Overview, PoolSummary, Search, State, Status, Summary};
+use crate::driver::{self, Driver};
 
 /// Every service, pool and function, as `rouse status --output json` prints them.
 #[utoipa::path(get, path = "/status", responses((status = OK, body = Status), Errors))]
 pub async fn status(extract::State(admin): extract::State<Admin>) -> Result<Json<Status>, Error> {
-    let read = |driver: &mut Driver| {
-        (
-            driver.planner.statuses(Instant::now()),
-            driver.proxies(),
-            driver.config_errors.clone(),
-            driver.pools(),
-        )
-    };
-    let (all, proxies, config_errors, pools) = admin.ask(read).await?;
-    let (functions, services) =
-        all.into_iter().map(|it| admin.with_warnings(it)).partition(|it| it.name.is_function());
-    Ok(Json(Status {
-        services,
-        pools,
-        functions,
+    let mut status = Status {
+        services: Vec::new(),
+        pools: Vec::new(),
+        functions: Vec::new(),
         port: admin.server.advertised.port(),
         has_tls: admin.has_tls(),
-        proxies,
-        config_errors,
+        proxies: 0,
+        config_errors: Vec::new(),
         warnings: admin.links.warnings.about(None),
-        has_pods: admin.cluster.is_some(),
-    }))
+        has_pods: admin.logs.is_remote(),
+    };
+    let read = |driver: &mut Driver| {
+        status.services = driver.planner().statuses(driver::now()).map(Into::into).collect();
+        status.pools = driver.pools();
+        status.proxies = driver.proxies();
+        status.config_errors = driver.config_errors().to_vec();
+        status
+    };
+    let mut status = admin.ask(read).await?;
+    status.services.sort_by(|one, other| one.name.cmp(&other.name));
+    let all = status.services.into_iter().map(|service| admin.with_warnings(service));
+    (status.functions, status.services) = all.partition(|service| service.name.is_function());
+    Ok(Json(status))
 }
 
 /// How many proxies are connected and know every service.
@@ -50,7 +51,7 @@ pub async fn overview(
     extract::State(admin): extract::State<Admin>,
     Query(search): Query<Search>,
 ) -> Result<Json<Overview>, Error> {
-    let mut overview = admin.ask(move |driver| summarize(driver, &search, Instant::now())).await?;
+    let mut overview = admin.ask(move |driver| summarize(driver, &search, driver::now())).await?;
     overview
         .warnings
         .extend(admin.links.warnings.about(None).into_iter().map(|it| format!("Warning: {it}.")));
@@ -65,7 +66,7 @@ pub async fn capacity(
 ) -> Result<Json<Capacity>, Error> {
     let unknown =
         "the room is not known: model is \"none\" in [capacity], or `rouse status` says why";
-    let capacity = admin.allotter.holders(search, admin.cluster.is_none()).await;
+    let capacity = admin.allotter.holders(search).await;
     capacity.map(Json).ok_or(Error(StatusCode::NOT_FOUND, unknown.into()))
 }
 
@@ -79,10 +80,14 @@ fn summarize(driver: &Driver, search: &Search, now: Instant) -> Overview {
         (pool.name.clone(), PoolSummary { pool, state, functions: 0, assigned: 0 })
     };
     let mut pools: BTreeMap<String, PoolSummary> = driver.pools().into_iter().map(blank).collect();
-    let (matches, mut counts, mut matching, mut saved_seconds) =
-        (search.matcher(), BTreeMap::new(), Vec::new(), 0.0);
-    for (spec, mut summary) in driver.planner.summaries(now) {
-        summary.saved_seconds = driver.history.saved_seconds(&spec.id, now);
+    let matches = search.matcher();
+    let mut counts = BTreeMap::new();
+    let mut matching = Vec::new();
+    let mut saved_seconds = 0.0;
+    for status in driver.planner().statuses(now) {
+        let spec = status.spec;
+        let mut summary = Summary::from(status);
+        summary.saved_seconds = driver.history().saved_seconds(&spec.id, now);
         saved_seconds += summary.saved_seconds.unwrap_or_default();
         match pools.get_mut(spec.id.label()) {
             Some(pool) if spec.id.is_function() => {
@@ -102,7 +107,7 @@ fn summarize(driver: &Driver, search: &Search, now: Instant) -> Overview {
     let unserved = (driver.proxies() == 0)
         .then(|| "No proxy is connected, so no request is being served.".into());
     let unloaded =
-        driver.config_errors.iter().map(|it| format!("The configuration was not reloaded: {it}"));
+        driver.config_errors().iter().map(|it| format!("The configuration was not reloaded: {it}"));
     let warnings = unserved.into_iter().chain(unloaded).collect();
     Overview {
         services: page.collect(),
@@ -110,7 +115,7 @@ fn summarize(driver: &Driver, search: &Search, now: Instant) -> Overview {
         counts,
         pools: pools.into_values().collect(),
         saved_seconds,
-        since: driver.history.since,
+        since: driver.history().since,
         warnings,
     }
 }

@@ -11,7 +11,8 @@ use http::header::{CONNECTION, UPGRADE};
 use hyper_util::rt::TokioIo;
 
 use super::{Admin, Error, api};
-use crate::link::{Owner, Peers};
+use crate::link::Peers;
+use crate::platform::Owner;
 
 impl Admin {
     /// For the other controllers, which have shown the secret. It passes nothing on, so no request can circle.
@@ -32,7 +33,7 @@ async fn pass_to_owner(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Error> {
-    let (Owner::Other(owner), Some(peers)) = (admin.owner(), &admin.links.peers) else {
+    let (Owner::Other(owner), Some(peers)) = (admin.owner(), &admin.peers) else {
         return Ok(next.run(request).await);
     };
     let unavailable =

@@ -1,23 +1,27 @@
 //! The routes about one service or function.
 
+use std::convert::Infallible;
 use std::time::Instant;
 
+use async_trait::async_trait;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::response::IntoResponse;
+use futures_util::StreamExt;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
-use rouse_shared::name::ServiceId;
+use rouse_shared::name::{InstanceId, ServiceId};
 use serde::Deserialize;
 use tokio::sync::oneshot;
 use utoipa::IntoParams;
 
 use super::{Admin, Error, Errors};
 use crate::api::{Activity, Command, Explanation, LogQuery, Runtime, ServiceStatus};
-use crate::driver::Driver;
-use crate::planner::Rejection;
-use crate::{kubernetes, local};
+use crate::driver::{self, Driver, DriverHandle};
+use crate::planner::CommandError;
+use crate::planner::Placement;
+use crate::platform::InstanceList;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -35,8 +39,30 @@ pub struct Order {
 }
 
 impl Name {
-    fn id(&self) -> Result<ServiceId, Rejection> {
-        format!("{}/{}", self.app, self.service).parse().or(Err(Rejection::Unknown))
+    fn id(&self) -> Result<ServiceId, CommandError> {
+        format!("{}/{}", self.app, self.service).parse().or(Err(CommandError::Unknown))
+    }
+}
+
+struct ServiceInstances {
+    driver: DriverHandle,
+    service: ServiceId,
+}
+
+#[async_trait]
+impl InstanceList for ServiceInstances {
+    async fn launched(&self) -> Option<Vec<(InstanceId, Placement)>> {
+        let service = self.service.clone();
+        let list = move |driver: &mut Driver| {
+            let status = driver.planner().status(&service, driver::now())?;
+            let launched = status.instances.iter().filter(|instance| instance.address.is_some());
+            Some(
+                launched
+                    .filter_map(|instance| Some((instance.id, *instance.placement.clone()?)))
+                    .collect(),
+            )
+        };
+        self.driver.ask(list).await?
     }
 }
 
@@ -48,9 +74,9 @@ impl Admin {
     ) -> Result<T, Error> {
         let id = name.id()?;
         Ok(self
-            .ask(move |driver| read(driver, &id, Instant::now()))
+            .ask(move |driver| read(driver, &id, driver::now()))
             .await?
-            .ok_or(Rejection::Unknown)?)
+            .ok_or(CommandError::Unknown)?)
     }
 
     pub(super) fn with_warnings(&self, service: ServiceStatus) -> ServiceStatus {
@@ -64,9 +90,13 @@ pub async fn service(
     State(admin): State<Admin>,
     Path(name): Path<Name>,
 ) -> Result<Json<ServiceStatus>, Error> {
-    Ok(Json(admin.with_warnings(
-        admin.look_up(&name, |driver, id, now| driver.planner.status(id, now)).await?,
-    )))
+    Ok(Json(
+        admin.with_warnings(
+            admin
+                .look_up(&name, |driver, id, now| driver.planner().status(id, now).map(Into::into))
+                .await?,
+        ),
+    ))
 }
 
 /// Why it has as many instances as it does, as `rouse explain --output json` prints it.
@@ -75,8 +105,9 @@ pub async fn explain(
     State(admin): State<Admin>,
     Path(name): Path<Name>,
 ) -> Result<Json<Explanation>, Error> {
-    let explanation =
-        admin.look_up(&name, |driver, id, now| driver.planner.explain(id, now)).await?;
+    let explanation = admin
+        .look_up(&name, |driver, id, now| driver.planner().explain(id, now).map(Explanation::from))
+        .await?;
     let room = admin.allotter.explain(explanation.service.name.clone()).await;
     Ok(Json(Explanation { service: admin.with_warnings(explanation.service), room, ..explanation }))
 }
@@ -89,9 +120,9 @@ pub async fn activity(
 ) -> Result<Json<Activity>, Error> {
     let (has_tls, port) = (admin.has_tls(), admin.server.advertised.port());
     let read = move |driver: &Driver, id: &ServiceId, now| {
-        let spec = driver.planner.spec(id)?;
+        let spec = driver.planner().spec(id)?;
         let urls = spec.routes.iter().map(|it| it.url(has_tls, port)).collect();
-        Some(driver.history.activity(id, Runtime::of(spec), urls, now))
+        Some(driver.history().activity(id, Runtime::of(spec), urls, now))
     };
     admin.look_up(&name, read).await.map(Json)
 }
@@ -104,25 +135,15 @@ pub async fn logs(
     Query(query): Query<LogQuery>,
 ) -> Result<impl IntoResponse, Error> {
     let service = admin
-        .look_up(&name, |driver, id, _| driver.planner.spec(id).map(|it| it.id.clone()))
+        .look_up(&name, |driver, id, _| driver.planner().spec(id).map(|it| it.id.clone()))
         .await?;
-    let body = match admin.cluster {
-        Some(api) => {
-            Body::from_stream(kubernetes::logs::stream(api, admin.links.inbox, service, query))
-        }
-        None if query.follow => {
-            return Err(Error(
-                StatusCode::BAD_REQUEST,
-                "local output is followed by `rouse logs --follow`".into(),
-            ));
-        }
-        None => local::tail(
-            &service,
-            &admin.server.state_dir,
-            query.tail.map_or(usize::MAX, |it| it as usize),
-        )
-        .into(),
-    };
+    let instances =
+        Box::new(ServiceInstances { driver: admin.links.driver, service: service.clone() });
+    let output = admin
+        .logs
+        .read(service, query, instances)
+        .map_err(|mistake| Error(StatusCode::BAD_REQUEST, mistake.into()))?;
+    let body = Body::from_stream(output.map(Ok::<_, Infallible>));
     Ok(([(CONTENT_TYPE, "text/plain; charset=utf-8")], body))
 }
 
@@ -138,16 +159,12 @@ pub async fn command(
     let id = name.id()?;
     let (answer, confirmed) = oneshot::channel();
     let outcome = admin.ask(move |driver| {
-        driver.planner.command(&id, command, Instant::now())?;
-        driver.history.note_command(&id, command);
-        driver.act();
-        if matches!(command, Command::Stop | Command::Resume) {
-            driver.platform.confirm(id.clone(), answer);
-        }
-        driver.planner.status(&id, Instant::now()).ok_or(Rejection::Unknown)
+        driver.command(&id, command.into(), answer)?;
+        let status = driver.planner().status(&id, driver::now());
+        status.map(ServiceStatus::from).ok_or(CommandError::Unknown)
     });
     let status = outcome.await??;
-    if let Ok(Some(cause)) = confirmed.await {
+    if let Ok(Err(cause)) = confirmed.await {
         let message = format!("that is done, but will not survive a restart: {cause}");
         return Err(Error(StatusCode::INTERNAL_SERVER_ERROR, message));
     }

@@ -1,6 +1,7 @@
 //! What the admin API says, and what can be asked of it.
 
 mod activity;
+mod convert;
 mod overview;
 
 use std::net::SocketAddr;
@@ -203,22 +204,6 @@ pub struct Failure {
     pub signal: Option<i32>,
     /// The end of its output. This is the program's own text, and is never logged.
     pub last_lines: Vec<String>,
-}
-
-impl Failure {
-    pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), ..Self::default() }
-    }
-
-    pub fn of_exit(exit_status: Option<i32>, signal: Option<i32>, was_ready: bool) -> Self {
-        let how = match (exit_status, signal) {
-            (Some(code), _) => format!("exited with status {code}"),
-            (_, Some(signal)) => format!("was killed by signal {signal}"),
-            _ => "exited".into(),
-        };
-        let when = if was_ready { "while running" } else { "while starting" };
-        Self { exit_status, signal, ..Self::new(format!("{how} {when}")) }
-    }
 }
 
 /// What an operator can tell a service to do.

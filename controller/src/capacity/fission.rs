@@ -41,7 +41,7 @@ pub struct Settings {
 
 impl Settings {
     /// The Functions that have opted in, as a label selector.
-    pub(super) fn selection(&self) -> String {
+    pub fn selection(&self) -> String {
         format!("{}={}", self.managed_label, self.managed_value)
     }
 

@@ -1,19 +1,18 @@
 //! How many replicas fit in the room that is left, alone or shared. It gives Fission's Functions
-//! their ceilings, as `rouse capacity`, and Rouse's own services theirs, through `ceilings`.
+//! their ceilings, as `rouse capacity`, and Rouse's own services theirs, through the allocator.
 //!
 //! A [`View`] is what has been read, from a file or from the API. Everything from there to a
 //! [`Verdict`] or to [`Shares`] is pure.
 
 mod amounts;
 mod constraints;
-mod feed;
+
 mod fences;
 mod fission;
 mod fit;
 mod labels;
 mod list;
-mod live;
-mod mirror;
+mod live_view;
 mod objects;
 mod pod;
 mod quota;
@@ -27,15 +26,14 @@ mod view;
 
 pub use amounts::Quantity;
 pub use fission::{Ceiling, Settings, Verdict, calculate};
-pub use live::{Connection, Credentials, Marker};
-pub use mirror::Pace;
+pub use live_view::LiveView;
 pub use room::Model;
+pub use shape::Template;
 pub use share::{Appetite, Rank};
-pub use view::View;
+pub use view::{Kind, View};
 pub(crate) use {
     fit::Tallies,
-    mirror::Mirror,
     room::{Placed, Room},
-    shape::{Shape, Template},
+    shape::Shape,
     share::Shares,
 };

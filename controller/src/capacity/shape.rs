@@ -29,6 +29,8 @@ pub struct Template {
     pub selector: Labels,
     labels: Labels,
     spec: Option<PodSpec>,
+    /// A pool's pods have this label once they are claimed.
+    claimed_label: Option<&'static str>,
 }
 
 impl Template {
@@ -42,7 +44,13 @@ impl Template {
         let labels = metadata.labels.unwrap_or_default();
         let selector = Some(Labels::from_iter(selector)).filter(|it| !it.is_empty());
         let selector = selector.unwrap_or_else(|| labels.clone());
-        Some(Self { namespace: namespace.into(), selector, labels, spec: Some(spec) })
+        Some(Self {
+            namespace: namespace.into(),
+            selector,
+            labels,
+            spec: Some(spec),
+            claimed_label: None,
+        })
     }
 
     /// The same, for the pods of all of a service's releases.
@@ -53,13 +61,20 @@ impl Template {
         }
     }
 
-    /// All else is learned from the pods that have the label.
-    pub fn of_label(namespace: &str, label: (&str, &str)) -> Self {
+    /// Describes a pool by the label of its pods. All else is learned from those.
+    pub fn of_pool(namespace: &str, label: (&str, &str), claimed_label: &'static str) -> Self {
         Self {
             namespace: namespace.into(),
             selector: Labels::from_iter([label]),
+            claimed_label: Some(claimed_label),
             ..Self::default()
         }
+    }
+
+    /// Says whether a pod waits in its pool to be claimed.
+    pub(crate) fn is_unclaimed(&self, placed: &Placed<'_>) -> bool {
+        !placed.pod.is_ending
+            && self.claimed_label.is_some_and(|label| placed.pod.labels.get(label).is_none())
     }
 
     pub fn of_request(cpu_milli: u64, memory_bytes: u64) -> Self {

@@ -81,7 +81,7 @@ impl View {
     }
 
     /// Adds or replaces an object, and says whether that changes anything that is read.
-    pub(super) fn put(&mut self, kind: Kind, json: &str) -> bool {
+    pub fn put(&mut self, kind: Kind, json: &str) -> bool {
         let stored = match kind {
             Kind::Node => {
                 read(kind, json).map(|it| set(&mut self.nodes, key(&it), Some(it.into())))

@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use rouse_shared::link::{Demand, Served};
 use rouse_shared::name::ServiceId;
 
-use crate::api::{Activity, Command, Happening, Runtime, Wake};
-use crate::planner::{Headcount, Note};
+use crate::api::{Activity, Happening, Runtime, Wake};
+use crate::planner::{Action, Command, Headcount, Note, Planner};
 use series::Steps;
 
 /// Of wakes, of events and of requests.
@@ -46,7 +46,24 @@ impl History {
         Self { began: now, since: Timestamp::now().as_millisecond(), services: HashMap::default() }
     }
 
-    pub fn set_headcount(&mut self, id: &ServiceId, count: Headcount, now: Instant) {
+    /// Records an action that the planner has just decided on.
+    pub fn record(&mut self, action: &Action, planner: &Planner, now: Instant) {
+        let service = match action {
+            Action::Forget(service) => return self.forget(service),
+            Action::Note(service, note) => {
+                self.note(service, note, now);
+                service
+            }
+            Action::Start(service, ..) => service,
+            Action::Publish(snapshot) => &snapshot.service,
+            _ => return,
+        };
+        if let Some(count) = planner.headcount(service) {
+            self.set_headcount(service, count, now);
+        }
+    }
+
+    fn set_headcount(&mut self, id: &ServiceId, count: Headcount, now: Instant) {
         let story = self.services.entry(id.clone()).or_default();
         story.steps.set_size(count.instances, count.ceiling, now - self.began);
         story.saved = count.is_asleep.map(|_| story.saved(now).unwrap_or_default());
@@ -77,13 +94,16 @@ impl History {
     }
 
     pub fn note_command(&mut self, id: &ServiceId, command: Command) {
-        self.services
-            .entry(id.clone())
-            .or_default()
-            .tell(format!("Told to {}", command.name()), false);
+        let text = match command {
+            Command::Stop => "Told to stop",
+            Command::Resume => "Told to resume",
+            Command::Wake => "Told to wake",
+            Command::Sleep => "Told to sleep",
+        };
+        self.services.entry(id.clone()).or_default().tell(text.into(), false);
     }
 
-    pub fn note(&mut self, id: &ServiceId, note: &Note, now: Instant) {
+    fn note(&mut self, id: &ServiceId, note: &Note, now: Instant) {
         let story = self.services.entry(id.clone()).or_default();
         match note {
             Note::Waking { reason } => {
@@ -120,7 +140,7 @@ impl History {
         }
     }
 
-    pub fn forget(&mut self, id: &ServiceId) {
+    fn forget(&mut self, id: &ServiceId) {
         self.services.remove(id);
     }
 

@@ -4,7 +4,7 @@ use std::future::pending;
 
 use futures_util::{SinkExt, StreamExt, stream};
 use rouse_shared::link::{Down, Hello, LinkError, SILENCE, Up};
-use rouse_shared::name::ProxyId;
+
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -12,25 +12,18 @@ use tracing::warn;
 
 use super::Frames;
 use super::neighbours::Neighbour;
-use crate::driver::{Inbox, Input};
-
-/// One connection of one proxy. The end of an old one may be noticed after a new one has begun.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct LinkId {
-    pub proxy: ProxyId,
-    pub connection: u64,
-}
+use crate::driver::{DriverHandle, Input, LinkId};
 
 /// `neighbour` is for a proxy on this controller's own socket, which closes that only by exiting.
 pub async fn attend<S: AsyncRead + AsyncWrite + Unpin>(
     frames: Frames<S>,
     hello: Hello,
-    inbox: &Inbox,
+    driver: &DriverHandle,
     mut neighbour: Option<&mut Neighbour>,
 ) {
     let link = LinkId { proxy: hello.proxy, connection: fastrand::u64(..) };
     let (outbox, mut outgoing) = mpsc::unbounded_channel::<Down>();
-    inbox.send(Input::Linked(link, hello, outbox));
+    driver.send(Input::Linked(link, hello, outbox));
 
     // The halves run side by side, so that neither end waits to write while the other does too.
     let (mut wire, mut incoming) = frames.split();
@@ -42,8 +35,10 @@ pub async fn attend<S: AsyncRead + AsyncWrite + Unpin>(
     };
     let is_beside = neighbour.is_some();
     let mut pass_on = |message: Up| {
-        neighbour.iter_mut().for_each(|it| it.hear(&message));
-        inbox.send(Input::Heard(link, message));
+        if let Some(neighbour) = &mut neighbour {
+            neighbour.hear(&message);
+        }
+        driver.send(Input::Message(link, message));
     };
     let listen = async {
         loop {
@@ -58,10 +53,11 @@ pub async fn attend<S: AsyncRead + AsyncWrite + Unpin>(
         }
     };
     tokio::select! {
+        biased;
         () = listen => {}
         () = speak => {}
     }
-    inbox.send(Input::Unlinked(link));
+    driver.send(Input::Unlinked(link));
     // One that was only paused speaks again, and is then cut off so that it starts afresh.
     if is_beside && matches!(incoming.next().await, None | Some(Err(LinkError::Io(_)))) {
         pass_on(Up::Gone);

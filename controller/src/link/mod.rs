@@ -6,8 +6,10 @@ mod peers;
 mod relay;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures_util::{SinkExt, StreamExt};
 use rouse_shared::link::{Codec, Down, Hello, LinkError, Up};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -17,22 +19,25 @@ use tokio::time::sleep;
 use tokio_util::codec::Framed;
 use tracing::warn;
 
-pub use attend::LinkId;
 pub use neighbours::{Exit, Neighbours};
 pub use peers::{PeerError, Peers};
 
-use crate::driver::Inbox;
+use crate::driver::DriverHandle;
+use crate::platform::Owner;
 use crate::warnings::Warnings;
 
 const RETRY_PERIOD: Duration = Duration::from_millis(100);
 
-/// Whose planner is in charge.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Owner {
-    Unknown,
-    This,
-    /// At its `peer_listen`.
-    Other(SocketAddr),
+/// A link runs over any stream of bytes.
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin + Send> Stream for S {}
+
+/// A controller that is not the owner reaches the owner through this.
+#[async_trait]
+pub trait OwnerConnector: Send + Sync {
+    /// Opens a stream whose other end the owner hands to [`Links::serve_relayed`].
+    async fn open_link(&self, owner: SocketAddr) -> Result<Box<dyn Stream>, PeerError>;
 }
 
 /// A connection with a proxy at its far end.
@@ -40,9 +45,9 @@ type Frames<S> = Framed<S, Codec<Up>>;
 
 #[derive(Clone)]
 pub struct Links {
-    pub inbox: Inbox,
+    pub driver: DriverHandle,
     pub owner: watch::Receiver<Owner>,
-    pub peers: Option<Peers>,
+    pub connector: Option<Arc<dyn OwnerConnector>>,
     pub neighbours: Neighbours,
     pub warnings: Warnings,
 }
@@ -52,7 +57,9 @@ impl Links {
     pub async fn serve(self, listener: UnixListener) {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(self.clone().welcome(stream))),
+                Ok((stream, _)) => {
+                    tokio::spawn(self.clone().serve_neighbour(stream));
+                }
                 Err(error) => {
                     warn!(%error, "cannot accept a proxy");
                     sleep(RETRY_PERIOD).await;
@@ -64,36 +71,27 @@ impl Links {
     /// For one that another gateway's controller relays.
     pub async fn serve_relayed(self, stream: impl AsyncRead + AsyncWrite + Unpin) {
         if let Some((frames, hello)) = self.greet(stream).await {
-            attend::attend(frames, hello, &self.inbox, None).await;
+            attend::attend(frames, hello, &self.driver, None).await;
         }
     }
 
-    /// Keeps the proxy waiting until there is an owner to be reached.
-    async fn welcome(mut self, stream: impl AsyncRead + AsyncWrite + Unpin) {
+    /// Serves one connection of a proxy beside this controller, which waits until there is an owner to reach.
+    pub async fn serve_neighbour(mut self, stream: impl Stream) {
         let Some((mut frames, mut hello)) = self.greet(stream).await else { return };
         let mut neighbour = self.neighbours.arrive(hello.is_draining);
-        loop {
+        let remote = loop {
             let owner = *self.owner.borrow_and_update();
-            let reached = async {
-                match (owner, &self.peers) {
-                    (Owner::This, _) => {
-                        self.warnings.set(None, relay::TOPIC, None);
-                        None
-                    }
-                    (Owner::Other(address), Some(peers)) => {
-                        Some(relay::reach(peers, address, &self.warnings).await)
+            let reach_owner = async {
+                match (owner, &self.connector) {
+                    (Owner::This, _) => None,
+                    (Owner::Other(address), Some(connector)) => {
+                        Some(relay::reach(&**connector, address, &self.warnings).await)
                     }
                     _ => std::future::pending().await,
                 }
             };
             tokio::select! {
-                reached = reached => break match reached {
-                    None => attend::attend(frames, hello, &self.inbox, Some(&mut neighbour)).await,
-                    Some(remote) => tokio::select! {
-                        () = relay::relay(frames, hello, remote, &mut neighbour, &self.warnings) => {}
-                        _ = self.owner.changed() => {}
-                    },
-                },
+                biased;
                 Ok(()) = self.owner.changed() => {}
                 message = next_but_beats(&mut frames) => match message {
                     Some(Up::Draining) => {
@@ -102,7 +100,18 @@ impl Links {
                     }
                     _ => return,
                 },
+                remote = reach_owner => break remote,
             }
+        };
+        if let Some(remote) = remote {
+            tokio::select! {
+                biased;
+                _ = self.owner.changed() => {}
+                () = relay::relay(frames, hello, remote, &mut neighbour, &self.warnings) => {}
+            }
+        } else {
+            self.warnings.set(None, relay::TOPIC, None);
+            attend::attend(frames, hello, &self.driver, Some(&mut neighbour)).await;
         }
         neighbour.part().await;
     }

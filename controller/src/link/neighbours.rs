@@ -50,6 +50,7 @@ impl Neighbours {
             drop(other.wait_for(|it| it.all > it.draining).await);
         };
         tokio::select! {
+            biased;
             () = async { drop(one.wait_for(|it| it.all == 0).await) } => Exit::StopInstances,
             () = still_serving => Exit::LeaveInstances,
         }

@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use axum::body::Body;
 use ed25519_compact::{KeyPair, Seed};
 use http::header::{CONNECTION, HOST, UPGRADE};
 use http::{Request, Response};
 use hyper::body::Incoming;
-use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use rouse_shared::text;
 use rouse_shared::tls::provider;
@@ -26,6 +26,8 @@ use tokio_rustls::rustls::pki_types::{PrivatePkcs8KeyDer, ServerName};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::version::TLS13;
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig};
+
+use super::{OwnerConnector, Stream};
 
 const NAME: &str = "peer.rouse.invalid";
 /// Whoever can connect can try guesses at leisure.
@@ -118,8 +120,11 @@ impl Peers {
         tokio::spawn(connection.with_upgrades());
         sender.send_request(request).await.map_err(|it| unreachable(&it))
     }
+}
 
-    pub async fn open_link(&self, owner: SocketAddr) -> Result<TokioIo<Upgraded>, PeerError> {
+#[async_trait]
+impl OwnerConnector for Peers {
+    async fn open_link(&self, owner: SocketAddr) -> Result<Box<dyn Stream>, PeerError> {
         let unreachable = |cause: &str| PeerError::Unreachable(owner, cause.into());
         let request =
             Request::get(Self::LINK_PATH).header(HOST, NAME).header(CONNECTION, "upgrade");
@@ -130,9 +135,9 @@ impl Peers {
         let response = timeout(2 * PATIENCE, self.ask(owner, request))
             .await
             .map_err(|_| unreachable("it does not answer"))??;
-        hyper::upgrade::on(response)
+        let stream = hyper::upgrade::on(response)
             .await
-            .map(TokioIo::new)
-            .map_err(|_| unreachable("it has not taken over yet"))
+            .map_err(|_| unreachable("it has not taken over yet"))?;
+        Ok(Box::new(TokioIo::new(stream)))
     }
 }

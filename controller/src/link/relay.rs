@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::codec::Framed;
 
 use super::neighbours::Neighbour;
-use super::{Frames, Peers, RETRY_PERIOD};
+use super::{Frames, OwnerConnector, RETRY_PERIOD, Stream};
 use crate::warnings::Warnings;
 
 pub const TOPIC: &str = "owner";
@@ -19,13 +19,13 @@ const QUIET_FAILURES: u32 = 10;
 
 /// Tries until it succeeds.
 pub async fn reach(
-    peers: &Peers,
+    connector: &dyn OwnerConnector,
     owner: SocketAddr,
     warnings: &Warnings,
-) -> impl AsyncRead + AsyncWrite + Unpin + use<> {
+) -> Box<dyn Stream> {
     let mut failures = 0;
     loop {
-        match peers.open_link(owner).await {
+        match connector.open_link(owner).await {
             Ok(stream) => return stream,
             Err(_) if failures < QUIET_FAILURES => failures += 1,
             Err(error) => _ = warnings.set(None, TOPIC, Some(error.to_string())),
@@ -73,6 +73,7 @@ pub async fn relay<S: AsyncRead + AsyncWrite + Unpin>(
         }
     };
     tokio::select! {
+        biased;
         _ = upward => {}
         () = downward => {}
     }

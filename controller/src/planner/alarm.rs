@@ -1,11 +1,13 @@
-//! The time of one planning step.
+//! The time of one plan, and when the next plan is due.
 
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
-/// Every deadline is compared through this, which notes the nearest one still to come. A rule that
-/// depends on time therefore cannot forget to ask to be run again.
+/// Rules poll their deadlines here. As with a future, a poll that is pending asks to be run again,
+/// so a rule that depends on time cannot forget to.
 pub struct Alarm {
     pub now: Instant,
+    /// This is the nearest deadline that was polled and is still to come.
     pub next: Option<Instant>,
 }
 
@@ -14,20 +16,27 @@ impl Alarm {
         Self { now, next: None }
     }
 
-    /// Whether something that is due every `period` is due now; if so, it is next due a period on.
-    pub fn recurs(&mut self, due: &mut Instant, period: Duration) -> bool {
-        let is_due = *due <= self.now;
-        if is_due {
-            *due = self.now + period;
+    pub fn poll(&mut self, deadline: Instant) -> Poll<()> {
+        if deadline <= self.now {
+            return Poll::Ready(());
         }
-        self.passed(*due);
-        is_due
+        self.wake_at(deadline);
+        Poll::Pending
     }
 
-    pub fn passed(&mut self, deadline: Instant) -> bool {
+    /// Polls something that is due every `period`, and moves `due` on each time that it is.
+    pub fn poll_periodic(&mut self, due: &mut Instant, period: Duration) -> Poll<()> {
+        let outcome = self.poll(*due);
+        if outcome.is_ready() {
+            *due = self.now + period;
+            self.wake_at(*due);
+        }
+        outcome
+    }
+
+    pub fn wake_at(&mut self, deadline: Instant) {
         if deadline > self.now {
             self.next = Some(self.next.map_or(deadline, |next| next.min(deadline)));
         }
-        deadline <= self.now
     }
 }

@@ -5,13 +5,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rouse_shared::config::{Kind, Limits, Release, ReleaseId, Service};
+use rouse_shared::config::{Limits, Release, ReleaseId, Service};
 use rouse_shared::function::Function;
 use rouse_shared::link::{Demand, Hello, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId, ServiceId};
-use serde::{Deserialize, Serialize};
 
-use crate::api::{Failure, InstanceState, Placement};
+use super::model::{Failure, InstanceState, Memory, Obstacle, Placement};
 use crate::capacity::Appetite;
 
 #[derive(Clone, Debug)]
@@ -53,6 +52,8 @@ pub struct Adopted {
     pub address: Option<SocketAddr>,
     pub http2: bool,
     pub pid: Option<i32>,
+    /// The instance occupies this port of a machine that it shares with the service's other instances.
+    pub host_port: Option<u16>,
 }
 
 /// What an instance uses, as far as that could be read.
@@ -92,13 +93,6 @@ pub enum Observation {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Obstacle {
-    pub failure: Failure,
-    /// Waiting will not help a request.
-    pub is_hopeless: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Start(ServiceId, InstanceId, Arc<Release>),
     /// Find out whether it still serves.
@@ -120,12 +114,13 @@ pub enum Action {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bid {
     pub appetite: Appetite,
-    pub kind: Kind,
+    /// The service is a pool, which shares its room with its functions.
+    pub is_pool: bool,
     pub most: u32,
     /// How many of those it wants are to prove a release beside the ones that serve.
     pub surge: u32,
-    /// Those that are not draining.
-    pub pods: Vec<String>,
+    /// These are the names of its instances that are not draining.
+    pub serving: Vec<String>,
 }
 
 /// What a service may have of the room. With a ceiling of 0 that is not a refusal, room may be made
@@ -134,7 +129,7 @@ pub struct Bid {
 pub struct Allowance {
     pub ceiling: u32,
     pub is_refused: bool,
-    /// Its pods whose room has gone to another service.
+    /// The room of the instances with these names has gone to another service.
     pub displaced: Vec<String>,
 }
 
@@ -148,52 +143,4 @@ pub enum Note {
     Obstructed { message: String },
     Sleeping { reason: String },
     DrainLimit(InstanceId),
-}
-
-/// What outlasts the controller, per service.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Memory {
-    pub stopped: bool,
-    /// The last release that became ready.
-    pub good: Option<Arc<Release>>,
-    /// For `prewarm`: the latest gaps between requests, in seconds, oldest first.
-    #[serde(default)]
-    pub gaps: Vec<f64>,
-    /// For `prewarm`: when the last request ended, in milliseconds since 1970.
-    #[serde(default)]
-    pub quiet_since: Option<u64>,
-}
-
-impl Obstacle {
-    pub fn passing(message: impl Into<String>) -> Self {
-        Self { failure: Failure::new(message), is_hopeless: false }
-    }
-
-    pub fn hopeless(message: impl Into<String>) -> Self {
-        Self { failure: Failure::new(message), is_hopeless: true }
-    }
-}
-
-impl Memory {
-    /// A service that is removed and comes back is new, except that a manual stop still holds.
-    pub fn after_removal(stopped: bool) -> Self {
-        Self { stopped, ..Self::default() }
-    }
-}
-
-/// Why a command cannot be followed.
-#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub enum Rejection {
-    #[error("there is no such service; `rouse status` lists them")]
-    Unknown,
-    #[error("its file says suspended = true; remove that line")]
-    Suspended,
-    #[error("it was stopped by hand; use `rouse resume` first")]
-    Stopped,
-    #[error("min_replicas keeps it awake; set that to 0, or use `rouse stop`")]
-    HasMinimum,
-    #[error(
-        "a function exists only for its requests; it can be put to sleep, and its pool stopped"
-    )]
-    OfFunction,
 }

@@ -1,39 +1,28 @@
-//! Decides what should run, without I/O and without a clock of its own.
+//! The planner decides what should run, without I/O and without a clock of its own.
 //!
 //! Tell the [`Planner`] what happened with [`Planner::handle`], ask it what to do with
-//! [`Planner::plan`], and call that again by [`Planner::next_deadline`]. It knows no platform:
-//! [`Action`]s go out to one and [`Observation`]s come back.
+//! [`Planner::plan`], and call that again by [`Planner::next_deadline`]. It knows no platform and no
+//! API: [`Action`]s go out and [`Event`]s come back.
+//!
+//! It has three levels. `fleet` routes events and keeps the deadlines, `coordinator` holds the rules
+//! that span services, and `service` plans one service from its parts.
 
 mod alarm;
-mod bid;
 mod claims;
-mod decide;
-mod decision;
-mod division;
+mod coordinator;
 mod event;
 mod fleet;
-mod freeze;
-mod function;
-mod instance;
-mod ledger;
-mod lifecycle;
-mod observe;
-mod plan;
-mod prewarm;
+mod model;
 mod proxies;
-mod rollout;
-mod scaling;
-mod start;
+mod service;
 mod status;
 #[cfg(test)]
 mod tests;
-mod track;
-mod traffic;
 mod turns;
 
 pub use claims::Claims;
-pub use event::{
-    Action, Adopted, Allowance, Bid, Event, Memory, Note, Observation, Obstacle, Rejection, Usage,
-};
+pub use event::{Action, Adopted, Allowance, Bid, Event, Note, Observation, Usage};
 pub use fleet::Planner;
-pub use status::Headcount;
+pub use model::{Command, CommandError, Failure, InstanceState, Memory, Obstacle, Placement};
+pub use service::Instance;
+pub use status::{Advice, Explanation, Headcount, ServiceState, ServiceStatus};

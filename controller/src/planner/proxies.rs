@@ -42,19 +42,21 @@ enum Slots {
 }
 
 impl Proxies {
-    pub fn new(are_several: bool, now: Instant) -> Self {
-        let strangers_until =
-            Some(now + if are_several { FOR_STRANGERS } else { FOR_THE_ONLY_ONE });
-        let (connected, absent, departed) = Default::default();
+    /// The controller's own proxy is the only one.
+    pub fn alone(now: Instant) -> Self {
         Self {
-            connected,
-            absent,
-            strangers_until,
-            are_several,
+            connected: BTreeMap::new(),
+            absent: BTreeMap::new(),
+            strangers_until: Some(now + FOR_THE_ONLY_ONE),
+            are_several: false,
             has_witness: false,
             began: now,
-            departed,
+            departed: BTreeSet::new(),
         }
+    }
+
+    pub fn among_gateways(now: Instant) -> Self {
+        Self { strangers_until: Some(now + FOR_STRANGERS), are_several: true, ..Self::alone(now) }
     }
 
     pub fn join(&mut self, hello: &Hello, now: Instant) {

@@ -15,8 +15,9 @@ pub enum Urgency {
     Retry,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Turn {
+    #[default]
     Unneeded,
     Wanted(Urgency),
     InUse,
@@ -24,6 +25,7 @@ pub enum Turn {
 
 #[derive(Default)]
 pub struct Turns {
+    limit: u32,
     holders: HashSet<ServiceId>,
     line: BTreeMap<(Urgency, u64), ServiceId>,
     places: HashMap<ServiceId, (Urgency, u64)>,
@@ -31,6 +33,10 @@ pub struct Turns {
 }
 
 impl Turns {
+    pub fn set_limit(&mut self, limit: u32) {
+        self.limit = limit;
+    }
+
     pub fn is_held_by(&self, service: &ServiceId) -> bool {
         self.holders.contains(service)
     }
@@ -56,11 +62,13 @@ impl Turns {
     }
 
     /// Gives a turn to the first in line, if one is free.
-    pub fn grant(&mut self, max_starts: u32) -> Option<ServiceId> {
+    pub fn grant(&mut self) -> Option<ServiceId> {
         let (&(urgency, _), service) = self.line.first_key_value()?;
-        let reserved = u32::from(urgency == Urgency::Retry && max_starts > 1);
-        let service = Some(service.clone())
-            .filter(|_| self.holders.len() < (max_starts - reserved) as usize)?;
+        let reserved = u32::from(urgency == Urgency::Retry && self.limit > 1);
+        if self.holders.len() >= (self.limit - reserved) as usize {
+            return None;
+        }
+        let service = service.clone();
         self.update(&service, Turn::InUse);
         Some(service)
     }

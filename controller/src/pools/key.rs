@@ -46,7 +46,7 @@ impl Key {
         match source {
             _ if server.pools.is_none() => return Ok(None),
             Some(source) => return Self::read(source).map(Some),
-            None if !server.platform.is_local() => return Err(KeyError::Missing),
+            None if server.platform.capabilities().has_own_pools => return Err(KeyError::Missing),
             None if own.exists() => {}
             None => {
                 let fresh = own.with_extension("new");

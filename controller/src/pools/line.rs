@@ -6,11 +6,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use rouse_shared::config::Release;
+use rouse_shared::function::Function;
 use rouse_shared::name::{InstanceId, ServiceId};
 
-use crate::api::Failure;
-use crate::planner::{Event, Observation, Obstacle};
+use crate::planner::{Event, Failure, Observation, Obstacle};
 
 /// How many of a pool's instances may fail one assignment before the function is said to have.
 const MOST_ATTEMPTS: u32 = 6;
@@ -20,15 +19,15 @@ const MOST_ATTEMPTS: u32 = 6;
 pub struct Want {
     pub function: ServiceId,
     pub instance: InstanceId,
-    pub release: Arc<Release>,
+    pub description: Arc<Function>,
     failures: u32,
     /// What the planner was last told of why it waits.
     obstacle: Option<Obstacle>,
 }
 
 impl Want {
-    pub fn new(function: ServiceId, instance: InstanceId, release: Arc<Release>) -> Self {
-        Self { function, instance, release, failures: 0, obstacle: None }
+    pub fn new(instance: InstanceId, description: Arc<Function>) -> Self {
+        Self { function: description.id(), instance, description, failures: 0, obstacle: None }
     }
 
     pub fn event(&self, observation: Observation) -> Event {
@@ -54,7 +53,8 @@ impl Line {
         if !self.wants.contains_key(&want.function) {
             self.order.push_back(want.function.clone());
         }
-        (self.length, self.obstacle) = (self.length + 1, None);
+        self.length += 1;
+        self.obstacle = None;
         self.wants.entry(want.function.clone()).or_default().push_back(want);
     }
 
@@ -62,7 +62,8 @@ impl Line {
     pub fn put_back(&mut self, want: Want) {
         self.order.retain(|it| *it != want.function);
         self.order.push_front(want.function.clone());
-        (self.length, self.obstacle) = (self.length + 1, None);
+        self.length += 1;
+        self.obstacle = None;
         self.wants.entry(want.function.clone()).or_default().push_front(want);
     }
 
@@ -131,7 +132,7 @@ mod tests {
         for (tenant, number) in
             ["greedy", "greedy", "greedy", "gone", "modest", "late"].into_iter().zip(1..)
         {
-            line.join(Want::new(id(tenant), InstanceId(number), Arc::default()));
+            line.join(Want::new(InstanceId(number), crate::pools::tests::function(tenant)));
         }
         assert!(line.leave(&id("gone"), InstanceId(4)).is_some() && line.len() == 5);
         let first = line.next().unwrap();

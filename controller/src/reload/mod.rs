@@ -5,38 +5,19 @@ mod truncation;
 mod watcher;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use rouse_shared::config::{Config, Documents, Invalid, Overrides, Problem, Server, Severity};
+use rouse_shared::config::{Config, Invalid, Loaded, Overrides, Problem, Server, Severity};
 use rouse_shared::state_dir::StateDir;
 use tokio::signal::unix::Signal;
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
-use crate::driver::{Inbox, Input};
+use crate::driver::{DriverHandle, Input};
 use crate::store::{self, Outlast};
+use crate::task::unblock;
 use watcher::Watcher;
-
-/// A checked configuration, with what it was made from.
-#[derive(Clone)]
-pub struct Loaded {
-    pub config: Config,
-    documents: Documents,
-    overrides: Overrides,
-}
-
-/// A gateway that is told where workloads or pools are needs no file.
-pub fn load(path: &Path, overrides: &Overrides) -> Result<Loaded, Invalid> {
-    let has_namespaces = overrides.platform.watch_namespaces.is_some()
-        || overrides.pools.function_namespaces.is_some();
-    let documents = if has_namespaces && !path.exists() {
-        Documents::absent(path)
-    } else {
-        Documents::read(path)?
-    };
-    Loaded::check(documents, overrides)
-}
 
 /// The configuration that was last in force, for a controller that is restarted while the files
 /// have a mistake in them.
@@ -44,19 +25,12 @@ pub fn load_last_good(state_dir: &StateDir, overrides: &Overrides) -> Option<Loa
     Loaded::check(store::read(&last_good(state_dir)).ok()??, overrides).ok()
 }
 
-fn last_good(state_dir: &StateDir) -> PathBuf {
-    state_dir.path().join("last-good-config.json")
+pub fn save_as_last_good(loaded: &Loaded, state_dir: &StateDir) -> io::Result<()> {
+    store::write(&last_good(state_dir), &loaded.documents, Outlast::Crash)
 }
 
-impl Loaded {
-    fn check(documents: Documents, overrides: &Overrides) -> Result<Self, Invalid> {
-        let config = Config::check(&documents, overrides)?;
-        Ok(Self { config, documents, overrides: overrides.clone() })
-    }
-
-    pub fn save_as_last_good(&self, state_dir: &StateDir) -> io::Result<()> {
-        store::write(&last_good(state_dir), &self.documents, Outlast::Crash)
-    }
+fn last_good(state_dir: &StateDir) -> PathBuf {
+    state_dir.path().join("last-good-config.json")
 }
 
 /// What the files were last found to say.
@@ -73,25 +47,27 @@ pub struct Latest(watch::Receiver<Verdict>);
 impl Latest {
     /// `server` has the settings that the processes started with.
     pub fn follow(loaded: Loaded, server: Server, hangups: Signal) -> Self {
-        let (in_force, rejected) = (Arc::new(loaded), None);
+        let in_force = Arc::new(loaded);
         let (verdicts, latest) =
             watch::channel(Verdict { in_force: in_force.clone(), rejected: None });
-        tokio::spawn(Reloader { in_force, server, rejected, verdicts }.run(hangups));
+        tokio::spawn(Reloader { in_force, server, rejected: None, verdicts }.run(hangups));
         Self(latest)
     }
 
     /// The configuration as it is now. The driver is told of every change from here on.
-    pub fn hand_to(mut self, inbox: Inbox) -> Config {
+    pub fn hand_to(mut self, driver: DriverHandle) -> Config {
         let mut told = self.0.borrow().in_force.clone();
         let config = told.config.clone();
         tokio::spawn(async move {
             while self.0.changed().await.is_ok() {
                 let Verdict { in_force, rejected } = self.0.borrow_and_update().clone();
                 if !Arc::ptr_eq(&in_force, &told) {
-                    inbox.send(Input::Reloaded(Ok(Box::new(in_force.config.clone()))));
+                    driver.send(Input::Reloaded(Ok(Box::new(in_force.config.clone()))));
                     told = in_force;
                 }
-                rejected.into_iter().for_each(|it| inbox.send(Input::Reloaded(Err(it))));
+                if let Some(rejected) = rejected {
+                    driver.send(Input::Reloaded(Err(rejected)));
+                }
             }
         });
         config
@@ -109,15 +85,20 @@ impl Reloader {
     async fn run(mut self, mut hangups: Signal) {
         let mut watcher = Watcher::new();
         let mut is_asked = false;
-        self.save();
+        self.save().await;
         loop {
             // Watching comes before reading, so that no change falls between the two.
-            watcher.follow(&self.in_force);
-            while self.reload(is_asked).await {
-                watcher.follow(&self.in_force);
-                is_asked = false;
+            let in_force = self.in_force.clone();
+            watcher = unblock(move || {
+                watcher.follow(&in_force);
+                watcher
+            })
+            .await;
+            let is_new = self.reload(std::mem::take(&mut is_asked)).await;
+            if is_new {
+                continue;
             }
-            rouse_shared::heap::shrink();
+            unblock(rouse_shared::heap::shrink).await;
             is_asked = tokio::select! {
                 () = watcher.changed() => false,
                 _ = hangups.recv() => true,
@@ -127,20 +108,8 @@ impl Reloader {
 
     /// Says whether there is a new configuration.
     async fn reload(&mut self, is_asked: bool) -> bool {
-        let Loaded { documents, overrides, .. } = &*self.in_force;
-        let (path, overrides) = (documents.main.path.clone(), overrides.clone());
-        // A file that was there and is not now is a mistake, not a wish for no services.
-        let had_file = *documents != Documents::absent(&path);
-        let read = move || {
-            if had_file {
-                Loaded::check(Documents::read(&path)?, &overrides)
-            } else {
-                load(&path, &overrides)
-            }
-        };
-        let Ok(loaded) = tokio::task::spawn_blocking(read).await else {
-            return false;
-        };
+        let in_force = self.in_force.clone();
+        let loaded = unblock(move || in_force.read_again()).await;
         let loaded = loaded.and_then(|new| self.check_platform(new));
         let loaded = loaded.and_then(|new| match truncation::find(&self.in_force, &new) {
             Some(problem) if !is_asked => Err(problem.into()),
@@ -152,6 +121,7 @@ impl Reloader {
                     new.documents != self.in_force.documents || new.config != self.in_force.config;
                 if self.rejected.take().is_some() || is_new || is_asked {
                     self.accept(new);
+                    self.save().await;
                 }
                 is_new
             }
@@ -166,7 +136,7 @@ impl Reloader {
 
     /// The services of one platform are of no use to the other.
     fn check_platform(&self, new: Loaded) -> Result<Loaded, Invalid> {
-        if new.config.server.platform.is_local() == self.server.platform.is_local() {
+        if new.config.server.platform.name() == self.server.platform.name() {
             return Ok(new);
         }
         let message = "`platform` cannot change while Rouse runs";
@@ -190,7 +160,6 @@ impl Reloader {
         info!(services = config.services.len(), "configuration reloaded");
         self.in_force = Arc::new(new);
         self.verdicts.send_replace(Verdict { in_force: self.in_force.clone(), rejected: None });
-        self.save();
     }
 
     fn reject(&mut self, invalid: Invalid) {
@@ -201,8 +170,10 @@ impl Reloader {
         self.rejected = Some(invalid);
     }
 
-    fn save(&self) {
-        if let Err(error) = self.in_force.save_as_last_good(&self.server.state_dir) {
+    async fn save(&self) {
+        let in_force = self.in_force.clone();
+        let state_dir = self.server.state_dir.clone();
+        if let Err(error) = unblock(move || save_as_last_good(&in_force, &state_dir)).await {
             warn!(%error, "cannot keep a copy of the configuration in the state directory");
         }
     }

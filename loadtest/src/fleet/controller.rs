@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use futures_util::{FutureExt, SinkExt, StreamExt};
-use rouse_controller::api::{Command, Failure};
 use rouse_controller::planner::{Action, Event, Memory, Observation, Planner};
+use rouse_controller::planner::{Command, Failure};
 use rouse_shared::config::{Config, Document, Documents, Overrides, Service};
 use rouse_shared::link::{Codec, Down, Up};
 use rouse_shared::name::{InstanceId, ProxyId, ServiceId};

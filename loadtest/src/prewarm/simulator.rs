@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rouse_controller::api::Failure;
+use rouse_controller::planner::Failure;
 use rouse_controller::planner::{Action, Event, Observation, Planner};
 use rouse_shared::config::{Config, Document, Documents, Overrides};
 use rouse_shared::link::{Demand, Hello};

@@ -95,7 +95,7 @@ impl<'a> Catalog<'a> {
         else {
             return;
         };
-        if !self.server.platform.is_local() {
+        if self.server.platform.capabilities().has_own_pools {
             return local.notice(
                 "has no effect on Kubernetes",
                 "there, a pool is a Deployment with the label skipper/deployment",

@@ -65,7 +65,7 @@ impl Capacity {
             model: flags.capacity_model.or(model).unwrap_or(CapacityModel::Scheduler),
             headroom_percent: get("headroom_percent").and_then(|it| it.number(0..=99)).unwrap_or(0),
             cluster_autoscaler: get("cluster_autoscaler").and_then(|it| it.flag()).unwrap_or(false)
-                && !platform.is_local(),
+                && !platform.capabilities().has_machine_budget,
             cpu_milli: budget(
                 "cpu",
                 1,

@@ -37,7 +37,7 @@ impl Secret {
         table.finish();
         match keys {
             (Some(name), None, None) => Self::read_ref(&name, platform),
-            (None, Some(own), None) | (None, None, Some(own)) if !platform.is_local() => own.error(
+            (None, Some(own), None) | (None, None, Some(own)) if platform.capabilities().has_own_secrets => own.error(
                 "a pod cannot read the gateway's variables or files",
                 "run `kubectl create secret generic NAME --from-file value=FILE`, and write { ref = \"NAME\" }",
             ),
@@ -51,21 +51,19 @@ impl Secret {
 
     /// Locally the reference becomes a path, so it must not be able to leave its directory.
     pub(super) fn read_ref(entry: &Entry<'_>, platform: &Platform) -> Option<Self> {
+        let has_own_secrets = platform.capabilities().has_own_secrets;
         let is_plain = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric())
                 && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
         };
         let valid = |text: &str| {
             let (name, key) = Self::name_and_key(text);
-            is_plain(name) && is_plain(key) && (platform.is_local() || is_object_name(name))
+            is_plain(name) && is_plain(key) && (!has_own_secrets || is_object_name(name))
         };
-        let fix = match platform {
-            Platform::Local => {
-                "write NAME or NAME/KEY, in letters, digits, dots, hyphens and underscores"
-            }
-            Platform::Kubernetes(_) => {
-                "write NAME or NAME/KEY; a Secret's name has only lower-case letters, digits, dots and hyphens"
-            }
+        let fix = if has_own_secrets {
+            "write NAME or NAME/KEY; a Secret's name has only lower-case letters, digits, dots and hyphens"
+        } else {
+            "write NAME or NAME/KEY, in letters, digits, dots, hyphens and underscores"
         };
         entry.parsed(|text| valid(text).then(|| Self::Ref(text.into())), fix)
     }

@@ -44,7 +44,7 @@ pub(super) fn read(table: &Table<'_>, platform: &Platform) -> Option<Vec<Mounted
         return table
             .error("the files are larger than 128 KiB in all", "ship them with the program");
     }
-    if platform.is_local() {
+    if !platform.capabilities().runs_images {
         table.notice(
             "the local platform mounts nothing, and writes these files into the state directory",
             "name each mount_path in `command`, `args` or `env`, where Rouse puts in the real path",

@@ -33,6 +33,23 @@ pub enum PlatformName {
     Kubernetes,
 }
 
+/// The configuration is judged by what its platform can do.
+#[derive(Clone, Copy, Default)]
+pub struct Capabilities {
+    /// Instances are containers, each with its own ports and mounts. Otherwise they share the machine's.
+    pub runs_images: bool,
+    /// It can pause an instance.
+    pub can_freeze: bool,
+    /// It runs other people's workloads, which Rouse only scales.
+    pub has_workloads: bool,
+    /// It keeps secrets itself, and an instance cannot be given the gateway's variables or files.
+    pub has_own_secrets: bool,
+    /// It fills pools itself, and Rouse finds them by namespace. Otherwise they are in `[pools.local]`.
+    pub has_own_pools: bool,
+    /// The room is one machine's CPU and memory. Otherwise it is a cluster's, which may grow.
+    pub has_machine_budget: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Kubernetes {
     /// For the Lease and what Rouse creates. `None` is the credentials' own.
@@ -100,8 +117,28 @@ impl Platform {
         }
     }
 
-    pub fn is_local(&self) -> bool {
-        *self == Self::Local
+    pub fn name(&self) -> PlatformName {
+        match self {
+            Self::Local => PlatformName::Local,
+            Self::Kubernetes(_) => PlatformName::Kubernetes,
+        }
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        match self {
+            Self::Local => Capabilities {
+                can_freeze: true,
+                has_machine_budget: true,
+                ..Capabilities::default()
+            },
+            Self::Kubernetes(_) => Capabilities {
+                runs_images: true,
+                has_workloads: true,
+                has_own_secrets: true,
+                has_own_pools: true,
+                ..Capabilities::default()
+            },
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use super::policy::Policy;
 use super::reader::{Entry, Table};
 use super::release::Release;
 use super::scaling::Scaling;
-use super::service::{Kind, Service};
+use super::service::Service;
 use super::values::{ADDRESS_FIX, COUNTS, absolute, address, choice, share, within};
 use crate::function::Function;
 
@@ -190,7 +190,7 @@ impl Pools {
                 .map_or(unlimited.clone(), |table| Policy::read_limits(table, unlimited)),
         };
         if let Some(table) = &table {
-            if !platform.is_local() && pools.function_namespaces.is_empty() {
+            if platform.capabilities().has_own_pools && pools.function_namespaces.is_empty() {
                 table.refuse(
                     "names no namespace",
                     "list where the pools are: function_namespaces = [\"default\"]",
@@ -222,7 +222,7 @@ impl Pools {
         };
         Service {
             id: function.id(),
-            kind: Kind::Function,
+            is_pool: false,
             routes: Vec::new(),
             suspended: false,
             policy,

@@ -207,7 +207,9 @@ impl Program {
         "give it a `command` or a `source` file, or set platform = \"kubernetes\"";
 
     fn read(table: &Table<'_>, platform: &Platform) -> Self {
-        let image = table.get("image").filter(|it| !platform.is_local() || it.text().is_some());
+        let image = table
+            .get("image")
+            .filter(|it| platform.capabilities().runs_images || it.text().is_some());
         let program = match (table.get("source"), table.get("command"), image) {
             (Some(source), None, None) => Source::read(&source).map(Self::Source),
             (Some(source), ..) => {
@@ -215,7 +217,9 @@ impl Program {
             }
             (None, Some(command), _) => Self::read_command(&command),
             (None, None, Some(image)) => {
-                if platform.is_local() { image.warn(Self::NEEDS_IMAGE, Self::NEEDS_IMAGE_FIX); }
+                if !platform.capabilities().runs_images {
+                    image.warn(Self::NEEDS_IMAGE, Self::NEEDS_IMAGE_FIX);
+                }
                 None
             }
             (None, None, None) => table.error(
@@ -235,7 +239,7 @@ impl Program {
             );
         }
         let port = table.get("port").and_then(|it| Port::read(&it));
-        if platform.is_local() {
+        if !platform.capabilities().has_workloads {
             let fix = "set platform = \"kubernetes\" in [server], or use `command` or `source`";
             return entry.error("the local platform has no workloads", fix);
         }

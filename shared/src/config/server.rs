@@ -138,6 +138,12 @@ pub struct Overrides {
     pub tracing: TracingOverrides,
 }
 
+impl Overrides {
+    pub(super) fn names_namespaces(&self) -> bool {
+        self.platform.watch_namespaces.is_some() || self.pools.function_namespaces.is_some()
+    }
+}
+
 impl Server {
     pub(super) fn read(root: &Table<'_>, flags: &Overrides) -> Self {
         let table = root.get("server").and_then(|entry| entry.table());

@@ -40,7 +40,8 @@ const WITHOUT_EFFECT: [&str; 6] =
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
     pub id: ServiceId,
-    pub kind: Kind,
+    /// The instances of a pool are there to be claimed by functions.
+    pub is_pool: bool,
     /// `SERVICE.NAME.DOMAIN` comes first.
     pub routes: Vec<Route>,
     /// Stopped by the file rather than by `rouse stop`.
@@ -52,22 +53,19 @@ pub struct Service {
     pub footprint: Option<Footprint>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Kind {
-    /// Found by host.
-    #[default]
-    Service,
-    /// The instances of a local pool that no function has claimed yet.
-    Pool,
-    /// Found by header.
-    Function,
-}
-
 impl Service {
-    /// Stands for a service that has instances but is no longer in any file.
+    /// Returns a stand-in for a service that has instances but is no longer in any file.
     pub fn unconfigured(id: ServiceId) -> Self {
-        let (kind, routes, suspended, policy, scaling, release, footprint) = Default::default();
-        Self { id, kind, routes, suspended, policy, scaling, release, footprint }
+        Self {
+            id,
+            is_pool: false,
+            routes: Vec::new(),
+            suspended: false,
+            policy: Policy::default(),
+            scaling: Scaling::default(),
+            release: Release::default(),
+            footprint: None,
+        }
     }
 
     pub fn is_oneshot(&self) -> bool {
@@ -102,7 +100,7 @@ impl Service {
             stable_window: size_window,
             ..Scaling::default()
         };
-        Self { kind: Kind::Pool, scaling, release, footprint, ..Self::unconfigured(id) }
+        Self { is_pool: true, scaling, release, footprint, ..Self::unconfigured(id) }
     }
 
     pub(super) fn read(
@@ -116,7 +114,7 @@ impl Service {
         let policy = Policy::read(serverless);
         let mut service = Self {
             id,
-            kind: Kind::Service,
+            is_pool: false,
             routes,
             suspended: table.get("suspended").and_then(|entry| entry.flag()).unwrap_or(false),
             scaling: Scaling::read(serverless, &policy),
@@ -124,7 +122,7 @@ impl Service {
             release: Release::read(table, inherited, platform),
             footprint: None,
         };
-        if !platform.is_local()
+        if !platform.capabilities().can_freeze
             && service.scaling.freeze.take().is_some()
             && let Some(entry) = serverless.get("freeze_seconds")
         {
@@ -133,7 +131,7 @@ impl Service {
                 "it can stay, for the local platform",
             );
         }
-        if platform.is_local()
+        if !platform.capabilities().runs_images
             && service.scaling.max_replicas > 1
             && let Some(entry) = table.get("local_port")
         {
@@ -142,7 +140,7 @@ impl Service {
                 "have the program listen on $PORT and remove local_port",
             );
         }
-        if platform.is_local() && table.get("workload").is_none() {
+        if platform.capabilities().has_machine_budget && table.get("workload").is_none() {
             service.footprint = Some(Pod::judge(table, service.scaling.is_auto));
         }
         judge_fixed_keys(table);

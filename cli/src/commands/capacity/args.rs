@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use rouse_controller::capacity::{Credentials, Model, Pace, Quantity, Settings};
+use rouse_controller::capacity::{Model, Quantity, Settings};
+use rouse_controller::platforms::autofission::{Credentials, Pace};
 use rouse_shared::config::LogLevel;
 use rouse_shared::name::{is_label_value, is_object_name};
 

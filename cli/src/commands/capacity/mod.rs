@@ -7,7 +7,8 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rouse_controller::capacity::{Ceiling, Connection, Marker, Verdict, View, calculate};
+use rouse_controller::capacity::{Ceiling, Verdict, View, calculate};
+use rouse_controller::platforms::autofission::{Connection, Marker};
 use rouse_shared::config::LogFormat;
 use rouse_shared::signals::StopSignals;
 use serde_json::json;

@@ -8,14 +8,14 @@ mod supervisor;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rouse_controller::{Key, Loaded, Lock, Role};
-use rouse_shared::config::{Overrides, Server};
+use rouse_controller::{Key, Lock, Role, platforms};
+use rouse_shared::config::{Loaded, Overrides, Server};
 use rouse_shared::listen;
 use rouse_shared::signals::{self, StopSignals};
 use tokio_util::sync::CancellationToken;
 
 use super::check;
-use crate::{logging, terminal};
+use crate::{Misuse, logging, terminal};
 use child::Launcher;
 use succession::Succession;
 use supervisor::Supervisor;
@@ -24,33 +24,33 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
     let mut stop = StopSignals::new()?;
     let succession = Succession::receive()?;
     let loaded = match &succession {
-        None => rouse_controller::load(path, &overrides)?,
+        None => Loaded::read(path, &overrides)?,
         Some(Succession { children: None, state_dir, .. }) => {
-            let loaded = rouse_controller::load(path, &overrides)?;
+            let loaded = Loaded::read(path, &overrides)?;
             ensure!(
                 loaded.config.server.state_dir == *state_dir,
                 "state_dir has changed, and that takes a restart"
             );
-            verify(&loaded)?;
+            verify(&loaded).map_err(Misuse::of)?;
             terminal::say(Succession::CONSENT);
             return Ok(());
         }
         // The files may have been spoiled since the trial, and there is no way back.
         Some(Succession { state_dir, .. }) => {
-            rouse_controller::load(path, &overrides).or_else(|invalid| {
+            Loaded::read(path, &overrides).or_else(|invalid| {
                 rouse_controller::load_last_good(state_dir, &overrides).ok_or(invalid)
             })?
         }
     };
     let server = &loaded.config.server;
-    let _owner = Lock::take(&server.state_dir, Role::Supervisor)?;
+    let _owner = Lock::take(&server.state_dir, Role::Supervisor).map_err(Misuse::of)?;
     if succession.is_none() {
-        ensure_vacant(server)?;
-        verify(&loaded)?;
+        ensure_vacant(server).map_err(Misuse::of)?;
+        verify(&loaded).map_err(Misuse::of)?;
     }
     terminal::report(&check::remarks(path, &loaded.config));
     logging::start(server.log_level, server.log_format);
-    if let Err(cause) = loaded.save_as_last_good(&server.state_dir) {
+    if let Err(cause) = rouse_controller::save_as_last_good(&loaded, &server.state_dir) {
         tracing::warn!(%cause, "cannot write in the state directory; serving all the same");
     }
 
@@ -85,8 +85,9 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
             hurry.cancel();
             std::future::pending().await
         };
+        let platform = platforms::choose(server);
         tokio::select! {
-            stopped = rouse_controller::stop_all(&server.state_dir, &hurry) => stopped?,
+            stopped = platform.stop_instances(&hurry) => stopped?,
             never = impatience => never,
         }
     }

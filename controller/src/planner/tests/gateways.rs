@@ -9,7 +9,7 @@ use rouse_shared::link::{ABSENCE, Demand, Endpoint, Hello, Holding, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId};
 
 use super::world::{check, id, service};
-use crate::api::{Command, InstanceState};
+
 use crate::planner::*;
 
 const MOMENT: Duration = Duration::from_millis(30);
@@ -109,7 +109,7 @@ impl Cluster {
             now,
             now,
         )
-        .among_gateways(true, now);
+        .among_gateways(now);
         self.planner.handle(Event::Configured(config.limits, config.services), now);
         self.pods = self.pods.values().map(|it| (InstanceId(self.random.u64(..)), *it)).collect();
         for (&instance, &address) in &self.pods {
@@ -122,6 +122,7 @@ impl Cluster {
                 address,
                 http2: false,
                 pid: None,
+                host_port: None,
             };
             self.planner.handle(Event::Adopted(adopted), now);
             self.planner

@@ -11,7 +11,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 
 use super::world::{World, service};
-use crate::api::{Command, InstanceState, State};
+use crate::planner::{Command, InstanceState, ServiceState};
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 /// A new planner that hears from no proxy for five seconds takes it that there is none.
@@ -138,8 +138,8 @@ proptest! {
 
         world.run_smoothly(Duration::from_secs(10));
         for service in world.planner.statuses(world.now) {
-            let minimum = world.planner.explain(&service.name, world.now).unwrap().min_replicas;
-            let expected = if service.state == State::Stopped { 0 } else { minimum };
+            let minimum = service.spec.scaling.min_replicas;
+            let expected = if service.state == ServiceState::Stopped { 0 } else { minimum };
             prop_assert_eq!(service.instances.len(), expected as usize, "{:#?}", service);
         }
         let starts = world.starts;

@@ -5,9 +5,9 @@ use std::time::Duration;
 use rouse_shared::link::Gate;
 
 use super::world::{World, service};
-use crate::api::InstanceState::{Ready, Starting, Stopping};
-use crate::api::{Command, State};
-use crate::planner::{Note, Rejection};
+use crate::planner::InstanceState::{Ready, Starting, Stopping};
+use crate::planner::{Command, ServiceState};
+use crate::planner::{CommandError, Note};
 
 const MOMENT: Duration = Duration::from_millis(100);
 
@@ -33,7 +33,7 @@ fn a_request_starts_an_instance_and_is_served_without_any_time_passing() {
     let mut world = World::asleep(&api(""));
     world.arrive("api");
     world.deliver();
-    assert_eq!(world.status("api").state, State::Waking);
+    assert_eq!(world.status("api").state, ServiceState::Waking);
     world.become_ready(world.in_state(Starting)[0]);
     world.deliver();
     assert_eq!((world.held(), world.requests.len(), world.starts), (0, 1, 1));
@@ -46,9 +46,9 @@ fn the_idle_period_runs_from_the_end_of_the_last_request() {
     world.wait(seconds(900) + MOMENT);
     world.finish(0);
     world.wait(seconds(300) - MOMENT);
-    assert_eq!(world.status("api").state, State::Running);
+    assert_eq!(world.status("api").state, ServiceState::Running);
     world.run_smoothly(2 * MOMENT);
-    assert_eq!(world.status("api").state, State::Sleeping);
+    assert_eq!(world.status("api").state, ServiceState::Sleeping);
 }
 
 #[test]
@@ -113,7 +113,7 @@ fn one_crash_is_made_good_at_once_but_a_crash_loop_backs_off_and_ends_with_the_i
         world.in_state(Ready).into_iter().for_each(|instance| world.exit(instance));
     }
     assert!((5..=8).contains(&world.starts), "{}", world.starts);
-    assert_eq!(world.status("api").state, State::Sleeping);
+    assert_eq!(world.status("api").state, ServiceState::Sleeping);
 }
 
 #[test]
@@ -146,7 +146,7 @@ fn a_manual_stop_beats_the_minimum_and_outlasts_the_controller() {
     let mut world = World::new(&api("min_replicas = 2\nmax_replicas = 2"));
     world.run_smoothly(seconds(1000));
     assert_eq!(world.in_state(Ready).len(), 2);
-    assert_eq!(world.command("api", Command::Sleep), Err(Rejection::HasMinimum));
+    assert_eq!(world.command("api", Command::Sleep), Err(CommandError::HasMinimum));
 
     world.command("api", Command::Stop).unwrap();
     world.restart_controller();
@@ -185,6 +185,6 @@ fn a_service_that_was_removed_while_no_controller_ran_is_drained() {
     assert_eq!(world.processes.len(), 1);
     world.finish(0);
     world.run_smoothly(MOMENT);
-    assert!(world.processes.is_empty() && world.planner.statuses(world.now).is_empty());
+    assert!(world.processes.is_empty() && world.planner.statuses(world.now).next().is_none());
     assert!(!world.notes.iter().any(|note| matches!(note, Note::DrainLimit(_))));
 }

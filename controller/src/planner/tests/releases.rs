@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::world::{World, service};
-use crate::api::InstanceState::{Ready, Starting};
-use crate::api::State;
+use crate::planner::InstanceState::{Ready, Starting};
+use crate::planner::ServiceState;
 
 const MOMENT: Duration = Duration::from_millis(100);
 const THREE: &str = "min_replicas = 3\nmax_replicas = 3";
@@ -22,7 +22,7 @@ fn a_release_proves_itself_once_and_the_pass_outlasts_the_controller() {
     world.run_smoothly(Duration::from_secs(301));
     world.restart_controller();
     world.run_smoothly(MOMENT);
-    assert_eq!((world.starts, world.status("api").state), (1, State::Sleeping));
+    assert_eq!((world.starts, world.status("api").state), (1, ServiceState::Sleeping));
 }
 
 #[test]

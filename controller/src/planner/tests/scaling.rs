@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::world::{World, id, service};
-use crate::api::InstanceState::{Draining, Ready, Starting};
-use crate::api::{Command, State};
+use crate::planner::InstanceState::{Draining, Ready, Starting};
 use crate::planner::Usage;
+use crate::planner::{Command, ServiceState};
 
 const MOMENT: Duration = Duration::from_millis(100);
 const ELASTIC: &str = "max_replicas = 10\nmax_concurrency = 10\nqueue_depth = 100\nrequest_timeout_seconds = \"unlimited\"";
@@ -56,7 +56,7 @@ fn the_ceiling_caps_the_count_and_the_explanation_keeps_what_was_asked_for() {
     let explanation = world.planner.explain(&id("api"), world.now).unwrap();
     let deciding: Vec<_> =
         explanation.advice.iter().filter(|it| it.decides).map(|it| it.instances).collect();
-    assert_eq!((world.starts, explanation.service.wanted, deciding), (10, 10, vec![20]));
+    assert_eq!((world.starts, explanation.status.wanted, deciding), (10, 10, vec![20]));
 }
 
 #[test]
@@ -138,7 +138,7 @@ fn an_idle_instance_is_frozen_resumes_for_a_request_and_in_the_end_sleeps() {
         assert!(is_frozen(&world));
     }
     world.run_smoothly(seconds(295));
-    assert_eq!(world.status("api").state, State::Sleeping);
+    assert_eq!(world.status("api").state, ServiceState::Sleeping);
 }
 
 /// One request every ten minutes. Returns how many found the service asleep.
@@ -162,10 +162,10 @@ fn prewarm_learns_a_rhythm_sleeps_early_wakes_in_time_and_remembers_across_a_res
     world.arrive("api");
     world.finish(0);
     world.run_smoothly(seconds(31));
-    assert_eq!(world.status("api").state, State::Sleeping);
+    assert_eq!(world.status("api").state, ServiceState::Sleeping);
     world.restart_controller();
     world.run_smoothly(seconds(560));
-    assert_eq!(world.status("api").state, State::Sleeping);
+    assert_eq!(world.status("api").state, ServiceState::Sleeping);
     world.run_smoothly(seconds(9));
     assert_eq!(visit(&mut world, 1), 0);
 
@@ -173,15 +173,15 @@ fn prewarm_learns_a_rhythm_sleeps_early_wakes_in_time_and_remembers_across_a_res
     world.run_smoothly(seconds(60));
     let starts = world.starts;
     world.run_smoothly(seconds(3000));
-    assert_eq!((world.status("api").state, world.starts), (State::Sleeping, starts));
+    assert_eq!((world.status("api").state, world.starts), (ServiceState::Sleeping, starts));
 }
 
 #[test]
 fn an_operator_overrules_an_expectation() {
     let mut world = World::asleep(&service("api", 1, "", "prewarm = true"));
     visit(&mut world, 11);
-    assert_eq!(world.status("api").state, State::Running);
+    assert_eq!(world.status("api").state, ServiceState::Running);
     world.command("api", Command::Sleep).unwrap();
     world.run_smoothly(seconds(1));
-    assert_eq!(world.status("api").state, State::Sleeping);
+    assert_eq!(world.status("api").state, ServiceState::Sleeping);
 }

@@ -8,7 +8,6 @@ use rouse_shared::config::{Config, Document, Documents, Overrides, Release};
 use rouse_shared::link::{Demand, Gate, Hello, Holding, REPORT_PERIOD, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId, ServiceId};
 
-use crate::api::{Command, Failure, InstanceState, ServiceStatus};
 use crate::planner::*;
 
 const PROXY: ProxyId = ProxyId(1);
@@ -140,19 +139,20 @@ impl World {
                 address: Some(address(instance, process)),
                 http2: false,
                 pid: Some(1),
+                host_port: Some(address(instance, process).port()),
             };
             self.planner.handle(Event::Adopted(adopted), self.now);
         }
         self.act();
     }
 
-    pub fn command(&mut self, name: &str, command: Command) -> Result<(), Rejection> {
+    pub fn command(&mut self, name: &str, command: Command) -> Result<(), CommandError> {
         let outcome = self.planner.command(&id(name), command, self.now);
         self.act();
         outcome
     }
 
-    pub fn status(&self, name: &str) -> ServiceStatus {
+    pub fn status(&self, name: &str) -> ServiceStatus<'_> {
         self.planner.status(&id(name), self.now).unwrap()
     }
 

@@ -1,0 +1,72 @@
+//! Who has each node's room.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use super::allot::{Books, Lineup, Party};
+use crate::api::{Capacity, Holder, NodeUse, Search};
+use crate::capacity::Room;
+
+/// By whether they are someone else's, and then by name.
+type Holders<'a> = BTreeMap<(bool, &'a str), Holder>;
+
+impl Books {
+    /// A local instance is in no room, and is counted from its service's bid.
+    pub fn holders(&self, room: &Room<'_>, search: &Search, is_one_machine: bool) -> Capacity {
+        let matches = search.matcher();
+        let (page, paging) = search
+            .page_of(room.nodes.iter().enumerate().filter(|(_, it)| matches(it.name)).collect());
+        let mut nodes: BTreeMap<usize, Holders<'_>> =
+            page.map(|(index, _)| (index, Holders::new())).collect();
+        let mut add = |node, name, is_own: bool, instances: u32, (cpu, memory): (u64, u64)| {
+            let Some(holders) = nodes.get_mut(&node).filter(|_| instances > 0) else { return };
+            let holder = holders.entry((!is_own, name)).or_insert_with(|| Holder {
+                name: String::from(name),
+                is_own,
+                ..Holder::default()
+            });
+            holder.instances += instances;
+            holder.cpu_milli =
+                holder.cpu_milli.saturating_add(cpu.saturating_mul(instances.into()));
+            holder.memory_bytes =
+                holder.memory_bytes.saturating_add(memory.saturating_mul(instances.into()));
+        };
+        let Lineup { parties, shapes, appetites } = self.line_up(room);
+        let mut owners = HashMap::default();
+        for (((party, _), shape), appetite) in parties.iter().zip(&shapes).zip(appetites) {
+            let name = match party {
+                Party::Service(id) => id.as_str(),
+                Party::Pool(name) => name,
+            };
+            owners.extend(shape.own.iter().map(|it| (it.index, name)));
+            if is_one_machine {
+                add(0, name, true, appetite.has, (shape.request.cpu, shape.request.memory));
+            }
+        }
+        for (placed, node) in room.pods.iter().filter_map(|it| Some((it, it.node?))) {
+            let (owner, request) = (owners.get(&placed.index), &placed.pod.request);
+            add(
+                node,
+                owner.map_or(placed.namespace, |it| it),
+                owner.is_some(),
+                1,
+                (request.cpu, request.memory),
+            );
+        }
+        let report = |(index, holders): (usize, Holders<'_>)| {
+            let node = &room.nodes[index];
+            NodeUse {
+                name: node.name.into(),
+                cpu_milli: node.total.cpu,
+                memory_bytes: node.total.memory,
+                holders: holders.into_values().collect(),
+            }
+        };
+        Capacity {
+            nodes: nodes.into_iter().map(report).collect(),
+            paging,
+            is_local: is_one_machine,
+        }
+    }
+}

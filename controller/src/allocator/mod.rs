@@ -1,0 +1,245 @@
+//! The allocator gives Rouse's own services and pools their ceilings, from the room that is left.
+//!
+//! Services bid, platforms say what an instance is like, and the allocator answers whenever any of
+//! that or the room changes. It runs on a thread of its own, and a wake that fits never waits for it.
+
+mod allot;
+mod holders;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rouse_shared::config::{Capacity, CapacityModel};
+use rouse_shared::name::ServiceId;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep};
+
+pub use allot::{Party, PoolCeiling};
+
+use crate::api::{self, RoomReport, Search};
+use crate::capacity::{LiveView, Model, Room, Template};
+use crate::planner::{Allowance, Bid};
+use crate::warnings::Warnings;
+use allot::{Allotment, Books};
+
+/// One service's last request and another's first come together, and should be judged together.
+const BATCH_DELAY: Duration = Duration::from_millis(2);
+/// The allocator rests this many times as long as it worked, which keeps it to a tenth of a core.
+const REST: u32 = 9;
+
+/// A platform reports its room through this.
+#[async_trait(?Send)]
+pub trait RoomSource: Send {
+    /// Says whether the room is one machine's budget, in which the platform lists no instances.
+    fn is_one_machine(&self) -> bool;
+
+    /// Fills in what the model reads of the room, and keeps it current until the future is dropped.
+    async fn follow(&self, model: Model, room: &LiveView);
+}
+
+/// These allowances and ceilings have changed. `None` means that the room no longer sets a limit.
+pub struct Changes {
+    pub services: Vec<(ServiceId, Option<Allowance>)>,
+    pub pools: Vec<(String, Option<PoolCeiling>)>,
+}
+
+type Question = Box<dyn FnOnce(&Books, &Room<'_>) + Send>;
+
+enum Input {
+    Bid(ServiceId, Option<Box<Bid>>),
+    Template(Party, Option<Arc<Template>>),
+    /// It is dropped unasked while the room is not known.
+    Question(Question),
+}
+
+/// Everything else reaches the allocator through this. What is sent before it runs is kept.
+#[derive(Clone)]
+pub struct Allotter {
+    inputs: mpsc::UnboundedSender<Input>,
+    is_one_machine: bool,
+}
+
+/// This is the allocator's own task, which has yet to be run.
+pub struct AllocatorTask {
+    inputs: mpsc::UnboundedReceiver<Input>,
+    source: Box<dyn RoomSource>,
+    state: State,
+}
+
+struct State {
+    model: Model,
+    settings: Capacity,
+    books: Books,
+    reported: Allotment,
+    report: Box<dyn Fn(Changes) + Send>,
+    warnings: Warnings,
+}
+
+impl Allotter {
+    /// There is no task if the settings do without the room.
+    pub fn new(
+        settings: &Capacity,
+        source: Box<dyn RoomSource>,
+        warnings: Warnings,
+        report: impl Fn(Changes) + Send + 'static,
+    ) -> (Self, Option<AllocatorTask>) {
+        let (sender, inputs) = mpsc::unbounded_channel();
+        let handle = Self { inputs: sender, is_one_machine: source.is_one_machine() };
+        let model = match settings.model {
+            CapacityModel::Scheduler => Model::Scheduler,
+            CapacityModel::Autofission => Model::Autofission { include_tainted_nodes: false },
+            CapacityModel::None => return (handle, None),
+        };
+        let state = State {
+            model,
+            settings: settings.clone(),
+            books: Books::default(),
+            reported: Allotment::default(),
+            report: Box::new(report),
+            warnings,
+        };
+        (handle, Some(AllocatorTask { inputs, source, state }))
+    }
+
+    pub fn bid(&self, service: ServiceId, bid: Box<Bid>) {
+        self.send(Input::Bid(service, Some(bid)));
+    }
+
+    pub fn forget(&self, service: ServiceId) {
+        self.send(Input::Bid(service, None));
+    }
+
+    /// Says what a party's instances are like. Without a template, the room sets it no limit.
+    pub fn describe(&self, party: Party, template: Option<Arc<Template>>) {
+        self.send(Input::Template(party, template));
+    }
+
+    pub async fn explain(&self, service: ServiceId) -> Option<RoomReport> {
+        self.ask(move |books, room| books.explain(room, &service)).await.flatten()
+    }
+
+    /// Returns `None` if the room is not known, or not looked at.
+    pub async fn holders(&self, search: Search) -> Option<api::Capacity> {
+        let is_one_machine = self.is_one_machine;
+        self.ask(move |books, room| books.holders(room, &search, is_one_machine)).await
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&Books, &Room<'_>) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (answer, answered) = oneshot::channel();
+        self.send(Input::Question(Box::new(|books, room| {
+            let _ = answer.send(question(books, room));
+        })));
+        answered.await.ok()
+    }
+
+    fn send(&self, input: Input) {
+        let _ = self.inputs.send(input);
+    }
+}
+
+impl AllocatorTask {
+    /// Returns when every handle has been dropped.
+    pub async fn run(self) {
+        let room = LiveView::default();
+        let model = self.state.model;
+        let follow = async {
+            self.source.follow(model, &room).await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            () = follow => {}
+            () = self.state.run(self.inputs, &room) => {}
+        }
+    }
+}
+
+impl State {
+    async fn run(mut self, mut inputs: mpsc::UnboundedReceiver<Input>, room: &LiveView) {
+        let mut batch = Vec::new();
+        loop {
+            let mut has_changed = tokio::select! {
+                biased;
+                () = room.changed.notified() => true,
+                count = inputs.recv_many(&mut batch, usize::MAX) => if count == 0 { return } else { false },
+            };
+            sleep(BATCH_DELAY).await;
+            batch.extend(std::iter::from_fn(|| inputs.try_recv().ok()));
+            let began = Instant::now();
+            for input in std::mem::take(&mut batch) {
+                has_changed |= self.handle(input, room);
+            }
+            if has_changed {
+                self.allocate(room);
+            }
+            sleep(began.elapsed() * REST).await;
+        }
+    }
+
+    /// Says whether the input could change any ceiling.
+    fn handle(&mut self, input: Input, room: &LiveView) -> bool {
+        match input {
+            Input::Bid(service, Some(bid)) => {
+                let counts = self.books.templates.contains_key(&Party::of(&service, bid.is_pool));
+                self.books.bids.insert(service, *bid);
+                counts
+            }
+            Input::Bid(service, None) => {
+                self.books.bids.remove(&service);
+                // If the service comes back, it will not know what it was told.
+                self.reported.services.remove(&service).is_some()
+            }
+            Input::Template(party, Some(template)) => {
+                self.books.templates.insert(party, template.clone()) != Some(template)
+            }
+            Input::Template(party, None) => self.books.templates.remove(&party).is_some(),
+            Input::Question(question) => {
+                self.in_room(room, |room| question(&self.books, room));
+                false
+            }
+        }
+    }
+
+    fn allocate(&mut self, room: &LiveView) {
+        let beyond = self.settings.cluster_autoscaler.into();
+        let allotment = self
+            .in_room(room, |room| self.books.allot(room, beyond))
+            .unwrap_or_else(|| self.reported.unjudged());
+        let services = changes(&self.reported.services, &allotment.services);
+        let pools = changes(&self.reported.pools, &allotment.pools);
+        if !services.is_empty() || !pools.is_empty() {
+            (self.report)(Changes { services, pools });
+        }
+        self.reported = allotment;
+    }
+
+    /// Returns `None` while the room is not known.
+    fn in_room<T>(&self, live: &LiveView, judge: impl FnOnce(&Room<'_>) -> T) -> Option<T> {
+        let wholeness = live.wholeness()?;
+        let view = live.view.borrow();
+        let room = Room::of(&view, self.model, self.settings.headroom_percent);
+        let no_nodes = room.nodes.is_empty().then_some("no node is Ready");
+        let cause = wholeness.as_ref().err().map(String::as_str).or(view.flaw()).or(no_nodes);
+        let warning = cause.map(|cause| {
+            format!("the room that is left is not known, so ceilings do not follow it (model = \"none\" in [capacity] does without): {cause}")
+        });
+        self.warnings.set(None, "room", warning);
+        cause.is_none().then(|| judge(&room))
+    }
+}
+
+fn changes<K: Ord + Clone, V: PartialEq + Clone>(
+    old: &BTreeMap<K, V>,
+    new: &BTreeMap<K, V>,
+) -> Vec<(K, Option<V>)> {
+    let ended = old.keys().filter(|key| !new.contains_key(key)).map(|key| (key.clone(), None));
+    let changed = new.iter().filter(|(key, value)| old.get(key) != Some(value));
+    ended.chain(changed.map(|(key, value)| (key.clone(), Some(value.clone())))).collect()
+}

@@ -1,0 +1,123 @@
+//! From the planner's types to the API's, which are a contract and so are kept apart.
+
+use super::{
+    Advice, Command, Explanation, Failure, InstanceState, InstanceStatus, Placement, ServiceStatus,
+    State, Summary,
+};
+use crate::planner;
+
+impl From<planner::ServiceStatus<'_>> for ServiceStatus {
+    fn from(status: planner::ServiceStatus<'_>) -> Self {
+        let routes = &status.spec.routes;
+        Self {
+            name: status.spec.id.clone(),
+            state: status.state.into(),
+            reason: status.reason,
+            hosts: routes.iter().map(|route| route.host.clone()).collect(),
+            routes: routes.clone(),
+            requests_in_flight: status.requests.saturating_sub(status.held),
+            requests_held: status.held,
+            wanted: status.wanted,
+            ceiling: status.ceiling,
+            instances: status.instances.iter().map(InstanceStatus::from).collect(),
+            release: status.release.map(|release| release.to_string()),
+            pending_release: status.pending_release.map(|release| release.to_string()),
+            last_failure: status.last_failure.cloned().map(Failure::from),
+            warnings: Vec::new(),
+        }
+    }
+}
+
+impl From<planner::ServiceStatus<'_>> for Summary {
+    fn from(status: planner::ServiceStatus<'_>) -> Self {
+        Self {
+            name: status.spec.id.clone(),
+            state: status.state.into(),
+            reason: status.reason,
+            ready: status.instances.iter().filter(|instance| instance.is_ready()).count(),
+            ceiling: status.ceiling,
+            requests: status.requests,
+            saved_seconds: None,
+        }
+    }
+}
+
+impl From<planner::Explanation<'_>> for Explanation {
+    fn from(explanation: planner::Explanation<'_>) -> Self {
+        let scaling = &explanation.status.spec.scaling;
+        let advice =
+            |planner::Advice { instances, reason, decides }| Advice { instances, reason, decides };
+        Self {
+            service: explanation.status.into(),
+            min_replicas: scaling.min_replicas,
+            max_replicas: (!scaling.is_auto).then_some(scaling.max_replicas),
+            advice: explanation.advice.into_iter().map(advice).collect(),
+            prewarm: explanation.prewarm,
+            room: None,
+        }
+    }
+}
+
+impl From<&planner::Instance> for InstanceStatus {
+    fn from(instance: &planner::Instance) -> Self {
+        Self {
+            id: instance.id.to_string(),
+            state: instance.state.into(),
+            frozen: instance.is_frozen(),
+            spare: instance.is_ready() && instance.is_spare,
+            release: instance.release.to_string(),
+            pid: instance.pid,
+            address: instance.address,
+            placement: instance.placement.as_deref().cloned().map(Placement::from),
+            obstacle: instance.obstacle.as_ref().map(|obstacle| obstacle.failure.message.clone()),
+        }
+    }
+}
+
+impl From<planner::Placement> for Placement {
+    fn from(planner::Placement { namespace, name, container, node }: planner::Placement) -> Self {
+        Self { namespace, pod: name, container, node }
+    }
+}
+
+impl From<planner::Failure> for Failure {
+    fn from(
+        planner::Failure { message, exit_status, signal, last_lines }: planner::Failure,
+    ) -> Self {
+        Self { message, exit_status, signal, last_lines }
+    }
+}
+
+impl From<planner::ServiceState> for State {
+    fn from(state: planner::ServiceState) -> Self {
+        match state {
+            planner::ServiceState::Sleeping => Self::Sleeping,
+            planner::ServiceState::Waking => Self::Waking,
+            planner::ServiceState::Running => Self::Running,
+            planner::ServiceState::Stopped => Self::Stopped,
+            planner::ServiceState::Failed => Self::Failed,
+        }
+    }
+}
+
+impl From<planner::InstanceState> for InstanceState {
+    fn from(state: planner::InstanceState) -> Self {
+        match state {
+            planner::InstanceState::Starting => Self::Starting,
+            planner::InstanceState::Ready => Self::Ready,
+            planner::InstanceState::Draining => Self::Draining,
+            planner::InstanceState::Stopping => Self::Stopping,
+        }
+    }
+}
+
+impl From<Command> for planner::Command {
+    fn from(command: Command) -> Self {
+        match command {
+            Command::Stop => Self::Stop,
+            Command::Resume => Self::Resume,
+            Command::Wake => Self::Wake,
+            Command::Sleep => Self::Sleep,
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! A controller apart from its process: it becomes the owner, takes its platform over, and runs the
+//! driver on it. The simulation runs this too, with its own platform and connections.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rouse_shared::config::{Config, Server};
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use tracing::info;
+
+use crate::allocator::{AllocatorTask, Allotter};
+use crate::driver::{self, Driver, DriverHandle, Input};
+use crate::link::{Links, Neighbours, OwnerConnector};
+use crate::metrics::Metrics;
+use crate::planner::Planner;
+use crate::platform::{
+    Connection, Context, Inbox, Logs, Owner, Ownership, Platform, PlatformError, Takeover,
+};
+use crate::pools::{Assigner, Broker};
+use crate::warnings::Warnings;
+
+pub struct Controller {
+    /// Proxies' connections are handed to this. It also leads to the driver.
+    pub links: Links,
+    pub allotter: Allotter,
+    pub metrics: Metrics,
+    pub logs: Arc<dyn Logs>,
+    server: Server,
+    inputs: mpsc::UnboundedReceiver<Input>,
+    owner: watch::Sender<Owner>,
+    ownership: Box<dyn Ownership>,
+    takeover: Box<dyn Takeover>,
+}
+
+/// A controller needs this once it is the owner.
+pub struct Startup {
+    /// This returns the configuration as it is by then, and sends the driver every later one.
+    pub config: Box<dyn FnOnce(DriverHandle) -> Config + Send>,
+    pub assigner: Option<Assigner>,
+    /// This is the beginning of 1970 on the driver's clock.
+    pub epoch: Instant,
+}
+
+impl Controller {
+    /// The caller runs the allocator's task. One of several gateways has a `connector` to the others.
+    pub async fn connect(
+        server: &Server,
+        platform: &dyn Platform,
+        connector: Option<Arc<dyn OwnerConnector>>,
+    ) -> Result<(Self, Option<AllocatorTask>), PlatformError> {
+        let warnings = Warnings::default();
+        let owner = watch::Sender::new(Owner::Unknown);
+        let Connection { ownership, room, logs, takeover } =
+            platform.connect(&owner, &warnings).await?;
+        let (driver, inputs) = DriverHandle::new();
+        let report = {
+            let driver = driver.clone();
+            move |changes| driver.send(Input::Allocated(changes))
+        };
+        let (allotter, task) = Allotter::new(&server.capacity, room, warnings.clone(), report);
+        let links = Links {
+            driver,
+            owner: owner.subscribe(),
+            connector,
+            neighbours: Neighbours::default(),
+            warnings,
+        };
+        let controller = Self {
+            links,
+            allotter,
+            metrics: Metrics::new()?,
+            logs,
+            server: server.clone(),
+            inputs,
+            owner,
+            ownership,
+            takeover,
+        };
+        Ok((controller, task))
+    }
+
+    /// Returns when `stopping` is cancelled, or with an error when another controller has become the owner.
+    pub async fn run(
+        self,
+        startup: Startup,
+        stopping: &CancellationToken,
+    ) -> Result<(), PlatformError> {
+        let Self {
+            links, allotter, metrics, server, inputs, owner, mut ownership, takeover, ..
+        } = self;
+        if stopping.run_until_cancelled(ownership.acquire()).await.is_none() {
+            return Ok(());
+        }
+
+        let work = async {
+            let driver = links.driver.clone();
+            let context = Context {
+                config: (startup.config)(driver.clone()),
+                inbox: Inbox::new(move |reports| driver.send(Input::Reports(reports))),
+                allotter: allotter.clone(),
+                assigner: startup.assigner,
+            };
+            let Some(parts) = stopping.run_until_cancelled(takeover.take_over(context)).await
+            else {
+                return Ok(());
+            };
+            let mut parts = parts?;
+            let instances = parts.instances.clone();
+            let store = parts.store.clone();
+
+            let memories = std::mem::take(&mut parts.memories);
+            let broker = Broker::new(&memories, links.warnings.clone());
+            let drain_limit = Duration::from_secs(server.drain_seconds.into());
+            let now = driver::now();
+            let mut planner =
+                Planner::new(memories, drain_limit, fastrand::u64(..), startup.epoch, now)
+                    .with_pools(server.pools.clone());
+            if links.connector.is_some() {
+                planner = planner.among_gateways(now);
+            }
+            let driver =
+                Driver::new(planner, broker, parts, allotter, metrics, links.warnings.clone());
+
+            owner.send_replace(Owner::This);
+            info!(admin = %server.admin_listen, state_dir = %server.state_dir.path().display(), "controller started");
+            stopping.run_until_cancelled(driver.run(inputs)).await;
+            instances.close().await;
+            store.flush().await;
+            Ok(())
+        };
+        let outcome = tokio::select! {
+            biased;
+            lost = ownership.keep() => return Err(lost),
+            outcome = work => outcome,
+        };
+        ownership.release().await;
+        outcome
+    }
+}

@@ -1,0 +1,290 @@
+//! The one task that owns the planner. It feeds it, gives it the time, and routes each of its actions
+//! to the proxies, the allocator, the pools' broker or a part of the platform. It never blocks.
+
+mod handle;
+mod notes;
+mod proxies;
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use rouse_shared::config::{Invalid, Problem};
+use rouse_shared::link::{Down, Hello, Up};
+use rouse_shared::name::ServiceId;
+use tokio::sync::mpsc;
+use tracing::info;
+
+pub use handle::{DriverHandle, Input};
+pub use proxies::LinkId;
+
+use crate::allocator::{Allotter, Changes};
+use crate::api::PoolStatus;
+use crate::history::History;
+use crate::metrics::Metrics;
+use crate::planner::{Action, Command, CommandError, Event, Observation, Planner};
+use crate::platform::{Confirmation, Parts, Report};
+use crate::pools::{Broker, PoolCommand};
+use crate::timer;
+use crate::warnings::Warnings;
+use proxies::{Link, LinkedProxies};
+
+/// The driver plans after at most this many inputs.
+const MOST_PER_PLAN: usize = 256;
+
+pub struct Driver {
+    planner: Planner,
+    broker: Broker,
+    platform: Parts,
+    allotter: Allotter,
+    proxies: LinkedProxies,
+    pool_ceilings: BTreeMap<String, u32>,
+    config_errors: Vec<Problem>,
+    history: History,
+    metrics: Metrics,
+    warnings: Warnings,
+}
+
+/// Returns the time on Tokio's clock, which a simulation can pause.
+pub fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
+}
+
+impl Driver {
+    pub(crate) fn new(
+        planner: Planner,
+        broker: Broker,
+        platform: Parts,
+        allotter: Allotter,
+        metrics: Metrics,
+        warnings: Warnings,
+    ) -> Self {
+        Self {
+            planner,
+            broker,
+            platform,
+            allotter,
+            proxies: LinkedProxies::default(),
+            pool_ceilings: BTreeMap::new(),
+            config_errors: Vec::new(),
+            history: History::new(now()),
+            metrics,
+            warnings,
+        }
+    }
+
+    /// Runs until it is dropped, which can only happen with every plan carried out.
+    pub(crate) async fn run(mut self, mut inputs: mpsc::UnboundedReceiver<Input>) {
+        let mut batch = Vec::new();
+        loop {
+            self.act();
+            let deadline =
+                self.planner.next_deadline().into_iter().chain(self.broker.next_deadline()).min();
+            timer::receive(&mut inputs, &mut batch, MOST_PER_PLAN, deadline.map(Into::into)).await;
+            for input in batch.drain(..) {
+                self.handle(input);
+            }
+        }
+    }
+
+    pub fn planner(&self) -> &Planner {
+        &self.planner
+    }
+
+    pub(crate) fn history(&self) -> &History {
+        &self.history
+    }
+
+    /// Says why the files on disk are not the configuration in force.
+    pub fn config_errors(&self) -> &[Problem] {
+        &self.config_errors
+    }
+
+    /// Returns how many proxies are connected and know every service.
+    pub fn proxies(&self) -> usize {
+        self.proxies.synced()
+    }
+
+    pub fn pools(&self) -> Vec<PoolStatus> {
+        let with_ceiling = |pool: PoolStatus| PoolStatus {
+            ceiling: self.pool_ceilings.get(&pool.name).copied(),
+            ..pool
+        };
+        self.broker.statuses().map(with_ceiling).collect()
+    }
+
+    /// Carries out an operator's command. `stored` is answered if the command has to outlast the controller.
+    pub fn command(
+        &mut self,
+        service: &ServiceId,
+        command: Command,
+        stored: Confirmation,
+    ) -> Result<(), CommandError> {
+        self.planner.command(service, command, now())?;
+        self.history.note_command(service, command);
+        self.act();
+        if matches!(command, Command::Stop | Command::Resume) {
+            self.platform.store.confirm(service.clone(), stored);
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, input: Input) {
+        let now = now();
+        match input {
+            Input::Reports(reports) => {
+                for report in reports {
+                    match report {
+                        Report::Event(event) => self.broker.on_event(event, now),
+                        Report::Pool(report) => self.broker.on_report(report, now),
+                    }
+                }
+                self.pass_on_events(now);
+            }
+            Input::Allocated(changes) => self.on_allocation(changes, now),
+            Input::Reloaded(Ok(config)) => {
+                self.config_errors.clear();
+                self.platform.discovery.configure(*config);
+            }
+            Input::Reloaded(Err(Invalid(errors))) => self.config_errors = errors,
+            Input::Linked(id, hello, outbox) => {
+                self.on_link(Link { id, outbox, is_synced: false }, hello, now)
+            }
+            Input::Message(id, message) => self.on_message(id, message, now),
+            Input::Unlinked(id) => {
+                if self.proxies.get_mut(id).is_some() {
+                    self.proxies.remove(id.proxy);
+                    self.planner.handle(Event::ProxyLost(id.proxy), now);
+                }
+            }
+            Input::Question(question) => {
+                self.act();
+                question(self);
+            }
+        }
+    }
+
+    /// Gives the planner what has passed through the broker, and says whether there was anything.
+    fn pass_on_events(&mut self, now: Instant) -> bool {
+        let events = self.broker.take_events(now);
+        let has_any = !events.is_empty();
+        for event in events {
+            match &event {
+                Event::Configured(limits, _) => self.proxies.broadcast(&Down::Limits(*limits)),
+                Event::Observed(service, _, Observation::Launched { .. }) => {
+                    self.history.note_launch(service, now)
+                }
+                _ => {}
+            }
+            self.planner.handle(event, now);
+        }
+        has_any
+    }
+
+    fn on_allocation(&mut self, changes: Changes, now: Instant) {
+        for (service, allowance) in changes.services {
+            self.planner.handle(Event::Allowed(service, allowance), now);
+        }
+        for (pool, ceiling) in changes.pools {
+            self.platform.pools.limit(&pool, ceiling.map(|ceiling| ceiling.unassigned));
+            match ceiling {
+                Some(ceiling) => self.pool_ceilings.insert(pool, ceiling.total),
+                None => self.pool_ceilings.remove(&pool),
+            };
+        }
+    }
+
+    fn on_link(&mut self, link: Link, hello: Hello, now: Instant) {
+        // The plan comes first, so that the proxy is never sent what its coming makes unsafe to use.
+        self.proxies.remove(hello.proxy);
+        self.planner.handle(Event::ProxyJoined(hello), now);
+        self.act();
+        let snapshots =
+            self.planner.snapshots().map(|snapshot| Down::Snapshot(Box::new(snapshot.clone())));
+        self.proxies.add(link, Down::Limits(self.planner.limits()), snapshots);
+    }
+
+    fn on_message(&mut self, id: LinkId, message: Up, now: Instant) {
+        let is_linked = self.proxies.contains(id.proxy);
+        match (message, self.proxies.get_mut(id)) {
+            // An old connection cannot speak for a proxy that has made a new one.
+            (Up::Gone, None) if is_linked => {}
+            (Up::Gone, _) => {
+                self.proxies.remove(id.proxy);
+                self.planner.handle(Event::ProxyLeft(id.proxy), now);
+            }
+            (Up::Hello(_), _) | (_, None) => {}
+            (Up::Synced, Some(link)) => link.is_synced = true,
+            (Up::Beat(said_at), Some(link)) => link.send(Down::Beat(said_at)),
+            (Up::Served(requests), _) => {
+                for (service, request) in requests {
+                    self.history.hear_served(&service, request);
+                }
+            }
+            (Up::Demand(demand), _) => {
+                self.history.hear_demand(&demand, now);
+                self.planner.handle(Event::Demand(id.proxy, demand), now);
+            }
+            (Up::Draining, _) => self.planner.handle(Event::ProxyDraining(id.proxy), now),
+        }
+    }
+
+    /// Plans and carries out the plan, until the broker has nothing more to tell the planner.
+    fn act(&mut self) {
+        let now = now();
+        loop {
+            for removed in self.proxies.set_pools(self.broker.served()) {
+                self.metrics.forget(&removed);
+            }
+            let actions = self.planner.plan(now);
+            self.proxies.set_roster(self.planner.roster());
+            for action in actions {
+                self.history.record(&action, &self.planner, now);
+                if let Some(action) = self.broker.on_action(action, now) {
+                    self.carry_out(action);
+                }
+            }
+            for command in self.broker.take_commands(now) {
+                match command {
+                    PoolCommand::Claim(member, function) => {
+                        self.platform.pools.claim(member, function)
+                    }
+                    PoolCommand::Release(member) => self.platform.pools.release(member),
+                }
+            }
+            let has_news = self.pass_on_events(now);
+            if !has_news {
+                return;
+            }
+        }
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        let instances = &self.platform.instances;
+        match action {
+            Action::Start(service, instance, release) => {
+                instances.start(service, instance, release)
+            }
+            Action::Stop(instance) => instances.stop(instance),
+            Action::Check(instance) => instances.check(instance),
+            Action::Measure(service, measured) => instances.measure(service, measured),
+            Action::Freeze(instance) => instances.freeze(instance),
+            Action::Thaw(instance) => instances.thaw(instance),
+            Action::Publish(snapshot) => self.proxies.broadcast(&Down::Snapshot(snapshot)),
+            Action::Bid(service, bid) => self.allotter.bid(service, bid),
+            Action::Remember(service, memory) => self.platform.store.save(service, memory),
+            Action::Note(service, note) => {
+                notes::log(&self.metrics, &service, &note);
+                instances.announce(&service, &note);
+            }
+            Action::Forget(service) => {
+                if !service.is_function() {
+                    info!(%service, "removed");
+                    self.metrics.forget(service.as_str());
+                }
+                self.warnings.forget(&service);
+                self.allotter.forget(service.clone());
+                self.proxies.broadcast(&Down::Removed(service));
+            }
+        }
+    }
+}

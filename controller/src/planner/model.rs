@@ -1,0 +1,117 @@
+//! The planner's own words for instances, failures and commands. The admin API and the stored formats
+//! convert from these, so changing one of them here changes neither.
+
+use std::sync::Arc;
+
+use rouse_shared::config::Release;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InstanceState {
+    Starting,
+    Ready,
+    /// The instance is out of routing, and its requests are being waited for.
+    Draining,
+    Stopping,
+}
+
+/// A placement says where an instance runs, on a platform that gives its instances names.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placement {
+    pub namespace: String,
+    /// The allocator knows the instance by this name.
+    pub name: String,
+    pub container: String,
+    pub node: Option<String>,
+}
+
+/// A failure says how an instance came to a bad end.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Failure {
+    /// The message is worded to follow "it".
+    pub message: String,
+    pub exit_status: Option<i32>,
+    pub signal: Option<i32>,
+    /// These are the last lines that the program printed. They are its own text, and are never logged.
+    pub last_lines: Vec<String>,
+}
+
+/// An obstacle keeps an instance from starting, while the platform goes on trying.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Obstacle {
+    pub failure: Failure,
+    /// Waiting will not help a request.
+    pub is_hopeless: bool,
+}
+
+/// An operator can give a service these commands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    Stop,
+    Resume,
+    Wake,
+    Sleep,
+}
+
+/// These are the reasons for which a command cannot be followed.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum CommandError {
+    #[error("there is no such service; `rouse status` lists them")]
+    Unknown,
+    #[error("its file says suspended = true; remove that line")]
+    Suspended,
+    #[error("it was stopped by hand; use `rouse resume` first")]
+    Stopped,
+    #[error("min_replicas keeps it awake; set that to 0, or use `rouse stop`")]
+    HasMinimum,
+    #[error(
+        "a function exists only for its requests; it can be put to sleep, and its pool stopped"
+    )]
+    OfFunction,
+}
+
+/// This much of a service's state outlasts the controller.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Memory {
+    pub stopped: bool,
+    /// This is the last release that became ready.
+    pub good: Option<Arc<Release>>,
+    /// `prewarm` learns from these gaps between requests. They are in seconds, oldest first.
+    pub gaps: Vec<f64>,
+    /// With `prewarm`, this is when the last request ended, in milliseconds since 1970.
+    pub quiet_since: Option<u64>,
+}
+
+impl Failure {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), ..Self::default() }
+    }
+
+    /// Describes the exit of a program whose instance was in the given state.
+    pub fn of_exit(exit_status: Option<i32>, signal: Option<i32>, state: InstanceState) -> Self {
+        let how = match (exit_status, signal) {
+            (Some(code), _) => format!("exited with status {code}"),
+            (_, Some(signal)) => format!("was killed by signal {signal}"),
+            _ => "exited".into(),
+        };
+        let when =
+            if state == InstanceState::Starting { "while starting" } else { "while running" };
+        Self { exit_status, signal, ..Self::new(format!("{how} {when}")) }
+    }
+}
+
+impl Obstacle {
+    pub fn passing(message: impl Into<String>) -> Self {
+        Self { failure: Failure::new(message), is_hopeless: false }
+    }
+
+    pub fn hopeless(message: impl Into<String>) -> Self {
+        Self { failure: Failure::new(message), is_hopeless: true }
+    }
+}
+
+impl Memory {
+    /// A service that is removed and comes back is new, except that a manual stop still holds.
+    pub fn after_removal(&self) -> Self {
+        Self { stopped: self.stopped, ..Self::default() }
+    }
+}

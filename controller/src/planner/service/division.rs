@@ -1,0 +1,222 @@
+//! Dividing a service's slots among the proxies, so that no instance gets more requests than it takes.
+//!
+//! Each proxy has an equal share, and may borrow what the others do not need. With fewer slots than
+//! proxies that want one, they take turns.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use rouse_shared::config::Service;
+use rouse_shared::link::{Demand, Holding, Share};
+use rouse_shared::name::ProxyId;
+
+use super::PlanContext;
+use super::instances::Instances;
+use super::ledger::Ledger;
+use super::traffic::Traffic;
+
+/// Passing a slot on leaves it unused for two round trips, so whoever gets it has it this long.
+const TURN: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+pub struct SlotDivider {
+    /// Where proxies have to take turns, it is this one's.
+    first: ProxyId,
+    last_grant_at: Option<Instant>,
+}
+
+struct Claimant {
+    proxy: ProxyId,
+    is_draining: bool,
+    waiting: u32,
+    busy: u32,
+    granted: u32,
+    /// How many it should have.
+    due: u32,
+}
+
+impl SlotDivider {
+    /// Changes the instances' grants, which the next snapshot then publishes.
+    pub fn divide(
+        &mut self,
+        instances: &mut Instances,
+        traffic: &Traffic,
+        spec: &Service,
+        context: &mut PlanContext<'_>,
+    ) {
+        let limit = slots_per_instance(spec);
+        let mut ledgers = Vec::new();
+        for instance in instances.iter_mut() {
+            instance.ledger.expire(context.proxies, &mut context.alarm);
+            match instance.endpoint() {
+                Some(_) => ledgers.push(&mut instance.ledger),
+                None => instance.ledger.recall_all(),
+            }
+        }
+        if ledgers.is_empty() {
+            return;
+        }
+        // The second round is for a turn that has just passed on.
+        for _ in 0..2 {
+            let claimant = |(proxy, is_draining)| {
+                let parts = || ledgers.iter().map(|ledger| ledger.of(proxy));
+                Claimant {
+                    proxy,
+                    is_draining,
+                    waiting: traffic.held_by(proxy),
+                    busy: total(parts().map(|part| part.busy.min(limit))),
+                    granted: total(parts().map(|part| part.granted)),
+                    due: 0,
+                }
+            };
+            let mut claimants: Vec<_> =
+                context.proxies.connected(self.first).map(claimant).collect();
+            apportion(&mut claimants, &ledgers, limit);
+            for claimant in &mut claimants {
+                claimant.keep_no_more_than_due(&mut ledgers, limit);
+            }
+            for ledger in &mut ledgers {
+                let has_granted = give_out(ledger, &mut claimants, limit);
+                if has_granted {
+                    self.last_grant_at = Some(context.alarm.now);
+                }
+            }
+
+            let Some(starved) =
+                claimants.iter().find(|claimant| claimant.waiting > 0 && claimant.due == 0)
+            else {
+                break;
+            };
+            let has_had_turn = claimants.iter().all(|claimant| claimant.granted >= claimant.due)
+                && self.last_grant_at.is_none_or(|at| context.alarm.poll(at + TURN).is_ready());
+            if !has_had_turn {
+                break;
+            }
+            self.first = starved.proxy;
+        }
+    }
+}
+
+pub fn shares(instances: &Instances) -> Vec<Share> {
+    let mut shares = Vec::new();
+    for instance in instances.iter() {
+        for (proxy, part) in instance.ledger.parts().filter(|(_, part)| part.granted > 0) {
+            shares.push(Share { instance: instance.known_as, proxy, slots: part.granted });
+        }
+    }
+    shares
+}
+
+/// Notes that the snapshot `generation` has the grants as they are now.
+pub fn record_snapshot(instances: &mut Instances, generation: u64) {
+    for instance in instances.iter_mut() {
+        instance.ledger.note_published(generation);
+    }
+}
+
+/// Notes which snapshot a proxy has in force, and which slots it is using.
+pub fn record_report(instances: &mut Instances, proxy: ProxyId, demand: &Demand) {
+    for instance in instances.iter_mut() {
+        instance.ledger.hear(proxy, demand.generation, demand.in_flight_on(instance.known_as));
+    }
+}
+
+/// Notes which slots a proxy has as it connects.
+pub fn record_holdings(
+    instances: &mut Instances,
+    proxy: ProxyId,
+    holdings: &[&Holding],
+    spec: &Service,
+) {
+    let limit = slots_per_instance(spec);
+    for instance in instances.iter_mut() {
+        match holdings.iter().find(|holding| holding.instance == instance.known_as) {
+            Some(holding) => instance.ledger.declare(proxy, holding.slots, holding.busy, limit),
+            None => instance.ledger.retain(|holder| holder != proxy),
+        }
+    }
+}
+
+fn slots_per_instance(spec: &Service) -> u32 {
+    if spec.is_oneshot() { 1 } else { spec.policy.max_concurrency }
+}
+
+/// Sets what each is due: first what it needs, as far as that is fair, and then a part of the rest.
+fn apportion(claimants: &mut [Claimant], ledgers: &[&mut Ledger], limit: u32) {
+    let is_absent = |proxy| claimants.iter().all(|it| it.proxy != proxy);
+    let slots = total(
+        ledgers.iter().map(|it| it.size(limit).saturating_sub(it.sum(is_absent, |it| it.held))),
+    );
+    let needs = level(slots, claimants.iter().map(|it| (0, it.waiting.saturating_add(it.busy))));
+    let is_any_staying = claimants.iter().any(|it| !it.is_draining);
+    // A slot that nobody needs stays where it is.
+    let mut by_holding: Vec<_> = claimants.iter_mut().zip(needs).collect();
+    by_holding.sort_by_key(|(it, _)| Reverse(it.granted));
+    let bounds = by_holding
+        .iter()
+        .map(|(it, need)| (*need, if it.is_draining && is_any_staying { *need } else { slots }));
+    for (due, (claimant, _)) in level(slots, bounds).into_iter().zip(by_holding) {
+        claimant.due = due;
+    }
+}
+
+impl Claimant {
+    /// It keeps the slots that are in use. One that uses more than it is due starts no request at
+    /// all, so that whichever of them ends first frees a slot.
+    fn keep_no_more_than_due(&mut self, ledgers: &mut [&mut Ledger], limit: u32) {
+        let bounds = ledgers.iter().map(|ledger| {
+            let (own, others) =
+                (ledger.of(self.proxy), ledger.sum(|it| it != self.proxy, |it| it.granted));
+            let most =
+                if self.busy > self.due { 0 } else { own.held.min(limit.saturating_sub(others)) };
+            (own.busy.min(most), most)
+        });
+        let kept = level(self.due, bounds);
+        ledgers.iter_mut().zip(&kept).for_each(|(ledger, slots)| ledger.grant(self.proxy, *slots));
+        self.granted = total(kept.into_iter());
+    }
+
+    fn lacks(&self) -> u32 {
+        if self.busy > self.due { 0 } else { self.due.saturating_sub(self.granted) }
+    }
+}
+
+/// Gives an instance's free slots to those that lack some, and says whether there were any.
+fn give_out(ledger: &mut Ledger, claimants: &mut [Claimant], limit: u32) -> bool {
+    let free = ledger.size(limit).saturating_sub(ledger.sum(|_| true, |it| it.held));
+    if free == 0 {
+        return false;
+    }
+    let mut takers: Vec<_> =
+        claimants.iter_mut().map(|it| (ledger.of(it.proxy).granted, it)).collect();
+    takers.sort_by_key(|(_, it)| it.waiting == 0);
+    let bounds = takers.iter().map(|(has, it)| (*has, has.saturating_add(it.lacks())));
+    let raised = level(total(takers.iter().map(|it| it.0).chain([free])), bounds);
+    let mut gave_any = false;
+    for ((had, taker), slots) in
+        takers.into_iter().zip(raised).filter(|((had, _), slots)| slots > had)
+    {
+        ledger.grant(taker.proxy, slots);
+        taker.granted += slots - had;
+        gave_any = true;
+    }
+    gave_any
+}
+
+/// Divides `amount` as evenly as each one's least and most allow. Odd ones go to the earliest.
+fn level(amount: u32, bounds: impl Iterator<Item = (u32, u32)> + Clone) -> Vec<u32> {
+    let at = |level: u32| bounds.clone().map(move |(least, most)| level.min(most).max(least));
+    let fits = |level| at(level).map(u64::from).sum::<u64>() <= amount.into();
+    let (mut low, mut high) = (if fits(amount) { amount } else { 0 }, amount);
+    while low < high {
+        let middle = high - (high - low) / 2;
+        (low, high) = if fits(middle) { (middle, high) } else { (low, middle - 1) };
+    }
+    let mut odd = 0..amount.saturating_sub(total(at(low)));
+    let with_odd = |(part, above)| if above > part && odd.next().is_some() { above } else { part };
+    at(low).zip(at(low.saturating_add(1))).map(with_odd).collect()
+}
+
+fn total(amounts: impl Iterator<Item = u32>) -> u32 {
+    amounts.fold(0, u32::saturating_add)
+}

@@ -1,0 +1,297 @@
+//! One service's lifecycle, made of parts that each own their state.
+//!
+//! This file takes in settings, commands and traffic, and `observe` takes in what the platform sees.
+//! `plan` decides what follows from it all, and `status` describes the result.
+
+mod bid;
+mod division;
+mod function;
+mod idleness;
+mod instance;
+mod instances;
+mod ledger;
+mod observe;
+mod outbox;
+mod plan;
+mod prewarm;
+mod rollout;
+mod scaling;
+mod start;
+mod status;
+mod track;
+mod traffic;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rouse_shared::config::{Pools, ReleaseId, Service};
+use rouse_shared::link::{Demand, Hello, Holding, Snapshot};
+use rouse_shared::name::{InstanceId, ProxyId};
+
+pub use instance::Instance;
+pub use plan::PlanContext;
+
+use super::coordinator::Needs;
+use super::event::{Action, Allowance, Note, Usage};
+use super::model::{Command, CommandError, Failure, Memory};
+use bid::Bidder;
+use division::SlotDivider;
+use function::FunctionState;
+use idleness::Idleness;
+use instances::Instances;
+use outbox::Outbox;
+use rollout::Rollout;
+use scaling::Scaling;
+use traffic::Traffic;
+
+pub struct Lifecycle {
+    spec: Service,
+    is_removed: bool,
+    is_stopped: bool,
+    /// This says which releases run.
+    rollout: Rollout,
+    /// This says whether the service should be awake.
+    idleness: Idleness,
+    /// This says how many instances it should have.
+    scaling: Scaling,
+    /// This asks for room, and says how many instances it may have.
+    bidder: Bidder,
+    instances: Instances,
+    traffic: Traffic,
+    slots: SlotDivider,
+    /// Only a function has this part.
+    function: Option<Box<FunctionState>>,
+    needs: Needs,
+    outbox: Outbox,
+}
+
+impl Lifecycle {
+    /// `epoch` is the beginning of 1970, from which stored times are counted.
+    pub fn new(spec: Service, memory: Memory, epoch: Instant) -> Self {
+        let mut lifecycle = Self {
+            is_removed: false,
+            is_stopped: memory.stopped,
+            idleness: Idleness::new(&memory, &spec.scaling, epoch),
+            rollout: Rollout::new(memory.good),
+            scaling: Scaling::default(),
+            bidder: Bidder::default(),
+            instances: Instances::default(),
+            traffic: Traffic::default(),
+            slots: SlotDivider::default(),
+            function: None,
+            needs: Needs::default(),
+            outbox: Outbox::new(spec.id.clone()),
+            spec,
+        };
+        lifecycle.begin_rollout();
+        lifecycle
+    }
+
+    /// Makes the service a function, whose callers describe it and whose pool supplies it.
+    pub fn draw_from(&mut self, pools: Arc<Pools>) {
+        self.function = Some(Box::new(FunctionState::new(pools)));
+    }
+
+    pub fn spec(&self) -> &Service {
+        &self.spec
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.is_removed
+    }
+
+    pub fn needs(&self) -> Needs {
+        self.needs
+    }
+
+    /// Returns the latest snapshot.
+    pub fn published(&self) -> Option<&Snapshot> {
+        self.outbox.published()
+    }
+
+    pub fn memory(&self) -> Memory {
+        Memory {
+            stopped: self.is_stopped,
+            good: self.rollout.good().map(|good| good.release.clone()),
+            gaps: self.idleness.gaps().to_vec(),
+            quiet_since: self.idleness.quiet_since_millis().filter(|_| self.spec.scaling.prewarm),
+        }
+    }
+
+    pub fn configure(&mut self, spec: Service) {
+        let is_new_release = spec.release != self.spec.release;
+        self.spec = spec;
+        self.is_removed = false;
+        self.bidder.bid_again();
+        self.idleness.update_forecast(&self.spec.scaling);
+        if is_new_release {
+            self.begin_rollout();
+        }
+    }
+
+    /// The service stays until its instances have drained.
+    pub fn remove(&mut self) {
+        self.is_removed = true;
+    }
+
+    pub fn command(&mut self, command: Command, now: Instant) -> Result<(), CommandError> {
+        let is_function = self.spec.id.is_function();
+        match command {
+            _ if self.is_removed => return Err(CommandError::Unknown),
+            Command::Stop | Command::Resume | Command::Wake if is_function => {
+                return Err(CommandError::OfFunction);
+            }
+            Command::Resume | Command::Wake if self.spec.suspended => {
+                return Err(CommandError::Suspended);
+            }
+            Command::Wake if self.is_stopped => return Err(CommandError::Stopped),
+            Command::Sleep if self.spec.scaling.min_replicas > 0 && !is_function => {
+                return Err(CommandError::HasMinimum);
+            }
+            Command::Stop | Command::Resume => {
+                self.is_stopped = command == Command::Stop;
+                self.remember();
+            }
+            Command::Wake => self.idleness.ask_to_wake(now),
+            Command::Sleep => self.idleness.ask_to_sleep(),
+        }
+        self.idleness.expect_nothing();
+        // Whoever asks has probably just mended what was wrong.
+        if matches!(command, Command::Resume | Command::Wake) {
+            self.rollout.retry_now();
+        }
+        Ok(())
+    }
+
+    pub fn on_demand(&mut self, proxy: ProxyId, mut demand: Demand, now: Instant) {
+        if let Some(function) = &mut self.function {
+            if let Some(description) = demand.function.take() {
+                function.describe(description, &self.spec);
+            }
+            self.take_out_spent_instances(&demand.spent, now);
+        }
+        self.record_activity(&demand, now);
+        for instance in self.instances.ready() {
+            if demand.refused.contains(&instance.known_as) {
+                self.outbox.push(Action::Check(instance.id));
+            }
+        }
+        division::record_report(&mut self.instances, proxy, &demand);
+        if let Some(stretch) = self.traffic.hear(proxy, demand) {
+            self.scaling.record_load(proxy, stretch, &self.spec, now);
+        }
+    }
+
+    /// `usage` is `None` if the platform has no such figures.
+    pub fn on_usage(&mut self, usage: Option<&HashMap<InstanceId, Usage>>, now: Instant) {
+        match usage {
+            Some(usage) => self.scaling.record_usage(usage, &self.instances, &self.spec, now),
+            None => self.scaling.do_without_usage(),
+        }
+    }
+
+    pub fn on_allowance(&mut self, allowance: Option<Allowance>) {
+        self.bidder.set_allowance(allowance);
+    }
+
+    pub fn on_last_lines(&mut self, last_lines: Vec<String>) {
+        if let Some(failure) = self.rollout.last_failure_mut() {
+            failure.last_lines = last_lines;
+        }
+    }
+
+    /// `holdings` are the slots that the proxy has of this service from earlier connections.
+    pub fn on_proxy_joined(&mut self, hello: &Hello, holdings: &[&Holding], now: Instant) {
+        self.on_proxy_lost(hello.proxy, now);
+        division::record_holdings(&mut self.instances, hello.proxy, holdings, &self.spec);
+    }
+
+    /// What the proxy last said no longer holds, and what it did since may never be heard.
+    pub fn on_proxy_lost(&mut self, proxy: ProxyId, now: Instant) {
+        self.traffic.forget(proxy);
+        // A oneshot instance may have had its request from that proxy, which can no longer say so.
+        if self.spec.is_oneshot() {
+            for instance in self.instances.iter_mut() {
+                if instance.ledger.of(proxy).held > 0 {
+                    instance.retire(now);
+                }
+            }
+        }
+        self.forget_history(now);
+    }
+
+    /// Part of the service's history is missing, so its idle period and its windows start again.
+    fn forget_history(&mut self, now: Instant) {
+        self.idleness.restart_idle_period(now);
+        self.scaling.forget_history(now);
+    }
+
+    fn record_activity(&mut self, demand: &Demand, now: Instant) {
+        let is_serving = self.instances.any(Instance::is_ready);
+        let last_request_at = match demand.ended_micros_ago {
+            _ if demand.requests > 0 => now,
+            Some(ago) => now.checked_sub(Duration::from_micros(ago)).unwrap_or(now),
+            None => return,
+        };
+        self.idleness.record_requests(last_request_at, is_serving);
+        // Requests that are over keep a service awake, but do not wake it.
+        if demand.requests > 0 {
+            self.idleness.mark_active(now);
+        }
+        let has_learned = self.idleness.learn_gap(last_request_at, &self.spec.scaling);
+        if has_learned {
+            self.remember();
+        }
+    }
+
+    fn take_out_spent_instances(&mut self, spent: &[InstanceId], now: Instant) {
+        for index in 0..self.instances.len() {
+            if !spent.contains(&self.instances[index].known_as) {
+                continue;
+            }
+            if self.spec.is_oneshot() {
+                self.instances[index].retire(now);
+            } else {
+                self.mark_failed(index, Failure::new("refused a connection"), now);
+            }
+        }
+    }
+
+    fn begin_rollout(&mut self) {
+        let release = &self.spec.release;
+        let id = self.rollout.begin(release);
+        // When a rollout is taken back halfway, an instance that is still there is proof enough.
+        let is_running = self.instances.any(|instance| {
+            instance.release == id && (instance.is_ready() || instance.can_return())
+        });
+        // What someone else runs, or a pool supplies, is not Rouse's to prove.
+        if is_running || release.workload().is_some() || self.spec.id.is_function() {
+            self.prove(id);
+        }
+    }
+
+    fn prove(&mut self, release: ReleaseId) {
+        let is_newly_proven = self.rollout.promote(release);
+        if is_newly_proven && !self.spec.id.is_function() {
+            self.remember();
+            self.outbox.note(Note::Proven(release));
+        }
+    }
+
+    fn remember(&mut self) {
+        self.outbox.push(Action::Remember(self.spec.id.clone(), self.memory()));
+    }
+
+    fn is_halted(&self) -> bool {
+        self.is_removed || self.is_stopped || self.spec.suspended
+    }
+
+    fn ceiling(&self) -> u32 {
+        self.bidder.ceiling(&self.spec)
+    }
+
+    fn is_refused_room(&self) -> bool {
+        self.bidder.is_refused() && !self.instances.any(Instance::is_ready)
+    }
+}

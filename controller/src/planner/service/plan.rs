@@ -1,0 +1,272 @@
+//! One plan for one service. Waking, sleeping, scaling and rollouts are all these same steps.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use rouse_shared::link::{Gate, Snapshot};
+
+use super::bid::Wish;
+use super::idleness::Situation;
+use super::instances::Headroom;
+use super::rollout::Releases;
+use super::scaling::{self, Decision, Reason};
+use super::track::Track;
+use super::{Instance, Lifecycle, division};
+use crate::capacity::Rank;
+use crate::planner::alarm::Alarm;
+use crate::planner::coordinator::{Directives, Needs};
+use crate::planner::event::{Action, Note};
+use crate::planner::proxies::Proxies;
+use crate::planner::turns::Turn;
+
+/// A plan may use this much from outside its service.
+pub struct PlanContext<'a> {
+    pub alarm: Alarm,
+    pub proxies: &'a Proxies,
+    pub directives: Directives,
+    pub next_instance: &'a mut u64,
+    /// All services share this count, so that a late report on a service that was removed cannot
+    /// pass for one on a new service of the same name.
+    pub last_generation: &'a mut u64,
+    /// This is `drain_seconds`.
+    pub drain_limit: Duration,
+}
+
+impl Lifecycle {
+    pub fn plan(&mut self, context: &mut PlanContext<'_>, actions: &mut Vec<Action>) {
+        self.needs = Needs::default();
+        if let Some(function) = &mut self.function
+            && let Some(spec) = function.take_new_spec(&mut context.alarm)
+        {
+            self.configure(spec);
+        }
+        self.give_up_overdue_starts(&mut context.alarm);
+
+        self.decide_count(context);
+        let releases = self.choose_instances(&mut context.alarm);
+        self.start_missing_instances(&releases, context);
+        self.publish(context);
+        self.stop_drained_instances(context);
+        self.bid(&releases, context);
+        self.outbox.move_actions_to(actions);
+    }
+
+    /// Says whether nothing is left of the service. A function exists only while there is something
+    /// to it, but its failure lasts out its pause.
+    pub fn has_ended(&self, alarm: &mut Alarm) -> bool {
+        if !self.instances.is_empty() {
+            return false;
+        }
+        let is_unused_function = self.spec.id.is_function()
+            && self.traffic.requests() == 0
+            && self.scaling.wanted() == 0;
+        self.is_removed
+            || (is_unused_function
+                && self.rollout.good().is_none_or(|good| good.poll_retry(alarm).is_ready()))
+    }
+
+    /// Returns how many instances to keep: those that are wanted, and beside them the spare ones.
+    pub(super) fn wanted_with_spares(&self) -> u32 {
+        match self.scaling.wanted() {
+            0 => 0,
+            wanted => (wanted + self.spec.scaling.spare).min(self.ceiling()),
+        }
+    }
+
+    fn decide_count(&mut self, context: &mut PlanContext<'_>) {
+        let advice = if let Some(reason) = self.halt_reason() {
+            self.idleness.mark_asleep();
+            vec![Decision { wanted: 0, reason }]
+        } else if self.spec.is_oneshot() {
+            vec![scaling::advise_oneshot(&self.traffic, self.ceiling())]
+        } else if self.spec.is_pool {
+            self.scaling.advise_pool(&self.spec, &mut context.alarm)
+        } else {
+            self.advise_by_activity(context)
+        };
+        self.scaling.decide(advice, self.ceiling());
+    }
+
+    fn halt_reason(&self) -> Option<Reason> {
+        if self.is_removed {
+            Some(Reason::Removed)
+        } else if self.spec.suspended {
+            Some(Reason::Suspended)
+        } else {
+            self.is_stopped.then_some(Reason::Stopped)
+        }
+    }
+
+    fn advise_by_activity(&mut self, context: &mut PlanContext<'_>) -> Vec<Decision> {
+        let is_serving = self.instances.any(Instance::is_ready);
+        if is_serving {
+            self.idleness.finish_wake();
+        }
+        let situation = Situation {
+            has_requests: self.traffic.requests() > 0,
+            is_waking: !is_serving
+                && self.scaling.wanted() > 0
+                && self.instances.any(Instance::is_underway),
+            is_blind: context.proxies.is_blind(),
+        };
+        let activity = self.idleness.decide(&self.spec.scaling, &situation, &mut context.alarm);
+        let Self { scaling, spec, instances, traffic, outbox, .. } = self;
+        let mut advice = scaling.advise(spec, activity, instances, traffic, context, outbox);
+        if let Some(function) = &self.function
+            && !self.idleness.is_asked_to_sleep()
+        {
+            advice.extend(function.advise(&mut context.alarm));
+        }
+        advice
+    }
+
+    /// Chooses the releases to run and the instances to keep, and has the others drain.
+    fn choose_instances(&mut self, alarm: &mut Alarm) -> Releases {
+        let wanted = self.scaling.wanted();
+        let proving = if self.is_halted() {
+            None
+        } else {
+            self.rollout.release_to_prove(&self.instances, wanted)
+        };
+        let startup_timeout = self.spec.policy.startup_timeout;
+        let releases = self.rollout.choose(proving, &self.instances, startup_timeout, alarm);
+        let headroom = Headroom {
+            wanted,
+            with_spares: self.wanted_with_spares(),
+            displaced: self.bidder.displaced(),
+        };
+        self.instances.keep_most_useful(&releases, &headroom, &self.traffic, alarm);
+        releases
+    }
+
+    /// Tells the proxies which instances they may use, and how many slots of each.
+    fn publish(&mut self, context: &mut PlanContext<'_>) {
+        if self.should_freeze(context) {
+            self.instances.announce_freeze();
+        } else {
+            self.instances.thaw(&mut self.outbox);
+        }
+        self.slots.divide(&mut self.instances, &self.traffic, &self.spec, context);
+        let snapshot = Snapshot {
+            service: self.spec.id.clone(),
+            generation: 0,
+            routes: if self.is_removed { Vec::new() } else { self.spec.routes.clone() },
+            policy: self.spec.policy.clone(),
+            ceiling: self.ceiling(),
+            gate: self.gate(&mut context.alarm),
+            endpoints: self.instances.iter().filter_map(Instance::endpoint).collect(),
+            shares: division::shares(&self.instances),
+            is_oneshot: self.spec.is_oneshot(),
+        };
+        self.outbox.publish(snapshot, context.last_generation);
+        division::record_snapshot(&mut self.instances, self.outbox.generation());
+        self.instances.freeze_announced(&self.traffic, context.proxies, &mut self.outbox);
+    }
+
+    fn should_freeze(&self, context: &mut PlanContext<'_>) -> bool {
+        let (Some(after), Some(active_at)) = (self.spec.scaling.freeze, self.idleness.active_at())
+        else {
+            return false;
+        };
+        self.traffic.requests() == 0
+            && !context.proxies.is_blind()
+            && context.alarm.poll(active_at + after).is_ready()
+    }
+
+    fn gate(&self, alarm: &mut Alarm) -> Gate {
+        let mut is_failing = |track: &Track| {
+            self.instances.any(|instance| instance.release == track.id && instance.is_hopeless())
+                || (track.cannot_start && track.poll_retry(alarm).is_pending())
+        };
+        let may_serve = |instance: &Instance| {
+            (instance.is_up() && !instance.is_hopeless()) || instance.can_return()
+        };
+        if self.is_removed {
+            Gate::Removed
+        } else if self.is_halted() {
+            Gate::Stopped
+        } else if self.is_refused_room() {
+            Gate::NoCapacity
+        } else if self.instances.any(may_serve) || self.needs.turn != Turn::Unneeded {
+            Gate::Open
+        } else {
+            match (self.rollout.good(), self.rollout.candidate()) {
+                (Some(good), _) if is_failing(good) => Gate::StartFailed,
+                (None, Some(candidate)) if is_failing(candidate) => Gate::NoGoodRelease,
+                _ => Gate::Open,
+            }
+        }
+    }
+
+    fn stop_drained_instances(&mut self, context: &mut PlanContext<'_>) {
+        let has_stopped_healthy =
+            self.instances.stop_drained(&self.spec, &self.traffic, context, &mut self.outbox);
+        let could_serve =
+            self.instances.any(|instance| instance.is_ready() || instance.can_return());
+        if self.scaling.wanted() > 0 || could_serve {
+            return;
+        }
+        if has_stopped_healthy {
+            self.rollout.forgive();
+            if self.spec.scaling.prewarm {
+                self.remember();
+            }
+            self.outbox.note(Note::Sleeping { reason: self.scaling.reason().to_string() });
+        }
+
+        // Once nothing can be put back, only a new request or an operator wakes the service.
+        let lacks_room = self.scaling.reason() == Reason::NoRoom;
+        let is_starting =
+            self.needs.turn != Turn::Unneeded || self.instances.any(Instance::is_starting);
+        let awaits_room = lacks_room && self.idleness.is_asked_to_wake();
+        if !is_starting && !awaits_room {
+            self.idleness.mark_asleep();
+            self.scaling.reset();
+            if lacks_room {
+                self.decide_count(context);
+            }
+        }
+    }
+
+    fn bid(&mut self, releases: &Releases, context: &mut PlanContext<'_>) {
+        let alarm = &mut context.alarm;
+        let is_proving = releases.proving.is_some()
+            && self.rollout.candidate().is_some_and(|track| track.poll_retry(alarm).is_ready());
+        let surge = u32::from(is_proving && self.instances.any(Instance::is_ready));
+        let wanted = self.count_without_ceiling().max(is_proving.into()) + surge;
+        let keeps_its_room = is_proving || self.spec.is_pool || context.proxies.is_blind();
+        let rank = if wanted == 0 {
+            Rank::Idle(Reverse(None))
+        } else {
+            match self.idleness.rank(self.traffic.requests() > 0, alarm) {
+                Rank::Idle(_) if keeps_its_room => Rank::RecentlyBusy,
+                rank => rank,
+            }
+        };
+        self.bidder.bid(
+            Wish { wanted, surge, rank },
+            &self.spec,
+            &self.instances,
+            &mut self.outbox,
+        );
+    }
+
+    /// Returns how many instances the service would have if there were room for all.
+    fn count_without_ceiling(&self) -> u32 {
+        let requests = self.traffic.requests();
+        let advised = self.scaling.advised();
+        let count = if self.is_halted() {
+            0
+        } else if self.spec.is_oneshot() {
+            requests
+        } else if advised == 0 {
+            0
+        } else if requests >= self.spec.policy.most_requests(self.ceiling()) {
+            // What is over the limit is turned away, and so never shows in the load.
+            advised.max(self.ceiling() + 1)
+        } else {
+            advised.saturating_add(self.spec.scaling.spare)
+        };
+        count.min(self.spec.scaling.max_replicas)
+    }
+}

@@ -1,0 +1,158 @@
+//! The steps of a plan that start missing instances, and give up on those that take too long.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rouse_shared::config::{Release, ReleaseId};
+use rouse_shared::name::InstanceId;
+
+use super::rollout::Releases;
+use super::track::Track;
+use super::{Instance, Lifecycle, PlanContext};
+use crate::planner::alarm::Alarm;
+use crate::planner::event::{Action, Note};
+use crate::planner::model::{Failure, InstanceState, Obstacle};
+use crate::planner::turns::{Turn, Urgency};
+
+/// A start may outlast the requests that were held for it, and still be of use to the next ones.
+/// It is given up after as long again, and at least this long.
+const LEAST_OVERTIME: Duration = Duration::from_secs(30);
+
+impl Lifecycle {
+    pub(super) fn give_up_overdue_starts(&mut self, alarm: &mut Alarm) {
+        let timeout = self.spec.policy.startup_timeout;
+        let limit = timeout + timeout.max(LEAST_OVERTIME);
+        let seconds = limit.as_secs();
+        for index in 0..self.instances.len() {
+            let instance = &self.instances[index];
+            if !instance.is_underway() || alarm.poll(instance.since + limit).is_pending() {
+                continue;
+            }
+            if let Some(workload) = self.rollout.borrowed_workload(instance.release) {
+                let message =
+                    format!("is not ready after {seconds} s; {}", workload.how_to_inspect());
+                self.on_obstacle(index, Some(Obstacle::passing(message)), alarm.now);
+            } else {
+                let message = format!(
+                    "was not ready after {seconds} s; it must listen on $HOST and $PORT, and pass its healthcheck if it has one"
+                );
+                self.mark_failed(index, Failure::new(message), alarm.now);
+            }
+        }
+    }
+
+    pub(super) fn start_missing_instances(
+        &mut self,
+        releases: &Releases,
+        context: &mut PlanContext<'_>,
+    ) {
+        if self.spec.id.is_function() {
+            self.start_for_function(context);
+        } else {
+            self.start_for_service(releases, context);
+        }
+    }
+
+    /// Waking and proving take a turn under `max_starts`. Growing a service that already serves does not.
+    fn start_for_service(&mut self, releases: &Releases, context: &mut PlanContext<'_>) {
+        let has_turn = context.directives.has_turn;
+        let is_cold = !self.instances.any(Instance::is_ready);
+        let needs_turn = |release| is_cold || Some(release) == releases.proving;
+        let proof = self.rollout.candidate().filter(|track| Some(track.id) == releases.proving);
+        let good = self.rollout.good().filter(|track| Some(track.id) == releases.serving);
+
+        let mut starts = Vec::new();
+        let mut urgencies = Vec::new();
+        for (track, wanted) in [(proof, 1), (good, self.wanted_with_spares())] {
+            let Some(track) = track else { continue };
+            let missing = self.instances.missing(track, wanted, &mut context.alarm);
+            if missing > 0 && needs_turn(track.id) && !has_turn {
+                urgencies.push(self.urgency(track));
+            } else {
+                starts.push((track.id, track.release.clone(), missing));
+            }
+        }
+        if let Some(urgency) = urgencies.into_iter().min() {
+            self.needs.turn = Turn::Wanted(urgency);
+        }
+        for (id, release, count) in starts {
+            self.start(id, &release, count, context);
+        }
+
+        // A start that is stuck, or outlasts its waiters' patience, no longer holds up other services.
+        let timeout = self.spec.policy.startup_timeout;
+        let is_waking = self.instances.iter().any(|instance| {
+            instance.is_underway()
+                && needs_turn(instance.release)
+                && context.alarm.poll(instance.since + timeout).is_pending()
+        });
+        if is_waking && has_turn {
+            self.needs.turn = Turn::InUse;
+        }
+    }
+
+    /// Growing takes no turn. Replacing a stale instance does, and is done one at a time, with at
+    /// most one instance over the ceiling.
+    fn start_for_function(&mut self, context: &mut PlanContext<'_>) {
+        let Some(good) = self.rollout.good() else { return };
+        let instances = &self.instances;
+        let missing = instances.missing(good, self.scaling.wanted(), &mut context.alarm);
+        let stale = instances.count(|instance| instance.is_up() && instance.release != good.id);
+        let alive = instances.count(|instance| instance.state != InstanceState::Stopping);
+        let room = if self.spec.is_oneshot() {
+            missing
+        } else {
+            (self.ceiling() + 1).saturating_sub(alive)
+        };
+        let mut count = missing.saturating_sub(stale).min(room);
+
+        let is_replacing = stale > 0 && instances.any(Instance::is_starting);
+        let may_replace =
+            missing > 0 && stale > 0 && count == 0 && instances.len() <= self.ceiling() as usize;
+        if context.directives.has_turn && (is_replacing || may_replace) {
+            count += u32::from(!is_replacing);
+            self.needs.turn = Turn::InUse;
+        } else if may_replace && !is_replacing {
+            self.needs.turn = Turn::Wanted(Urgency::Background);
+        }
+        let release = good.release.clone();
+        self.start(good.id, &release, count, context);
+    }
+
+    fn urgency(&self, track: &Track) -> Urgency {
+        let is_awaited = self.traffic.held() > 0 || self.idleness.is_asked_to_wake();
+        if is_awaited && !self.instances.any(Instance::is_ready) {
+            Urgency::Awaited
+        } else if track.failures == 0 {
+            Urgency::Background
+        } else {
+            Urgency::Retry
+        }
+    }
+
+    fn start(
+        &mut self,
+        release_id: ReleaseId,
+        release: &Arc<Release>,
+        count: u32,
+        context: &mut PlanContext<'_>,
+    ) {
+        if count > 0 && !self.instances.any(Instance::is_up) {
+            let is_proof = self.rollout.candidate().is_some_and(|track| track.id == release_id);
+            let reason = if is_proof {
+                "proving a new release".into()
+            } else {
+                self.scaling.reason().to_string()
+            };
+            self.outbox.note(Note::Waking { reason });
+        }
+        for _ in 0..count {
+            *context.next_instance = context.next_instance.wrapping_add(1);
+            let id = InstanceId(*context.next_instance);
+            let instance =
+                Instance::starting(id, release_id, release.local_port, context.alarm.now);
+            self.instances.add(Instance { http2: release.http2, ..instance });
+            self.outbox.push(Action::Start(self.spec.id.clone(), id, release.clone()));
+        }
+    }
+}

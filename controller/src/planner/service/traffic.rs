@@ -1,0 +1,61 @@
+//! What the proxies have said about a service.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rouse_shared::link::Demand;
+use rouse_shared::name::{InstanceId, ProxyId};
+
+use super::scaling::Stretch;
+use crate::planner::proxies::Proxies;
+
+/// Each proxy's latest report.
+#[derive(Default)]
+pub struct Traffic(BTreeMap<ProxyId, Demand>);
+
+impl Traffic {
+    /// Returns the load since the proxy's last report. A connection's first may cover any length of time.
+    pub fn hear(&mut self, proxy: ProxyId, demand: Demand) -> Option<Stretch> {
+        let stretch = self.0.get(&proxy).map(|last| Stretch {
+            length: Duration::from_micros(demand.at_micros.saturating_sub(last.at_micros)),
+            request_time: Duration::from_micros(demand.request_micros),
+            requests: demand.requests.saturating_add(demand.ended),
+        });
+        self.0.insert(proxy, demand);
+        stretch
+    }
+
+    pub fn forget(&mut self, proxy: ProxyId) {
+        self.0.remove(&proxy);
+    }
+
+    /// In flight or held.
+    pub fn requests(&self) -> u32 {
+        self.sum(|demand| demand.requests)
+    }
+
+    pub fn held(&self) -> u32 {
+        self.sum(|demand| demand.held)
+    }
+
+    pub fn held_by(&self, proxy: ProxyId) -> u32 {
+        self.0.get(&proxy).map_or(0, |demand| demand.held)
+    }
+
+    pub fn in_flight_on(&self, instance: InstanceId) -> u32 {
+        self.sum(|demand| demand.in_flight_on(instance))
+    }
+
+    /// Whether no proxy has a request on `instance` or can still send it one, given that the
+    /// snapshots from `generation` on leave it out.
+    pub fn has_let_go(&self, instance: InstanceId, generation: u64, proxies: &Proxies) -> bool {
+        let knows = |(proxy, _)| self.0.get(&proxy).is_some_and(|it| it.generation >= generation);
+        !proxies.is_any_absent()
+            && proxies.connected(ProxyId::default()).all(knows)
+            && self.in_flight_on(instance) == 0
+    }
+
+    fn sum(&self, part: impl Fn(&Demand) -> u32) -> u32 {
+        self.0.values().map(part).fold(0, u32::saturating_add)
+    }
+}

@@ -1,0 +1,333 @@
+//! Calls to the API server. Every write goes through here, and needs the Lease.
+
+use std::time::Duration;
+
+use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet, StatefulSet};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{ConfigMap, Event, LimitRange, Node, Pod, ResourceQuota};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
+    PostParams, Preconditions,
+};
+use rouse_shared::config::WorkloadKind;
+use serde_json::Value;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+
+use super::lease::Tenure;
+use crate::planner::Obstacle;
+
+/// The name under which the API server records Rouse's fields.
+pub const MANAGER: &str = "rouse";
+const PATIENCE: Duration = Duration::from_secs(10);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+/// Short, because a held request may be waiting for the server to come back.
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    ConfigMap,
+    NetworkPolicy,
+    Deployment,
+    StatefulSet,
+    ReplicaSet,
+    Pod,
+    PodMetrics,
+    Event,
+    Lease,
+    Node,
+    ResourceQuota,
+    LimitRange,
+    /// Fission's.
+    Environment,
+    Function,
+}
+
+impl Kind {
+    pub fn resource(self) -> ApiResource {
+        match self {
+            Self::ConfigMap => ApiResource::erase::<ConfigMap>(&()),
+            Self::NetworkPolicy => ApiResource::erase::<NetworkPolicy>(&()),
+            Self::Deployment => ApiResource::erase::<Deployment>(&()),
+            Self::StatefulSet => ApiResource::erase::<StatefulSet>(&()),
+            Self::ReplicaSet => ApiResource::erase::<ReplicaSet>(&()),
+            Self::Pod => ApiResource::erase::<Pod>(&()),
+            Self::PodMetrics => ApiResource::from_gvk_with_plural(
+                &GroupVersionKind::gvk("metrics.k8s.io", "v1beta1", "PodMetrics"),
+                "pods",
+            ),
+            Self::Event => ApiResource::erase::<Event>(&()),
+            Self::Lease => ApiResource::erase::<Lease>(&()),
+            Self::Node => ApiResource::erase::<Node>(&()),
+            Self::ResourceQuota => ApiResource::erase::<ResourceQuota>(&()),
+            Self::LimitRange => ApiResource::erase::<LimitRange>(&()),
+            Self::Environment | Self::Function => ApiResource::from_gvk(&GroupVersionKind::gvk(
+                "fission.io",
+                "v1",
+                &format!("{self:?}"),
+            )),
+        }
+    }
+}
+
+impl From<WorkloadKind> for Kind {
+    fn from(kind: WorkloadKind) -> Self {
+        match kind {
+            WorkloadKind::Deployment => Self::Deployment,
+            WorkloadKind::StatefulSet => Self::StatefulSet,
+        }
+    }
+}
+
+/// The objects of one kind in one namespace, or a subresource of theirs.
+#[derive(Clone, Copy)]
+pub struct Scope<'a> {
+    pub kind: Kind,
+    /// Empty for all of them.
+    pub namespace: &'a str,
+    pub subresource: Option<&'static str>,
+}
+
+impl<'a> Scope<'a> {
+    pub fn of(kind: Kind, namespace: &'a str) -> Self {
+        Self { kind, namespace, subresource: None }
+    }
+
+    pub fn everywhere(kind: Kind) -> Self {
+        Self::of(kind, "")
+    }
+
+    pub fn under(self, subresource: &'static str) -> Self {
+        Self { subresource: Some(subresource), ..self }
+    }
+
+    pub fn objects(self, client: &kube::Client) -> kube::Api<DynamicObject> {
+        match self.namespace {
+            "" => kube::Api::all_with(client.clone(), &self.kind.resource()),
+            namespace => {
+                kube::Api::namespaced_with(client.clone(), namespace, &self.kind.resource())
+            }
+        }
+    }
+
+    /// Makes a call, and gives it until `deadline`.
+    pub async fn call<T>(
+        self,
+        verb: &str,
+        deadline: Instant,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, Fault> {
+        match timeout_at(deadline, call).await {
+            Ok(outcome) => outcome.map_err(|error| self.fault(verb, &error)),
+            Err(_) => Err(Fault::timeout()),
+        }
+    }
+
+    pub fn fault(self, verb: &str, error: &kube::Error) -> Fault {
+        let kube::Error::Api(status) = error else {
+            let causes =
+                std::iter::successors(Some(error as &dyn std::error::Error), |it| it.source());
+            let root = causes.last().map(ToString::to_string).unwrap_or_default();
+            return Fault::passing(format!("the Kubernetes API is unreachable ({root})"));
+        };
+        let ApiResource { plural, group, .. } = self.kind.resource();
+        let (place, role) = match self.namespace {
+            "" => ("the cluster".into(), "a ClusterRole"),
+            namespace => (format!("the namespace {namespace}"), "a Role there"),
+        };
+        let resource = self.subresource.map_or(plural.clone(), |it| format!("{plural}/{it}"));
+        let message = match status.code {
+            401 => "the Kubernetes API does not accept Rouse's credentials; renew them".into(),
+            // Admission answers 403 as well, for reasons of its own.
+            403 if status.message.contains(" cannot ") => format!(
+                "Rouse may not {verb} {resource} in {place}; give its account {role} with the verb \
+                 \"{verb}\" on the resource \"{resource}\" of the API group \"{group}\""
+            ),
+            429 => "the Kubernetes API asks Rouse to slow down (429)".into(),
+            code => {
+                format!("cannot {verb} {resource} in {place} ({code}): {:.500}", status.message)
+            }
+        };
+        let asked = status.details.as_ref().map_or(0, |it| it.retry_after_seconds);
+        Fault { message, code: status.code, retry_after: Duration::from_secs(asked.min(30).into()) }
+    }
+}
+
+/// Why a call failed, and what to do about it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fault {
+    pub message: String,
+    /// 0 if there was no answer.
+    pub code: u16,
+    retry_after: Duration,
+}
+
+impl Fault {
+    pub fn passing(message: impl Into<String>) -> Self {
+        Self { message: message.into(), code: 0, retry_after: Duration::ZERO }
+    }
+
+    pub fn timeout() -> Self {
+        Self::passing("the Kubernetes API does not answer in time")
+    }
+
+    pub fn refusal(message: String) -> Self {
+        Self { code: 403, ..Self::passing(message) }
+    }
+
+    /// Someone has to change something first.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self.code, 400 | 403 | 404 | 413 | 422)
+    }
+
+    /// The object has changed since the version that the write required.
+    pub fn is_conflict(&self) -> bool {
+        self.code == 409
+    }
+
+    /// The write is known not to have happened.
+    pub fn had_no_effect(&self) -> bool {
+        self.is_refusal() || self.is_conflict()
+    }
+
+    /// Before the next attempt, after so many failures in a row.
+    pub fn pause(&self, failures: u32) -> Duration {
+        let longest = if self.is_refusal() { PAUSE_AFTER_REFUSAL } else { LONGEST_PAUSE };
+        let pause = (FIRST_PAUSE * (1 << failures.saturating_sub(1).min(16))).min(longest);
+        pause.mul_f64(0.75 + fastrand::f64() / 4.0).max(self.retry_after)
+    }
+
+    pub fn obstacle(&self) -> Obstacle {
+        let message = format!("cannot be started: {}", self.message);
+        if self.is_refusal() { Obstacle::hopeless(message) } else { Obstacle::passing(message) }
+    }
+}
+
+#[derive(Clone)]
+pub struct Api {
+    pub client: kube::Client,
+    pub(super) tenure: watch::Receiver<Tenure>,
+}
+
+impl Api {
+    pub fn new(client: kube::Client, tenure: watch::Receiver<Tenure>) -> Self {
+        Self { client, tenure }
+    }
+
+    /// For a writer that is alone, or whose every write has a precondition.
+    pub fn without_lease(client: kube::Client) -> Self {
+        const FOR_EVER: Duration = Duration::from_hours(24 * 365 * 30);
+        Self::new(client, watch::channel(Tenure { until: Instant::now() + FOR_EVER, lapses: 0 }).1)
+    }
+
+    pub fn may_write(&self) -> bool {
+        Instant::now() < self.tenure.borrow().until
+    }
+
+    pub(super) async fn read<T>(
+        &self,
+        verb: &str,
+        scope: Scope<'_>,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, Fault> {
+        scope.call(verb, Instant::now() + PATIENCE, call).await
+    }
+
+    pub(super) async fn get(
+        &self,
+        scope: Scope<'_>,
+        name: &str,
+    ) -> Result<Option<DynamicObject>, Fault> {
+        self.read("get", scope, scope.objects(&self.client).get_opt(name)).await
+    }
+
+    pub(super) async fn list(
+        &self,
+        scope: Scope<'_>,
+        which: &ListParams,
+    ) -> Result<Vec<DynamicObject>, Fault> {
+        Ok(self.read("list", scope, scope.objects(&self.client).list(which)).await?.items)
+    }
+
+    pub(super) async fn create(
+        &self,
+        scope: Scope<'_>,
+        object: &DynamicObject,
+    ) -> Result<DynamicObject, Fault> {
+        let params = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
+        self.write("create", scope, scope.objects(&self.client).create(&params, object)).await
+    }
+
+    /// Server-side apply, which takes back any field that someone else has changed.
+    pub(super) async fn apply(
+        &self,
+        scope: Scope<'_>,
+        name: &str,
+        object: &Value,
+    ) -> Result<DynamicObject, Fault> {
+        let (params, patch) = (PatchParams::apply(MANAGER).force(), Patch::Apply(object));
+        let outcome = self
+            .write("patch", scope, scope.objects(&self.client).patch(name, &params, &patch))
+            .await;
+        outcome.map_err(|fault| match fault.code {
+            // Applying what is not there yet takes both verbs.
+            403 => Fault {
+                message: fault
+                    .message
+                    .replace("the verb \"patch\"", "the verbs \"create\" and \"patch\""),
+                ..fault
+            },
+            _ => fault,
+        })
+    }
+
+    pub async fn merge(
+        &self,
+        scope: Scope<'_>,
+        name: &str,
+        patch: &Value,
+    ) -> Result<DynamicObject, Fault> {
+        let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
+        let (objects, patch) = (scope.objects(&self.client), Patch::Merge(patch));
+        match scope.subresource {
+            Some(part) => {
+                self.write("patch", scope, objects.patch_subresource(part, name, &params, &patch))
+                    .await
+            }
+            None => self.write("patch", scope, objects.patch(name, &params, &patch)).await,
+        }
+    }
+
+    /// Leaves alone another object that has come to have the name.
+    pub(super) async fn delete(
+        &self,
+        scope: Scope<'_>,
+        name: &str,
+        uid: &str,
+    ) -> Result<(), Fault> {
+        let this_one = Preconditions { uid: Some(uid.into()), resource_version: None };
+        let params = DeleteParams::background().preconditions(this_one);
+        match self.write("delete", scope, scope.objects(&self.client).delete(name, &params)).await {
+            Err(fault) if !matches!(fault.code, 404 | 409) => Err(fault),
+            _ => Ok(()),
+        }
+    }
+
+    /// No write begins after the tenure has ended, and one that is under way then is broken off.
+    async fn write<T>(
+        &self,
+        verb: &str,
+        scope: Scope<'_>,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, Fault> {
+        if !self.may_write() {
+            return Err(Fault::passing(
+                "Rouse cannot renew its Lease, and writes nothing until it has",
+            ));
+        }
+        let until = self.tenure.borrow().until;
+        scope.call(verb, until, call).await
+    }
+}

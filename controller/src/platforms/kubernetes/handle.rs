@@ -1,0 +1,115 @@
+//! The platform as the driver sees it. Every call becomes a message to the operator or the pools' watcher.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use rouse_shared::config::{Config, Release};
+use rouse_shared::function::Function;
+use rouse_shared::name::{InstanceId, ServiceId};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::notices::Notice;
+use super::operator::{Input, Request};
+use super::{EXIT_PATIENCE, Orders, pools};
+use crate::planner::{Memory, Note};
+use crate::platform::{Confirmation, Discovery, Instances, PoolMembers, StateStore};
+
+pub struct Handle {
+    operator: Orders,
+    pools: Option<Arc<pools::Context>>,
+    _tasks: Vec<AbortOnDropHandle<()>>,
+}
+
+impl Handle {
+    /// The tasks end when this is dropped.
+    pub(super) fn new(
+        operator: Orders,
+        pools: Option<Arc<pools::Context>>,
+        tasks: Vec<AbortOnDropHandle<()>>,
+    ) -> Self {
+        Self { operator, pools, _tasks: tasks }
+    }
+
+    fn request(&self, request: Request) {
+        self.operator.send(Input::Request(request));
+    }
+
+    fn send_to_pools(&self, input: pools::Input) {
+        if let Some(pools) = &self.pools {
+            pools.tell(input);
+        }
+    }
+}
+
+impl Discovery for Handle {
+    fn configure(&self, config: Config) {
+        self.operator.send(Input::Configured(Box::new(config)));
+    }
+}
+
+impl Instances for Handle {
+    fn start(&self, service: ServiceId, instance: InstanceId, release: Arc<Release>) {
+        self.request(Request::Start(service, instance, release.id()));
+    }
+
+    fn stop(&self, instance: InstanceId) {
+        self.request(Request::Stop(instance));
+    }
+
+    fn check(&self, instance: InstanceId) {
+        self.request(Request::Check(instance));
+    }
+
+    fn measure(&self, service: ServiceId, instances: Vec<InstanceId>) {
+        if service.is_function() {
+            self.send_to_pools(pools::Input::Measure(service, instances));
+        } else {
+            self.request(Request::Measure(service, instances));
+        }
+    }
+
+    fn announce(&self, service: &ServiceId, note: &Note) {
+        match note {
+            // A function has no workload to record an event on.
+            _ if service.is_function() => {}
+            Note::Waking { reason } => self.request(Request::AnnounceWake(Notice::wake(reason))),
+            Note::Sleeping { reason } => {
+                self.request(Request::AnnounceSleep(service.clone(), Notice::sleep(reason)))
+            }
+            _ => {}
+        }
+    }
+}
+
+impl PoolMembers for Handle {
+    fn claim(&self, member: InstanceId, function: Arc<Function>) {
+        self.send_to_pools(pools::Input::Claim(member, function));
+    }
+
+    fn release(&self, member: InstanceId) {
+        self.send_to_pools(pools::Input::Release(member));
+    }
+
+    fn limit(&self, pool: &str, unclaimed: Option<u32>) {
+        self.send_to_pools(pools::Input::Ceiling(pool.into(), unclaimed));
+    }
+}
+
+#[async_trait]
+impl StateStore for Handle {
+    fn save(&self, service: ServiceId, memory: Memory) {
+        self.request(Request::Save(service, memory));
+    }
+
+    fn confirm(&self, service: ServiceId, answer: Confirmation) {
+        self.operator.send(Input::Confirm(service, answer));
+    }
+
+    async fn flush(&self) {
+        let (done, is_done) = oneshot::channel();
+        self.operator.send(Input::Finish(done));
+        let _ = timeout(EXIT_PATIENCE, is_done).await;
+    }
+}

@@ -1,0 +1,326 @@
+//! One owner per installation, by a Lease.
+//!
+//! No two clocks are compared. The owner stops writing [`TENURE`] after it began its last renewal.
+//! Another takes over only when it has seen the Lease unchanged for [`DURATION`], which is longer.
+
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{DynamicObject, PostParams};
+use rouse_shared::state_dir::StateDir;
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use tracing::info;
+
+use super::Home;
+use super::api::{Fault, Kind, MANAGER, Scope};
+use crate::platform::Owner;
+use crate::warnings::Warnings;
+
+// The figures that Kubernetes' own controllers use.
+const DURATION: Duration = Duration::from_secs(15);
+const TENURE: Duration = Duration::from_secs(10);
+const RENEWAL_PERIOD: Duration = Duration::from_secs(2);
+
+const RETRY_PERIOD: Duration = Duration::from_millis(500);
+/// How often a gateway that could take over looks. It bounds how long wakes wait for a new owner.
+const STANDBY_PERIOD: Duration = Duration::from_millis(250);
+/// The annotation that says where the other gateways reach the holder.
+const ADDRESS: &str = "rouse/peer-address";
+const PATIENCE: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy)]
+pub struct Tenure {
+    /// Writes are allowed before this.
+    pub until: Instant,
+    /// How often it has run out and been renewed after all. Watches may have died unnoticed then.
+    pub lapses: u32,
+}
+
+pub struct Lease {
+    client: kube::Client,
+    namespace: String,
+    name: String,
+    identity: String,
+    tenure: watch::Sender<Tenure>,
+    /// As this controller last wrote it.
+    written: Option<DynamicObject>,
+    /// The version that another holder was last seen at, and since when.
+    watched: Option<(Option<String>, Instant)>,
+    /// Where this gateway is reached, if it is one of several, and whom it tells of the holder.
+    peer: Option<(SocketAddr, watch::Sender<Owner>)>,
+    warnings: Warnings,
+}
+
+enum Miss {
+    Fault(Fault),
+    Taken(String),
+}
+
+impl Lease {
+    /// The caller must hold the state directory's lock.
+    pub(super) fn new(
+        client: kube::Client,
+        home: &Home,
+        state_dir: &StateDir,
+        warnings: Warnings,
+    ) -> Self {
+        Self::named(
+            client,
+            home.namespace.clone(),
+            home.installation.clone(),
+            identity(Some(state_dir)),
+            warnings,
+        )
+    }
+
+    /// In the credentials' namespace, for the copies of a program that have the same `work`.
+    pub fn among_copies(
+        client: kube::Client,
+        program: &str,
+        work: &str,
+        warnings: Warnings,
+    ) -> Self {
+        let name = format!("{program}-{:.8}", format!("{:x}", Sha256::digest(work)));
+        Self::named(
+            client.clone(),
+            client.default_namespace().into(),
+            name,
+            identity(None),
+            warnings,
+        )
+    }
+
+    fn named(
+        client: kube::Client,
+        namespace: String,
+        name: String,
+        identity: String,
+        warnings: Warnings,
+    ) -> Self {
+        let tenure = watch::Sender::new(Tenure { until: Instant::now(), lapses: 0 });
+        Self {
+            client,
+            namespace,
+            name,
+            identity,
+            tenure,
+            written: None,
+            watched: None,
+            peer: None,
+            warnings,
+        }
+    }
+
+    pub(super) fn among_gateways(&mut self, address: SocketAddr, owner: watch::Sender<Owner>) {
+        self.peer = Some((address, owner));
+    }
+
+    pub async fn check_access(&self) -> Result<(), Fault> {
+        match self.read().await {
+            Err(Miss::Fault(fault)) => Err(fault),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn tenure(&self) -> watch::Receiver<Tenure> {
+        self.tenure.subscribe()
+    }
+
+    pub async fn acquire(&mut self) {
+        while let Err(miss) = self.claim().await {
+            let (warning, pause) = match miss {
+                Miss::Fault(Fault { code: 409, .. }) if self.peer.is_some() => {
+                    (None, STANDBY_PERIOD / 10)
+                }
+                Miss::Fault(fault) => {
+                    (Some(fault.message.clone()), fault.pause(1).max(RETRY_PERIOD))
+                }
+                Miss::Taken(_) if self.follows_another() => (None, STANDBY_PERIOD),
+                Miss::Taken(why) => {
+                    (Some(format!("{why}; this one waits to take over")), RETRY_PERIOD)
+                }
+            };
+            self.warnings.set(None, "lease", warning);
+            sleep(pause).await;
+        }
+        self.follow(None);
+        self.watched = None;
+        self.warnings.set(None, "lease", None);
+        info!(
+            lease = self.name,
+            namespace = self.namespace,
+            identity = self.identity,
+            "this one is the owner"
+        );
+    }
+
+    /// Renews it, and returns why once someone else has had it. An outage alone does not end this.
+    pub async fn keep(&mut self) -> String {
+        let mut pause = RENEWAL_PERIOD;
+        loop {
+            sleep(pause).await;
+            let fault = match self.renew().await {
+                Ok(()) => None,
+                Err(Miss::Fault(fault)) => Some(fault),
+                Err(Miss::Taken(why)) => {
+                    self.end_tenure();
+                    return why;
+                }
+            };
+            pause = fault.as_ref().map_or(RENEWAL_PERIOD, |it| it.pause(1).max(RETRY_PERIOD));
+            self.warnings.set(None, "lease", fault.map(|it| it.message));
+        }
+    }
+
+    /// So that the next owner need not wait.
+    pub async fn release(&mut self) {
+        self.end_tenure();
+        if let Ok(Some(mut lease)) = self.read().await
+            && holder(&lease) == self.identity
+        {
+            lease.data["spec"]["holderIdentity"] = "".into();
+            let _ = self.save(&lease).await;
+        }
+    }
+
+    async fn claim(&mut self) -> Result<(), Miss> {
+        let found = self.read().await?;
+        // One that was deleted under its holder is waited out like any other.
+        let is_free = match &found {
+            Some(lease) => ["", &self.identity].contains(&holder(lease)),
+            None => self.watched.is_none(),
+        };
+        if !is_free {
+            let version = found.as_ref().and_then(|it| it.metadata.resource_version.clone());
+            let known = self.watched.take().filter(|(known, _)| *known == version);
+            let (_, since) = self.watched.insert(known.unwrap_or((version, Instant::now())));
+            if since.elapsed() < DURATION {
+                found.as_ref().inspect(|it| {
+                    self.follow(it.annotations().get(ADDRESS).and_then(|it| it.parse().ok()))
+                });
+                return Err(self.taken(found.as_ref()));
+            }
+        }
+        let mut lease = found.unwrap_or_else(|| self.blank());
+        lease.annotations_mut().remove(ADDRESS);
+        lease
+            .annotations_mut()
+            .extend(self.peer.as_ref().map(|(address, _)| (ADDRESS.into(), address.to_string())));
+        let transitions = lease.data["spec"]["leaseTransitions"].as_i64().map_or(0, |it| it + 1);
+        lease.data["spec"] = json!({
+            "holderIdentity": self.identity,
+            "leaseDurationSeconds": DURATION.as_secs(),
+            "leaseTransitions": transitions,
+            "acquireTime": now(),
+        });
+        self.stamp(lease).await
+    }
+
+    async fn renew(&mut self) -> Result<(), Miss> {
+        let Some(written) = self.written.clone() else { return self.claim().await };
+        match self.stamp(written).await {
+            Err(Miss::Fault(Fault { code: 404 | 409, .. })) => {}
+            outcome => return outcome,
+        }
+        // An earlier renewal may have arrived although its answer did not.
+        match self.read().await? {
+            Some(lease) if holder(&lease) == self.identity => self.stamp(lease).await,
+            None if Instant::now() < self.tenure.borrow().until => self.claim().await,
+            other => Err(self.taken(other.as_ref())),
+        }
+    }
+
+    /// Succeeds only if nobody has changed the Lease since `lease` was read.
+    async fn stamp(&mut self, mut lease: DynamicObject) -> Result<(), Miss> {
+        let began = Instant::now();
+        lease.data["spec"]["renewTime"] = now().into();
+        let is_renewal = self.written.replace(self.save(&lease).await?).is_some();
+        self.tenure.send_modify(|tenure| {
+            tenure.lapses += u32::from(is_renewal && tenure.until <= Instant::now());
+            tenure.until = began + TENURE;
+        });
+        Ok(())
+    }
+
+    async fn read(&self) -> Result<Option<DynamicObject>, Miss> {
+        let (scope, deadline) =
+            (Scope::of(Kind::Lease, &self.namespace), Instant::now() + PATIENCE);
+        scope
+            .call("get", deadline, scope.objects(&self.client).get_opt(&self.name))
+            .await
+            .map_err(Miss::Fault)
+    }
+
+    async fn save(&self, lease: &DynamicObject) -> Result<DynamicObject, Miss> {
+        let (scope, deadline) =
+            (Scope::of(Kind::Lease, &self.namespace), Instant::now() + PATIENCE);
+        let leases = scope.objects(&self.client);
+        let params = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
+        let saved = match lease.metadata.resource_version {
+            Some(_) => {
+                scope.call("update", deadline, leases.replace(&self.name, &params, lease)).await
+            }
+            None => scope.call("create", deadline, leases.create(&params, lease)).await,
+        };
+        saved.map_err(Miss::Fault)
+    }
+
+    fn blank(&self) -> DynamicObject {
+        DynamicObject::new(&self.name, &Kind::Lease.resource()).data(json!({}))
+    }
+
+    fn taken(&self, lease: Option<&DynamicObject>) -> Miss {
+        let Self { namespace, name, .. } = self;
+        Miss::Taken(match lease.map(holder) {
+            Some("") | None => format!("another Rouse may have had the Lease {namespace}/{name}"),
+            Some(holder) => format!("another Rouse, {holder}, holds the Lease {namespace}/{name}"),
+        })
+    }
+
+    fn follow(&self, holder: Option<SocketAddr>) {
+        let found = holder.map_or(Owner::Unknown, Owner::Other);
+        let is_news = |owner: &watch::Sender<Owner>| {
+            owner.send_if_modified(|known| std::mem::replace(known, found) != found)
+        };
+        if let (Some(owner), true) = (holder, self.peer.as_ref().is_some_and(|(_, it)| is_news(it)))
+        {
+            info!(%owner, "another gateway is the owner; relaying to it");
+        }
+    }
+
+    fn follows_another(&self) -> bool {
+        self.peer.as_ref().is_some_and(|(_, owner)| matches!(*owner.borrow(), Owner::Other(_)))
+    }
+
+    fn end_tenure(&self) {
+        self.tenure.send_modify(|tenure| tenure.until = Instant::now());
+    }
+}
+
+fn holder(lease: &DynamicObject) -> &str {
+    lease.data["spec"]["holderIdentity"].as_str().unwrap_or_default()
+}
+
+fn now() -> String {
+    format!("{:.6}", Timestamp::now())
+}
+
+/// The same for every controller that this state directory has. Its lock proves that the previous
+/// one is dead, so a restarted controller takes its Lease back without waiting.
+fn identity(state_dir: Option<&StateDir>) -> String {
+    let kernel = |name| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok();
+    let place = state_dir
+        .and_then(|it| it.path().metadata().ok())
+        .map(|it| (it.dev(), it.ino(), it.created().ok()));
+    let mark = match kernel("random/boot_id").zip(place) {
+        Some(known) => format!("{:x}", Sha256::digest(format!("{known:?}"))),
+        None => format!("{:016x}", fastrand::u64(..)),
+    };
+    format!("{}_{mark:.12}", kernel("hostname").unwrap_or_default().trim())
+}

@@ -1,0 +1,196 @@
+//! The Kubernetes platform: an instance is one life of one pod's container.
+//!
+//! Kubernetes schedules, restarts and stores. Rouse writes a Deployment for each release and the
+//! scale of what it runs, watches pods, and gives the proxy their addresses. One task, the
+//! [`operator`], owns all that is known; everything that waits for the API runs beside it.
+
+mod api;
+pub mod autofission;
+mod cache;
+mod handle;
+mod home;
+mod identity;
+mod inventory;
+mod keeper;
+mod lease;
+mod list_watch;
+mod logs;
+mod notices;
+mod operator;
+mod opt_in;
+mod pod;
+mod pools;
+pub mod render;
+mod room;
+mod services;
+mod state;
+mod target;
+mod usage;
+mod watch;
+mod workload;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rouse_shared::config::{self, Server};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::allocator::Allotter;
+use crate::platform::{
+    Connection, Context, Inbox, Owner, Ownership, Parts, Platform, PlatformError, Takeover,
+};
+use crate::warnings::Warnings;
+use api::Api;
+use handle::Handle;
+use home::Home;
+use lease::Lease;
+use operator::{Input, Operator};
+use pools::PoolWatcher;
+use room::ClusterRoom;
+
+/// A controller that is exiting waits this long for each of its last writes.
+const EXIT_PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "found no Kubernetes credentials ({0}); set KUBECONFIG, or run Rouse in a pod that has its service account's token"
+    )]
+    Credentials(String),
+    #[error("{0}; this controller has stopped writing, and exits")]
+    LeaseLost(String),
+    #[error(
+        "a later release of Rouse wrote the ConfigMap {0}; run that release, or use another `installation`"
+    )]
+    LaterRelease(String),
+    #[error("{0}; or set skip_forbidden_namespaces")]
+    Forbidden(String),
+}
+
+pub struct Kubernetes {
+    server: Server,
+    settings: config::Kubernetes,
+}
+
+/// This is a cluster that has not been asked anything yet.
+struct Cluster {
+    api: Api,
+    home: Home,
+    server: Server,
+    watch_namespaces: Vec<String>,
+    warnings: Warnings,
+}
+
+impl Kubernetes {
+    pub fn new(server: &Server, settings: &config::Kubernetes) -> Self {
+        Self { server: server.clone(), settings: settings.clone() }
+    }
+}
+
+#[async_trait]
+impl Platform for Kubernetes {
+    async fn connect(
+        &self,
+        owner: &tokio::sync::watch::Sender<Owner>,
+        warnings: &Warnings,
+    ) -> Result<Connection, PlatformError> {
+        let Self { server, settings } = self;
+        let unusable = |cause: &dyn std::error::Error| Error::Credentials(cause.to_string());
+        let mut credentials = kube::Config::infer().await.map_err(|cause| unusable(&cause))?;
+        // A write that is repeated out of sight could be one that is no longer wanted.
+        credentials.default_retry = false;
+        let home = Home::new(server, settings, credentials.default_namespace.clone());
+        let client = kube::Client::try_from(credentials).map_err(|cause| unusable(&cause))?;
+        let mut lease = Lease::new(client.clone(), &home, &server.state_dir, warnings.clone());
+        if let Some(peering) = &settings.peering {
+            lease.among_gateways(peering.listen, owner.clone());
+        }
+        let api = Api::new(client.clone(), lease.tenure());
+        Ok(Connection {
+            ownership: Box::new(lease),
+            room: Box::new(ClusterRoom::new(client)),
+            logs: Arc::new(api.clone()),
+            takeover: Box::new(Cluster {
+                api,
+                home,
+                server: server.clone(),
+                watch_namespaces: settings.watch_namespaces.clone(),
+                warnings: warnings.clone(),
+            }),
+        })
+    }
+}
+
+#[async_trait]
+impl Ownership for Lease {
+    async fn acquire(&mut self) {
+        Lease::acquire(self).await;
+    }
+
+    async fn keep(&mut self) -> PlatformError {
+        Error::LeaseLost(Lease::keep(self).await).into()
+    }
+
+    async fn release(&mut self) {
+        let _ = timeout(EXIT_PATIENCE, Lease::release(self)).await;
+    }
+}
+
+#[async_trait]
+impl Takeover for Cluster {
+    async fn take_over(self: Box<Self>, context: Context) -> Result<Parts, PlatformError> {
+        let Self { api, home, server, watch_namespaces, warnings } = *self;
+        let Context { config, inbox, allotter, assigner } = context;
+        let (sender, inputs) = mpsc::unbounded_channel();
+        let reach = Reach { api, warnings, inbox, allotter, operator: Orders(sender) };
+
+        let stored = state::recall(&reach, &home).await?;
+        let operator =
+            Operator::new(reach.clone(), home.clone(), server, watch_namespaces, config, stored);
+        let memories = operator.memories();
+        let (started, has_started) = oneshot::channel();
+        let mut tasks = vec![AbortOnDropHandle::new(tokio::spawn(operator.run(inputs, started)))];
+        has_started.await?;
+
+        let mut pools = None;
+        if let Some(assigner) = assigner {
+            let mut watcher = PoolWatcher::new(reach.clone(), assigner, home.installation.clone());
+            watcher.read_all().await?;
+            pools = Some(watcher.context.clone());
+            tasks.push(AbortOnDropHandle::new(tokio::spawn(watcher.run())));
+        }
+        let handle = Arc::new(Handle::new(reach.operator, pools, tasks));
+        Ok(Parts {
+            memories,
+            discovery: handle.clone(),
+            instances: handle.clone(),
+            pools: handle.clone(),
+            store: handle,
+        })
+    }
+}
+
+/// How everything else reaches the operator.
+#[derive(Clone)]
+struct Orders(mpsc::UnboundedSender<Input>);
+
+impl Orders {
+    /// Lost only when the operator has ended.
+    fn send(&self, input: Input) {
+        let _ = self.0.send(input);
+    }
+}
+
+/// Whom a task of this platform can talk to.
+#[derive(Clone)]
+struct Reach {
+    api: Api,
+    warnings: Warnings,
+    /// The driver's.
+    inbox: Inbox,
+    allotter: Allotter,
+    operator: Orders,
+}

@@ -1,0 +1,100 @@
+//! Carrying out what the planner asks for.
+
+use std::collections::HashMap;
+
+use rouse_shared::config::{ReleaseId, Workload};
+use rouse_shared::name::{InstanceId, ServiceId};
+
+use super::Operator;
+use crate::planner::Failure;
+use crate::planner::{Event, Memory, Observation};
+use crate::platforms::kubernetes::notices::Notice;
+use crate::platforms::kubernetes::target::Target;
+use crate::platforms::kubernetes::usage::{self, Batch};
+
+/// The driver asks this of the operator.
+pub enum Request {
+    Start(ServiceId, InstanceId, ReleaseId),
+    Stop(InstanceId),
+    Check(InstanceId),
+    Measure(ServiceId, Vec<InstanceId>),
+    Save(ServiceId, Memory),
+    /// The notice is about the start that follows.
+    AnnounceWake(Notice),
+    AnnounceSleep(ServiceId, Notice),
+}
+
+impl Operator {
+    pub(super) fn carry_out(&mut self, request: Request) {
+        match request {
+            Request::Start(service, instance, release) => self.start(service, instance, release),
+            Request::Stop(instance) => {
+                if let Some(target) = self.target_of(instance) {
+                    target.stop(instance);
+                }
+            }
+            Request::Check(instance) => {
+                if let Some(target) = self.target_of(instance) {
+                    target.check(instance);
+                }
+            }
+            Request::Measure(service, instances) => self.measure(service, &instances),
+            Request::Save(service, memory) => {
+                self.services.change(&service, |record| record.state.memory = memory)
+            }
+            Request::AnnounceWake(notice) => self.waking = Some(notice),
+            Request::AnnounceSleep(service, notice) => {
+                if let Some(good) = self.services.good_release(&service)
+                    && let Some((_, target)) = self.services.target_of(&service, good)
+                {
+                    target.announcement = Some(notice);
+                }
+            }
+        }
+    }
+
+    fn start(&mut self, service: ServiceId, instance: InstanceId, release: ReleaseId) {
+        let waking = self.waking.take();
+        if let Some((workload, target)) = self.services.target_of(&service, release) {
+            target.start(instance);
+            target.announcement = waking.or(target.announcement.take());
+            self.workload_of.insert(instance, workload.clone());
+            return;
+        }
+        // Or else the planner has not yet heard that the release is no longer wanted.
+        let is_wanted = self.services.good_release(&service) == Some(release);
+        let failure =
+            is_wanted.then(|| Failure::new("cannot be started: its workload is another service's"));
+        let end = failure.map(Observation::Exited).into_iter().chain([Observation::Gone]);
+        self.services.events.extend(end.map(|it| Event::Observed(service.clone(), instance, it)));
+    }
+
+    pub(super) fn target_of(&mut self, instance: InstanceId) -> Option<&mut Target> {
+        let workload = self.workload_of.get(&instance)?;
+        self.services.changed.insert(workload.clone());
+        self.services.targets.get_mut(workload)
+    }
+
+    fn measure(&self, service: ServiceId, instances: &[InstanceId]) {
+        let mut batches: HashMap<&Workload, Batch> = HashMap::new();
+        let mut add = |instance: InstanceId| {
+            let workload = self.workload_of.get(&instance)?;
+            let (seen, pod) = (
+                self.cache.workload(workload)?,
+                self.services.targets.get(workload)?.pod_of(instance)?,
+            );
+            let batch = || Batch {
+                namespace: workload.namespace.clone(),
+                selector: seen.selector.clone(),
+                instances: HashMap::new(),
+            };
+            batches
+                .entry(workload)
+                .or_insert_with(batch)
+                .instances
+                .insert(pod.name.clone(), instance)
+        };
+        instances.iter().for_each(|instance| _ = add(*instance));
+        tokio::spawn(usage::measure(self.reach.clone(), service, batches.into_values().collect()));
+    }
+}

@@ -1,0 +1,139 @@
+//! Which services there are: those in the files, and the workloads that opt in.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use rouse_shared::config::{Config, Service, Workload};
+use rouse_shared::name::ServiceId;
+
+use super::Operator;
+use crate::planner::Event;
+use crate::platforms::kubernetes::api::Kind;
+use crate::platforms::kubernetes::cache::Knowledge;
+use crate::platforms::kubernetes::notices::Notice;
+use crate::platforms::kubernetes::opt_in::{Change, OptIns};
+use crate::platforms::kubernetes::usage;
+use crate::platforms::kubernetes::watch::Source;
+use crate::platforms::kubernetes::workload::{Annotations, Role};
+
+impl Operator {
+    pub(super) fn reconfigure(&mut self, config: Config) {
+        for workload in self.opt_ins.refused() {
+            self.reach.warnings.set(None, &workload.to_string(), None);
+        }
+        let earlier = self
+            .opt_ins
+            .accepted()
+            .map(|(workload, annotations, _)| (workload.clone(), annotations.clone()));
+        self.opt_ins = OptIns::new(&config, &self.server, earlier);
+        self.configure(config);
+    }
+
+    pub(super) fn configure(&mut self, config: Config) {
+        let opted_in = self
+            .opt_ins
+            .accepted()
+            .map(|(_, annotations, service)| (service.clone(), Some(annotations.clone())));
+        let all: Vec<_> =
+            config.services.into_iter().map(|it| (it, None)).chain(opted_in).collect();
+        self.services
+            .events
+            .push(Event::Configured(config.limits, all.iter().map(|(it, _)| it.clone()).collect()));
+        let kept: HashSet<&ServiceId> = all.iter().map(|(it, _)| &it.id).collect();
+        let removed: Vec<ServiceId> = self
+            .services
+            .records()
+            .map(|(id, _)| id.clone())
+            .filter(|it| !kept.contains(it))
+            .collect();
+        removed.iter().for_each(|service| self.withdraw(service));
+        all.into_iter().for_each(|(service, annotations)| self.enrol(service, annotations));
+
+        let source = |namespace: &String, kind| Source { namespace: namespace.clone(), kind };
+        let own = [Kind::ConfigMap, Kind::NetworkPolicy, Kind::Deployment, Kind::Pod]
+            .map(|it| source(&self.services.home.namespace, it));
+        let watched = self.watch_namespaces.iter().flat_map(|at| {
+            [Kind::Deployment, Kind::StatefulSet, Kind::Pod].map(|it| source(at, it))
+        });
+        let named = self
+            .services
+            .targets
+            .keys()
+            .flat_map(|at| [at.kind.into(), Kind::Pod].map(|it| source(&at.namespace, it)));
+        self.cache.follow(
+            own.into_iter().chain(watched).chain(named).collect(),
+            &self.services.home.installation,
+            &self.reach,
+        );
+        let known: Vec<Workload> = self.cache.workloads().cloned().collect();
+        self.cache.changed.extend(known);
+    }
+
+    fn enrol(
+        &mut self,
+        Service { id, release, scaling, .. }: Service,
+        annotations: Option<Annotations>,
+    ) {
+        if scaling.target_cpu_milli.or(scaling.target_memory_mib).is_none() {
+            self.reach.warnings.set(Some(&id), usage::TOPIC, None);
+        }
+        self.services.change(&id, |record| {
+            record.state.opt_in = release.workload().cloned().zip(annotations);
+            record.configured = Some(Arc::new(release));
+        });
+    }
+
+    fn withdraw(&mut self, service: &ServiceId) {
+        self.services
+            .change(service, |record| (record.configured, record.state.opt_in) = (None, None));
+    }
+
+    /// Finds out whether a workload that has changed is a service's, or no longer is.
+    pub(super) fn review(&mut self, workload: Workload) {
+        let Knowledge::Known(seen, _) = self.cache.about(&workload) else {
+            self.services.changed.insert(workload);
+            return;
+        };
+        if let Some(Role::Owned(owned)) = seen.map(|it| &it.role)
+            && workload == self.services.home.workload(workload.name.clone())
+            && seen.is_some_and(|it| it.replicas > 0)
+        {
+            self.services.inherit(&workload, owned);
+        }
+        self.services
+            .reshaped
+            .extend(self.services.targets.get(&workload).map(|it| it.service.clone()));
+        let may_opt_in = self.watch_namespaces.contains(&workload.namespace);
+        for change in self.opt_ins.see(&workload, seen.filter(|_| may_opt_in)) {
+            match change {
+                Change::Accepted(service, annotations) => {
+                    let routes: Vec<String> =
+                        service.routes.iter().map(ToString::to_string).collect();
+                    self.record(
+                        &workload,
+                        Notice::accepted(format!(
+                            "Serving as {} at {}",
+                            service.id,
+                            routes.join(", ")
+                        )),
+                    );
+                    self.services.events.push(Event::Added(service.clone()));
+                    self.enrol(*service, Some(annotations));
+                }
+                Change::Withdrawn(service) => {
+                    self.services.events.push(Event::Removed(service.clone()));
+                    self.withdraw(&service);
+                }
+                Change::Refused(why) => {
+                    let warning = why.as_ref().map(|why| format!("{workload}: {why}"));
+                    self.reach.warnings.set(None, &workload.to_string(), warning);
+                    why.into_iter().for_each(|why| self.record(&workload, Notice::refused(why)));
+                    continue;
+                }
+            }
+            // It may have given up what another one is waiting for.
+            self.cache.changed.extend(self.opt_ins.refused().cloned());
+        }
+        self.services.changed.insert(workload);
+    }
+}

@@ -1,0 +1,290 @@
+//! The little of a pod that Rouse reads. A cluster's pods are most of a controller's memory.
+
+use std::net::{IpAddr, SocketAddr};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use rouse_shared::config::{Port, Workload, WorkloadKind};
+
+use crate::planner::Failure;
+use crate::planner::InstanceState;
+use crate::planner::Obstacle;
+use crate::platform::probe::{GRPC_CHECK, Probe};
+
+/// A ReplicaSet that shrinks deletes the pods with the lowest first, among those of one [`Stage`].
+pub const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub uid: String,
+    pub name: String,
+    /// The name of its ReplicaSet or StatefulSet.
+    pub parent: String,
+    pub node: Option<String>,
+    pub ip: Option<IpAddr>,
+    pub stage: Stage,
+    /// Someone has deleted it.
+    pub is_ending: bool,
+    pub deletion_cost: i32,
+    /// Whether anything but its containers' probes decides its readiness.
+    pub has_gates: bool,
+    /// Without its init containers.
+    pub containers: Vec<Container>,
+    /// Apart from its containers' exits.
+    pub obstacle: Option<Box<Obstacle>>,
+    /// Its volumes or network are being set up. What goes wrong there is told only in events.
+    pub is_being_created: bool,
+}
+
+/// In the order in which a ReplicaSet that shrinks gives pods up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    #[default]
+    Unscheduled,
+    Pending,
+    Running,
+    Ready,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Container {
+    pub name: String,
+    pub ports: Vec<(Option<String>, u16)>,
+    pub readiness: Readiness,
+    pub is_running: bool,
+    pub started_at: Option<Timestamp>,
+    pub exits: u32,
+    pub last_exit: Option<Exit>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Readiness {
+    #[default]
+    WhenRunning,
+    Probed {
+        port: u16,
+        path: Option<String>,
+        http2: bool,
+    },
+    /// Only the kubelet can tell.
+    Opaque,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Exit {
+    status: i32,
+    was_out_of_memory: bool,
+}
+
+impl Pod {
+    /// `None` for a pod that has no workload, or will never run again.
+    pub fn with_workload(pod: core::Pod) -> Option<(Workload, Self)> {
+        let metadata = &pod.metadata;
+        let parent = parent(metadata)?;
+        let (kind, name) = match parent.kind.as_str() {
+            "StatefulSet" => (WorkloadKind::StatefulSet, parent.name.as_str()),
+            "ReplicaSet" => {
+                let hash = metadata.labels.as_ref()?.get("pod-template-hash")?;
+                (WorkloadKind::Deployment, parent.name.strip_suffix(hash)?.strip_suffix('-')?)
+            }
+            _ => return None,
+        };
+        let workload = Workload { namespace: metadata.namespace.clone()?, kind, name: name.into() };
+        Some((workload, Self::of(pod)?))
+    }
+
+    /// `None` for a pod that will never run again.
+    pub fn of(pod: core::Pod) -> Option<Self> {
+        let (metadata, spec, status) = (pod.metadata, pod.spec?, pod.status.unwrap_or_default());
+        let parent = parent(&metadata).map(|it| it.name.clone()).unwrap_or_default();
+        let condition = |kind: &str| status.conditions.iter().flatten().find(|it| it.type_ == kind);
+        let stage = match status.phase.as_deref() {
+            Some("Succeeded" | "Failed") => return None,
+            _ if spec.node_name.is_none() => Stage::Unscheduled,
+            Some("Running") if condition("Ready").is_some_and(|it| it.status == "True") => {
+                Stage::Ready
+            }
+            Some("Running") => Stage::Running,
+            _ => Stage::Pending,
+        };
+        let statuses =
+            || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+        let waits =
+            || statuses().filter_map(|it| Some((&it.name, it.state.as_ref()?.waiting.as_ref()?)));
+        let unscheduled = condition("PodScheduled").filter(|it| it.status == "False").map(|it| {
+            Obstacle::passing(format!(
+                "cannot be scheduled: {:.500}",
+                it.message.as_deref().unwrap_or_default()
+            ))
+        });
+        let has_sidecars =
+            spec.init_containers.iter().flatten().any(|it| it.readiness_probe.is_some());
+        let cost = metadata.annotations.as_ref().and_then(|it| it.get(DELETION_COST)?.parse().ok());
+        Some(Self {
+            uid: metadata.uid?,
+            name: metadata.name?,
+            parent,
+            ip: status.pod_ip.as_ref().and_then(|it| it.parse().ok()),
+            stage,
+            is_ending: metadata.deletion_timestamp.is_some(),
+            deletion_cost: cost.unwrap_or(0),
+            has_gates: has_sidecars || spec.readiness_gates.is_some_and(|it| !it.is_empty()),
+            containers: (spec.containers.into_iter())
+                .map(|container| {
+                    let status = statuses().find(|it| it.name == container.name);
+                    Container::of(container, status)
+                })
+                .collect(),
+            obstacle: unscheduled
+                .or_else(|| waits().find_map(|(name, it)| obstacle(name, it)))
+                .map(Box::new),
+            is_being_created: stage == Stage::Pending && status.pod_ip.is_none(),
+            node: spec.node_name,
+        })
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.stage == Stage::Ready
+    }
+
+    /// Of a StatefulSet's pod.
+    pub fn ordinal(&self) -> Option<u32> {
+        self.name.rsplit_once('-')?.1.parse().ok()
+    }
+
+    /// The container that serves, and its port. A number need not be declared.
+    pub fn server(&self, port: Option<&Port>) -> Option<(&Container, u16)> {
+        let mut declared =
+            self.containers.iter().flat_map(|it| it.ports.iter().map(move |port| (it, port)));
+        let found = declared.find(|(_, (name, number))| match port {
+            Some(Port::Name(wanted)) => name.as_ref() == Some(wanted),
+            Some(Port::Number(wanted)) => number == wanted,
+            None => true,
+        });
+        match (found, port) {
+            (Some((container, (_, number))), _) => Some((container, *number)),
+            (None, Some(Port::Number(number))) => Some((self.containers.first()?, *number)),
+            (None, _) => None,
+        }
+    }
+
+    /// What the kubelet will ask before it calls the pod ready; `None` if only it can tell.
+    pub fn probes(&self) -> Option<Vec<Probe>> {
+        let ip = self.ip.filter(|_| !self.has_gates)?;
+        let mut probes = Vec::new();
+        for container in &self.containers {
+            match &container.readiness {
+                Readiness::Probed { port, path, http2 } => probes.push(Probe {
+                    address: SocketAddr::new(ip, *port),
+                    healthcheck: path.clone(),
+                    http2: *http2,
+                }),
+                // Alone, it shows that it runs by accepting a connection.
+                Readiness::WhenRunning if container.is_running || self.containers.len() == 1 => {}
+                Readiness::WhenRunning | Readiness::Opaque => return None,
+            }
+        }
+        Some(probes)
+    }
+}
+
+impl Container {
+    fn of(spec: core::Container, status: Option<&core::ContainerStatus>) -> Self {
+        let is_tcp =
+            |port: &&core::ContainerPort| port.protocol.as_deref().is_none_or(|it| it == "TCP");
+        let ports = spec.ports.iter().flatten().filter(is_tcp);
+        let ports: Vec<_> = ports
+            .filter_map(|it| Some((it.name.clone(), it.container_port.try_into().ok()?)))
+            .collect();
+        let state = status.and_then(|it| it.state.as_ref());
+        let is_running = state.is_some_and(|it| it.running.is_some());
+        let last_exit = [state, status.and_then(|it| it.last_state.as_ref())]
+            .into_iter()
+            .find_map(|it| it?.terminated.as_ref());
+        let readiness = match (&spec.startup_probe, &spec.readiness_probe) {
+            (None, None) => Readiness::WhenRunning,
+            (None, Some(probe)) => Readiness::of(probe, &ports).unwrap_or(Readiness::Opaque),
+            (Some(_), _) => Readiness::Opaque,
+        };
+        Self {
+            name: spec.name,
+            ports,
+            readiness,
+            is_running,
+            started_at: state.and_then(|it| Some(it.running.as_ref()?.started_at.as_ref()?.0)),
+            // The kubelet counts an exit only when it has started the container again.
+            exits: status.map_or(0, |it| it.restart_count.unsigned_abs())
+                + u32::from(!is_running && last_exit.is_some()),
+            last_exit: last_exit.map(|it| Exit {
+                status: it.exit_code,
+                was_out_of_memory: it.reason.as_deref() == Some("OOMKilled"),
+            }),
+        }
+    }
+
+    pub fn failure(&self, state: InstanceState) -> Failure {
+        let mut failure = Failure::of_exit(self.last_exit.map(|it| it.status), None, state);
+        if self.last_exit.is_some_and(|it| it.was_out_of_memory) {
+            failure.message += ", out of memory; raise its `size` or memory limit";
+        }
+        failure
+    }
+}
+
+impl Readiness {
+    /// `None` unless Rouse can ask exactly what the kubelet would, and one pass is enough.
+    fn of(probe: &core::Probe, ports: &[(Option<String>, u16)]) -> Option<Self> {
+        let number = |port: &IntOrString| match port {
+            IntOrString::Int(number) => u16::try_from(*number).ok(),
+            IntOrString::String(name) => {
+                Some(ports.iter().find(|it| it.0.as_ref() == Some(name))?.1)
+            }
+        };
+        let (port, path, http2) = match (&probe.http_get, &probe.tcp_socket, &probe.grpc) {
+            _ if probe.success_threshold.is_some_and(|it| it > 1) => return None,
+            (Some(get), ..)
+                if get.host.is_none()
+                    && get.http_headers.is_none()
+                    && get.scheme.as_deref() != Some("HTTPS") =>
+            {
+                let path = get.path.as_deref().unwrap_or_default();
+                (number(&get.port)?, Some(format!("/{}", path.trim_start_matches('/'))), false)
+            }
+            (_, Some(socket), _) if socket.host.is_none() => (number(&socket.port)?, None, false),
+            (.., Some(grpc)) if grpc.service.as_deref().is_none_or(str::is_empty) => {
+                (grpc.port.try_into().ok()?, Some(GRPC_CHECK.into()), true)
+            }
+            _ => return None,
+        };
+        Some(Self::Probed { port, path, http2 })
+    }
+}
+
+/// The object that controls another.
+pub fn parent(metadata: &ObjectMeta) -> Option<&OwnerReference> {
+    metadata.owner_references.iter().flatten().find(|it| it.controller == Some(true))
+}
+
+/// From the reason that the kubelet gives for a container that is not running.
+fn obstacle(container: &str, waiting: &core::ContainerStateWaiting) -> Option<Obstacle> {
+    let reason = waiting.reason.as_deref()?;
+    let said = format!("({reason}): {:.500}", waiting.message.as_deref().unwrap_or_default());
+    let message = match reason {
+        "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => {
+            format!(
+                "cannot pull its image {said}; check the image's name and its registry credential"
+            )
+        }
+        "CreateContainerConfigError" => {
+            format!("cannot be set up {said}; create what is missing, and it starts by itself")
+        }
+        "CreateContainerError" | "RunContainerError" => format!("cannot run its command {said}"),
+        "CrashLoopBackOff" => {
+            format!("is in a crash loop: its container {container} keeps exiting")
+        }
+        _ => return None,
+    };
+    Some(Obstacle::hopeless(message))
+}

@@ -1,0 +1,366 @@
+//! One pod of a pool: what is seen of it, and the calls that claim and delete it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rouse_shared::function::Function;
+use rouse_shared::name::InstanceId;
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::claim::{self, Chosen, Outcome};
+use super::seen::{Claim, PoolPod, Standing};
+use super::{Input, Key, PoolWatcher};
+use crate::planner::{Failure, Observation, Placement};
+use crate::platforms::kubernetes::identity::known_as;
+use crate::pools::{Assignment, Blockage, ClaimOutcome, FoundMember, PoolReport};
+
+const ENDED_EARLY: &str = "ended just as it was assigned";
+
+pub struct Member {
+    id: InstanceId,
+    seen: PoolPod,
+    written: Written,
+    /// The pod is on offer, as one of this revision of its Deployment.
+    offered: Option<u64>,
+    first_seen: Instant,
+}
+
+/// This controller has done this to a pod, which the watch may not show yet.
+enum Written {
+    Nothing,
+    /// A claim failed on this version of the pod.
+    Contested(String),
+    Claiming {
+        is_released: bool,
+    },
+    Assigned(Assigned),
+    /// The driver is told when the deletion is seen.
+    Deleting,
+    /// The pod is gone or going, and nobody waits to hear that.
+    Ended,
+}
+
+/// A pod was like this when it was assigned, and serves its function for as long as it stays so.
+struct Assigned {
+    address: SocketAddr,
+    exits: u32,
+    replica_set: String,
+    is_stale: bool,
+    has_failed: bool,
+}
+
+impl Member {
+    pub fn assigned_at(&self) -> Option<Timestamp> {
+        match &self.seen.standing {
+            Standing::Claimed(claim) => claim.assigned_at,
+            Standing::Unclaimed | Standing::Other => None,
+        }
+    }
+
+    /// Returns the pod as a claim needs it, if it is free.
+    fn choose(&self, key: &Key) -> Option<Chosen> {
+        let is_unclaimed =
+            matches!((&self.written, &self.seen.standing), (Written::Nothing, Standing::Unclaimed));
+        let (container, address) = self.seen.server().filter(|_| is_unclaimed)?;
+        Some(Chosen {
+            member: self.id,
+            key: key.clone(),
+            uid: self.seen.uid.clone(),
+            version: self.seen.version.clone(),
+            replica_set: self.seen.pod.as_ref()?.parent.clone(),
+            address,
+            exits: container.exits,
+        })
+    }
+
+    /// Notes the pod as assigned, if it serves, and returns where.
+    fn assign(&mut self, (namespace, name): &Key, replica_set: String) -> Option<Assignment> {
+        let (container, address) = self.seen.server()?;
+        let placement = Placement {
+            namespace: namespace.clone(),
+            name: name.clone(),
+            container: container.name.clone(),
+            node: self.seen.pod.as_ref()?.node.clone(),
+        };
+        let exits = container.exits;
+        self.written = Written::Assigned(Assigned {
+            address,
+            exits,
+            replica_set,
+            is_stale: false,
+            has_failed: false,
+        });
+        Some(Assignment {
+            address,
+            known_as: known_as(&self.seen.uid, exits),
+            pid: None,
+            placement: Some(placement),
+        })
+    }
+}
+
+impl PoolWatcher {
+    pub(super) fn see_pod(&mut self, key: Key, seen: Option<PoolPod>) {
+        let is_same = |old: &Member| {
+            seen.as_ref().is_some_and(|new| new.uid == old.seen.uid && new.pool == old.seen.pool)
+        };
+        if self.members.get(&key).is_some_and(|old| !is_same(old)) {
+            self.let_go(&key);
+            self.review_offer(&key);
+            if let Some(old) = self.members.remove(&key) {
+                self.keys.remove(&old.id);
+                self.pool(&old.seen.pool).pods.remove(&key.1);
+            }
+        }
+        let Some(seen) = seen else { return };
+        self.pool(&seen.pool).pods.insert(key.1.clone());
+        self.changed_members.insert(key.clone());
+        if let Some(member) = self.members.get_mut(&key) {
+            member.seen = seen;
+        } else {
+            let id = InstanceId(fastrand::u64(..));
+            self.keys.insert(id, key.clone());
+            self.members.insert(
+                key,
+                Member {
+                    id,
+                    seen,
+                    written: Written::Nothing,
+                    offered: None,
+                    first_seen: Instant::now(),
+                },
+            );
+        }
+    }
+
+    pub(super) fn review(&mut self, key: &Key, now: Instant) {
+        let Some(member) = self.members.get_mut(key) else { return };
+        if matches!(&member.written, Written::Contested(version) if *version != member.seen.version)
+        {
+            member.written = Written::Nothing;
+        }
+        if matches!(member.seen.standing, Standing::Unclaimed) {
+            let pool = &member.seen.pool;
+            let mistake = "its pods have no such port as skipper/port names, or none at all; declare it in the container's `ports`";
+            let warning = member.seen.lacks_port().then(|| format!("the pool {pool}: {mistake}"));
+            self.context.reach.warnings.set(None, &format!("port of {pool}"), warning);
+        }
+        match (&member.written, member.seen.standing.clone()) {
+            _ if member.seen.is_ending() => self.let_go(key),
+            (Written::Assigned(_), _) => self.review_assigned(key),
+            (Written::Nothing, Standing::Claimed(claim)) => self.review_found(key, claim, now),
+            _ => {}
+        }
+        self.review_offer(key);
+    }
+
+    pub(super) fn begin_claim(&mut self, id: InstanceId, function: Arc<Function>) {
+        let member = self.keys.get(&id).and_then(|key| Some((key, self.members.get_mut(key)?)));
+        let chosen = member.and_then(|(key, member)| {
+            member.offered = None;
+            let chosen = member.choose(key)?;
+            member.written = Written::Claiming { is_released: false };
+            Some(chosen)
+        });
+        let Some(chosen) = chosen else {
+            return self.reports.push(PoolReport::Claimed(id, ClaimOutcome::Lost));
+        };
+        // The address is in use again, so whichever pod had it is gone, seen or not.
+        if let Some(earlier) = self.addresses.get(&chosen.address).cloned() {
+            self.delete(&earlier);
+            self.let_go(&earlier);
+        }
+        let context = self.context.clone();
+        tokio::spawn(async move {
+            let outcome = claim::take(&context, &chosen, &function).await;
+            context.tell(Input::Claimed(Box::new(chosen), outcome));
+        });
+    }
+
+    pub(super) fn finish_claim(&mut self, chosen: Chosen, outcome: Outcome) {
+        let id = chosen.member;
+        let key = chosen.key.clone();
+        let member = self
+            .members
+            .get_mut(&key)
+            .filter(|member| member.id == id && matches!(member.written, Written::Claiming { .. }));
+        let Some(member) = member else {
+            let outcome = match outcome {
+                Outcome::Lost | Outcome::Fault(_) => ClaimOutcome::Lost,
+                Outcome::Assigned => ClaimOutcome::Failed(ENDED_EARLY.into()),
+                Outcome::Failed(cause) => ClaimOutcome::Failed(cause),
+            };
+            let is_claimed = matches!(outcome, ClaimOutcome::Failed(_));
+            self.reports.push(PoolReport::Claimed(id, outcome));
+            self.reports.extend(is_claimed.then_some(PoolReport::Observed(id, Observation::Gone)));
+            return;
+        };
+
+        let pool = self.pools.entry(member.seen.pool.clone()).or_default();
+        self.changed_pools.insert(member.seen.pool.clone());
+        self.changed_members.insert(key.clone());
+        pool.failures = if matches!(outcome, Outcome::Fault(_)) { pool.failures + 1 } else { 0 };
+        let is_wanted = matches!(member.written, Written::Claiming { is_released: false });
+        let is_intact = member.seen.server().is_some_and(|(container, address)| {
+            container.exits == chosen.exits && address == chosen.address
+        });
+        let outcome = match outcome {
+            Outcome::Assigned
+                if is_wanted
+                    && is_intact
+                    && let Some(assignment) = member.assign(&key, chosen.replica_set.clone()) =>
+            {
+                pool.note_claim(Instant::now());
+                self.addresses.insert(chosen.address, key.clone());
+                let context = self.context.clone();
+                tokio::spawn(async move { claim::note_ready(&context, &chosen).await });
+                ClaimOutcome::Assigned(assignment)
+            }
+            Outcome::Assigned => ClaimOutcome::Failed(ENDED_EARLY.into()),
+            Outcome::Failed(cause) => ClaimOutcome::Failed(cause),
+            Outcome::Lost => {
+                member.written = Written::Contested(chosen.version);
+                ClaimOutcome::Lost
+            }
+            Outcome::Fault(fault) => {
+                member.written = Written::Nothing;
+                let retry_in = fault.pause(pool.failures);
+                ClaimOutcome::Blocked(Blockage {
+                    obstacle: fault.obstacle(),
+                    retry_in,
+                    cause: fault.message,
+                })
+            }
+        };
+        if matches!(outcome, ClaimOutcome::Failed(_)) {
+            self.delete(&key);
+        }
+        self.reports.push(PoolReport::Claimed(id, outcome));
+    }
+
+    /// A pod whose claim was lost is someone else's, and is left alone.
+    pub(super) fn release(&mut self, id: InstanceId) {
+        let Some(key) = self.keys.get(&id).cloned() else { return };
+        match self.members.get_mut(&key).map(|member| &mut member.written) {
+            Some(Written::Claiming { is_released }) => *is_released = true,
+            Some(Written::Assigned(_)) => self.delete(&key),
+            _ => {}
+        }
+    }
+
+    fn delete(&mut self, key: &Key) {
+        let Some(member) = self.members.get_mut(key) else { return };
+        if let Written::Assigned(assigned) =
+            std::mem::replace(&mut member.written, Written::Deleting)
+        {
+            self.addresses.remove(&assigned.address);
+        }
+        let context = self.context.clone();
+        let key = key.clone();
+        let uid = member.seen.uid.clone();
+        tokio::spawn(async move { claim::delete(&context, &key, &uid).await });
+    }
+
+    /// The pod is gone, or going.
+    fn let_go(&mut self, key: &Key) {
+        let Some(member) = self.members.get_mut(key) else { return };
+        let earlier = std::mem::replace(&mut member.written, Written::Ended);
+        if let Written::Assigned(assigned) = &earlier {
+            self.addresses.remove(&assigned.address);
+        }
+        if matches!(earlier, Written::Assigned(_) | Written::Deleting) {
+            self.reports.push(PoolReport::Observed(member.id, Observation::Gone));
+        }
+    }
+
+    /// The newest revision's pods rank highest, and among those chance decides, so that two claimants
+    /// seldom choose alike.
+    fn review_offer(&mut self, key: &Key) {
+        let Some(member) = self.members.get_mut(key) else { return };
+        let pool = member.seen.pool.clone();
+        let revision = member.choose(key).map(|chosen| {
+            let set = self.pools.get(&pool).and_then(|pool| pool.sets.get(&chosen.replica_set));
+            set.map_or(0, |set| set.revision)
+        });
+        if std::mem::replace(&mut member.offered, revision) == revision {
+            return;
+        }
+        self.reports.push(match revision {
+            Some(revision) => PoolReport::Offered {
+                pool,
+                member: member.id,
+                rank: revision << 32 | u64::from(fastrand::u32(..)),
+            },
+            None => PoolReport::Withdrawn { pool, member: member.id },
+        });
+    }
+
+    fn review_assigned(&mut self, key: &Key) {
+        let Some(Member { id, seen, written: Written::Assigned(assigned), .. }) =
+            self.members.get_mut(key)
+        else {
+            return;
+        };
+        let failure = match seen.server() {
+            Some((container, address))
+                if container.exits == assigned.exits && address == assigned.address =>
+            {
+                None
+            }
+            Some(_) => Some("was restarted, and so lost its assignment"),
+            None => Some("is no longer ready"),
+        };
+        if let Some(failure) = failure
+            && !assigned.has_failed
+        {
+            assigned.has_failed = true;
+            self.reports
+                .push(PoolReport::Observed(*id, Observation::Unhealthy(Failure::new(failure))));
+        }
+        let is_stale = self
+            .pools
+            .get(&seen.pool)
+            .is_some_and(|pool| pool.has_moved_on_from(&assigned.replica_set));
+        if is_stale && !assigned.is_stale {
+            assigned.is_stale = true;
+            self.reports.push(PoolReport::Observed(*id, Observation::Stale));
+        }
+    }
+
+    /// Adopts or deletes a pod that was claimed before this controller began, or by Skipper beside it.
+    fn review_found(&mut self, key: &Key, claim: Claim, now: Instant) {
+        let Some(member) = self.members.get_mut(key) else { return };
+        let is_lost =
+            member.seen.server().is_some_and(|(container, _)| claim.is_lost_by(container));
+        if !is_lost
+            && let Some(function) = claim.function
+            && let Some(assignment) = member.assign(key, claim.replica_set)
+        {
+            info!(service = %function.id(), instance = %member.id, pod = key.1, "adopted");
+            self.addresses.insert(assignment.address, key.clone());
+            let found = FoundMember { member: member.id, function, assignment, release: None };
+            self.reports.push(PoolReport::Found(Box::new(found)));
+            return self.review_assigned(key);
+        }
+
+        // Whoever claimed it may still be assigning it, and its clock may be wrong.
+        let limit = 2 * self.context.assigner.settings.assign_timeout;
+        let age = claim
+            .assigned_at
+            .and_then(|at| Duration::try_from(Timestamp::now().duration_since(at)).ok());
+        let left = limit.saturating_sub(age.unwrap_or_default().max(now - member.first_seen));
+        if is_lost || left.is_zero() {
+            warn!(
+                pool = member.seen.pool,
+                pod = key.1,
+                "deleting a pod that is claimed but has no working assignment"
+            );
+            self.delete(key);
+        } else {
+            self.member_deadlines.insert((now + left, key.clone()));
+        }
+    }
+}

@@ -1,0 +1,299 @@
+//! Pools on Kubernetes: Skipper's Deployments, whose pods are claimed one by one for functions.
+//!
+//! One task owns what is known of them. It reports their members to the driver, and claims and releases
+//! those as it is told. It shares only the Lease with the operator.
+
+mod claim;
+mod member;
+mod pool;
+mod seen;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::Pod;
+use rouse_shared::function::Function;
+use rouse_shared::name::{InstanceId, ServiceId};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::api::Kind;
+use super::usage::{self, Batch};
+use super::watch::{News, Source, Watch};
+use super::{Error, Reach};
+
+use crate::allocator::Party;
+use crate::capacity::Template;
+use crate::pools::{Assigner, PoolReport};
+use crate::timer;
+use claim::{Chosen, Outcome};
+use member::Member;
+use pool::Pool;
+use seen::Seen;
+
+/// A pod's namespace and name.
+type Key = (String, String);
+
+pub enum Input {
+    Claim(InstanceId, Arc<Function>),
+    Release(InstanceId),
+    Measure(ServiceId, Vec<InstanceId>),
+    News(Source, News<Seen>),
+    Claimed(Box<Chosen>, Outcome),
+    /// With whether that failed.
+    Resized(String, bool),
+    /// How many unassigned pods there is room for.
+    Ceiling(String, Option<u32>),
+}
+
+/// What the broker's tasks share.
+pub struct Context {
+    reach: Reach,
+    assigner: Assigner,
+    installation: String,
+    inputs: mpsc::UnboundedSender<Input>,
+}
+
+impl Context {
+    pub fn tell(&self, input: Input) {
+        let _ = self.inputs.send(input);
+    }
+}
+
+pub struct PoolWatcher {
+    pub context: Arc<Context>,
+    inputs: mpsc::UnboundedReceiver<Input>,
+    _watches: Vec<AbortOnDropHandle<()>>,
+    pools: BTreeMap<String, Pool>,
+    members: BTreeMap<Key, Member>,
+    /// The driver knows each pod by an id of its own.
+    keys: BTreeMap<InstanceId, Key>,
+    /// The pod that has each address that a function's requests may go to.
+    addresses: BTreeMap<std::net::SocketAddr, Key>,
+    changed_members: BTreeSet<Key>,
+    changed_pools: BTreeSet<String>,
+    member_deadlines: BTreeSet<(Instant, Key)>,
+    pool_deadlines: BTreeMap<String, Instant>,
+    /// These are for the driver, in order.
+    reports: Vec<PoolReport>,
+}
+
+impl PoolWatcher {
+    pub fn new(reach: Reach, assigner: Assigner, installation: String) -> Self {
+        let (sender, inputs) = mpsc::unbounded_channel();
+        let context = Arc::new(Context { reach, assigner, installation, inputs: sender });
+        let _watches = sources(&context)
+            .map(|it| AbortOnDropHandle::new(tokio::spawn(watch(it, context.clone()))))
+            .collect();
+        Self {
+            context,
+            inputs,
+            _watches,
+            pools: BTreeMap::new(),
+            members: BTreeMap::new(),
+            keys: BTreeMap::new(),
+            addresses: BTreeMap::new(),
+            changed_members: BTreeSet::new(),
+            changed_pools: BTreeSet::new(),
+            member_deadlines: BTreeSet::new(),
+            pool_deadlines: BTreeMap::new(),
+            reports: Vec::new(),
+        }
+    }
+
+    /// Returns when every namespace has been read, and the planner has been told what is there.
+    pub async fn read_all(&mut self) -> Result<(), Error> {
+        let mut unread: BTreeSet<Source> = sources(&self.context).collect();
+        while !unread.is_empty()
+            && let Some(input) = self.inputs.recv().await
+        {
+            match &input {
+                Input::News(_, News::Failed(fault))
+                    if fault.code == 403
+                        && !self.context.assigner.settings.skip_forbidden_namespaces =>
+                {
+                    return Err(Error::Forbidden(fault.message.clone()));
+                }
+                Input::News(_, News::Failed(fault)) if fault.code != 403 => {}
+                Input::News(source, _) => drop(unread.remove(source)),
+                _ => {}
+            }
+            self.handle(input);
+        }
+        self.settle();
+        Ok(())
+    }
+
+    pub async fn run(mut self) {
+        let mut batch = Vec::new();
+        loop {
+            let deadline = self
+                .member_deadlines
+                .first()
+                .map(|(at, _)| *at)
+                .into_iter()
+                .chain(self.pool_deadlines.values().copied())
+                .min();
+            timer::receive(&mut self.inputs, &mut batch, 1024, deadline).await;
+            batch.drain(..).for_each(|input| self.handle(input));
+            self.settle();
+        }
+    }
+
+    fn handle(&mut self, input: Input) {
+        match input {
+            Input::Claim(member, function) => self.begin_claim(member, function),
+            Input::Release(member) => self.release(member),
+            Input::Measure(function, members) => self.measure(function, &members),
+            Input::News(_, News::Failed(_)) => {}
+            Input::News(source, News::Changed(name, seen)) => {
+                self.see(&source, name, seen.map(|it| *it))
+            }
+            Input::News(source, News::Listed(all)) => {
+                let of_namespace = self
+                    .pools
+                    .iter()
+                    .filter(|(name, _)| name.split('/').next() == Some(&source.namespace));
+                let mut gone: BTreeSet<String> = match source.kind {
+                    Kind::Pod => of_namespace.flat_map(|(_, it)| it.pods.iter().cloned()).collect(),
+                    _ => of_namespace.flat_map(|(_, it)| it.sets.keys().cloned()).collect(),
+                };
+                for (name, seen) in all {
+                    gone.remove(&name);
+                    self.see(&source, name, Some(seen));
+                }
+                gone.into_iter().for_each(|name| self.see(&source, name, None));
+            }
+            Input::Claimed(chosen, outcome) => self.finish_claim(*chosen, outcome),
+            Input::Ceiling(pool, ceiling) => self.pool(&pool).ceiling = ceiling,
+            Input::Resized(pool, has_failed) => self.pool(&pool).resized(has_failed),
+        }
+    }
+
+    /// Returns a pool, which will be reviewed again.
+    fn pool(&mut self, name: &str) -> &mut Pool {
+        self.changed_pools.insert(name.into());
+        self.pools.entry(name.into()).or_default()
+    }
+
+    fn see(&mut self, Source { namespace, kind }: &Source, name: String, seen: Option<Seen>) {
+        match seen {
+            Some(Seen::Pod(pod)) => return self.see_pod((namespace.clone(), name), Some(*pod)),
+            None if *kind == Kind::Pod => return self.see_pod((namespace.clone(), name), None),
+            _ => {}
+        }
+        let holds_it = |(pool, it): &(&String, &Pool)| {
+            pool.split('/').next() == Some(namespace) && it.sets.contains_key(&name)
+        };
+        let pool = match &seen {
+            Some(Seen::Set(set)) => Some(set.pool.clone()),
+            _ => self.pools.iter().find(holds_it).map(|(pool, _)| pool.clone()),
+        };
+        let Some(pool) = pool.map(|it| self.pool(&it)) else { return };
+        let was_live = pool.sets.remove(&name).map(|it| it.replicas > 0);
+        if let Some(Seen::Set(set)) = seen {
+            pool.sets.insert(name.clone(), set);
+        }
+        // Its pods may have become stale.
+        if was_live != pool.sets.get(&name).map(|it| it.replicas > 0) {
+            let pods: Vec<Key> =
+                pool.pods.iter().map(|it| (namespace.clone(), it.clone())).collect();
+            self.changed_members.extend(pods);
+        }
+    }
+
+    fn measure(&self, function: ServiceId, instances: &[InstanceId]) {
+        let [namespace, pool, tenant, ..] = function.as_str().split('/').collect::<Vec<_>>()[..]
+        else {
+            return;
+        };
+        let batch = Batch {
+            namespace: namespace.into(),
+            selector: format!("{}={pool},{}={tenant}", seen::POOL, seen::TENANT),
+            instances: instances
+                .iter()
+                .filter_map(|it| Some((self.keys.get(it)?.1.clone(), *it)))
+                .collect(),
+        };
+        tokio::spawn(usage::measure(self.context.reach.clone(), function, vec![batch]));
+    }
+
+    /// Draws the consequences of everything that has been handled.
+    fn settle(&mut self) {
+        let now = Instant::now();
+        while self.member_deadlines.first().is_some_and(|(at, _)| *at <= now) {
+            self.changed_members.extend(self.member_deadlines.pop_first().map(|(_, key)| key));
+        }
+        self.changed_pools
+            .extend(self.pool_deadlines.extract_if(.., |_, at| *at <= now).map(|(name, _)| name));
+        // Of a function's pods that are found together, the last to be assigned says what it is.
+        let mut changed = Vec::from_iter(std::mem::take(&mut self.changed_members));
+        changed.sort_by_cached_key(|key| {
+            std::cmp::Reverse(self.members.get(key).and_then(Member::assigned_at))
+        });
+        changed.iter().for_each(|key| self.review(key, now));
+        std::mem::take(&mut self.changed_pools)
+            .into_iter()
+            .for_each(|name| self.review_pool(name, now));
+        self.context.reach.inbox.send_all(std::mem::take(&mut self.reports));
+    }
+
+    /// Sizes a pool, and reports that it has come or gone.
+    fn review_pool(&mut self, name: String, now: Instant) {
+        let Some(pool) = self.pools.get_mut(&name) else { return };
+        match pool.resize(&name, &self.context, now) {
+            Some(deadline) => self.pool_deadlines.insert(name.clone(), deadline),
+            None => self.pool_deadlines.remove(&name),
+        };
+        let exists = pool.exists();
+        if pool.is_reported != exists {
+            pool.is_reported = exists;
+            let (namespace, label) = name.split_once('/').unwrap_or_default();
+            let template = exists
+                .then(|| Arc::new(Template::of_pool(namespace, (seen::POOL, label), seen::TENANT)));
+            self.context.reach.allotter.describe(Party::Pool(name.clone()), template);
+            self.reports.push(if exists {
+                PoolReport::Added(name.clone())
+            } else {
+                PoolReport::Removed(name.clone())
+            });
+        }
+        if !exists {
+            self.pools.remove(&name);
+        }
+    }
+}
+
+fn sources(context: &Context) -> impl Iterator<Item = Source> {
+    let namespaces: BTreeSet<&String> =
+        context.assigner.settings.function_namespaces.iter().collect();
+    namespaces.into_iter().flat_map(|it| {
+        [Kind::Pod, Kind::ReplicaSet].map(|kind| Source { namespace: it.clone(), kind })
+    })
+}
+
+async fn watch(source: Source, context: Arc<Context>) {
+    let (client, namespace) = (context.reach.api.client.clone(), &source.namespace);
+    let tell = |news| context.tell(Input::News(source.clone(), news));
+    let watch =
+        Watch { source: &source, labels: Some(seen::POOL), reach: &context.reach, tell: &tell };
+    match source.kind {
+        Kind::Pod => {
+            watch
+                .follow(kube::Api::<Pod>::namespaced(client, namespace), |it| {
+                    Seen::of_pod(it, &context.installation)
+                })
+                .await
+        }
+        _ => {
+            watch
+                .follow(
+                    kube::Api::<ReplicaSet>::namespaced(client, namespace),
+                    Seen::of_replica_set,
+                )
+                .await
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! One pool: its ReplicaSets, its pods, and how large it should be.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::seen::PoolSet;
+use super::{Context, Input};
+use crate::planner::Claims;
+use crate::platforms::kubernetes::api::{Kind, Scope};
+
+/// A ReplicaSet that shrinks may delete a pod that it has not yet seen claimed.
+const CALM_BEFORE_SHRINKING: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Pool {
+    pub sets: BTreeMap<String, PoolSet>,
+    /// These are the names of all its pods.
+    pub pods: BTreeSet<String>,
+    /// So many claims in a row have been blocked.
+    pub failures: u32,
+    /// The driver and the allocator have been told that it exists.
+    pub is_reported: bool,
+    /// There is room for so many unclaimed pods.
+    pub ceiling: Option<u32>,
+    claims: Claims,
+    claimed_at: Option<Instant>,
+    /// Written once for each change, so that someone else who writes it is not fought.
+    size: Option<u32>,
+    is_resizing: bool,
+}
+
+impl Pool {
+    pub fn exists(&self) -> bool {
+        !self.sets.is_empty() || !self.pods.is_empty()
+    }
+
+    /// Whether a pod of this ReplicaSet is of a release that has been replaced.
+    pub fn has_moved_on_from(&self, replica_set: &str) -> bool {
+        let has_other = || self.sets.values().any(|it| it.replicas > 0);
+        self.sets.get(replica_set).is_none_or(|it| it.replicas == 0)
+            && !replica_set.is_empty()
+            && has_other()
+    }
+
+    pub fn note_claim(&mut self, now: Instant) {
+        self.claims.record(now.into_std());
+        self.claimed_at = Some(now);
+    }
+
+    pub fn resized(&mut self, has_failed: bool) {
+        self.is_resizing = false;
+        self.size.take_if(|_| has_failed);
+    }
+
+    /// Sizes a pool that asks for it, and returns when to look again.
+    pub fn resize(&mut self, name: &str, context: &Arc<Context>, now: Instant) -> Option<Instant> {
+        let newest = self.sets.values().max_by_key(|it| it.revision);
+        let sizing = newest.and_then(|it| it.sizing.clone());
+        let mistake = sizing
+            .as_ref()
+            .and_then(|it| it.as_ref().err())
+            .map(|it| format!("the pool {name}: {it}"));
+        context.reach.warnings.set(None, &format!("bounds of {name}"), mistake);
+        let (deployment, least, most) = sizing?.ok()?;
+        let (claims, falls_at) =
+            self.claims.recent(context.assigner.settings.size_window, now.into_std());
+        let (wanted, size) = (
+            claims.min(self.ceiling.unwrap_or(most)).clamp(least, most),
+            self.size.or(newest.map(|it| it.replicas)),
+        );
+        let calm_at = self
+            .claimed_at
+            .map(|at| at + CALM_BEFORE_SHRINKING)
+            .filter(|at| *at > now && Some(wanted) < size);
+        if size != Some(wanted) && calm_at.is_none() && !self.is_resizing {
+            (self.size, self.is_resizing) = (Some(wanted), true);
+            tokio::spawn(write_size(context.clone(), name.into(), deployment, wanted));
+        }
+        calm_at.or(falls_at.map(Instant::from_std))
+    }
+}
+
+async fn write_size(context: Arc<Context>, pool: String, deployment: String, replicas: u32) {
+    let scope =
+        Scope::of(Kind::Deployment, pool.split('/').next().unwrap_or_default()).under("scale");
+    let fault = context
+        .reach
+        .api
+        .merge(scope, &deployment, &json!({ "spec": { "replicas": replicas } }))
+        .await
+        .err();
+    context.reach.warnings.set(
+        None,
+        &format!("size of {pool}"),
+        fault.as_ref().map(|it| it.message.clone()),
+    );
+    if let Some(fault) = &fault {
+        tokio::time::sleep(fault.pause(u32::MAX)).await;
+    }
+    context.tell(Input::Resized(pool, fault.is_some()));
+}

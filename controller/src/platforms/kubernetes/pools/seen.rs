@@ -1,0 +1,162 @@
+//! Skipper's labels and annotations, and what Rouse reads of a pool's pods and ReplicaSets.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1 as core;
+use kube::ResourceExt;
+use rouse_shared::config::Port;
+use rouse_shared::function::Function;
+
+use crate::platforms::kubernetes::pod::{self, Container, Pod};
+use crate::platforms::kubernetes::render::label;
+
+pub const POOL: &str = "skipper/deployment";
+pub const TENANT: &str = "skipper/tenant";
+pub const FUNCTION: &str = "skipper/function";
+pub const REPLICA_SET: &str = "skipper/replica-set";
+pub const ASSIGNED_AT: &str = "skipper/assigned-at";
+pub const READY_AT: &str = "skipper/ready-at";
+const PORT: &str = "skipper/port";
+/// How often its container had exited when it was claimed.
+pub const EXITS: &str = "rouse/exits";
+/// On a pool's Deployment, whose ReplicaSets inherit them.
+const BOUNDS: [&str; 2] = ["rouse/min-size", "rouse/max-size"];
+const LARGEST_POOL: u32 = 1000;
+
+pub enum Seen {
+    Pod(Box<PoolPod>),
+    Set(PoolSet),
+}
+
+#[derive(Clone)]
+pub struct PoolPod {
+    /// `NAMESPACE/POOL`.
+    pub pool: String,
+    pub uid: String,
+    pub version: String,
+    /// `None` if it will never run again.
+    pub pod: Option<Pod>,
+    port: Option<Port>,
+    pub standing: Standing,
+}
+
+#[derive(Clone)]
+pub enum Standing {
+    /// With no tenant, and owned by a ReplicaSet.
+    Unclaimed,
+    /// By this installation, or by Skipper.
+    Claimed(Claim),
+    /// Not Rouse's to use or to delete.
+    Other,
+}
+
+#[derive(Clone)]
+pub struct Claim {
+    /// `None` unless the assignment is complete, and agrees with the pod's labels.
+    pub function: Option<Arc<Function>>,
+    pub replica_set: String,
+    pub assigned_at: Option<Timestamp>,
+    exits: Option<u32>,
+}
+
+#[derive(Clone)]
+pub struct PoolSet {
+    pub pool: String,
+    pub replicas: u32,
+    pub revision: u64,
+    /// Its Deployment, with the bounds within which Rouse sizes that.
+    pub sizing: Option<Result<(String, u32, u32), String>>,
+}
+
+impl Seen {
+    pub fn of_pod(whole: core::Pod, installation: &str) -> Option<Self> {
+        let (labels, notes) = (whole.labels(), whole.annotations());
+        let pool = format!("{}/{}", whole.namespace()?, labels.get(POOL)?);
+        let is_owned = pod::parent(&whole.metadata).is_some_and(|it| it.kind == "ReplicaSet");
+        let standing = match (labels.get(TENANT), notes.get(ASSIGNED_AT)) {
+            (None, _) if is_owned => Standing::Unclaimed,
+            (Some(tenant), Some(at))
+                if notes.get(label::INSTALLATION).is_none_or(|it| it == installation) =>
+            {
+                let function = notes
+                    .get(READY_AT)
+                    .and(notes.get(FUNCTION))
+                    .and_then(|it| Function::parse(it.as_bytes()).ok());
+                Standing::Claimed(Claim {
+                    function: function
+                        .filter(|it| it.tenant == *tenant && it.pool() == pool)
+                        .map(Arc::new),
+                    replica_set: notes.get(REPLICA_SET).cloned().unwrap_or_default(),
+                    assigned_at: at.parse().ok(),
+                    exits: notes.get(EXITS).and_then(|it| it.parse().ok()),
+                })
+            }
+            _ => Standing::Other,
+        };
+        let port = notes.get(PORT).map(|it| it.trim()).filter(|it| !it.is_empty());
+        let port = port.map(|it| it.parse().map_or_else(|_| Port::Name(it.into()), Port::Number));
+        let (uid, version) = (whole.uid()?, whole.resource_version()?);
+        Some(Self::Pod(Box::new(PoolPod {
+            pool,
+            uid,
+            version,
+            port,
+            standing,
+            pod: Pod::of(whole),
+        })))
+    }
+
+    pub fn of_replica_set(set: ReplicaSet) -> Option<Self> {
+        let notes = set.annotations();
+        let bounds = BOUNDS.map(|key| notes.get(key).map(|it| it.trim().parse::<u32>().ok()));
+        let sizing = pod::parent(&set.metadata).filter(|_| bounds != [None, None]).map(|deployment| match bounds {
+            [Some(Some(least)), Some(Some(most))] if 0 < least && least <= most && most <= LARGEST_POOL => Ok((deployment.name.clone(), least, most)),
+            _ => Err(format!("{} and {} must both be numbers from 1 to {LARGEST_POOL}, in that order of size", BOUNDS[0], BOUNDS[1])),
+        });
+        Some(Self::Set(PoolSet {
+            pool: format!("{}/{}", set.namespace()?, set.labels().get(POOL)?),
+            replicas: set.spec.as_ref()?.replicas.unwrap_or(1).unsigned_abs(),
+            revision: notes
+                .get("deployment.kubernetes.io/revision")
+                .and_then(|it| it.parse().ok())
+                .unwrap_or(0),
+            sizing,
+        }))
+    }
+}
+
+impl PoolPod {
+    /// Its container and address, while it is ready and not being deleted.
+    pub fn server(&self) -> Option<(&Container, SocketAddr)> {
+        let pod = self.pod.as_ref().filter(|it| it.is_ready() && !it.is_ending)?;
+        let (container, port) = pod.server(self.port.as_ref())?;
+        Some((container, SocketAddr::new(pod.ip?, port)))
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.pod.as_ref().is_some_and(|it| it.is_ending)
+    }
+
+    pub fn lacks_port(&self) -> bool {
+        self.pod.as_ref().is_some_and(|it| it.server(self.port.as_ref()).is_none())
+    }
+}
+
+impl Claim {
+    /// Skipper notes no count, so for its pods the two clocks have to be compared.
+    pub fn is_lost_by(&self, container: &Container) -> bool {
+        match self.exits {
+            Some(exits) => container.exits != exits,
+            None => {
+                container.exits > 0
+                    && container
+                        .started_at
+                        .zip(self.assigned_at)
+                        .is_none_or(|(started, assigned)| started > assigned)
+            }
+        }
+    }
+}

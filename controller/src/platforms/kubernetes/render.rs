@@ -1,0 +1,298 @@
+//! The objects that a release becomes.
+//!
+//! Each release has a Deployment of its own, whose template never changes. The planner then rolls
+//! out by scaling one up and the other down, draining as it goes, which Kubernetes' own rollout
+//! would not do.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use rouse_shared::config::{FileContent, Pod, Program, Release, Secret};
+use rouse_shared::name::ServiceId;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::api::Kind;
+pub use super::home::Home;
+use crate::platform::expand::for_kubelet;
+use crate::platform::probe::GRPC_CHECK;
+
+pub(super) mod label {
+    /// With [`MANAGED_BY`], what makes an object an installation's own.
+    pub const INSTALLATION: &str = "rouse/installation";
+    pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+    pub const APP: &str = "rouse/app";
+    pub const SERVICE: &str = "rouse/service";
+    pub const RELEASE: &str = "rouse/release";
+    /// On the ConfigMaps that hold what is remembered.
+    pub const STATE: &str = "rouse/state";
+    /// On the gateway's own pods, with the installation's name.
+    pub const GATEWAY: &str = "rouse/gateway";
+    /// On workloads that opt in.
+    pub const ENABLED: &str = "rouse/enabled";
+}
+
+/// Of the object as it was rendered, so that one which is up to date is never written.
+const DIGEST: &str = "rouse/digest";
+pub(super) const HTTP2: &str = "rouse/backend-http2";
+const SOURCE_DIRECTORY: &str = "/rouse";
+
+#[derive(Clone, Debug)]
+pub struct Object {
+    pub(super) kind: Kind,
+    pub(super) digest: String,
+    pub manifest: Value,
+}
+
+impl Object {
+    pub(super) fn new(
+        kind: Kind,
+        home: &Home,
+        name: &str,
+        labels: Value,
+        mut manifest: Value,
+    ) -> Self {
+        let resource = kind.resource();
+        (manifest["apiVersion"], manifest["kind"]) =
+            (resource.api_version.into(), resource.kind.into());
+        let metadata = &mut manifest["metadata"];
+        (metadata["name"], metadata["namespace"], metadata["labels"]) =
+            (name.into(), home.namespace.as_str().into(), labels);
+        metadata["labels"][label::MANAGED_BY] = "rouse".into();
+        prune(&mut manifest);
+        let digest = format!("{:.16}", hash(&manifest.to_string()));
+        manifest["metadata"]["annotations"][DIGEST] = digest.as_str().into();
+        Self { kind, digest, manifest }
+    }
+}
+
+/// `None` unless the object is this installation's.
+pub(super) fn digest_of(metadata: &ObjectMeta, installation: &str) -> Option<String> {
+    let has = |key, value: &str| {
+        metadata.labels.as_ref().and_then(|it| it.get(key)).is_some_and(|it| it == value)
+    };
+    let digest = metadata.annotations.as_ref().and_then(|it| it.get(DIGEST));
+    (has(label::INSTALLATION, installation) && has(label::MANAGED_BY, "rouse"))
+        .then(|| digest.cloned().unwrap_or_default())
+}
+
+/// The hash also keeps `a-b/c` apart from `a/b-c`, and installations from each other.
+pub(super) fn name(home: &Home, service: &ServiceId, part: &str) -> String {
+    let hash = hash(&format!("{} {service} {part}", home.installation));
+    format!("{}-{}-{hash:.8}", service.app(), service.service())
+}
+
+pub(super) fn labels(home: &Home, service: &ServiceId) -> Value {
+    json!({ label::INSTALLATION: home.installation, label::APP: service.app(), label::SERVICE: service.service() })
+}
+
+/// In the order in which they are created, and all of one name. None for someone else's workload.
+pub fn objects(home: &Home, service: &ServiceId, release: &Release) -> Vec<Object> {
+    let Some(pod) = &release.pod else { return Vec::new() };
+    let id = release.id().to_string();
+    let name = name(home, service, &id);
+    let mut labels = labels(home, service);
+    labels[label::RELEASE] = id.into();
+    let files = Files::of(release, pod, &name);
+    let deployment = json!({
+        "metadata": { "annotations": release.http2.then(|| json!({ HTTP2: "true" })) },
+        "spec": {
+            "replicas": 0,
+            "selector": { "matchLabels": labels },
+            "template": { "metadata": { "labels": labels }, "spec": pod_spec(release, pod, &files) },
+        },
+    });
+    let parts = [
+        (!files.texts.is_empty())
+            .then(|| (Kind::ConfigMap, json!({ "immutable": true, "data": files.texts }))),
+        Some((Kind::NetworkPolicy, network_policy(home, &labels, pod.port))),
+        Some((Kind::Deployment, deployment)),
+    ];
+    parts
+        .into_iter()
+        .flatten()
+        .map(|(kind, manifest)| Object::new(kind, home, &name, labels.clone(), manifest))
+        .collect()
+}
+
+fn network_policy(home: &Home, labels: &Value, port: u16) -> Value {
+    let gateway = json!({
+        "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": home.gateway_namespace } },
+        "podSelector": { "matchLabels": { label::GATEWAY: home.installation } },
+    });
+    let outside = home.gateway_addresses.iter().map(|it| json!({ "ipBlock": { "cidr": it } }));
+    let from: Vec<Value> = [gateway].into_iter().chain(outside).collect();
+    json!({ "spec": {
+        "podSelector": { "matchLabels": labels },
+        "policyTypes": ["Ingress"],
+        "ingress": [{ "from": from, "ports": [{ "protocol": "TCP", "port": port }] }],
+    } })
+}
+
+/// It meets the `restricted` Pod Security Standard.
+fn pod_spec(release: &Release, pod: &Pod, files: &Files) -> Value {
+    // Through the scheduler rather than `nodeName`, so that a full node is reported as one.
+    let on_node = pod.node_name.as_ref().map(|node| {
+        let term = json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [node] }] });
+        json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": [term] } } })
+    });
+    json!({
+        "containers": [container(release, pod, files)],
+        "volumes": files.volumes,
+        "affinity": on_node,
+        "priorityClassName": pod.priority_class,
+        "nodeSelector": pod.architecture.as_ref().map(|it| json!({ "kubernetes.io/arch": it })),
+        "imagePullSecrets": pod.registry_credential.as_ref().map(|it| json!([{ "name": it }])),
+        "terminationGracePeriodSeconds": release.grace_seconds(),
+        "automountServiceAccountToken": false,
+        "enableServiceLinks": false,
+        "securityContext": {
+            "runAsNonRoot": true,
+            "runAsUser": pod.run_as_user,
+            "runAsGroup": pod.run_as_group,
+            "fsGroup": pod.fs_group,
+            "seccompProfile": { "type": "RuntimeDefault" },
+        },
+    })
+}
+
+fn container(release: &Release, pod: &Pod, files: &Files) -> Value {
+    let is_set_first =
+        |name: &str| matches!(name, "HOST" | "PORT") || release.secrets.contains_key(name);
+    let words = |words: &[String]| -> Vec<String> {
+        words
+            .iter()
+            .map(|it| for_kubelet(it, |name| is_set_first(name) || release.env.contains_key(name)))
+            .collect()
+    };
+    let command = match &release.program {
+        Program::Command(command) => words(command),
+        Program::Source(source) => {
+            vec![
+                source.interpreter.clone(),
+                for_kubelet(&format!("{SOURCE_DIRECTORY}/{}", source.file_name()), |_| false),
+            ]
+        }
+        Program::Image | Program::Workload { .. } | Program::Function(_) => Vec::new(),
+    };
+
+    // The kubelet expands only the names that come before.
+    let plain = |name: &str, value: &str| json!({ "name": name, "value": value });
+    let mut env = vec![plain("HOST", "0.0.0.0"), plain("PORT", &pod.port.to_string())];
+    const UNBUFFERED: &str = "PYTHONUNBUFFERED";
+    if !is_set_first(UNBUFFERED) && !release.env.contains_key(UNBUFFERED) {
+        env.push(plain(UNBUFFERED, "1"));
+    }
+    env.extend(release.secrets.iter().filter_map(|(variable, secret)| {
+        let (name, key) = reference(secret)?;
+        Some(json!({ "name": variable, "valueFrom": { "secretKeyRef": { "name": name, "key": key } } }))
+    }));
+    env.extend(
+        release.env.iter().map(|(name, value)| plain(name, &for_kubelet(value, is_set_first))),
+    );
+
+    let mut probe = match release.healthcheck.as_deref() {
+        Some(path) if !release.http2 => json!({ "httpGet": { "path": path, "port": pod.port } }),
+        Some(GRPC_CHECK) => json!({ "grpc": { "port": pod.port } }),
+        _ => json!({ "tcpSocket": { "port": pod.port } }),
+    };
+    (probe["periodSeconds"], probe["timeoutSeconds"]) = (2.into(), 5.into());
+    json!({
+        "name": "main",
+        "image": pod.image,
+        "command": command,
+        "args": words(&release.args),
+        "workingDir": release.working_dir,
+        "env": env,
+        "ports": [{ "name": "http", "containerPort": pod.port }],
+        "readinessProbe": probe,
+        "resources": {
+            "requests": { "cpu": pod.cpu.request, "memory": pod.memory.request },
+            "limits": { "cpu": pod.cpu.limit, "memory": pod.memory.limit },
+        },
+        "volumeMounts": files.mounts,
+        "securityContext": {
+            "allowPrivilegeEscalation": false,
+            "capabilities": { "drop": ["ALL"] },
+            "readOnlyRootFilesystem": pod.read_only_root_filesystem,
+        },
+    })
+}
+
+/// The kubelet's probes speak HTTP/1 or gRPC, so Rouse has to ask any other health check itself.
+pub(super) fn is_beyond_kubelet(release: &Release) -> bool {
+    release.pod.is_none() || (release.http2 && release.healthcheck.as_deref() != Some(GRPC_CHECK))
+}
+
+/// What is mounted into the container.
+#[derive(Default)]
+struct Files {
+    /// The ConfigMap's data.
+    texts: BTreeMap<String, String>,
+    volumes: Vec<Value>,
+    mounts: Vec<Value>,
+}
+
+impl Files {
+    fn of(release: &Release, pod: &Pod, config_map: &str) -> Self {
+        let mut files = Self::default();
+        if let Program::Source(source) = &release.program {
+            let path = format!("{SOURCE_DIRECTORY}/{}", source.file_name());
+            files.add_text(config_map, &path, source.text.as_deref().unwrap_or_default(), 0o444);
+        }
+        for file in &release.files {
+            let path = file.mount_path.to_string_lossy();
+            match &file.content {
+                FileContent::Text(text) => files.add_text(config_map, &path, text, file.mode),
+                FileContent::Secret(secret) => {
+                    let Some((name, key)) = reference(secret) else { continue };
+                    files.add(&path, key, file.mode, "secret", json!({ "secretName": name }));
+                }
+            }
+        }
+        if pod.read_only_root_filesystem {
+            files.volumes.push(json!({ "name": "tmp", "emptyDir": {} }));
+            files.mounts.insert(0, json!({ "name": "tmp", "mountPath": "/tmp" }));
+        }
+        files
+    }
+
+    fn add_text(&mut self, config_map: &str, path: &str, text: &str, mode: u32) {
+        let key = format!("file-{}", self.volumes.len());
+        self.add(path, &key, mode, "configMap", json!({ "name": config_map }));
+        self.texts.insert(key, text.into());
+    }
+
+    /// Naming the key makes a missing one an error. Otherwise it would be an empty directory.
+    fn add(&mut self, path: &str, key: &str, mode: u32, kind: &str, mut source: Value) {
+        let name = format!("file-{}", self.volumes.len());
+        source["items"] = json!([{ "key": key, "path": key, "mode": mode }]);
+        self.mounts
+            .push(json!({ "name": name, "mountPath": path, "subPath": key, "readOnly": true }));
+        self.volumes.push(json!({ "name": name, kind: source }));
+    }
+}
+
+/// The configuration allows no other kind of secret on this platform.
+fn reference(secret: &Secret) -> Option<(&str, &str)> {
+    match secret {
+        Secret::Ref(reference) => Some(Secret::name_and_key(reference)),
+        Secret::Env(_) | Secret::File(_) => None,
+    }
+}
+
+/// Removes the nulls and empty lists that stand for what a release does not have.
+fn prune(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, it| !it.is_null() && it.as_array().is_none_or(|it| !it.is_empty()));
+            fields.values_mut().for_each(prune);
+        }
+        Value::Array(items) => items.iter_mut().for_each(prune),
+        _ => {}
+    }
+}
+
+fn hash(text: &str) -> String {
+    format!("{:x}", Sha256::digest(text))
+}

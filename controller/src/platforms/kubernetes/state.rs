@@ -1,0 +1,82 @@
+//! What is remembered of each service, in a ConfigMap of its own.
+
+use std::collections::HashMap;
+
+use kube::ResourceExt;
+use kube::api::ListParams;
+use rouse_shared::config::Workload;
+use rouse_shared::name::ServiceId;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tracing::warn;
+
+use super::api::{Kind, Scope};
+use super::render::{self, Object, label};
+use super::workload::Annotations;
+use super::{Error, Home, Reach};
+use crate::planner::Memory;
+use crate::store::{self, MemoryFormat, Unreadable};
+
+const KEY: &str = "state.json";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    #[serde(with = "MemoryFormat")]
+    pub memory: Memory,
+    /// The annotations in force, by which a workload keeps its hosts across a restart.
+    pub opt_in: Option<(Workload, Annotations)>,
+}
+
+pub fn name(home: &Home, service: &ServiceId) -> String {
+    format!("{}-state", render::name(home, service, "state"))
+}
+
+impl State {
+    /// None while there is nothing to remember.
+    pub fn objects(&self, home: &Home, service: &ServiceId) -> Vec<Object> {
+        let mut labels = render::labels(home, service);
+        labels[label::STATE] = "true".into();
+        let text = store::encode(self).ok().filter(|_| *self != Self::default());
+        let object = |text| {
+            Object::new(
+                Kind::ConfigMap,
+                home,
+                &name(home, service),
+                labels,
+                json!({ "data": { KEY: text } }),
+            )
+        };
+        text.map(object).into_iter().collect()
+    }
+}
+
+/// Waits for the API server if need be.
+pub async fn recall(reach: &Reach, home: &Home) -> Result<HashMap<ServiceId, State>, Error> {
+    let ours = format!("{}={},{}", label::INSTALLATION, home.installation, label::STATE);
+    let mut failures = 0;
+    let found = loop {
+        let listed = reach
+            .api
+            .list(Scope::of(Kind::ConfigMap, &home.namespace), &ListParams::default().labels(&ours))
+            .await;
+        reach.warnings.set(None, "state", listed.as_ref().err().map(|it| it.message.clone()));
+        failures += 1;
+        match listed {
+            Ok(found) => break found,
+            Err(fault) => tokio::time::sleep(fault.pause(failures)).await,
+        }
+    };
+    let mut states = HashMap::new();
+    for object in found {
+        let part = |key| object.labels().get(key).map_or("", String::as_str);
+        let Ok(service) = ServiceId::new(part(label::APP), part(label::SERVICE)) else { continue };
+        match store::decode(object.data["data"][KEY].as_str().unwrap_or_default().as_bytes()) {
+            Ok(state) => drop(states.insert(service, state)),
+            Err(Unreadable::OfLaterRelease) => return Err(Error::LaterRelease(object.name_any())),
+            Err(Unreadable::Damaged) => {
+                warn!(%service, config_map = object.name_any(), "what was remembered is damaged; going on without it")
+            }
+        }
+    }
+    Ok(states)
+}

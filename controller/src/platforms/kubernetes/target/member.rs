@@ -1,0 +1,100 @@
+//! One instance of a workload, and the pod that it has.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rouse_shared::config::Port;
+use rouse_shared::name::InstanceId;
+
+use crate::planner::InstanceState;
+use crate::planner::{Observation, Obstacle};
+use crate::platforms::kubernetes::identity::known_as;
+use crate::platforms::kubernetes::pod::{Container, Pod};
+
+pub struct Member {
+    pub id: InstanceId,
+    /// Until it is stopped, or its pod is lost.
+    pub is_wanted: bool,
+    pub pod: Option<Arc<Pod>>,
+    /// Counted from the workload's first.
+    pub ordinal: Option<u32>,
+    pub standing: Standing,
+    /// The exits of its container that are not held against it.
+    pub earlier_exits: u32,
+    /// From the events of a pod that is being created.
+    pub hint: Option<Obstacle>,
+    pub obstacle: Option<Obstacle>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Standing {
+    Starting,
+    /// It would serve, and the planner has yet to be told.
+    Passed {
+        has_served: bool,
+    },
+    Serving,
+    /// It no longer passes its probes.
+    Lapsed,
+}
+
+impl Member {
+    pub fn new(id: InstanceId, ordinal: Option<u32>) -> Self {
+        Self {
+            id,
+            is_wanted: true,
+            pod: None,
+            ordinal,
+            standing: Standing::Starting,
+            earlier_exits: 0,
+            hint: None,
+            obstacle: None,
+        }
+    }
+
+    /// Its container's next exit is a crash.
+    pub fn rise(&mut self, standing: Standing, port: Option<&Port>) {
+        self.earlier_exits = self.server(port).map_or(0, |(container, _)| container.exits);
+        self.standing = standing;
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.standing == Standing::Serving
+    }
+
+    /// If so it may have requests, even if it is no longer serving.
+    pub fn has_served(&self) -> bool {
+        !matches!(self.standing, Standing::Starting | Standing::Passed { has_served: false })
+    }
+
+    pub fn server(&self, port: Option<&Port>) -> Option<(&Container, Option<SocketAddr>)> {
+        let pod = self.pod.as_ref()?;
+        pod.server(port)
+            .map(|(container, port)| (container, pod.ip.map(|ip| SocketAddr::new(ip, port))))
+    }
+
+    pub fn identity(&self, port: Option<&Port>) -> Option<(InstanceId, Observation)> {
+        let (container, _) = self.server(port)?;
+        Some((self.id, Observation::KnownAs(known_as(&self.pod.as_ref()?.uid, container.exits))))
+    }
+
+    pub fn find_obstacle(&self, pod: &Pod, port: Option<&Port>) -> Option<Obstacle> {
+        let Some((container, _)) = pod.server(port) else {
+            return Some(Obstacle::hopeless(
+                "has no such port as the service names, or none at all; set `port`",
+            ));
+        };
+        match container.exits {
+            _ if container.is_running || container.last_exit.is_none() => {
+                let hint = self.hint.clone().filter(|_| pod.is_being_created);
+                pod.obstacle.as_deref().cloned().or(hint)
+            }
+            exits if exits > self.earlier_exits => Some(Obstacle {
+                failure: container.failure(InstanceState::Starting),
+                is_hopeless: true,
+            }),
+            // It did serve, and the kubelet will start it again.
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The next write that brings a workload's pods nearer to its roster. It does no I/O.
+//!
+//! Growing is one write. Shrinking has to make the ReplicaSet delete the pods that were drained.
+//! It gives up pods by their [`Stage`](crate::platforms::kubernetes::pod::Stage), and only then by their deletion cost,
+//! so a pod that serves ahead of its Ready condition would go before a drained one that has it.
+//! It also chooses some time after the write, when any pod may have moved on. The count is therefore
+//! lowered only when every pod that may have requests is Ready, which no other can outrank.
+
+use std::sync::Arc;
+
+use super::member::Member;
+use super::roster::Roster;
+use crate::platforms::kubernetes::cache::Pods;
+use crate::platforms::kubernetes::pod::Pod;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    /// Gives these pods a deletion cost.
+    Mark(Vec<Arc<Pod>>, i32),
+    /// With the pods that this dooms.
+    Scale(u32, Vec<Arc<Pod>>),
+}
+
+/// `is_in_doubt` if an unanswered write may have changed the count from `known`.
+pub fn next(roster: &Roster, pods: &Pods, known: u32, is_in_doubt: bool) -> Option<Step> {
+    let surplus: Vec<Arc<Pod>> = roster.surplus(pods).into_iter().cloned().collect();
+    let set = |replicas, doomed| {
+        (replicas != known || is_in_doubt).then_some(Step::Scale(replicas, doomed))
+    };
+    if let Some(first) = roster.first_ordinal {
+        let replicas = roster.wanted().filter_map(|it| it.ordinal).max().map_or(0, |it| it + 1);
+        let doomed =
+            surplus.into_iter().filter(|it| it.ordinal().is_some_and(|it| it >= first + replicas));
+        return set(replicas, doomed.collect());
+    }
+
+    let wanted = roster.wanted().count() as u32;
+    let barred = surplus.iter().filter(|it| roster.barred.contains_key(&it.uid)).count() as u32;
+    // A barred pod would count towards a higher number, and so be kept. It has to go first.
+    let replicas = if barred > 0 {
+        roster.wanted().filter(|it| it.pod.is_some()).count() as u32
+    } else {
+        wanted
+    };
+    if replicas >= known {
+        return set(replicas, Vec::new());
+    }
+    if replicas == 0 {
+        return set(0, surplus);
+    }
+    if !is_choice_certain(roster, &surplus, known >= wanted + barred) {
+        return set(known.max(wanted + barred), Vec::new());
+    }
+    // Below every pod that stays, even one that was marked once and then needed after all.
+    let lowest =
+        roster.wanted().filter_map(|it| Some(it.pod.as_ref()?.deletion_cost)).fold(0, i32::min);
+    let unmarked: Vec<_> =
+        surplus.iter().filter(|it| it.deletion_cost >= lowest).cloned().collect();
+    match lowest.checked_sub(1) {
+        Some(cost) if !unmarked.is_empty() => Some(Step::Mark(unmarked, cost)),
+        _ => set(replicas, surplus),
+    }
+}
+
+/// Whether the count has yet to produce all its pods. Lowering it now would doom one that is not
+/// known, and that could be in service by the time that it is deleted.
+pub fn is_filling(pods: &Pods, known: u32) -> bool {
+    pods.values().filter(|it| !it.is_ending).count() < known as usize
+}
+
+/// A pod that is stuck may be taken instead: nothing is lost, and it may be waiting for the room.
+/// One that is starting is spared where that can be foreseen, and otherwise [waits](Roster::settle).
+fn is_choice_certain(roster: &Roster, surplus: &[Arc<Pod>], has_room_for_all: bool) -> bool {
+    let is_exposed =
+        |it: &Member| it.has_served() && it.pod.as_ref().is_some_and(|pod| !pod.is_ready());
+    if roster.wanted().any(is_exposed) {
+        return false;
+    }
+    let Some(furthest) = surplus.iter().max_by_key(|it| it.stage) else { return true };
+    let outranks = |member: &Member| match &member.pod {
+        Some(pod) => pod.stage >= furthest.stage,
+        None => !has_room_for_all,
+    };
+    // During a Deployment's own rollout, it shares the change out among its ReplicaSets.
+    let mut all = surplus.iter().chain(roster.wanted().filter_map(|it| it.pod.as_ref()));
+    all.all(|it| it.parent == furthest.parent)
+        && roster.wanted().filter(|it| it.obstacle.is_none()).all(outranks)
+}

@@ -1,0 +1,60 @@
+//! Pods' CPU and memory, from `metrics.k8s.io`.
+
+use std::collections::HashMap;
+
+use futures_util::future::try_join_all;
+use kube::ResourceExt;
+use kube::api::{DynamicObject, ListParams};
+use rouse_shared::name::{InstanceId, ServiceId};
+use rouse_shared::quantity::parse_milli;
+
+use super::Reach;
+use super::api::{Fault, Kind, Scope};
+use crate::planner::{Event, Usage};
+
+/// Of the warning that there are no figures.
+pub const TOPIC: &str = "usage";
+
+/// The pods of one workload that are to be measured.
+pub struct Batch {
+    pub namespace: String,
+    pub selector: String,
+    /// By the pod's name.
+    pub instances: HashMap<String, InstanceId>,
+}
+
+/// Where the API is only failing, nothing is said, and the planner keeps the count as the HPA does.
+pub async fn measure(reach: Reach, service: ServiceId, batches: Vec<Batch>) {
+    let outcome = try_join_all(batches.iter().map(|batch| read(&reach, batch))).await;
+    let warning = outcome.as_ref().err().map(|fault| match fault.code {
+        404 => "the cluster has no metrics.k8s.io, so only requests scale this service; install metrics-server for its CPU and memory targets".into(),
+        _ => format!("CPU and memory cannot be read from metrics.k8s.io: {}", fault.message),
+    });
+    reach.warnings.set(Some(&service), TOPIC, warning);
+    match outcome {
+        Ok(usage) => {
+            reach.inbox.send(Event::Measured(service, usage.into_iter().flatten().collect()))
+        }
+        Err(fault) if fault.is_refusal() => reach.inbox.send(Event::Unmeasurable(service)),
+        Err(_) => {}
+    }
+}
+
+async fn read(reach: &Reach, batch: &Batch) -> Result<Vec<(InstanceId, Usage)>, Fault> {
+    let scope = Scope::of(Kind::PodMetrics, &batch.namespace);
+    let pods = reach.api.list(scope, &ListParams::default().labels(&batch.selector)).await?;
+    let usage = |pod: &DynamicObject| Usage {
+        cpu_milli: total_milli(pod, "cpu"),
+        memory_mib: total_milli(pod, "memory").map(|it| it / 1000.0 / f64::from(1 << 20)),
+    };
+    Ok(pods
+        .iter()
+        .filter_map(|pod| Some((*batch.instances.get(&pod.name_any())?, usage(pod))))
+        .collect())
+}
+
+/// Over all the pod's containers.
+fn total_milli(pod: &DynamicObject, resource: &str) -> Option<f64> {
+    let containers = pod.data["containers"].as_array()?.iter();
+    containers.map(|it| Some(parse_milli(it["usage"][resource].as_str()?)? as f64)).sum()
+}

@@ -1,0 +1,43 @@
+//! What the state directory holds about a pool's process that has been claimed.
+
+use std::path::Path;
+
+use rouse_shared::function::Function;
+use serde::{Deserialize, Serialize};
+
+use crate::store::{self, Outlast};
+
+/// This is written beside a process's record before the process is told its tenant, so that no crash
+/// can leave one that knows a tenant among the free ones.
+#[derive(Serialize, Deserialize)]
+pub struct AssignmentRecord {
+    pub function: Function,
+    pub is_complete: bool,
+}
+
+/// An earlier controller left a process like this.
+pub enum FoundClaim {
+    None,
+    Assigned(Function),
+    /// The process may or may not know a tenant, and so is of no use.
+    InDoubt,
+}
+
+impl AssignmentRecord {
+    pub fn read(path: &Path) -> FoundClaim {
+        if !path.exists() {
+            return FoundClaim::None;
+        }
+        match store::read::<Self>(path) {
+            Ok(Some(Self { function, is_complete: true })) => FoundClaim::Assigned(function),
+            _ => FoundClaim::InDoubt,
+        }
+    }
+
+    /// The error is worded to follow "it".
+    pub fn write(&self, path: &Path) -> Result<(), String> {
+        store::write(path, self, Outlast::Crash).map_err(|cause| {
+            format!("could not be assigned: cannot write {}: {cause}", path.display())
+        })
+    }
+}

@@ -1,0 +1,281 @@
+//! Turning a release into a running process. No shell is involved unless the user names one.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::OpenOptions;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+
+use rouse_shared::config::{FileContent, Program, Release, Source};
+use rouse_shared::name::{InstanceId, ServiceId};
+use rouse_shared::state_dir::{StateDir, create_private};
+use tokio::process::{Child, Command};
+
+use super::group::MARK;
+use super::keeper::Keeper;
+use super::output::Output;
+use super::port::{BINDING, PortReservation};
+use super::record::{Readiness, Record};
+use super::{activation, secrets};
+use crate::planner::InstanceState;
+use crate::platform::expand::{Variables, expand};
+use crate::platform::probe::Probe;
+
+/// All that an instance inherits from Rouse's own environment, which holds other services' secrets.
+const INHERITED: [&str; 16] = [
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "LANG",
+    "LANGUAGE",
+    "LC_ALL",
+    "LC_CTYPE",
+    "TZ",
+    "TMPDIR",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "LD_LIBRARY_PATH",
+    "VIRTUAL_ENV",
+    "PYENV_VERSION",
+    "JAVA_HOME",
+];
+
+pub struct Launch {
+    pub service: ServiceId,
+    pub instance: InstanceId,
+    pub release: Arc<Release>,
+    pub state_dir: StateDir,
+    pub secrets_dir: PathBuf,
+    /// For a pool's instance: the key by which it checks its token, as PEM.
+    pub public_key: Option<String>,
+    /// This release of a service has been ready before.
+    pub is_proven: bool,
+}
+
+impl Launch {
+    /// Starts the program, and may block. The error says what is missing and how to supply it.
+    pub fn spawn(&self) -> Result<Keeper, String> {
+        let port =
+            self.release.local_port.map_or_else(PortReservation::any, PortReservation::fixed)?;
+        let record = Record {
+            service: self.service.clone(),
+            instance: self.instance,
+            release: self.release.id(),
+            state: InstanceState::Starting,
+            probe: Probe {
+                address: port.address,
+                healthcheck: self.release.healthcheck.clone(),
+                http2: self.release.http2,
+            },
+            grace_seconds: self.release.grace_seconds(),
+            readiness: match *self.release {
+                Release { socket_activation: false, .. } | Release { healthcheck: Some(_), .. } => {
+                    Readiness::Probed
+                }
+                _ if self.is_proven => Readiness::Presumed,
+                _ => Readiness::Accepts,
+            },
+            leader: None,
+        };
+        record.save(&self.state_dir).map_err(|cause| self.unwritable(&cause))?;
+        let mut output = Output::of(&self.service, &self.state_dir);
+        let child = self.run(port.address, &record.files(&self.state_dir), &mut output);
+        let child = child.inspect_err(|_| record.remove(&self.state_dir))?;
+        Keeper::parenting(record, child, output, port, &self.state_dir)
+            .ok_or_else(|| "it has no process id".into())
+    }
+
+    fn run(&self, address: SocketAddr, files: &Path, output: &mut Output) -> Result<Child, String> {
+        let release = &*self.release;
+        self.write_files(files)?;
+        let variables = self.variables(address, files)?;
+        let secret_values = release.secrets.keys().filter_map(|name| variables.get(name)?.to_str());
+        output.hidden = secret_values.filter(|value| !value.is_empty()).map(String::from).collect();
+
+        let expanded = |word: &String| expand(&self.relocate(word, files), &variables);
+        let mut words: Vec<OsString> = match &release.program {
+            Program::Command(words) => words.iter().map(expanded).collect(),
+            Program::Source(source) => {
+                vec![(&source.interpreter).into(), self.script(source, files)?.into()]
+            }
+            Program::Image | Program::Workload { .. } | Program::Function(_) => {
+                return Err(format!("{}; {}", Program::NEEDS_IMAGE, Program::NEEDS_IMAGE_FIX));
+            }
+        };
+        words.extend(release.args.iter().map(expanded));
+        let directory = self.directory(files)?;
+        let (name, arguments) = words.split_first().ok_or("its command is empty")?;
+        let program = find_program(name, variables.get("PATH"), &directory)
+            .map_err(|_| not_found(release))?;
+
+        let log = output.open().and_then(|log| Ok((log.try_clone()?, log)));
+        let (stdout, stderr) = log.map_err(|cause| self.unwritable(&cause))?;
+        let inherited = INHERITED.into_iter().filter_map(|name| Some((name, env::var_os(name)?)));
+        let mut command = Command::new(&program);
+        in_own_session(&mut command)
+            .args(arguments)
+            .current_dir(directory)
+            .env_clear()
+            .envs(inherited)
+            // Python would otherwise keep its output back, since that goes to a file.
+            .env("PYTHONUNBUFFERED", "1")
+            .envs(self.public_key.iter().map(|pem| ("ROUSE_PASETO_PUBLIC_KEY", pem)))
+            .envs(&variables)
+            .env(MARK, self.instance.to_string())
+            .stdin(Stdio::null())
+            .stdout(stdout)
+            .stderr(stderr);
+        let _binding = BINDING.lock();
+        if release.socket_activation {
+            activation::hand_socket_to(&mut command, address)
+                .map_err(|cause| format!("cannot hand it a socket at {}: {cause}", address))?;
+        }
+        let child = command.spawn();
+        // The command has the socket that was handed over, if there is one.
+        drop(command);
+        child.map_err(|cause| {
+            format!(
+                "cannot run {}: {cause}; if it is a script, check its #! line",
+                program_name(release)
+            )
+        })
+    }
+
+    /// The service's own variables, which `$(NAME)` can refer to.
+    fn variables(&self, address: SocketAddr, files: &Path) -> Result<Variables, String> {
+        let mut known = Variables::from([
+            ("HOST".into(), address.ip().to_string().into()),
+            ("PORT".into(), address.port().to_string().into()),
+        ]);
+        for (name, secret) in &self.release.secrets {
+            known.insert(
+                name.clone(),
+                secrets::as_variable(&secrets::fetch(secret, &self.secrets_dir)?),
+            );
+        }
+        let expanded = |(name, value): (&String, &String)| {
+            (name.clone(), expand(&self.relocate(value, files), &known))
+        };
+        let env: Variables = self.release.env.iter().map(expanded).collect();
+        known.extend(env);
+        Ok(known)
+    }
+
+    fn directory(&self, files: &Path) -> Result<PathBuf, String> {
+        let Some(directory) = &self.release.working_dir else {
+            return Ok(self.release.home.clone());
+        };
+        let has_mounts =
+            self.release.files.iter().any(|file| file.mount_path.starts_with(directory));
+        match directory {
+            _ if has_mounts => Ok(mounted(files, directory)),
+            _ if directory.is_dir() => Ok(directory.clone()),
+            _ => Err(format!("working_dir {} is not a directory; create it", directory.display())),
+        }
+    }
+
+    /// The file itself, so that it finds its neighbours; or if that has changed since this release
+    /// was made, a copy of what it was.
+    fn script(&self, source: &Source, files: &Path) -> Result<PathBuf, String> {
+        match (rouse_shared::text::read(&source.path), &source.text) {
+            (Ok(now), then) if then.as_ref().is_none_or(|then| *then == now) => {
+                Ok(source.path.clone())
+            }
+            (Err(cause), None) => {
+                Err(format!("cannot read {}: {cause}; correct `source`", source.path.display()))
+            }
+            (_, then) => {
+                let copy = mounted(files, &source.path);
+                let text = then.as_deref().unwrap_or_default();
+                write_file(&copy, text.as_bytes(), 0o444)
+                    .map(|()| copy)
+                    .map_err(|cause| self.unwritable(&cause))
+            }
+        }
+    }
+
+    fn write_files(&self, files: &Path) -> Result<(), String> {
+        for file in &self.release.files {
+            let content = match &file.content {
+                FileContent::Text(text) => text.clone().into_bytes(),
+                FileContent::Secret(secret) => secrets::fetch(secret, &self.secrets_dir)?,
+            };
+            write_file(&mounted(files, &file.mount_path), &content, file.mode)
+                .map_err(|cause| self.unwritable(&cause))?;
+        }
+        Ok(())
+    }
+
+    /// Puts in the real path where a word is a `mount_path`, or ends in `=` and one.
+    fn relocate(&self, word: &str, files: &Path) -> String {
+        let (prefix, path) = word.split_at(word.rfind('=').map_or(0, |at| at + 1));
+        if self.release.files.iter().any(|file| file.mount_path == Path::new(path)) {
+            format!("{prefix}{}", mounted(files, Path::new(path)).display())
+        } else {
+            word.into()
+        }
+    }
+
+    fn unwritable(&self, cause: &io::Error) -> String {
+        format!("cannot write in {}: {cause}", self.state_dir.path().display())
+    }
+}
+
+/// A session rather than only a group: when the controller dies, the kernel sends SIGHUP to every
+/// group of its session that it leaves behind with a stopped member, as a frozen instance is.
+fn in_own_session(command: &mut Command) -> &mut Command {
+    #[expect(unsafe_code, reason = "the standard library has no stable way to ask for a session")]
+    // SAFETY: between fork and exec this makes one system call, and neither allocates nor locks.
+    unsafe {
+        command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?))
+    }
+}
+
+/// Why a release's program would not be found if it were started now.
+pub fn missing_program(release: &Release) -> Option<String> {
+    let name = program_name(release);
+    let directory = release.working_dir.as_ref().unwrap_or(&release.home);
+    let search = release.env.get("PATH").map(OsString::from);
+    let is_knowable = !name.is_empty() && !name.contains("$(") && release.files.is_empty();
+    (is_knowable && find_program(&name.into(), search.as_ref(), directory).is_err())
+        .then(|| not_found(release))
+}
+
+fn find_program(
+    name: &OsString,
+    search: Option<&OsString>,
+    directory: &Path,
+) -> which::Result<PathBuf> {
+    which::which_in(name, search.cloned().or_else(|| env::var_os("PATH")), directory)
+}
+
+/// As the file spells it, because what `$(NAME)` expands to may be a secret.
+fn program_name(release: &Release) -> &str {
+    match &release.program {
+        Program::Command(words) => words.first().map_or("", String::as_str),
+        Program::Source(source) => &source.interpreter,
+        Program::Image | Program::Workload { .. } | Program::Function(_) => "",
+    }
+}
+
+fn not_found(release: &Release) -> String {
+    format!(
+        "the program {:?} was not found or is not executable; install it, or give its path",
+        program_name(release)
+    )
+}
+
+fn mounted(files: &Path, path: &Path) -> PathBuf {
+    let is_name = |part: &std::path::Component<'_>| matches!(part, std::path::Component::Normal(_));
+    files.components().chain(path.components().filter(is_name)).collect()
+}
+
+fn write_file(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+    path.parent().map(create_private).transpose()?;
+    OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?.write_all(content)
+}

@@ -1,0 +1,151 @@
+//! What a service's instances print. They all append to one file, which is kept to a size.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use rouse_shared::name::ServiceId;
+use rouse_shared::state_dir::{StateDir, create_private};
+
+use crate::api::LogQuery;
+use crate::platform::{InstanceList, Logs};
+use crate::task::unblock;
+use crate::timer;
+
+/// For each of the two files.
+const CAP_BYTES: u64 = 1 << 20;
+const LOOKS_AFTER_FLOOD: u32 = 50;
+const LAST_LINES: usize = 20;
+const TAIL_BYTES: u64 = 256 * 1024;
+const LAST_BYTES: u64 = 8 * 1024;
+
+pub struct Output {
+    older: PathBuf,
+    current: PathBuf,
+    /// Where this instance's part begins.
+    start: u64,
+    /// The values of its secrets, if they are known.
+    pub hidden: Vec<String>,
+}
+
+/// The admin API reads the files through this.
+pub struct OutputFiles(pub StateDir);
+
+impl Logs for OutputFiles {
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    fn read(
+        &self,
+        service: ServiceId,
+        query: LogQuery,
+        _: Box<dyn InstanceList>,
+    ) -> Result<BoxStream<'static, Vec<u8>>, &'static str> {
+        if query.follow {
+            return Err("local output is followed by `rouse logs --follow`");
+        }
+        let lines = query.tail.map_or(usize::MAX, |lines| lines as usize);
+        let state_dir = self.0.clone();
+        Ok(stream::once(unblock(move || tail(&service, &state_dir, lines))).boxed())
+    }
+}
+
+/// The last `lines` lines that are kept, as far as they lie within a quarter of a megabyte.
+fn tail(service: &ServiceId, state_dir: &StateDir, lines: usize) -> Vec<u8> {
+    let mut kept = Vec::new();
+    for path in state_dir.output(service).iter().rev() {
+        let mut end = Vec::new();
+        let most = TAIL_BYTES - kept.len() as u64;
+        let _ = path.metadata().and_then(|it| {
+            read_from(path, it.len().saturating_sub(most), most)?.read_to_end(&mut end)
+        });
+        kept = [end, kept].concat();
+    }
+    let all: Vec<&[u8]> = kept.split_inclusive(|&byte| byte == b'\n').collect();
+    all[all.len().saturating_sub(lines)..].concat()
+}
+
+fn read_from(path: &Path, offset: u64, most: u64) -> io::Result<io::Take<File>> {
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(offset))?;
+    Ok(file.take(most))
+}
+
+impl Output {
+    pub fn of(service: &ServiceId, state_dir: &StateDir) -> Self {
+        let [older, current] = state_dir.output(service);
+        let mut output = Self { older, current, start: 0, hidden: Vec::new() };
+        output.start = output.length();
+        output
+    }
+
+    pub fn open(&self) -> io::Result<File> {
+        self.current.parent().map(create_private).transpose()?;
+        OpenOptions::new().create(true).append(true).mode(0o600).open(&self.current)
+    }
+
+    /// Never returns. Looks once a second, and far more often while the program prints a lot.
+    pub async fn keep_capped(self: &Arc<Self>) -> std::convert::Infallible {
+        // The kernel knows the size of an open file without asking the disk.
+        let path = self.current.clone();
+        let file = unblock(move || File::open(path).ok()).await;
+        let is_over =
+            || file.as_ref().is_none_or(|it| it.metadata().is_ok_and(|it| it.len() > CAP_BYTES));
+        loop {
+            timer::next(Duration::from_secs(1)).await;
+            let mut calm_looks = if is_over() { 0 } else { LOOKS_AFTER_FLOOD };
+            while calm_looks < LOOKS_AFTER_FLOOD {
+                let output = self.clone();
+                let was_over = unblock(move || output.cap()).await;
+                calm_looks = if was_over { 0 } else { calm_looks + 1 };
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        }
+    }
+
+    /// Moves the end of a file that is over the cap into the older file, and says whether it did.
+    ///
+    /// The programs hold the file open, so it is emptied rather than renamed. What they print in
+    /// the moment between the copy and that is lost.
+    pub fn cap(&self) -> bool {
+        let length = self.length();
+        if length <= CAP_BYTES {
+            return false;
+        }
+        let keep_end = || {
+            let mut older = OpenOptions::new()
+                .create(true)
+                .write(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&self.older)?;
+            io::copy(&mut read_from(&self.current, length - CAP_BYTES, 2 * CAP_BYTES)?, &mut older)
+        };
+        // Emptied even if the copy failed: the likely cause is a full disk.
+        let _ = keep_end();
+        self.open().and_then(|file| file.set_len(0)).is_ok()
+    }
+
+    pub fn last_lines(&self) -> Vec<String> {
+        let length = self.length();
+        let start = if self.start <= length { self.start } else { 0 };
+        let mut bytes = Vec::new();
+        let from = start.max(length.saturating_sub(LAST_BYTES));
+        let _ = read_from(&self.current, from, LAST_BYTES)
+            .and_then(|mut end| end.read_to_end(&mut bytes));
+        let hide = |text: String, secret: &String| text.replace(secret, "[secret]");
+        let text = self.hidden.iter().fold(String::from_utf8_lossy(&bytes).into(), hide);
+        let lines: Vec<&str> = text.lines().collect();
+        lines[lines.len().saturating_sub(LAST_LINES)..].iter().map(|&line| line.into()).collect()
+    }
+
+    fn length(&self) -> u64 {
+        self.current.metadata().map_or(0, |file| file.len())
+    }
+}

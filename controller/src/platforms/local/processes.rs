@@ -1,0 +1,353 @@
+//! The local platform as the driver sees it. Each process has a task, and these methods only signal those.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use rouse_shared::config::{Config, Release, Server};
+use rouse_shared::function::Function;
+use rouse_shared::name::{InstanceId, ServiceId};
+use rouse_shared::state_dir::StateDir;
+use rustix::process::Signal;
+use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
+use tracing::info;
+
+use super::assignment::{AssignmentRecord, FoundClaim};
+use super::group::Group;
+use super::keeper::{Control, Keeper};
+use super::launch::Launch;
+use super::memory::Scribe;
+use super::meter;
+use super::record::Record;
+use crate::allocator::Allotter;
+use crate::planner::{Adopted, Event, Failure, InstanceState, Memory, Observation};
+use crate::platform::budget::{Budget, Reservation, Start};
+use crate::platform::{
+    Confirmation, Context, Discovery, Inbox, Instances, PoolMembers, Report, StateStore,
+};
+use crate::pools::{Assigner, Assignment, ClaimOutcome, FoundMember, PoolReport};
+use crate::task::unblock;
+
+/// A controller that is exiting waits this long for launches that a stalled disk holds up.
+const LAUNCH_PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct Processes(Arc<Shared>);
+
+struct Shared {
+    state_dir: StateDir,
+    secrets_dir: PathBuf,
+    inbox: Inbox,
+    allotter: Allotter,
+    budget: Budget,
+    assigner: Option<Assigner>,
+    scribe: Scribe,
+    launches: TaskTracker,
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    /// This has every instance that is not yet gone.
+    controls: BTreeMap<InstanceId, Arc<Control>>,
+    pools: HashSet<ServiceId>,
+    /// This has each service's last release that became ready.
+    proven: HashMap<ServiceId, Arc<Release>>,
+}
+
+/// An earlier controller left this process running.
+pub struct Survivor {
+    keeper: Keeper,
+    claim: FoundClaim,
+}
+
+/// Reads the state directory, and so may block.
+pub fn find_survivors(state_dir: &StateDir) -> io::Result<Vec<Survivor>> {
+    let survivor = |(record, group): (Record, Group)| Survivor {
+        claim: AssignmentRecord::read(&Record::assignment_of(record.instance, state_dir)),
+        keeper: Keeper::adopting(record, group, state_dir),
+    };
+    Ok(Record::survivors(state_dir)?.into_iter().map(survivor).collect())
+}
+
+impl Processes {
+    /// Reports the configuration, and what an earlier controller left running.
+    pub fn take_over(
+        server: &Server,
+        budget: Budget,
+        Context { config, inbox, allotter, assigner }: Context,
+        memories: &HashMap<ServiceId, Memory>,
+        survivors: Vec<Survivor>,
+    ) -> io::Result<Self> {
+        let proven =
+            memories.iter().filter_map(|(id, memory)| Some((id.clone(), memory.good.clone()?)));
+        let processes = Self(Arc::new(Shared {
+            state_dir: server.state_dir.clone(),
+            secrets_dir: server.secrets_dir.clone(),
+            inbox,
+            allotter,
+            budget,
+            assigner,
+            scribe: Scribe::start(server.state_dir.clone())?,
+            launches: TaskTracker::new(),
+            table: Mutex::new(Table { proven: proven.collect(), ..Table::default() }),
+        }));
+        let mut reports = vec![Report::Event(processes.take_in(config))];
+        let mut keepers = Vec::new();
+        for Survivor { mut keeper, claim } in survivors {
+            reports.extend(processes.describe_survivor(&mut keeper, claim));
+            keepers.push(keeper);
+        }
+        processes.0.inbox.send_all(reports);
+        for keeper in keepers {
+            processes.adopt(keeper);
+        }
+        Ok(processes)
+    }
+
+    fn take_in(&self, config: Config) -> Event {
+        let pools = config.services.iter().filter(|service| service.is_pool);
+        self.0.table.lock().pools = pools.map(|pool| pool.id.clone()).collect();
+        self.0.budget.configure(&config.services, &self.0.allotter);
+        Event::Configured(config.limits, config.services)
+    }
+
+    /// A process whose assignment is in doubt is nobody's. It is not reported, and its keeper ends it.
+    fn describe_survivor(&self, keeper: &mut Keeper, claim: FoundClaim) -> Option<Report> {
+        let pid = keeper.group.id();
+        let record = &mut keeper.file.record;
+        let address = record.probe.address;
+        info!(service = %record.service, instance = %record.instance, pid, "adopted");
+        let may_serve = self.0.assigner.is_some() && record.state != InstanceState::Stopping;
+        match claim {
+            FoundClaim::None => Some(Report::Event(Event::Adopted(Adopted {
+                service: record.service.clone(),
+                instance: record.instance,
+                release: record.release,
+                state: record.state,
+                address: Some(address),
+                http2: record.probe.http2,
+                pid: Some(pid),
+                host_port: Some(address.port()),
+            }))),
+            FoundClaim::Assigned(function) if may_serve => {
+                record.state = InstanceState::Ready;
+                Some(Report::Pool(PoolReport::Found(Box::new(FoundMember {
+                    member: record.instance,
+                    function: Arc::new(function),
+                    assignment: Assignment {
+                        address,
+                        known_as: record.instance,
+                        pid: Some(pid),
+                        placement: None,
+                    },
+                    release: Some(record.release),
+                }))))
+            }
+            FoundClaim::Assigned(_) | FoundClaim::InDoubt => {
+                record.state = InstanceState::Stopping;
+                None
+            }
+        }
+    }
+
+    fn adopt(&self, keeper: Keeper) {
+        let Record { service, instance, release, .. } = &keeper.file.record;
+        let start = Start { service: service.clone(), instance: *instance, release: *release };
+        let control = self.register(start.instance);
+        let reservation = self.0.budget.adopt(start.clone());
+        control.attach(&keeper);
+        let processes = self.clone();
+        tokio::spawn(async move {
+            keeper.run(&control, |seen| processes.report(&start, seen)).await;
+            processes.finish(&start, Some(reservation));
+        });
+    }
+
+    /// Takes an instance from the wait for room to the end of its last process.
+    async fn run_instance(self, start: Start, release: Arc<Release>, control: Arc<Control>) {
+        let report = |seen| self.report(&start, seen);
+        let reserve = self.0.budget.reserve(start.clone(), report);
+        let Some(reservation) = control.stop.run_until_cancelled(reserve).await else {
+            return self.finish(&start, None);
+        };
+        if self.0.launches.is_closed() {
+            return;
+        }
+        let launch = self.prepare_launch(&start, release);
+        match self.0.launches.track_future(unblock(move || launch.spawn())).await {
+            Ok(keeper) => {
+                control.attach(&keeper);
+                report(keeper.launched());
+                keeper.run(&control, report).await;
+            }
+            Err(cause) => {
+                report(Observation::Exited(Failure::new(format!("could not be started: {cause}"))))
+            }
+        }
+        self.finish(&start, Some(reservation));
+    }
+
+    fn prepare_launch(&self, start: &Start, release: Arc<Release>) -> Launch {
+        let table = self.0.table.lock();
+        let is_pool = table.pools.contains(&start.service);
+        let assigner = self.0.assigner.as_ref().filter(|_| is_pool);
+        Launch {
+            service: start.service.clone(),
+            instance: start.instance,
+            state_dir: self.0.state_dir.clone(),
+            secrets_dir: self.0.secrets_dir.clone(),
+            public_key: assigner.map(|assigner| assigner.key.public_pem()),
+            // A pool is worth something only if its instances are really up.
+            is_proven: !is_pool && table.proven.get(&start.service) == Some(&release),
+            release,
+        }
+    }
+
+    async fn assign(&self, member: InstanceId, function: &Function) -> Result<Assignment, String> {
+        let control = self.control(member);
+        let process = control.as_ref().and_then(|control| control.process());
+        let (Some(control), Some(process), Some(assigner)) = (&control, process, &self.0.assigner)
+        else {
+            return Err("ended just as it was assigned".into());
+        };
+        let record = async |is_complete| {
+            let assignment = AssignmentRecord { function: function.clone(), is_complete };
+            let path = Record::assignment_of(member, &self.0.state_dir);
+            let stop = control.stop.clone();
+            // Once the process is being stopped, its files may already have been removed.
+            let write = move || if stop.is_cancelled() { Ok(()) } else { assignment.write(&path) };
+            process.disk.run(write).await
+        };
+        record(false).await?;
+        assigner.assign(function, &member.to_string(), process.address).await?;
+        record(true).await?;
+        Ok(Assignment {
+            address: process.address,
+            known_as: member,
+            pid: Some(process.group.id()),
+            placement: None,
+        })
+    }
+
+    fn register(&self, instance: InstanceId) -> Arc<Control> {
+        self.0.table.lock().controls.entry(instance).or_default().clone()
+    }
+
+    fn control(&self, instance: InstanceId) -> Option<Arc<Control>> {
+        self.0.table.lock().controls.get(&instance).cloned()
+    }
+
+    fn report(&self, start: &Start, observation: Observation) {
+        self.0.inbox.send(Event::Observed(start.service.clone(), start.instance, observation));
+    }
+
+    /// The planner hears that the instance is gone before it hears of any that gets its room.
+    fn finish(&self, start: &Start, reservation: Option<Reservation>) {
+        self.0.table.lock().controls.remove(&start.instance);
+        self.report(start, Observation::Gone);
+        drop(reservation);
+    }
+
+    /// The signal is sent from here, so that it is on its way before the next snapshot is.
+    fn signal_pause(&self, instance: InstanceId, signal: Signal) {
+        if let Some(control) = self.control(instance)
+            && let Some(process) = control.process()
+        {
+            process.group.signal(signal);
+            control.frozen.send_replace(signal == Signal::STOP);
+        }
+    }
+}
+
+impl Discovery for Processes {
+    fn configure(&self, config: Config) {
+        self.0.inbox.send(self.take_in(config));
+    }
+}
+
+#[async_trait]
+impl Instances for Processes {
+    fn start(&self, service: ServiceId, instance: InstanceId, release: Arc<Release>) {
+        let start = Start { service, instance, release: release.id() };
+        tokio::spawn(self.clone().run_instance(start, release, self.register(instance)));
+    }
+
+    fn stop(&self, instance: InstanceId) {
+        if let Some(control) = self.control(instance) {
+            control.stop.cancel();
+        }
+    }
+
+    fn check(&self, instance: InstanceId) {
+        if let Some(control) = self.control(instance) {
+            control.check.notify_one();
+        }
+    }
+
+    fn measure(&self, service: ServiceId, instances: Vec<InstanceId>) {
+        let meter_of =
+            |instance| Some((instance, self.control(instance)?.process()?.meter.clone()));
+        let meters = instances.into_iter().filter_map(meter_of).collect();
+        let inbox = self.0.inbox.clone();
+        tokio::task::spawn_blocking(move || {
+            inbox.send(Event::Measured(service, meter::read_all(meters)))
+        });
+    }
+
+    fn freeze(&self, instance: InstanceId) {
+        self.signal_pause(instance, Signal::STOP);
+    }
+
+    fn thaw(&self, instance: InstanceId) {
+        self.signal_pause(instance, Signal::CONT);
+    }
+
+    /// A process that began after the state directory was swept would be left behind.
+    async fn close(&self) {
+        self.0.launches.close();
+        let _ = timeout(LAUNCH_PATIENCE, self.0.launches.wait()).await;
+    }
+}
+
+impl PoolMembers for Processes {
+    fn claim(&self, member: InstanceId, function: Arc<Function>) {
+        let processes = self.clone();
+        tokio::spawn(async move {
+            let outcome = match processes.assign(member, &function).await {
+                Ok(assignment) => ClaimOutcome::Assigned(assignment),
+                Err(cause) => ClaimOutcome::Failed(cause),
+            };
+            processes.0.inbox.send(PoolReport::Claimed(member, outcome));
+        });
+    }
+
+    fn release(&self, member: InstanceId) {
+        self.stop(member);
+    }
+}
+
+#[async_trait]
+impl StateStore for Processes {
+    fn save(&self, service: ServiceId, memory: Memory) {
+        let proven = &mut self.0.table.lock().proven;
+        match &memory.good {
+            Some(good) => proven.insert(service.clone(), good.clone()),
+            None => proven.remove(&service),
+        };
+        self.0.scribe.write(service, memory);
+    }
+
+    fn confirm(&self, service: ServiceId, answer: Confirmation) {
+        self.0.scribe.confirm(service, answer);
+    }
+
+    async fn flush(&self) {
+        self.0.scribe.finish().await;
+    }
+}

@@ -1,0 +1,153 @@
+//! What the state directory holds about one instance: enough to adopt it, or to end it.
+
+use std::fs;
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rouse_shared::config::ReleaseId;
+use rouse_shared::name::{InstanceId, ServiceId};
+use rouse_shared::state_dir::{self, StateDir};
+use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+
+use super::group::{Group, Leader};
+use crate::planner::InstanceState;
+use crate::platform::probe::Probe;
+use crate::store::{self, Outlast};
+use crate::task::BlockingQueue;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub service: ServiceId,
+    pub instance: InstanceId,
+    pub release: ReleaseId,
+    #[serde(with = "StoredState")]
+    pub state: InstanceState,
+    pub probe: Probe,
+    #[serde(default)]
+    pub readiness: Readiness,
+    pub grace_seconds: u32,
+    /// Absent in the first version, which is written before the program is started so that no
+    /// crash can leave a process without a record.
+    pub leader: Option<Leader>,
+}
+
+/// When a new instance counts as ready.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Readiness {
+    #[default]
+    Probed,
+    /// The other two are for a program that is handed its socket: when it takes a connection; or at once,
+    /// since the socket keeps requests until it does.
+    Accepts,
+    Presumed,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "InstanceState", rename_all = "snake_case")]
+enum StoredState {
+    Starting,
+    Ready,
+    Draining,
+    Stopping,
+}
+
+/// This keeps a record current on disk, without blocking.
+pub struct RecordFile {
+    pub record: Record,
+    pub disk: BlockingQueue,
+    state_dir: StateDir,
+}
+
+impl RecordFile {
+    pub fn new(record: Record, state_dir: &StateDir) -> Self {
+        Self { record, disk: BlockingQueue::default(), state_dir: state_dir.clone() }
+    }
+
+    pub async fn update(&mut self, state: InstanceState) {
+        self.record.state = state;
+        if let Err(error) = self.on_disk(Record::save).await {
+            warn!(service = %self.record.service, %error, "cannot update an instance's record");
+        }
+    }
+
+    /// Sends SIGTERM, and SIGKILL after the grace period. It returns when nothing of the instance is left.
+    pub async fn terminate(&mut self, group: Group, hurry: &CancellationToken) {
+        self.update(InstanceState::Stopping).await;
+        group.signal(Signal::TERM);
+        // A paused process would not see it.
+        group.signal(Signal::CONT);
+        let is_gone = tokio::select! {
+            () = group.emptied() => true,
+            () = sleep(Duration::from_secs(self.record.grace_seconds.into())) => false,
+            () = hurry.cancelled() => false,
+        };
+        if !is_gone {
+            warn!(service = %self.record.service, pid = group.id(), "still running after SIGTERM; sending SIGKILL");
+            group.signal(Signal::KILL);
+            group.emptied().await;
+        }
+        self.on_disk(Record::remove).await;
+    }
+
+    async fn on_disk<T: Send + 'static>(&self, work: fn(&Record, &StateDir) -> T) -> T {
+        let record = self.record.clone();
+        let state_dir = self.state_dir.clone();
+        self.disk.run(move || work(&record, &state_dir)).await
+    }
+}
+
+impl Record {
+    /// The recorded instances that still have processes. The other records are removed.
+    pub fn survivors(state_dir: &StateDir) -> io::Result<Vec<(Self, Group)>> {
+        let mut survivors = Vec::new();
+        let files = state_dir::list(&directory(state_dir))?;
+        for path in files.iter().filter(|path| path.extension().is_some_and(|it| it == "json")) {
+            let Some(mut record) = store::read::<Self>(path)? else { continue };
+            let Some(group) = Group::find(record.leader.as_ref(), record.instance) else {
+                record.remove(state_dir);
+                continue;
+            };
+            record.leader = record.leader.or_else(|| Leader::of(group.id()));
+            if !record.leader.as_ref().is_some_and(Leader::is_alive) {
+                record.state = InstanceState::Stopping;
+            }
+            survivors.push((record, group));
+        }
+        Ok(survivors)
+    }
+
+    pub fn save(&self, state_dir: &StateDir) -> io::Result<()> {
+        store::write(&self.path(state_dir), self, Outlast::Crash)
+    }
+
+    /// Whatever cannot be removed now is found dead, and tried again, by the next controller.
+    pub fn remove(&self, state_dir: &StateDir) {
+        let _ = fs::remove_dir_all(self.files(state_dir));
+        let _ = fs::remove_file(self.path(state_dir));
+        let _ = fs::remove_file(Self::assignment_of(self.instance, state_dir));
+    }
+
+    /// Where the files that the instance was given are.
+    pub fn files(&self, state_dir: &StateDir) -> PathBuf {
+        directory(state_dir).join(self.instance.to_string())
+    }
+
+    /// Where it is noted that an instance of a pool has been claimed.
+    pub fn assignment_of(instance: InstanceId, state_dir: &StateDir) -> PathBuf {
+        directory(state_dir).join(format!("{instance}.function"))
+    }
+
+    fn path(&self, state_dir: &StateDir) -> PathBuf {
+        self.files(state_dir).with_extension("json")
+    }
+}
+
+fn directory(state_dir: &StateDir) -> PathBuf {
+    state_dir.path().join("instances")
+}
