@@ -94,7 +94,7 @@ pub enum Command {
     #[command(
         after_help = "Examples:\n  rouse capacity --once\n  rouse capacity --from cluster.json --model scheduler"
     )]
-    Capacity(Capacity),
+    Capacity(Box<Capacity>),
     /// Print the configuration's JSON Schema, for editors
     #[command(after_help = "Examples:\n  rouse schema > rouse.schema.json")]
     Schema,

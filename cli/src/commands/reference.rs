@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use clap::CommandFactory;
 use clap_complete::Shell;
-use rouse_shared::config::SCHEMA;
+use rouse_shared::config;
 
 use crate::args::{Args, Gateway};
 use crate::client::Client;
@@ -17,8 +17,7 @@ pub async fn dashboard(config: &Path, gateway: &Gateway) -> Result<()> {
 }
 
 pub fn schema() -> Result<()> {
-    terminal::say(SCHEMA.trim_end());
-    Ok(())
+    terminal::say_json(&config::schema())
 }
 
 pub fn completions(shell: Shell) -> Result<()> {

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use rouse_controller::platforms::render::{self, Home};
 use rouse_shared::config::Loaded;
-use rouse_shared::config::{Overrides, Platform, PlatformName};
+use rouse_shared::config::{Overrides, Platform};
 use serde_json::{Value, json};
 
 use crate::args::Output;
@@ -13,7 +13,7 @@ use crate::terminal;
 
 /// Reads the files as Kubernetes would have them, whatever their `platform`, and asks no cluster.
 pub async fn run(path: &Path, mut overrides: Overrides, output: Output) -> Result<()> {
-    overrides.platform.platform = Some(PlatformName::Kubernetes);
+    overrides.set("platform", "kubernetes");
     let config = Loaded::read(path, &overrides)?.config;
     terminal::report(&config.remarks);
     let Platform::Kubernetes(settings) = &config.server.platform else { return Ok(()) };

@@ -57,7 +57,9 @@ pub async fn controller(path: &Path, Serve { upgrade, overrides }: &Serve) -> Re
         // The files are read next, as a reload, so that a mistake in them changes nothing.
         Some(Briefing { server, mut overrides, .. }) => {
             let key = std::io::read_to_string(std::io::stdin())?;
-            overrides.pools.paseto_private_key = (!key.is_empty()).then_some(KeySource::Text(key));
+            if !key.is_empty() {
+                overrides.set(KeySource::FLAG, key);
+            }
             let last_good = rouse_controller::load_last_good(&server.state_dir, &overrides);
             (server, last_good.map_or_else(|| Loaded::read(path, &overrides), Ok)?)
         }

@@ -2,12 +2,19 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::environment::Environment;
+use serde_json::json;
+
+use super::Overrides;
+use super::environment::{Environment, EnvironmentKeys};
 use super::limits::Limits;
 use super::platform::Platform;
+use super::pools::{Pools, PoolsSettings};
 use super::reader::{Entry, Place, Table};
+use super::release::ServiceProgramSettings;
 use super::server::Server;
-use super::service::Service;
+use super::service::{self, Service, ServiceSettings};
+use super::setting::kinds::{shape, switch};
+use super::setting::{Key, Shape, settings};
 use super::workload::Workload;
 use crate::host;
 use crate::name::{NAME_RULE, ServiceId, is_name};
@@ -18,6 +25,33 @@ const HOST_FIX: &str = "use a bare host name such as api.example.com or *.exampl
 
 const PREFIX_FIX: &str =
     "use whole path segments of at most 256 bytes, as clients send them, such as \"/api/v1\"";
+
+/// These keys are for the rest of Hakopod's platform.
+const WITHOUT_EFFECT: [&str; 3] = ["networks", "volumes", "recovery"];
+
+settings! {
+    struct AppSettings {
+        /// Every service inherits the `env` and `secrets` at the top of its file. A service's own value wins.
+        inject_env: bool = switch().or(false),
+    }
+    by_hand {
+        /// This is the version of the file's format. It must be 1, or absent.
+        schema_version: shape(json!({ "const": 1 })),
+        /// This names the application. A file that has services must have it.
+        name: shape(json!({ "type": "string", "pattern": "^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$" })),
+        /// These are the services, by name.
+        services: Shape::Map(Box::new(Shape::Shared("service", Box::new(Shape::Table(service::keys()))))),
+        /// These host names each lead to a service: `"www.example.com" = "web"`.
+        domains: Shape::Map(Box::new(shape(json!({ "type": "string" })))),
+    }
+}
+
+/// Returns the keys that any application's file may have at its top.
+pub(super) fn keys() -> Vec<Key> {
+    let ignored = WITHOUT_EFFECT
+        .map(|name| Key::new(name, "This key of Hakopod's has no effect.", Shape::Ignored));
+    AppSettings::keys().into_iter().chain(EnvironmentKeys::keys()).chain(ignored).collect()
+}
 
 /// The services of every application read so far.
 pub(super) struct Catalog<'a> {
@@ -32,8 +66,15 @@ pub(super) struct Catalog<'a> {
 
 impl<'a> Catalog<'a> {
     pub fn new(server: &'a Server, limits: &'a Limits) -> Self {
-        let (apps, routes, local_ports, workloads, services) = Default::default();
-        Self { server, limits, apps, routes, local_ports, workloads, services }
+        Self {
+            server,
+            limits,
+            apps: HashSet::new(),
+            routes: HashMap::new(),
+            local_ports: HashMap::new(),
+            workloads: HashMap::new(),
+            services: Vec::new(),
+        }
     }
 
     pub fn into_services(self) -> Vec<Service> {
@@ -41,7 +82,7 @@ impl<'a> Catalog<'a> {
     }
 
     pub fn add_app(&mut self, root: &Table<'_>) {
-        if let Some(entry) = root.get("schema_version")
+        if let Some(entry) = AppSettings::schema_version(root)
             && entry.raw().as_integer().is_none_or(|version| version.as_str() != "1")
         {
             entry.refuse(
@@ -49,11 +90,10 @@ impl<'a> Catalog<'a> {
                 "write schema_version = 1, without quotes",
             );
         }
-        for entry in ["networks", "volumes", "recovery"].into_iter().filter_map(|key| root.get(key))
-        {
+        for entry in WITHOUT_EFFECT.into_iter().filter_map(|key| root.get(key)) {
             entry.notice("has no effect in Rouse", "it can stay, for Hakopod");
         }
-        let services = root.get("services").and_then(|entry| entry.table());
+        let services = AppSettings::services(root).and_then(|entry| entry.table());
         let app = self.name(root, services.is_some());
         let platform = &self.server.platform;
         let inherited = inherited(root, platform);
@@ -62,7 +102,7 @@ impl<'a> Catalog<'a> {
         for (name, entry) in services.iter().flat_map(Table::entries) {
             let domains = domains.remove(name).unwrap_or_default();
             let Some(table) = entry.table() else { continue };
-            let Some(serverless) = table.get("serverless") else {
+            let Some(serverless) = ServiceSettings::serverless(&table) else {
                 let fix = format!("add the heading [services.{name}.serverless] if Rouse should");
                 table.notice(
                     "has no `serverless` table, so Rouse does not run it",
@@ -89,10 +129,8 @@ impl<'a> Catalog<'a> {
 
     /// `[pools.local]`. Each is a service without routes, whose instances are there to be claimed.
     pub fn add_pools(&mut self, root: &Table<'_>) {
-        let pools = root.get("pools").filter(|it| it.raw().is_table()).and_then(|it| it.table());
-        let (Some(local), Some(settings)) =
-            (pools.and_then(|it| it.get("local")?.table()), &self.server.pools)
-        else {
+        let local = Pools::table(root).and_then(|pools| PoolsSettings::local(&pools)?.table());
+        let (Some(local), Some(settings)) = (local, &self.server.pools) else {
             return;
         };
         if self.server.platform.capabilities().has_own_pools {
@@ -118,11 +156,12 @@ impl<'a> Catalog<'a> {
     }
 
     fn name<'t>(&mut self, root: &Table<'t>, required: bool) -> Option<&'t str> {
-        let entry = if required {
-            root.require("name", "name the application at the top of the file: name = \"demo\"")?
-        } else {
-            root.get("name")?
-        };
+        let entry = AppSettings::name(root);
+        if required && entry.is_none() {
+            return root
+                .missing("name", "name the application at the top of the file: name = \"demo\"");
+        }
+        let entry = entry?;
         let name =
             entry.parsed(|name| is_name(name).then_some(name), &format!("use {NAME_RULE}"))?;
         if required && !self.apps.insert(name.into()) {
@@ -140,10 +179,11 @@ impl<'a> Catalog<'a> {
         domains: Vec<(&str, Entry<'_>)>,
     ) -> Vec<Route> {
         let own = format!("{}.{}.{}", id.service(), id.app(), self.server.domain);
-        let listed = table.get("hosts").and_then(|entry| entry.items()).unwrap_or_default();
+        let listed =
+            ServiceSettings::hosts(table).and_then(|entry| entry.items()).unwrap_or_default();
         let listed = listed.into_iter().filter_map(|entry| Some((entry.text()?, entry)));
         let hosts: Vec<_> = listed.chain(domains).collect();
-        let prefix = table.get("path_prefix").and_then(|entry| {
+        let prefix = ServiceSettings::path_prefix(table).and_then(|entry| {
             if hosts.is_empty() {
                 entry.warn(
                     "has no effect on the service's own host",
@@ -201,12 +241,14 @@ impl<'a> Catalog<'a> {
                 "raise limits.max_requests, or lower max_concurrency or queue_depth",
             );
         }
-        if let (Some(port), Some(entry)) = (service.release.local_port, table.get("local_port"))
+        if let (Some(port), Some(entry)) =
+            (service.release.local_port, ServiceProgramSettings::local_port(table))
             && let Some(owner) = self.local_ports.insert(port, service.id.clone())
         {
             entry.refuse(format!("{owner} has the same port"), "give each service its own");
         }
-        if let (Some(workload), Some(entry)) = (service.release.workload(), table.get("workload"))
+        if let (Some(workload), Some(entry)) =
+            (service.release.workload(), ServiceProgramSettings::workload(table))
             && let Some(owner) = self.workloads.insert(workload.clone(), service.id.clone())
         {
             entry.refuse(
@@ -234,10 +276,11 @@ fn path_prefix(text: &str) -> Option<&str> {
 /// The top-level `env` and `secrets`, if services inherit them.
 fn inherited(root: &Table<'_>, platform: &Platform) -> Environment {
     let environment = Environment::read(root, platform);
-    if root.get("inject_env").and_then(|entry| entry.flag()) == Some(true) {
+    if AppSettings::read(Some(root), &Overrides::default()).inject_env {
         return environment;
     }
-    for entry in ["env", "secrets"].into_iter().filter_map(|key| root.get(key)) {
+    for entry in [EnvironmentKeys::env(root), EnvironmentKeys::secrets(root)].into_iter().flatten()
+    {
         entry.notice("no service inherits this", "set inject_env = true at the top of the file");
     }
     Environment::default()
@@ -246,7 +289,7 @@ fn inherited(root: &Table<'_>, platform: &Platform) -> Environment {
 /// The entries of `[domains]`, by the service that they name.
 fn domains<'a>(root: &Table<'a>) -> HashMap<&'a str, Vec<(&'a str, Entry<'a>)>> {
     let mut by_service: HashMap<&str, Vec<_>> = HashMap::new();
-    let table = root.get("domains").and_then(|entry| entry.table());
+    let table = AppSettings::domains(root).and_then(|entry| entry.table());
     for (host, entry) in table.iter().flat_map(Table::entries) {
         if entry.raw().is_table() {
             entry

@@ -1,12 +1,15 @@
 //! `[capacity]`: how the room that is left limits the services. And what an instance takes of it locally.
 
-use clap::{Args, ValueEnum};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::platform::Platform;
 use super::pod::Pod;
 use super::reader::Table;
-use super::values::choice;
+use super::setting::kinds::{Optional, choice, custom, shape, shown_by_name, switch, whole};
+use super::setting::settings;
+use super::{InstallationTables, Overrides};
 use crate::quantity::parse_milli;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,11 +34,21 @@ pub enum CapacityModel {
     None,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, Args)]
-pub struct CapacityOverrides {
-    /// How the room for instances is judged
-    #[arg(long, env = "ROUSE_CAPACITY_MODEL", value_name = "MODEL")]
-    pub capacity_model: Option<CapacityModel>,
+shown_by_name!(CapacityModel);
+
+settings! {
+    pub(super) struct CapacitySettings {
+        /// The room for instances is judged by this model.
+        model: CapacityModel = choice().or(CapacityModel::Scheduler).flag_named("capacity-model"),
+        /// This share of each node's CPU and memory, or of the local budget, is left alone.
+        headroom_percent: u8 = whole(0..=99).or(0),
+        /// In a cluster, a service may ask for one instance more than fits, so that a node is added.
+        cluster_autoscaler: bool = switch().or(false),
+        /// The local budget has this many cores, such as `"4"` or `"1500m"`. By default it has the machine's.
+        cpu: Option<u64> = budget(1, "use a number of cores above zero, such as \"4\" or \"1500m\""),
+        /// The local budget has this much memory, such as `"8Gi"`. By default it has the machine's.
+        memory: Option<u64> = budget(1000, "use an amount above zero, such as \"8Gi\""),
+    }
 }
 
 /// What one local instance counts for.
@@ -49,33 +62,30 @@ pub struct Footprint {
 }
 
 impl Capacity {
-    pub(super) fn read(root: &Table<'_>, flags: &CapacityOverrides, platform: &Platform) -> Self {
-        let table = root.get("capacity").and_then(|entry| entry.table());
-        let get = |key| table.as_ref().and_then(|table| table.get(key));
-        let budget = |key, per_unit, fix| {
-            let entry = get(key)?;
-            let amount = |text: &str| amount(text, per_unit).filter(|it| *it > 0);
-            match entry.raw().is_str() {
-                true => entry.parsed(amount, fix),
-                false => amount(&entry.real(0.001..=1e18)?.to_string()),
-            }
-        };
-        let model = get("model").and_then(|it| choice(&it));
-        let capacity = Self {
-            model: flags.capacity_model.or(model).unwrap_or(CapacityModel::Scheduler),
-            headroom_percent: get("headroom_percent").and_then(|it| it.number(0..=99)).unwrap_or(0),
-            cluster_autoscaler: get("cluster_autoscaler").and_then(|it| it.flag()).unwrap_or(false)
+    pub(super) fn read(root: &Table<'_>, flags: &Overrides, platform: &Platform) -> Self {
+        let settings = Table::with(InstallationTables::capacity(root), |table| {
+            CapacitySettings::read(table, flags)
+        });
+        Self {
+            model: settings.model,
+            headroom_percent: settings.headroom_percent,
+            cluster_autoscaler: settings.cluster_autoscaler
                 && !platform.capabilities().has_machine_budget,
-            cpu_milli: budget(
-                "cpu",
-                1,
-                "use a number of cores above zero, such as \"4\" or \"1500m\"",
-            ),
-            memory_bytes: budget("memory", 1000, "use an amount above zero, such as \"8Gi\""),
-        };
-        table.inspect(Table::finish);
-        capacity
+            cpu_milli: settings.cpu,
+            memory_bytes: settings.memory,
+        }
     }
+}
+
+fn budget(per_unit: u128, fix: &'static str) -> Optional<u64> {
+    let parse = move |text: &str| amount(text, per_unit).filter(|amount| *amount > 0);
+    custom(shape(json!({ "type": ["string", "number"] })), move |entry| {
+        if entry.raw().is_str() {
+            entry.parsed(parse, fix)
+        } else {
+            parse(&entry.real(0.001..=1e18)?.to_string())
+        }
+    })
 }
 
 impl Footprint {

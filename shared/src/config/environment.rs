@@ -4,9 +4,12 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::platform::Platform;
 use super::reader::{Entry, Table};
+use super::setting::kinds::shape;
+use super::setting::{Shape, settings};
 use crate::name::is_object_name;
 
 const SECRET_FIX: &str = "write { ref = \"name\" }, { env = \"VARIABLE\" } or { file = \"path\" }, never the value itself";
@@ -21,6 +24,31 @@ pub enum Secret {
     File(PathBuf),
 }
 
+settings! {
+    struct SecretKeys {}
+    by_hand {
+        /// The secret is `NAME` or `NAME/KEY`: locally in `secrets_dir` or a `ROUSE_SECRET_` variable, and
+        /// on Kubernetes a Secret.
+        r#ref: shape(json!({ "type": "string" })),
+        /// Locally, the secret is this variable of Rouse's own.
+        env: shape(json!({ "type": "string" })),
+        /// Locally, the secret is this file.
+        file: shape(json!({ "type": "string" })),
+        /// Rouse has no secret providers.
+        provider: Shape::Refused,
+    }
+}
+
+settings! {
+    pub(super) struct EnvironmentKeys {}
+    by_hand {
+        /// The program gets these variables: `{ MODE = "fast" }`.
+        env: Shape::Shared("env", Box::new(Shape::Map(Box::new(shape(json!({ "type": "string" })))))),
+        /// The program gets these variables, whose values are kept elsewhere.
+        secrets: Shape::Shared("secrets", Box::new(Shape::Map(Box::new(Shape::Table(SecretKeys::keys()))))),
+    }
+}
+
 impl Secret {
     /// Of a Kubernetes Secret, where a reference names none.
     const DEFAULT_KEY: &str = "value";
@@ -30,10 +58,10 @@ impl Secret {
             return entry.error("a secret must be a reference", SECRET_FIX);
         }
         let table = entry.table()?;
-        if let Some(provider) = table.get("provider") {
+        if let Some(provider) = SecretKeys::provider(&table) {
             return provider.error("Rouse has no secret providers", SECRET_FIX);
         }
-        let keys = (table.get("ref"), table.get("env"), table.get("file"));
+        let keys = (SecretKeys::r#ref(&table), SecretKeys::env(&table), SecretKeys::file(&table));
         table.finish();
         match keys {
             (Some(name), None, None) => Self::read_ref(&name, platform),
@@ -92,8 +120,10 @@ impl Environment {
     pub fn read(table: &Table<'_>, platform: &Platform) -> Self {
         let mut environment = Self::default();
         let mut seen = HashSet::new();
-        for key in ["env", "secrets"] {
-            let variables = table.get(key).and_then(|entry| entry.table());
+        for (variables, are_secret) in
+            [(EnvironmentKeys::env(table), false), (EnvironmentKeys::secrets(table), true)]
+        {
+            let variables = variables.and_then(|entry| entry.table());
             for (name, entry) in variables.iter().flat_map(Table::entries) {
                 if !is_variable(name) {
                     entry.refuse("not a valid variable name", VARIABLE_FIX);
@@ -104,7 +134,7 @@ impl Environment {
                         "has no effect: Rouse sets it",
                         "for a fixed port, use local_port, or `port` on Kubernetes",
                     );
-                } else if key == "env" {
+                } else if !are_secret {
                     environment.env.extend(entry.text().map(|text| (name.into(), text.into())));
                 } else {
                     environment

@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::environment::Secret;
 use super::platform::Platform;
 use super::reader::Table;
+use super::setting::kinds::shape;
+use super::setting::settings;
 
 const MAX_FILE_BYTES: usize = 64 * 1024;
 const MAX_BYTES_OF_ALL_FILES: usize = 128 * 1024;
@@ -24,6 +27,20 @@ pub struct MountedFile {
 pub enum FileContent {
     Text(String),
     Secret(Secret),
+}
+
+settings! {
+    pub(super) struct FileKeys {}
+    by_hand {
+        /// The file is at this absolute path. This key is required.
+        mount_path: shape(json!({ "type": "string" })),
+        /// The file has this text, of up to 64 KiB. All of a service's files may have 128 KiB.
+        content: shape(json!({ "type": "string" })),
+        /// The file has this secret's value instead.
+        secret: shape(json!({ "type": ["string", "object"] })),
+        /// The file has this mode: 292 (0o444), which is the default, or 288 (0o440).
+        mode: shape(json!({ "enum": [292, 288, 0] })),
+    }
 }
 
 pub(super) fn read(table: &Table<'_>, platform: &Platform) -> Option<Vec<MountedFile>> {
@@ -56,12 +73,14 @@ pub(super) fn read(table: &Table<'_>, platform: &Platform) -> Option<Vec<Mounted
 impl MountedFile {
     fn read(table: &Table<'_>, platform: &Platform) -> Option<Self> {
         let fix = "give an absolute path without `..`, such as \"/app/settings.json\"";
-        let mount_path = table.require("mount_path", fix).and_then(|it| it.parsed(mount_path, fix));
-        let mode = table.get("mode").and_then(|it| match it.positive(0o777)? {
+        let mount_path = FileKeys::mount_path(table)
+            .or_else(|| table.missing("mount_path", fix))
+            .and_then(|it| it.parsed(mount_path, fix));
+        let mode = FileKeys::mode(table).and_then(|it| match it.positive(0o777)? {
             mode @ (0o444 | 0o440) => Some(mode),
             _ => it.error("must be read-only", "use 292 (0o444) or 288 (0o440)"),
         });
-        let content = match (table.get("content"), table.get("secret")) {
+        let content = match (FileKeys::content(table), FileKeys::secret(table)) {
             (Some(content), None) => content.text().and_then(|text| match text.len() {
                 ..=MAX_FILE_BYTES => Some(FileContent::Text(text.into())),
                 _ => content.error("is larger than 64 KiB", "ship the file with the program"),

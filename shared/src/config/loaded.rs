@@ -15,7 +15,10 @@ pub struct Loaded {
 impl Loaded {
     /// A gateway that is told where workloads or pools are needs no file.
     pub fn read(path: &Path, overrides: &Overrides) -> Result<Self, Invalid> {
-        let documents = if overrides.names_namespaces() && !path.exists() {
+        let names_namespaces = ["watch-namespaces", "function-namespaces"]
+            .iter()
+            .any(|flag| overrides.get(flag).is_some());
+        let documents = if names_namespaces && !path.exists() {
             Documents::absent(path)
         } else {
             Documents::read(path)?

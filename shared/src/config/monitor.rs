@@ -2,7 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Overrides;
 use super::reader::{Entry, Table};
+use super::setting::kinds::{text, token, whole};
+use super::setting::settings;
+use super::values::accept;
 
 /// Each request is compared with every rule.
 const MOST_RULES: usize = 32;
@@ -24,6 +28,25 @@ pub struct Monitor {
     pub body: String,
 }
 
+settings! {
+    pub(super) struct MonitorSettings {
+        /// The request has this path, or with a final `*` one that begins so.
+        path: Option<String> = text("PATH", path),
+        /// Its `User-Agent` contains this, in any case.
+        user_agent: Option<String> = text("TEXT", one_line),
+        /// It has this header.
+        header: Option<String> = token(),
+        /// That header has exactly this value.
+        header_value: Option<String> = text("TEXT", one_line),
+        /// While no instance is free, the answer has this status.
+        status: u16 = whole(200..=599).or(200),
+        /// That answer has this type.
+        content_type: String = text("TEXT", one_line).or("text/plain; charset=utf-8".into()),
+        /// That answer has this body, of at most 2 KiB.
+        body: String = text("TEXT", body).or("sleeping\n".into()),
+    }
+}
+
 impl Monitor {
     pub(super) fn read_all(entry: &Entry<'_>) -> Option<Vec<Self>> {
         if !entry.raw().is_array() {
@@ -40,45 +63,43 @@ impl Monitor {
     }
 
     fn read(table: &Table<'_>) -> Self {
-        let text = |key, is_valid: fn(&str) -> bool, fix| {
-            table.get(key)?.parsed(
-                |text| (text.len() <= MAX_BODY_BYTES && is_valid(text)).then(|| text.to_owned()),
-                fix,
-            )
-        };
-        let is_one_line =
-            |text: &str| !text.is_empty() && text.bytes().all(|byte| matches!(byte, b' '..=b'~'));
-        let one_line = "use one line of ASCII text";
-        let is_path = |text: &str| {
-            text.starts_with('/') && !text.trim_end_matches('*').contains(['*', '?', '#', ' '])
-        };
-        let value = text("header_value", is_one_line, one_line);
-        let monitor = Self {
-            path: text(
-                "path",
-                is_path,
-                "use a path without a query, such as \"/healthz\" or \"/.well-known/*\"",
-            ),
-            user_agent: text("user_agent", is_one_line, one_line),
-            header: table
-                .get("header")
-                .and_then(|it| it.token())
-                .map(|name| (name.to_ascii_lowercase(), value)),
-            status: table.get("status").and_then(|it| it.number(200..=599)).unwrap_or(200),
-            content_type: text("content_type", is_one_line, one_line)
-                .unwrap_or("text/plain; charset=utf-8".into()),
-            body: text("body", |_| true, "use at most 2 KiB").unwrap_or("sleeping\n".into()),
-        };
-        let has = |key| table.get(key).is_some();
-        if has("header_value") && !has("header") {
+        let MonitorSettings { path, user_agent, header, header_value, status, content_type, body } =
+            MonitorSettings::read(Some(table), &Overrides::default());
+        let conditions =
+            [MonitorSettings::path, MonitorSettings::user_agent, MonitorSettings::header];
+        if MonitorSettings::header_value(table).is_some()
+            && MonitorSettings::header(table).is_none()
+        {
             table.refuse("has header_value but no header", "name the header");
-        } else if !["path", "user_agent", "header"].into_iter().any(has) {
+        } else if conditions.iter().all(|condition| condition(table).is_none()) {
             table.refuse(
                 "would match every request, so the service could never wake",
                 "give a path, user_agent or header",
             );
         }
         table.finish();
-        monitor
+        let header = header.map(|name| (name.to_ascii_lowercase(), header_value));
+        Self { path, user_agent, header, status, content_type, body }
     }
+}
+
+fn path(text: &str) -> Result<String, &'static str> {
+    let is_path = |text: &str| {
+        text.len() <= MAX_BODY_BYTES
+            && text.starts_with('/')
+            && !text.trim_end_matches('*').contains(['*', '?', '#', ' '])
+    };
+    accept(text, is_path, "use a path without a query, such as \"/healthz\" or \"/.well-known/*\"")
+}
+
+fn one_line(text: &str) -> Result<String, &'static str> {
+    let is_line = |text: &str| {
+        (1..=MAX_BODY_BYTES).contains(&text.len())
+            && text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+    };
+    accept(text, is_line, "use one line of ASCII text")
+}
+
+fn body(text: &str) -> Result<String, &'static str> {
+    accept(text, |text| text.len() <= MAX_BODY_BYTES, "use at most 2 KiB")
 }

@@ -3,20 +3,16 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
+use clap::ValueEnum;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::reader::Table;
-use super::values::{NETWORK_FIX, absolute, address, network};
-use crate::name::{NAME_RULE, is_dns_label, is_name, is_object_name};
-
-pub(super) const NAMESPACE_FIX: &str =
-    "use a namespace's name: lower-case letters, digits and hyphens";
-const PEER_FIX: &str =
-    "use an address and a port that the other gateways can reach, such as 10.0.0.10:9084";
-const CLASS_FIX: &str = "use a name that `kubectl get priorityclasses` lists";
-const IMAGE_FIX: &str = "name an image, without spaces, such as \"ghcr.io/example/api:1\"";
+use super::setting::kinds::{list, path, shown_by_name, text};
+use super::setting::settings;
+use super::values::{accept, address, image, namespace, network, object_name};
+use super::{InstallationTables, Overrides};
+use crate::name::{NAME_RULE, is_name};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[expect(clippy::large_enum_variant, reason = "a process has one")]
@@ -81,36 +77,38 @@ pub struct Images {
     pub node: String,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, Args)]
-pub struct PlatformOverrides {
-    /// What runs the instances
-    #[arg(long, env = "ROUSE_PLATFORM")]
-    pub platform: Option<PlatformName>,
-    /// Kubernetes: the namespace of the Lease and of what Rouse creates
-    #[arg(long, env = "ROUSE_NAMESPACE", value_name = "NAME", value_parser = namespace)]
-    pub namespace: Option<String>,
-    /// Kubernetes: where workloads may opt in by label
-    #[arg(long, env = "ROUSE_WATCH_NAMESPACES", value_name = "NAME,...", value_parser = namespace)]
-    #[arg(value_delimiter = ',')]
-    pub watch_namespaces: Option<Vec<String>>,
-    /// Kubernetes: this installation's name, if a namespace has several
-    #[arg(long, env = "ROUSE_INSTALLATION", value_name = "NAME", value_parser = installation)]
-    pub installation: Option<String>,
-    /// Kubernetes: the PriorityClass of the pods that Rouse creates
-    #[arg(long, env = "ROUSE_PRIORITY_CLASS", value_name = "NAME", value_parser = class)]
-    pub priority_class: Option<String>,
-    /// Kubernetes: where the other gateways reach this one
-    #[arg(long, env = "ROUSE_PEER_LISTEN", value_name = "ADDRESS", value_parser = peer_address)]
-    pub peer_listen: Option<SocketAddr>,
-    /// Kubernetes: the secret by which the gateways know each other
-    #[arg(long, env = "ROUSE_PEER_SECRET_FILE", value_name = "FILE", value_parser = absolute)]
-    pub peer_secret_file: Option<PathBuf>,
+shown_by_name!(PlatformName);
+
+settings! {
+    pub(super) struct KubernetesSettings {
+        /// The Lease and everything that Rouse creates are in this namespace. By default it is that of
+        /// the credentials.
+        namespace: Option<String> = text("NAME", namespace).flag(),
+        /// Workloads in these namespaces may opt in by label.
+        watch_namespaces: Option<Vec<String>> = list(text("NAME", namespace)).flag(),
+        /// This names the Lease, and labels what Rouse owns. The chart uses the release's name.
+        installation: String = text("NAME", installation).or("rouse".into()).flag(),
+        /// The pods that Rouse creates have this PriorityClass. Changing it makes new releases.
+        priority_class: Option<String> = text("NAME", priority_class).flag(),
+        /// Other gateways reach this one at this address, such as `10.0.0.5:9084`.
+        peer_listen: Option<SocketAddr> = text("ADDRESS", peer_address).flag(),
+        /// The gateways know each other by this file. It has at least 32 random characters, the same for all.
+        peer_secret_file: Option<PathBuf> = path("FILE").flag(),
+        /// A gateway outside the cluster connects from these addresses or networks.
+        gateway_addresses: Option<Vec<IpNet>> = list(text("NETWORK", network)),
+        /// A Python `source` file runs in this image.
+        python_image: String = text("IMAGE", image).or("python:3.13-slim".into()),
+        /// A JavaScript `source` file runs in this image.
+        node_image: String = text("IMAGE", image).or("node:22-slim".into()),
+    }
 }
 
 impl Platform {
     /// The table is judged on either platform, so that one file can serve both.
-    pub(super) fn read(name: PlatformName, root: &Table<'_>, flags: &PlatformOverrides) -> Self {
-        let kubernetes = Kubernetes::read(root, flags);
+    pub(super) fn read(name: PlatformName, root: &Table<'_>, flags: &Overrides) -> Self {
+        let kubernetes = Table::with(InstallationTables::kubernetes(root), |table| {
+            Kubernetes::read(table, root, flags)
+        });
         match name {
             PlatformName::Local => Self::Local,
             PlatformName::Kubernetes => Self::Kubernetes(kubernetes),
@@ -143,53 +141,25 @@ impl Platform {
 }
 
 impl Kubernetes {
-    fn read(root: &Table<'_>, flags: &PlatformOverrides) -> Self {
-        let table = root.get("kubernetes").and_then(|entry| entry.table());
-        let get = |key| table.as_ref().and_then(|table| table.get(key));
-        let list = |key| get(key).and_then(|it| it.items()).unwrap_or_default().into_iter();
-        let image_of = |key, default: &str| {
-            get(key).and_then(|it| it.parsed(image, IMAGE_FIX)).unwrap_or_else(|| default.into())
-        };
-        let watched = list("watch_namespaces")
-            .filter_map(|it| it.parsed(|text| namespace(text).ok(), NAMESPACE_FIX))
-            .collect();
-        let named = get("installation")
-            .and_then(|it| it.parsed(|text| installation(text).ok(), &format!("use {NAME_RULE}")));
-        let listen =
-            flags.peer_listen.or(get("peer_listen")
-                .and_then(|it| it.parsed(|text| peer_address(text).ok(), PEER_FIX)));
-        let peering = match (
-            listen,
-            flags.peer_secret_file.clone().or(get("peer_secret_file").and_then(|it| it.path())),
-        ) {
+    fn read(table: Option<&Table<'_>>, root: &Table<'_>, flags: &Overrides) -> Self {
+        let settings = KubernetesSettings::read(table, flags);
+        let peering = match (settings.peer_listen, settings.peer_secret_file) {
             (Some(listen), Some(secret_file)) => Some(Peering { listen, secret_file }),
             (None, None) => None,
-            _ => table.as_ref().unwrap_or(root).error(
+            _ => table.unwrap_or(root).error(
                 "peer_listen and peer_secret_file go together",
                 "set both for several gateways, or neither for one",
             ),
         };
-        let kubernetes = Self {
+        Self {
             peering,
-            namespace: (flags.namespace.clone()).or(get("namespace")
-                .and_then(|it| it.parsed(|text| namespace(text).ok(), NAMESPACE_FIX))),
-            watch_namespaces: flags.watch_namespaces.clone().unwrap_or(watched),
-            installation: flags.installation.clone().or(named).unwrap_or_else(|| "rouse".into()),
-            gateway_addresses: list("gateway_addresses")
-                .filter_map(|it| it.parsed(|text| network(text).ok(), NETWORK_FIX))
-                .collect(),
-            priority_class: flags
-                .priority_class
-                .clone()
-                .or(get("priority_class")
-                    .and_then(|it| it.parsed(|text| class(text).ok(), CLASS_FIX))),
-            images: Images {
-                python: image_of("python_image", "python:3.13-slim"),
-                node: image_of("node_image", "node:22-slim"),
-            },
-        };
-        table.inspect(Table::finish);
-        kubernetes
+            namespace: settings.namespace,
+            watch_namespaces: settings.watch_namespaces.unwrap_or_default(),
+            installation: settings.installation,
+            gateway_addresses: settings.gateway_addresses.unwrap_or_default(),
+            priority_class: settings.priority_class,
+            images: Images { python: settings.python_image, node: settings.node_image },
+        }
     }
 }
 
@@ -204,26 +174,18 @@ impl Images {
     }
 }
 
-pub(super) fn read_image(table: &Table<'_>) -> Option<String> {
-    table.get("image")?.parsed(image, IMAGE_FIX)
-}
-
-fn image(text: &str) -> Option<String> {
-    (!text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic())).then(|| text.into())
-}
-
-pub(super) fn namespace(text: &str) -> Result<String, &'static str> {
-    is_dns_label(text).then(|| text.into()).ok_or(NAMESPACE_FIX)
-}
-
 fn installation(text: &str) -> Result<String, String> {
-    is_name(text).then(|| text.into()).ok_or(format!("use {NAME_RULE}"))
+    accept(text, is_name, format!("use {NAME_RULE}"))
 }
 
-fn class(text: &str) -> Result<String, &'static str> {
-    is_object_name(text).then(|| text.into()).ok_or(CLASS_FIX)
+fn priority_class(text: &str) -> Result<String, &'static str> {
+    object_name(text, "use a name that `kubectl get priorityclasses` lists")
 }
 
 fn peer_address(text: &str) -> Result<SocketAddr, &'static str> {
-    address(text).ok().filter(|it| !it.ip().is_unspecified() && it.port() != 0).ok_or(PEER_FIX)
+    let reachable =
+        address(text).ok().filter(|address| !address.ip().is_unspecified() && address.port() != 0);
+    reachable.ok_or(
+        "use an address and a port that the other gateways can reach, such as 10.0.0.10:9084",
+    )
 }

@@ -1,25 +1,18 @@
 //! The keys that describe a container. The local platform uses only the requests, but judges all, so
 //! that a file which passes there is a valid application file anywhere.
 
-use serde::{Deserialize, Serialize};
+use std::sync::LazyLock;
 
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::Overrides;
 use super::capacity::Footprint;
 use super::reader::{Entry, Table};
-use crate::name::is_object_name;
+use super::setting::kinds::{Optional, custom, positive, shape, switch, text, whole};
+use super::setting::{Shape, settings};
+use super::values::{accept, object_name};
 use crate::quantity::parse_milli;
-
-pub(super) const KEYS: [&str; 10] = [
-    "port",
-    "size",
-    "resources",
-    "node_name",
-    "architecture",
-    "run_as_user",
-    "run_as_group",
-    "fs_group",
-    "read_only_root_filesystem",
-    "registry_credential",
-];
 
 /// Each size's CPU request and limit, then its memory request and limit.
 const SIZES: [(&str, [[&str; 2]; 2]); 4] = [
@@ -31,6 +24,7 @@ const SIZES: [(&str, [[&str; 2]; 2]); 4] = [
 const DEFAULT_PORT: u16 = 8080;
 /// Not root, and not an account that an image or a node is likely to have.
 const DEFAULT_ID: u32 = 10_001;
+const MOST_ID: u32 = i32::MAX.unsigned_abs();
 const ARCHITECTURES: [&str; 6] = ["amd64", "arm64", "arm", "ppc64le", "s390x", "riscv64"];
 
 /// Part of a [`super::Release`], and stored with it.
@@ -58,39 +52,92 @@ pub struct Amounts {
     pub limit: String,
 }
 
+settings! {
+    pub(super) struct PodSettings {
+        /// The container listens on this port, which it is also given as `PORT`. By default it is
+        /// `local_port`, or 8080. With `workload`, it may be a port's name.
+        port: Option<u16> = whole(1..=u16::MAX).or_any_text(),
+        /// This chooses the container's requests and limits.
+        size: Option<[[&'static str; 2]; 2]> = size().unless_empty().showing(&SIZES[0].0.to_owned()),
+        /// The pod runs on exactly this node.
+        node_name: Option<String> =
+            text("NAME", |name| object_name(name, "use a name that `kubectl get nodes` lists")).unless_empty(),
+        /// The pod runs on a node of this architecture, such as `amd64` or `arm64`.
+        architecture: Option<String> = text("NAME", architecture).unless_empty(),
+        /// The pod runs as this user, and never as root.
+        run_as_user: u32 = positive(MOST_ID).or(DEFAULT_ID),
+        /// The pod runs in this group.
+        run_as_group: u32 = positive(MOST_ID).or(DEFAULT_ID),
+        /// The pod's volumes belong to this group. By default it is `run_as_group`.
+        fs_group: Option<u32> = positive(MOST_ID),
+        /// The container can write only under `/tmp`.
+        read_only_root_filesystem: bool = switch().or(false),
+        /// The image is pulled with the Secret of this name.
+        registry_credential: Option<String> =
+            text("NAME", |name| object_name(name, "use an image pull Secret's name")).unless_empty(),
+    }
+}
+
+settings! {
+    /// A local pool has this key too.
+    pub(super) struct ResourcesTable {}
+    by_hand {
+        /// These amounts, such as `"250m"` or `"256Mi"`, replace those of the size. Locally the requests
+        /// count against the budget.
+        resources: Shape::Shared("resources", Box::new(Shape::Table(ResourceKeys::keys()))),
+    }
+}
+
+settings! {
+    struct ResourceKeys {}
+    by_hand {
+        /// An instance is sure of this much CPU.
+        cpu_request: shape(json!({ "type": "string" })),
+        /// It may use at most this much CPU.
+        cpu_limit: shape(json!({ "type": "string" })),
+        /// It is sure of this much memory.
+        memory_request: shape(json!({ "type": "string" })),
+        /// It may use at most this much memory.
+        memory_limit: shape(json!({ "type": "string" })),
+    }
+}
+
+fn size() -> Optional<[[&'static str; 2]; 2]> {
+    let names = SIZES.map(|(name, _)| name);
+    let spellings: Vec<&str> = names.into_iter().chain([""]).collect();
+    let words = names.map(|name| format!("`\"{name}\"`")).join(", ");
+    custom(Shape::Value { schema: json!({ "enum": spellings }), words }, |entry| {
+        let find =
+            |text| SIZES.into_iter().find(|(name, _)| *name == text).map(|(_, amounts)| amounts);
+        entry.parsed(find, "use \"small\", \"medium\", \"large\" or \"compute\"")
+    })
+}
+
+fn architecture(text: &str) -> Result<String, String> {
+    accept(
+        text,
+        |name| ARCHITECTURES.contains(&name),
+        format!("use one of {}", ARCHITECTURES.join(", ")),
+    )
+}
+
 impl Pod {
     /// A program that cannot be told its port has `fixed_port` in a container too.
     pub(super) fn read(table: &Table<'_>, image: String, fixed_port: Option<u16>) -> Self {
-        // An empty text or a 0 asks for the default, as it does in Hakopod.
-        let text = |key| table.get(key).filter(|it| it.raw().as_str() != Some(""));
-        let id = |key| table.get(key)?.positive(i32::MAX.unsigned_abs());
-        let name =
-            |key, fix| text(key)?.parsed(|name| is_object_name(name).then(|| name.to_owned()), fix);
-        let size = text("size").and_then(|it| {
-            let fix = "use \"small\", \"medium\", \"large\" or \"compute\"";
-            it.parsed(|text| SIZES.into_iter().find(|(name, _)| *name == text), fix)
-        });
-        let [cpu, memory] = Amounts::read_both(table, size.unwrap_or(SIZES[0]).1);
-        let run_as_group = id("run_as_group").unwrap_or(DEFAULT_ID);
+        let settings = PodSettings::read(Some(table), &Overrides::default());
+        let [cpu, memory] = Amounts::read_both(table, settings.size.unwrap_or(SIZES[0].1));
         Self {
             image,
-            port: (table.get("port").and_then(|it| it.number(1..=u16::MAX)))
-                .or(fixed_port)
-                .unwrap_or(DEFAULT_PORT),
+            port: settings.port.or(fixed_port).unwrap_or(DEFAULT_PORT),
             cpu,
             memory,
-            node_name: name("node_name", "use a name that `kubectl get nodes` lists"),
-            architecture: text("architecture").and_then(|it| {
-                let fix = format!("use one of {}", ARCHITECTURES.join(", "));
-                it.parsed(|name| ARCHITECTURES.contains(&name).then(|| name.to_owned()), &fix)
-            }),
-            run_as_user: id("run_as_user").unwrap_or(DEFAULT_ID),
-            run_as_group,
-            fs_group: id("fs_group").unwrap_or(run_as_group),
-            read_only_root_filesystem: (table.get("read_only_root_filesystem"))
-                .and_then(|it| it.flag())
-                .unwrap_or(false),
-            registry_credential: name("registry_credential", "use an image pull Secret's name"),
+            node_name: settings.node_name,
+            architecture: settings.architecture,
+            run_as_user: settings.run_as_user,
+            run_as_group: settings.run_as_group,
+            fs_group: settings.fs_group.unwrap_or(settings.run_as_group),
+            read_only_root_filesystem: settings.read_only_root_filesystem,
+            registry_credential: settings.registry_credential,
             priority_class: None,
         }
     }
@@ -98,16 +145,19 @@ impl Pod {
     /// For the local platform.
     pub(super) fn judge(table: &Table<'_>, is_auto: bool) -> Footprint {
         let pod = Self::read(table, String::new(), None);
-        let given = KEYS.into_iter().filter(|key| table.get(key).is_some());
-        let (sizing, present): (Vec<&str>, Vec<&str>) =
-            given.partition(|key| matches!(*key, "size" | "resources"));
+        static KEYS: LazyLock<Vec<&str>> = LazyLock::new(|| {
+            PodSettings::keys().iter().map(|key| key.name).filter(|name| *name != "size").collect()
+        });
+        let present: Vec<&str> =
+            KEYS.iter().copied().filter(|key| table.get(key).is_some()).collect();
+        let is_sized = PodSettings::size(table).or(ResourcesTable::resources(table)).is_some();
         if !present.is_empty() {
             table.notice(
                 format!("the local platform does not apply {}", present.join(", ")),
                 "the program runs as Rouse's user, without limits, on the port given in $PORT",
             );
         }
-        Footprint::of(&pod, is_auto || !sizing.is_empty())
+        Footprint::of(&pod, is_auto || is_sized)
     }
 
     /// For a local pool, whose `size` is a count.
@@ -115,7 +165,7 @@ impl Pod {
         let [cpu, memory] = Amounts::read_both(table, SIZES[0].1);
         Footprint::of(
             &Self { cpu, memory, ..Self::default() },
-            is_auto || table.get("resources").is_some(),
+            is_auto || ResourcesTable::resources(table).is_some(),
         )
     }
 }
@@ -123,17 +173,30 @@ impl Pod {
 impl Amounts {
     /// CPU and memory.
     fn read_both(table: &Table<'_>, [cpu, memory]: [[&str; 2]; 2]) -> [Self; 2] {
-        let resources = table.get("resources").and_then(|it| it.table());
-        let both = [
-            Self::read(resources.as_ref(), ["cpu_request", "cpu_limit"], cpu),
-            Self::read(resources.as_ref(), ["memory_request", "memory_limit"], memory),
-        ];
-        resources.inspect(Table::finish);
-        both
+        Table::with(ResourcesTable::resources(table), |resources| {
+            [
+                Self::read(
+                    "cpu",
+                    resources.and_then(ResourceKeys::cpu_request),
+                    resources.and_then(ResourceKeys::cpu_limit),
+                    cpu,
+                ),
+                Self::read(
+                    "memory",
+                    resources.and_then(ResourceKeys::memory_request),
+                    resources.and_then(ResourceKeys::memory_limit),
+                    memory,
+                ),
+            ]
+        })
     }
 
-    fn read(resources: Option<&Table<'_>>, keys: [&'static str; 2], size: [&str; 2]) -> Self {
-        let [request, limit] = keys.map(|key| resources?.get(key));
+    fn read(
+        resource: &str,
+        request: Option<Entry<'_>>,
+        limit: Option<Entry<'_>>,
+        size: [&str; 2],
+    ) -> Self {
         let amount = |entry: &Option<Entry<'_>>, default: &str| match entry {
             Some(entry) => entry.parsed(
                 |text| Some((text.to_owned(), parse_milli(text).filter(|&milli| milli > 0)?)),
@@ -147,7 +210,7 @@ impl Amounts {
             && let Some(entry) = request.or(limit)
         {
             entry.refuse(
-                format!("{} is above {}", keys[0], keys[1]),
+                format!("{resource}_request is above {resource}_limit"),
                 "raise the limit or lower the request; one that is not given comes from `size`",
             );
         }

@@ -3,11 +3,16 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-use super::monitor::Monitor;
+use super::Overrides;
+use super::monitor::{Monitor, MonitorSettings};
 use super::reader::{Entry, Table};
+use super::setting::kinds::{Limit, bytes, custom, positive, real_seconds, seconds, shape, token};
+use super::setting::{Key, Shape, settings};
 use crate::text::{decode, read_limited};
 
+pub(super) const MOST_REQUESTS: u32 = 1_000_000;
 const MAX_PAGE_BYTES: u64 = 64 * 1024;
 
 /// How a service's requests are admitted and forwarded.
@@ -44,21 +49,57 @@ pub enum WaitingPage {
     Own { path: std::path::PathBuf, html: String },
 }
 
+settings! {
+    /// `[pools]` has these keys too.
+    pub(super) struct HoldSettings {
+        /// This many requests may wait beyond `max_concurrency` times the ceiling.
+        queue_depth: u32 = positive(MOST_REQUESTS).or(0),
+        /// A request is held for at most this long.
+        startup_timeout_seconds: Duration = seconds(3600).or(Duration::from_secs(60)),
+        /// An idle connection to an instance is reused for this long, and with 0 never. Keep it below the
+        /// program's own limit, so that the program never closes a connection just as a request is sent
+        /// on it. Gunicorn's is 2 s, and Node's and uvicorn's 5 s.
+        upstream_idle_seconds: Duration = real_seconds(3600.0).or(Duration::from_secs(1)),
+    }
+}
+
+settings! {
+    struct PolicySettings {
+        /// An instance has at most this many requests in flight.
+        max_concurrency: u32 = positive(MOST_REQUESTS).or(16),
+        /// A request may take this long, from forwarding to the end of the response, or to the 101 of a
+        /// WebSocket or other upgrade.
+        request_timeout_seconds: Limit<Duration> =
+            seconds(86_400).or_unlimited().or(Limit::At(Duration::from_secs(60))),
+        /// A request's body may be this large. By default the installation's limit applies.
+        max_body_bytes: Option<Limit<u64>> = bytes().or_unlimited(),
+        /// Browsers are shown a page while the service wakes: Rouse's own with `true`, or else this HTML file.
+        waiting_page: Option<WaitingPage> =
+            custom(shape(json!({ "type": ["boolean", "string"] })), WaitingPage::read).showing(&false),
+        /// Requests with the same value of one header or cookie go to the same instance.
+        affinity: Option<Affinity> = custom(Shape::Table(AffinitySettings::keys()), Affinity::read),
+        /// A request that meets every condition of one of these rules neither wakes the service nor keeps it awake.
+        monitors: Option<Vec<Monitor>> =
+            custom(Shape::List(Box::new(Shape::Table(MonitorSettings::keys()))), Monitor::read_all),
+    }
+}
+
+settings! {
+    struct AffinitySettings {
+        /// This header's value chooses the instance.
+        header: Option<String> = token(),
+        /// This cookie's value chooses it instead.
+        cookie: Option<String> = token(),
+    }
+}
+
+pub(super) fn keys() -> Vec<Key> {
+    PolicySettings::keys().into_iter().chain(HoldSettings::keys()).collect()
+}
+
 impl Default for Policy {
     fn default() -> Self {
-        Self {
-            max_concurrency: 16,
-            queue_depth: 0,
-            startup_timeout: Duration::from_secs(60),
-            request_timeout: Some(Duration::from_secs(60)),
-            max_body_bytes: None,
-            // Below gunicorn's 2 s and the 5 s of Node and uvicorn, so that they never close a
-            // connection just as a request is sent on it.
-            upstream_idle: Duration::from_secs(1),
-            affinity: None,
-            monitors: Vec::new(),
-            waiting_page: None,
-        }
+        Self::read(None)
     }
 }
 
@@ -69,49 +110,32 @@ impl Policy {
         self.max_concurrency.saturating_mul(ceiling.max(1)).saturating_add(self.queue_depth)
     }
 
-    pub(super) fn read(table: &Table<'_>) -> Self {
+    pub(super) fn read(table: Option<&Table<'_>>) -> Self {
+        let settings = PolicySettings::read(table, &Overrides::default());
+        let hold = HoldSettings::read(table, &Overrides::default());
         Self {
-            affinity: table.get("affinity").and_then(|it| Affinity::read(&it)),
-            monitors: table
-                .get("monitors")
-                .and_then(|it| Monitor::read_all(&it))
-                .unwrap_or_default(),
-            waiting_page: table.get("waiting_page").and_then(|it| WaitingPage::read(&it)),
-            ..Self::read_limits(table, Self::default())
+            max_concurrency: settings.max_concurrency,
+            queue_depth: hold.queue_depth,
+            startup_timeout: hold.startup_timeout_seconds,
+            request_timeout: settings.request_timeout_seconds.into_option(),
+            max_body_bytes: settings
+                .max_body_bytes
+                .map(|limit| limit.into_option().unwrap_or(u64::MAX)),
+            upstream_idle: hold.upstream_idle_seconds,
+            affinity: settings.affinity,
+            monitors: settings.monitors.unwrap_or_default(),
+            waiting_page: settings.waiting_page,
         }
     }
 
-    /// The keys that `[pools]` has too.
-    pub(super) fn read_limits(table: &Table<'_>, default: Self) -> Self {
-        let count = |key| table.get(key)?.positive(1_000_000);
-        let max_body_bytes = table.get("max_body_bytes").and_then(|it| {
-            if is_lifted(&it) { Some(u64::MAX) } else { it.number(1..=i64::MAX.unsigned_abs()) }
-        });
+    pub(super) fn with_hold(hold: HoldSettings) -> Self {
         Self {
-            max_concurrency: count("max_concurrency").unwrap_or(default.max_concurrency),
-            queue_depth: count("queue_depth").unwrap_or(default.queue_depth),
-            startup_timeout: (table.get("startup_timeout_seconds"))
-                .and_then(|it| it.seconds(3600))
-                .unwrap_or(default.startup_timeout),
-            request_timeout: match table.get("request_timeout_seconds") {
-                Some(entry) if is_lifted(&entry) => None,
-                entry => entry.and_then(|it| it.seconds(86_400)).or(default.request_timeout),
-            },
-            max_body_bytes: max_body_bytes.or(default.max_body_bytes),
-            upstream_idle: (table.get("upstream_idle_seconds"))
-                .and_then(|it| it.real_seconds(0.0..=3600.0))
-                .unwrap_or(default.upstream_idle),
-            ..default
+            queue_depth: hold.queue_depth,
+            startup_timeout: hold.startup_timeout_seconds,
+            upstream_idle: hold.upstream_idle_seconds,
+            ..Self::default()
         }
     }
-}
-
-/// Whether a limit is given as text, which can only be "unlimited".
-fn is_lifted(entry: &Entry<'_>) -> bool {
-    if entry.raw().as_str().is_some_and(|text| text != "unlimited") {
-        entry.refuse("not a valid value", "use a whole number without quotes, or \"unlimited\"");
-    }
-    entry.raw().is_str()
 }
 
 impl Affinity {
@@ -122,13 +146,14 @@ impl Affinity {
         } else {
             return entry.error("expected a table", fix);
         };
-        let keys = (table.get("header"), table.get("cookie"));
+        let AffinitySettings { header, cookie } =
+            AffinitySettings::read(Some(&table), &Overrides::default());
         table.finish();
-        match keys {
-            (Some(name), None) => name.token().map(|name| Self::Header(name.to_ascii_lowercase())),
-            (None, Some(name)) => name.token().map(|name| Self::Cookie(name.into())),
-            _ => entry.error("needs exactly one of header and cookie", fix),
+        if AffinitySettings::header(&table).is_some() == AffinitySettings::cookie(&table).is_some()
+        {
+            return entry.error("needs exactly one of header and cookie", fix);
         }
+        header.map(|name| Self::Header(name.to_ascii_lowercase())).or(cookie.map(Self::Cookie))
     }
 }
 

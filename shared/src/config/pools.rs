@@ -1,27 +1,31 @@
 //! `[pools]`, whose keys are also Skipper's flags and variables.
 
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
-use clap::{Args, ValueEnum};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-use super::platform::{NAMESPACE_FIX, Platform, namespace};
-use super::policy::Policy;
+use super::platform::Platform;
+use super::policy::{HoldSettings, MOST_REQUESTS, Policy};
 use super::reader::{Entry, Table};
 use super::release::Release;
-use super::scaling::Scaling;
-use super::service::Service;
-use super::values::{ADDRESS_FIX, COUNTS, absolute, address, choice, share, within};
+use super::scaling::{MOST_REPLICAS, Scaling};
+use super::service::{self, Service};
+use super::setting::kinds::{
+    Limit, Optional, any_text, bytes, choice, custom, list, path, positive, real, seconds, shape,
+    shown_by_name, switch, text, whole,
+};
+use super::setting::{Key, Shape, settings};
+use super::values::{COUNTS, address, loopback, namespace};
+use super::{InstallationTables, Overrides};
 use crate::function::Function;
 
 const DURATION_FIX: &str = "write a time of up to a week, such as \"90s\", \"1m30s\" or \"500ms\"";
 const PATH_FIX: &str = "use a plain path, such as \"/__skipper/assign\"";
-/// As good as no limit, since `max_requests` cannot be higher.
-const NO_LIMIT: u32 = *COUNTS.end();
 const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
 
 /// Read when a process starts; a change needs a restart.
@@ -68,141 +72,123 @@ impl fmt::Debug for KeySource {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, Args)]
-#[command(next_help_heading = "Pools (each beats the file's)")]
-pub struct PoolOverrides {
-    /// Where functions answer
-    #[arg(long, env = "ROUSE_POOLS_LISTEN", value_name = "ADDRESS", value_parser = address)]
-    pub pools_listen: Option<SocketAddr>,
-    /// Kubernetes: where pools are
-    #[arg(long, env = "SKIPPER_FUNCTION_NAMESPACES", value_name = "NAME,...", value_parser = namespace, value_delimiter = ',')]
-    pub function_namespaces: Option<Vec<String>>,
-    /// Start even if one of those may not be read
-    #[arg(long, env = "SKIPPER_SKIP_FORBIDDEN_NAMESPACES", value_name = "BOOL", value_parser = BoolishValueParser::new())]
-    #[arg(num_args = 0..=1, default_missing_value = "true")]
-    pub skip_forbidden_namespaces: Option<bool>,
-    /// The Ed25519 key that signs tokens, as PKCS#8 PEM
-    #[arg(long, env = PoolOverrides::KEY_VARIABLE, value_name = "PEM", hide_env_values = true, allow_hyphen_values = true)]
-    #[arg(value_parser = |text: &str| Ok::<_, String>(KeySource::Text(text.into())))]
-    #[serde(skip)]
-    pub paseto_private_key: Option<KeySource>,
-    /// The same, in a file
-    #[arg(long, env = "ROUSE_PASETO_PRIVATE_KEY_FILE", value_name = "FILE", value_parser = absolute)]
-    pub paseto_private_key_file: Option<PathBuf>,
-    /// Where an instance is told its tenant
-    #[arg(long, env = "SKIPPER_FUNCTION_ASSIGN_PATH", value_name = "PATH", value_parser = assign_path)]
-    pub function_assign_path: Option<String>,
-    /// How long it may take to answer that
-    #[arg(long, env = "SKIPPER_FUNCTION_ASSIGN_TIMEOUT", value_name = "TIME", value_parser = duration)]
-    pub function_assign_timeout: Option<Duration>,
-    /// How long a function keeps its instances without requests
-    #[arg(long, env = "SKIPPER_HEARTBEAT_TIMEOUT", value_name = "TIME", value_parser = duration)]
-    pub heartbeat_timeout: Option<Duration>,
-    /// How often CPU and memory are read, and a changed function is taken up
-    #[arg(long, env = "SKIPPER_SCALE_INTERVAL", value_name = "TIME", value_parser = duration)]
-    pub scale_interval: Option<Duration>,
-    /// How far usage may be from its target before the count changes
-    #[arg(long, env = "SKIPPER_HPA_TOLERANCE", value_name = "SHARE", value_parser = share)]
-    pub hpa_tolerance: Option<f64>,
-    /// How long a new instance's CPU is left out
-    #[arg(long, env = "SKIPPER_HPA_INITIAL_READINESS_DELAY", value_name = "TIME", value_parser = duration)]
-    pub hpa_initial_readiness_delay: Option<Duration>,
-    /// How long a lower count must hold before a function shrinks
-    #[arg(long, env = "SKIPPER_HPA_DOWNSCALE_STABILIZATION", value_name = "TIME", value_parser = duration)]
-    pub hpa_downscale_stabilization: Option<Duration>,
-    /// The most stale instances being replaced at once
-    #[arg(long, env = "SKIPPER_MAX_CONCURRENT_STALE_REPLACEMENTS", value_name = "N", value_parser = within(COUNTS))]
-    pub max_concurrent_stale_replacements: Option<u32>,
+shown_by_name!(TokenVersion);
+
+settings! {
+    pub(super) struct PoolsSettings {
+        /// Functions answer here.
+        listen: SocketAddr = text("ADDRESS", address).or(loopback(8080)).flag_named("pools-listen"),
+        /// On Kubernetes, the pools are in these namespaces.
+        function_namespaces: Option<Vec<String>> = list(text("NAME", namespace)).skipper_flag(),
+        /// Rouse starts even if one of those namespaces answers 403.
+        skip_forbidden_namespaces: bool = switch().or(false).skipper_flag().may_be_bare(),
+        /// Tokens are of this version of PASETO.
+        paseto_version: TokenVersion = choice().or(TokenVersion::V2),
+        /// An instance is told its tenant at this path.
+        function_assign_path: String = text("PATH", assign_path).or("/__skipper/assign".into()).skipper_flag(),
+        /// An instance may take this long to answer its assignment. A pod that is claimed but not noted
+        /// ready for twice this is deleted.
+        function_assign_timeout: Duration = time().or(Duration::from_secs(30)).skipper_flag(),
+        /// A function keeps its instances this long without requests. The least is 1 s.
+        heartbeat_timeout: Duration = time().or(Duration::from_secs(90)).skipper_flag(),
+        /// CPU and memory are read this often, and a function changes at most this often. The least is 1 s.
+        scale_interval: Duration = time().or(Duration::from_secs(15)).skipper_flag(),
+        /// CPU or memory this close to its target changes nothing.
+        hpa_tolerance: f64 = real(0.0..=1.0).or(0.1).skipper_flag(),
+        /// A new instance's CPU is left out for this long.
+        hpa_initial_readiness_delay: Duration = time().or(Duration::from_secs(30)).skipper_flag(),
+        /// A function shrinks only to its highest need of this long. A new controller shrinks nothing for
+        /// this long, or for `heartbeat_timeout` if that is longer.
+        hpa_downscale_stabilization: Duration = time().or(Duration::from_secs(90)).skipper_flag(),
+        /// This many stale instances are replaced at once, across all functions.
+        max_concurrent_stale_replacements: u32 = whole(COUNTS).or(10).skipper_flag(),
+        /// A function has at most this many instances, whatever its callers ask for.
+        max_instances: u32 = whole(1..=MOST_REPLICAS).or(100),
+        /// This many functions may have an instance or a request. One more gets 503 `gateway_busy`.
+        max_functions: u32 = whole(COUNTS).or(10_000),
+        /// A pool that sizes itself has as many instances as were claimed within this time. The least is 1 s.
+        size_window: Duration = time().or(Duration::from_secs(30)),
+        /// An instance has at most this many requests in flight. The default is as good as no limit.
+        max_concurrency: u32 = positive(MOST_REQUESTS).or(MOST_REQUESTS),
+        /// A request may take this long, from forwarding to the end of the response.
+        request_timeout_seconds: Limit<Duration> = seconds(86_400).or_unlimited().or(Limit::Lifted),
+        /// A request's body may be this large.
+        max_body_bytes: Limit<u64> = bytes().or_unlimited().or(Limit::Lifted),
+    }
+    by_hand {
+        /// These are pools of local processes, by name.
+        local: Shape::Map(Box::new(Shape::Table(service::pool_keys()))),
+    }
 }
 
-impl PoolOverrides {
-    pub const KEY_VARIABLE: &str = "SKIPPER_PASETO_PRIVATE_KEY";
+settings! {
+    /// A flag for either key beats the file's for both, so these are read twice.
+    struct KeySettings {
+        /// This Ed25519 key signs tokens, as PKCS#8 PEM. It is not passed on in any child's environment.
+        paseto_private_key: Option<String> = any_text("PEM")
+            .flag_named(KeySource::FLAG).variable(KeySource::VARIABLE).secret(),
+        /// This file has that key instead. Locally, with neither set, one is made in the state directory.
+        paseto_private_key_file: Option<PathBuf> = path("FILE").flag(),
+    }
+}
+
+pub(super) fn keys() -> Vec<Key> {
+    [PoolsSettings::keys(), KeySettings::keys(), HoldSettings::keys()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 impl Pools {
-    /// `None` unless the table is there, or namespaces are given by flag.
-    pub(super) fn read(
-        root: &Table<'_>,
-        flags: &PoolOverrides,
-        platform: &Platform,
-    ) -> Option<Self> {
-        let table = root.get("pools").and_then(|entry| entry.table());
-        if table.is_none() && flags.function_namespaces.is_none() {
-            return None;
-        }
-        let get = |key| table.as_ref().and_then(|table| table.get(key));
-        let time = |flag: Option<Duration>, key, default| {
-            flag.or(get(key).and_then(|it| read_duration(&it)))
-                .unwrap_or(Duration::from_secs(default))
-        };
-        let period = |flag, key, default| time(flag, key, default).max(SHORTEST_PERIOD);
-        let listed = get("function_namespaces").and_then(|it| it.items()).unwrap_or_default();
-        let listed = listed
-            .iter()
-            .filter_map(|it| it.parsed(|text| namespace(text).ok(), NAMESPACE_FIX))
-            .collect();
-        let unlimited = Policy {
-            max_concurrency: NO_LIMIT,
-            request_timeout: None,
-            max_body_bytes: Some(u64::MAX),
-            ..Policy::default()
-        };
-        let pools = Self {
-            listen: (flags.pools_listen)
-                .or(get("listen").and_then(|it| it.parsed(|text| address(text).ok(), ADDRESS_FIX)))
-                .unwrap_or((Ipv4Addr::LOCALHOST, 8080).into()),
-            function_namespaces: flags.function_namespaces.clone().unwrap_or(listed),
-            skip_forbidden_namespaces: (flags.skip_forbidden_namespaces)
-                .or(get("skip_forbidden_namespaces").and_then(|it| it.flag()))
-                .unwrap_or(false),
-            token_version: get("paseto_version")
-                .and_then(|it| choice(&it))
-                .unwrap_or(TokenVersion::V2),
-            assign_path: (flags.function_assign_path.clone())
-                .or(get("function_assign_path")
-                    .and_then(|it| it.parsed(|text| assign_path(text).ok(), PATH_FIX)))
-                .unwrap_or_else(|| "/__skipper/assign".into()),
-            assign_timeout: time(flags.function_assign_timeout, "function_assign_timeout", 30),
-            heartbeat_timeout: period(flags.heartbeat_timeout, "heartbeat_timeout", 90),
-            scale_interval: period(flags.scale_interval, "scale_interval", 15),
-            tolerance: flags
-                .hpa_tolerance
-                .or(get("hpa_tolerance").and_then(|it| it.real(0.0..=1.0)))
-                .unwrap_or(0.1),
-            initial_readiness_delay: time(
-                flags.hpa_initial_readiness_delay,
-                "hpa_initial_readiness_delay",
-                30,
-            ),
-            downscale_stabilization: time(
-                flags.hpa_downscale_stabilization,
-                "hpa_downscale_stabilization",
-                90,
-            ),
-            max_replacements: (flags.max_concurrent_stale_replacements)
-                .or(get("max_concurrent_stale_replacements").and_then(|it| it.number(COUNTS)))
-                .unwrap_or(10),
-            max_instances: get("max_instances").and_then(|it| it.number(1..=1000)).unwrap_or(100),
-            max_functions: get("max_functions").and_then(|it| it.number(COUNTS)).unwrap_or(10_000),
-            size_window: period(None, "size_window", 30),
-            policy: table
-                .as_ref()
-                .map_or(unlimited.clone(), |table| Policy::read_limits(table, unlimited)),
-        };
-        if let Some(table) = &table {
-            if platform.capabilities().has_own_pools && pools.function_namespaces.is_empty() {
-                table.refuse(
-                    "names no namespace",
-                    "list where the pools are: function_namespaces = [\"default\"]",
-                );
+    /// There are none unless the table is there, or namespaces are given by flag.
+    pub(super) fn read(root: &Table<'_>, flags: &Overrides, platform: &Platform) -> Option<Self> {
+        Table::with(InstallationTables::pools(root), |table| {
+            let settings = PoolsSettings::read(table, flags);
+            if table.is_none() && settings.function_namespaces.is_none() {
+                return None;
             }
-            // Read by `KeySource`, and with the services.
-            ["paseto_private_key", "paseto_private_key_file", "local"]
-                .into_iter()
-                .for_each(|key| drop(table.get(key)));
-            table.finish();
-        }
-        Some(pools)
+            let function_namespaces = settings.function_namespaces.unwrap_or_default();
+            if let Some(table) = table {
+                if platform.capabilities().has_own_pools && function_namespaces.is_empty() {
+                    table.refuse(
+                        "names no namespace",
+                        "list where the pools are: function_namespaces = [\"default\"]",
+                    );
+                }
+                // These are known keys, which `KeySource` and the catalog of services read.
+                KeySettings::paseto_private_key(table);
+                KeySettings::paseto_private_key_file(table);
+                PoolsSettings::local(table);
+            }
+            Some(Self {
+                listen: settings.listen,
+                function_namespaces,
+                skip_forbidden_namespaces: settings.skip_forbidden_namespaces,
+                token_version: settings.paseto_version,
+                assign_path: settings.function_assign_path,
+                assign_timeout: settings.function_assign_timeout,
+                heartbeat_timeout: settings.heartbeat_timeout.max(SHORTEST_PERIOD),
+                scale_interval: settings.scale_interval.max(SHORTEST_PERIOD),
+                tolerance: settings.hpa_tolerance,
+                initial_readiness_delay: settings.hpa_initial_readiness_delay,
+                downscale_stabilization: settings.hpa_downscale_stabilization,
+                max_replacements: settings.max_concurrent_stale_replacements,
+                max_instances: settings.max_instances,
+                max_functions: settings.max_functions,
+                size_window: settings.size_window.max(SHORTEST_PERIOD),
+                policy: Policy {
+                    max_concurrency: settings.max_concurrency,
+                    request_timeout: settings.request_timeout_seconds.into_option(),
+                    max_body_bytes: Some(settings.max_body_bytes.into_option().unwrap_or(u64::MAX)),
+                    ..Policy::with_hold(HoldSettings::read(table, flags))
+                },
+            })
+        })
+    }
+
+    /// Returns the `[pools]` table for a second reading, which reports nothing about the table itself.
+    pub(super) fn table<'a>(root: &Table<'a>) -> Option<Table<'a>> {
+        InstallationTables::pools(root).filter(|entry| entry.raw().is_table())?.table()
     }
 
     /// A function, as the proxy and the planner take it.
@@ -252,21 +238,26 @@ impl Pools {
 }
 
 impl KeySource {
-    pub(super) fn read(root: &Table<'_>, flags: &PoolOverrides) -> Option<Self> {
-        let table = root.get("pools").filter(|it| it.raw().is_table()).and_then(|it| it.table());
-        let get = |key| table.as_ref().and_then(|table| table.get(key));
-        let in_file = match (get("paseto_private_key"), get("paseto_private_key_file")) {
-            (Some(text), Some(_)) => {
-                text.error("is given beside paseto_private_key_file", "keep one of the two")
-            }
-            (Some(text), None) => text.text().map(|it| Self::Text(it.into())),
-            (None, file) => file.and_then(|it| it.path()).map(Self::File),
+    /// The key may be given as text by this flag or this variable, neither of which children may see.
+    pub const FLAG: &str = "paseto-private-key";
+    pub const VARIABLE: &str = "SKIPPER_PASETO_PRIVATE_KEY";
+
+    pub(super) fn read(root: &Table<'_>, flags: &Overrides) -> Option<Self> {
+        let table = Pools::table(root);
+        if let Some(table) = &table
+            && let Some(text) = KeySettings::paseto_private_key(table)
+            && KeySettings::paseto_private_key_file(table).is_some()
+        {
+            text.refuse("is given beside paseto_private_key_file", "keep one of the two");
+        }
+        let source = |settings: KeySettings| {
+            settings
+                .paseto_private_key
+                .map(Self::Text)
+                .or(settings.paseto_private_key_file.map(Self::File))
         };
-        flags
-            .paseto_private_key
-            .clone()
-            .or(flags.paseto_private_key_file.clone().map(Self::File))
-            .or(in_file)
+        let in_file = source(KeySettings::read(table.as_ref(), &Overrides::default()));
+        source(KeySettings::read(None, flags)).or(in_file)
     }
 
     /// The PEM, however an editor saved it.
@@ -278,16 +269,18 @@ impl KeySource {
     }
 }
 
-/// A number is in seconds.
-fn read_duration(entry: &Entry<'_>) -> Option<Duration> {
-    if entry.raw().is_str() {
-        entry.parsed(|text| duration(text).ok(), DURATION_FIX)
-    } else {
-        entry.real_seconds(0.0..=604_800.0)
-    }
+/// A time is a number of seconds, or text as Go spells it.
+fn time() -> Optional<Duration> {
+    let read = |entry: &Entry<'_>| {
+        if entry.raw().is_str() {
+            entry.parsed(|text| duration(text).ok(), DURATION_FIX)
+        } else {
+            entry.real_seconds(0.0..=604_800.0)
+        }
+    };
+    custom(shape(json!({ "type": ["string", "number"] })), read).parsed_by("TIME", duration)
 }
 
-/// As Go spells it.
 fn duration(text: &str) -> Result<Duration, &'static str> {
     let signed = if text == "0" { Some(jiff::SignedDuration::ZERO) } else { text.parse().ok() };
     signed

@@ -137,8 +137,9 @@ impl<'a> Table<'a> {
         Some(Entry { place: self.place.child(name, key.span().start), value: value.get_ref() })
     }
 
-    pub fn require(&self, name: &'static str, fix: impl Display) -> Option<Entry<'a>> {
-        self.get(name).or_else(|| self.place.child(name, self.offset).error("missing", fix))
+    /// Reports that the table lacks a key, and so always returns `None`.
+    pub fn missing<T>(&self, name: &str, fix: impl Display) -> Option<T> {
+        self.place.child(name, self.offset).error("missing", fix)
     }
 
     /// The entries of a table whose keys are the user's own.
@@ -150,17 +151,28 @@ impl<'a> Table<'a> {
         })
     }
 
+    /// Reads the table under `entry`, which may be absent, and then reports its unknown keys.
+    pub fn with<T>(entry: Option<Entry<'a>>, read: impl FnOnce(Option<&Self>) -> T) -> T {
+        let table = entry.and_then(|entry| entry.table());
+        let value = read(table.as_ref());
+        if let Some(table) = table {
+            table.finish();
+        }
+        value
+    }
+
     /// Reports each key that nobody asked for.
     pub fn finish(&self) {
         let known = self.asked_for.borrow();
         #[cfg(test)]
-        super::schema::note(&self.key, &known);
+        super::schema_tests::note(&self.key, &known);
         for (name, entry) in self.entries().filter(|(name, _)| !known.contains(name)) {
             entry.refuse("unknown key", super::suggest::fix(name, &known));
         }
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Entry<'a> {
     place: Place<'a>,
     value: &'a DeValue<'a>,
@@ -262,11 +274,6 @@ impl<'a> Entry<'a> {
             Some(digits) if digits.as_str() == "0" => None,
             _ => self.number(1..=most),
         }
-    }
-
-    /// Whole seconds, read as [`Self::positive`] reads.
-    pub fn seconds(&self, most: u32) -> Option<Duration> {
-        self.positive(most).map(|seconds| Duration::from_secs(seconds.into()))
     }
 
     /// A number that may have a fraction.

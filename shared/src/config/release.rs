@@ -5,33 +5,22 @@ use std::fmt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::environment::{Environment, Secret};
-use super::files::{self, MountedFile};
-use super::platform::{self, Images, Kubernetes, Platform};
-use super::pod::{self, Pod};
+use super::Overrides;
+use super::environment::{Environment, EnvironmentKeys, Secret};
+use super::files::{self, FileKeys, MountedFile};
+use super::platform::{Images, Kubernetes, Platform};
+use super::pod::{Pod, PodSettings, ResourcesTable};
 use super::reader::{Entry, Table};
+use super::setting::kinds::{any_text, custom, positive, shape, switch, text, texts_shape, whole};
+use super::setting::{Key, Shape, settings};
+use super::values::{accept, image};
 use super::workload::{Port, Workload};
 use crate::function::Function;
 
 const DEFAULT_GRACE_SECONDS: u32 = 10;
-
-/// With those of a pod, the keys that a workload's own manifest decides.
-const PROGRAM_KEYS: [&str; 12] = [
-    "image",
-    "command",
-    "source",
-    "args",
-    "env",
-    "secrets",
-    "files",
-    "working_dir",
-    "local_port",
-    "socket_activation",
-    "termination_grace_seconds",
-    "restart_nonce",
-];
 
 /// This is stored in the state directory and hashed into a [`ReleaseId`]. A field added later must
 /// be left out of the JSON while it has its default, or every service would be released again.
@@ -94,6 +83,65 @@ impl fmt::Display for ReleaseId {
     }
 }
 
+settings! {
+    /// These say how any instance is spoken to, whoever runs it.
+    pub(super) struct ProtocolSettings {
+        /// This path must answer 2xx or 3xx. Without one, an instance is ready when its port accepts.
+        healthcheck: Option<String> = text("PATH", healthcheck).matching("^/"),
+        /// The program speaks cleartext HTTP/2, as gRPC servers do.
+        backend_http2: bool = switch().or(false),
+    }
+}
+
+settings! {
+    /// These say what runs. A workload's own manifest decides them instead.
+    struct ProgramSettings {
+        /// The program gets these further arguments.
+        args: Option<Vec<String>> = custom(texts_shape(), |entry| entry.texts()),
+        /// Locally, Rouse opens the port and hands the socket to the program.
+        socket_activation: bool = switch().or(false),
+        /// The program has this long from SIGTERM to SIGKILL.
+        termination_grace_seconds: Option<u32> = positive(3600).showing(&DEFAULT_GRACE_SECONDS),
+        /// Changing this text makes a new release, for instance to pick up new code or secrets.
+        restart_nonce: Option<String> = any_text("TEXT"),
+    }
+    by_hand {
+        /// This is the program and its arguments. No shell is involved unless you name one.
+        command: texts_shape(),
+        /// Instead of `command`, `python3` or `node` runs this one `.py`, `.js`, `.mjs` or `.cjs` file of
+        /// up to 512 KiB.
+        source: shape(json!({ "type": "string" })),
+        /// The program starts in this directory. By default it is the file's, or the image's.
+        working_dir: shape(json!({ "type": "string" })),
+        /// The program is given these read-only files, by any name.
+        files: Shape::Shared("files", Box::new(Shape::Map(Box::new(Shape::Table(FileKeys::keys()))))),
+    }
+}
+
+settings! {
+    /// A local pool may have none of these.
+    pub(super) struct ServiceProgramSettings {
+        /// A program that cannot be told its port listens on this one. It can have only one instance.
+        local_port: Option<u16> = whole(1..=u16::MAX),
+    }
+    by_hand {
+        /// On Kubernetes, this image runs. It is required, except with `source`, or with a warning for a
+        /// `python3` or `node` command.
+        image: shape(json!({ "type": "string" })),
+        /// On Kubernetes, Rouse only scales this workload: `NAMESPACE/deployment/NAME` or
+        /// `NAMESPACE/statefulset/NAME`.
+        workload: shape(json!({ "type": "string" })),
+    }
+}
+
+/// Returns the keys that say what runs, which a service and a local pool share.
+pub(super) fn program_keys() -> Vec<Key> {
+    [ProgramSettings::keys(), EnvironmentKeys::keys(), ResourcesTable::keys()]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
 impl Release {
     pub fn id(&self) -> ReleaseId {
         // A pod gets the text of its source, so where the gateway found that makes no difference.
@@ -133,34 +181,34 @@ impl Release {
     }
 
     pub(super) fn read(table: &Table<'_>, inherited: &Environment, platform: &Platform) -> Self {
+        let protocol = ProtocolSettings::read(Some(table), &Overrides::default());
         let how_to_ask = Self {
-            healthcheck: table.get("healthcheck").and_then(|it| {
-                it.parsed(healthcheck, "use a path that starts with one slash, such as \"/readyz\"")
-            }),
-            http2: table.get("backend_http2").and_then(|it| it.flag()).unwrap_or(false),
+            healthcheck: protocol.healthcheck,
+            http2: protocol.backend_http2,
             ..Self::default()
         };
-        if let Some(entry) = table.get("workload") {
+        if let Some(entry) = ServiceProgramSettings::workload(table) {
             let program = Program::read_workload(&entry, table, platform).unwrap_or_default();
             return Self { program, ..how_to_ask };
         }
         let Environment { env, secrets } = Environment::read(table, platform).over(inherited);
+        let program = Program::read(table, platform);
+        let settings = ProgramSettings::read(Some(table), &Overrides::default());
+        let files =
+            ProgramSettings::files(table).and_then(|entry| files::read(&entry.table()?, platform));
         let anywhere = Self {
-            program: Program::read(table, platform),
-            args: table.get("args").and_then(|it| it.texts()).unwrap_or_default(),
+            program,
+            args: settings.args.unwrap_or_default(),
             env,
             secrets,
-            files: (table.get("files"))
-                .and_then(|it| files::read(&it.table()?, platform))
-                .unwrap_or_default(),
-            termination_grace_seconds: (table.get("termination_grace_seconds"))
-                .and_then(|it| it.positive(3600)),
-            restart_nonce: table.get("restart_nonce").and_then(|it| it.text()).map(String::from),
+            files: files.unwrap_or_default(),
+            termination_grace_seconds: settings.termination_grace_seconds,
+            restart_nonce: settings.restart_nonce,
             ..how_to_ask
         };
-        let local_port = table.get("local_port").and_then(|it| it.number(1..=u16::MAX));
-        let working_dir = table.get("working_dir");
-        let activation = table.get("socket_activation").filter(|it| it.flag() == Some(true));
+        let ServiceProgramSettings { local_port } =
+            ServiceProgramSettings::read(Some(table), &Overrides::default());
+        let working_dir = ProgramSettings::working_dir(table);
         match platform {
             Platform::Local => {
                 let working_dir = working_dir.and_then(|it| it.path());
@@ -168,17 +216,19 @@ impl Release {
                     home: table.directory(),
                     working_dir,
                     local_port,
-                    socket_activation: activation.is_some(),
+                    socket_activation: settings.socket_activation,
                     ..anywhere
                 }
             }
             Platform::Kubernetes(Kubernetes { images, priority_class, .. }) => {
-                activation.inspect(|it| {
-                    it.notice(
+                if settings.socket_activation
+                    && let Some(entry) = ProgramSettings::socket_activation(table)
+                {
+                    entry.notice(
                         "has no effect: a pod opens its own port",
                         "it can stay, for the local platform",
-                    )
-                });
+                    );
+                }
                 let image = anywhere.program.image(table, images).unwrap_or_default();
                 let working_dir = working_dir.and_then(|it| {
                     let fix = "give an absolute path in the container, such as \"/app\"";
@@ -194,9 +244,11 @@ impl Release {
     }
 }
 
-fn healthcheck(path: &str) -> Option<String> {
-    let plain = path.bytes().all(|byte| byte.is_ascii_graphic() && !b"#<>`\"".contains(&byte));
-    (plain && path.starts_with('/') && !path.starts_with("//")).then(|| path.into())
+fn healthcheck(text: &str) -> Result<String, &'static str> {
+    let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"#<>`\"".contains(&byte);
+    let is_path =
+        |path: &str| path.bytes().all(is_plain) && path.starts_with('/') && !path.starts_with("//");
+    accept(text, is_path, "use a path that starts with one slash, such as \"/readyz\"")
 }
 
 impl Program {
@@ -210,7 +262,7 @@ impl Program {
         let image = table
             .get("image")
             .filter(|it| platform.capabilities().runs_images || it.text().is_some());
-        let program = match (table.get("source"), table.get("command"), image) {
+        let program = match (ProgramSettings::source(table), ProgramSettings::command(table), image) {
             (Some(source), None, None) => Source::read(&source).map(Self::Source),
             (Some(source), ..) => {
                 source.error("replaces `command` and `image`", "keep either `source` or those")
@@ -231,14 +283,17 @@ impl Program {
     }
 
     fn read_workload(entry: &Entry<'_>, table: &Table<'_>, platform: &Platform) -> Option<Self> {
-        let keys = PROGRAM_KEYS.into_iter().chain(pod::KEYS).filter(|key| *key != "port");
-        for entry in keys.filter_map(|key| table.get(key)) {
+        let keys = [program_keys(), ServiceProgramSettings::keys(), PodSettings::keys()]
+            .into_iter()
+            .flatten();
+        let decided_by_manifest = keys.filter(|key| !matches!(key.name, "workload" | "port"));
+        for entry in decided_by_manifest.filter_map(|key| table.get(key.name)) {
             entry.refuse(
                 "cannot be combined with `workload`",
                 "set it in the workload's own manifest; Rouse changes only its scale",
             );
         }
-        let port = table.get("port").and_then(|it| Port::read(&it));
+        let port = PodSettings::port(table).and_then(|it| Port::read(&it));
         if !platform.capabilities().has_workloads {
             let fix = "set platform = \"kubernetes\" in [server], or use `command` or `source`";
             return entry.error("the local platform has no workloads", fix);
@@ -251,14 +306,17 @@ impl Program {
         let fix = "add the `image` that has the program, or use `source`";
         match self {
             Self::Source(source) => images.with(&source.interpreter).map(String::from),
-            Self::Command(words) if table.get("image").is_none() => {
+            Self::Command(words) if ServiceProgramSettings::image(table).is_none() => {
                 let Some(image) = words.first().and_then(|program| images.with(program)) else {
                     return table.error("has no image to run its command in", fix);
                 };
                 table.warn(format!("has no image, so it runs in {image}, without your files"), fix);
                 Some(image.into())
             }
-            _ => platform::read_image(table),
+            _ => {
+                let entry = ServiceProgramSettings::image(table)?;
+                image(entry.text()?).map_or_else(|fix| entry.error("not a valid value", fix), Some)
+            }
         }
     }
 

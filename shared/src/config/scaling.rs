@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use super::Overrides;
 use super::policy::Policy;
-use super::reader::{Entry, Table};
+use super::reader::Table;
+use super::setting::kinds::{Limit, positive, real, real_seconds, seconds, switch};
+use super::setting::settings;
 
 pub(super) const MOST_REPLICAS: u32 = 1000;
 pub const MOST_WEIGHT: u32 = 1000;
@@ -42,68 +45,73 @@ pub struct Scaling {
     pub cpu_warm_up: Duration,
 }
 
+settings! {
+    pub(super) struct ScalingSettings {
+        /// This many instances never sleep.
+        min_replicas: u32 = positive(MOST_REPLICAS).or(0),
+        /// The service has at most this many instances, or with `"auto"` as many as fit.
+        max_replicas: Limit<u32> = positive(MOST_REPLICAS).or_auto().or(Limit::At(1)),
+        /// The service sleeps this long after the end of its last request.
+        idle_seconds: Duration = seconds(604_800).or(Duration::from_secs(300)),
+        /// Locally, an instance is paused after this much idleness. It may have a fraction.
+        freeze_seconds: Option<Duration> = real_seconds(604_800.0),
+        /// Rouse learns when requests come, and wakes the service just before.
+        prewarm: bool = switch().or(false),
+        /// This many instances are started beyond the count and kept out of routing, so that scaling out
+        /// takes one at once. They count towards `max_replicas`, and sleep with the service.
+        spare: u32 = positive(MOST_REPLICAS).or(0),
+        /// When room is short, the service's part of it has this weight against the others'.
+        weight: u32 = positive(MOST_WEIGHT).or(1),
+        /// Scaling aims for this many requests per instance, which is at most `max_concurrency`. By
+        /// default it is 0.7 times that.
+        target_concurrency: Option<f64> = real(0.01..=1_000_000.0),
+        /// Load is averaged over this long. The panic window is a tenth of it, and at least 1 s.
+        stable_window_seconds: Duration = seconds(3600).or(Duration::from_secs(60)),
+        /// The highest count that load asked for within this time is kept.
+        scale_down_delay_seconds: Duration = seconds(3600).or(Duration::ZERO),
+        /// Scaling aims for this many millicores per instance, where 1000 is one core.
+        target_cpu_usage_milli: Option<u32> = positive(1_000_000),
+        /// Scaling aims for this many MiB per instance.
+        target_memory_usage_mib: Option<u32> = positive(10_000_000),
+        /// CPU and memory are read this often.
+        scale_interval_seconds: Duration = seconds(3600).or(Duration::from_secs(15)),
+        /// CPU and memory shrink the service only to their highest result of this long.
+        downscale_stabilization_seconds: Duration = seconds(3600).or(Duration::from_secs(300)),
+    }
+}
+
 impl Default for Scaling {
     fn default() -> Self {
-        Self {
-            min_replicas: 0,
-            max_replicas: 1,
-            is_auto: false,
-            weight: 1,
-            spare: 0,
-            idle: Duration::from_secs(300),
-            freeze: None,
-            prewarm: false,
-            target_concurrency: Some(
-                TARGET_UTILIZATION * f64::from(Policy::default().max_concurrency),
-            ),
-            stable_window: Duration::from_secs(60),
-            scale_down_delay: Duration::ZERO,
-            target_cpu_milli: None,
-            target_memory_mib: None,
-            scale_interval: Duration::from_secs(15),
-            downscale_stabilization: Duration::from_secs(300),
-            tolerance: 0.1,
-            cpu_warm_up: Duration::ZERO,
-        }
+        Self::read(None, &Policy::default())
     }
 }
 
 impl Scaling {
-    pub(super) fn read(table: &Table<'_>, policy: &Policy) -> Self {
-        let count = |key, most| table.get(key)?.positive(most);
-        let seconds = |key, most| table.get(key)?.seconds(most);
-        let default = Self::default();
-        let is_auto = table.get("max_replicas").is_some_and(|it| is_auto(&it));
+    pub(super) fn read(table: Option<&Table<'_>>, policy: &Policy) -> Self {
+        let settings = ScalingSettings::read(table, &Overrides::default());
+        let usual_target = TARGET_UTILIZATION * f64::from(policy.max_concurrency);
         let scaling = Self {
-            min_replicas: count("min_replicas", MOST_REPLICAS).unwrap_or(default.min_replicas),
-            max_replicas: if is_auto {
-                MOST_REPLICAS
-            } else {
-                count("max_replicas", MOST_REPLICAS).unwrap_or(default.max_replicas)
-            },
-            is_auto,
-            weight: count("weight", MOST_WEIGHT).unwrap_or(default.weight),
-            spare: count("spare", MOST_REPLICAS).unwrap_or(default.spare),
-            idle: seconds("idle_seconds", 604_800).unwrap_or(default.idle),
-            freeze: (table.get("freeze_seconds"))
-                .and_then(|it| it.real_seconds(0.0..=604_800.0))
-                .filter(|after| !after.is_zero()),
-            prewarm: table.get("prewarm").and_then(|it| it.flag()).unwrap_or(default.prewarm),
-            target_concurrency: (table.get("target_concurrency"))
-                .and_then(|it| it.real(0.01..=1_000_000.0))
-                .or(Some(TARGET_UTILIZATION * f64::from(policy.max_concurrency))),
-            stable_window: seconds("stable_window_seconds", 3600).unwrap_or(default.stable_window),
-            scale_down_delay: seconds("scale_down_delay_seconds", 3600)
-                .unwrap_or(default.scale_down_delay),
-            target_cpu_milli: count("target_cpu_usage_milli", 1_000_000),
-            target_memory_mib: count("target_memory_usage_mib", 10_000_000),
-            scale_interval: seconds("scale_interval_seconds", 3600)
-                .unwrap_or(default.scale_interval),
-            downscale_stabilization: seconds("downscale_stabilization_seconds", 3600)
-                .unwrap_or(default.downscale_stabilization),
-            ..default
+            min_replicas: settings.min_replicas,
+            max_replicas: settings.max_replicas.into_option().unwrap_or(MOST_REPLICAS),
+            is_auto: settings.max_replicas == Limit::Lifted,
+            weight: settings.weight,
+            spare: settings.spare,
+            idle: settings.idle_seconds,
+            freeze: settings.freeze_seconds.filter(|after| !after.is_zero()),
+            prewarm: settings.prewarm,
+            target_concurrency: Some(settings.target_concurrency.unwrap_or(usual_target)),
+            stable_window: settings.stable_window_seconds,
+            scale_down_delay: settings.scale_down_delay_seconds,
+            target_cpu_milli: settings.target_cpu_usage_milli,
+            target_memory_mib: settings.target_memory_usage_mib,
+            scale_interval: settings.scale_interval_seconds,
+            downscale_stabilization: settings.downscale_stabilization_seconds,
+            tolerance: 0.1,
+            cpu_warm_up: Duration::ZERO,
         };
-        scaling.judge(table, policy);
+        if let Some(table) = table {
+            scaling.judge(table, policy);
+        }
         scaling
     }
 
@@ -111,42 +119,48 @@ impl Scaling {
     fn judge(&self, table: &Table<'_>, policy: &Policy) {
         let contradictions = [
             (
-                "min_replicas",
+                ScalingSettings::min_replicas(table),
                 self.min_replicas > self.max_replicas,
                 "is above max_replicas",
                 "lower it, or raise max_replicas, which is 1 unless set",
             ),
             (
-                "target_concurrency",
+                ScalingSettings::target_concurrency(table),
                 self.target_concurrency > Some(policy.max_concurrency.into()),
                 "is above max_concurrency, so no instance could reach it",
                 "lower it, or raise max_concurrency",
             ),
             (
-                "spare",
+                ScalingSettings::spare(table),
                 self.spare >= self.max_replicas,
                 "leaves no instance within max_replicas to serve",
                 "lower it, or raise max_replicas, which counts spare instances too",
             ),
             (
-                "freeze_seconds",
+                ScalingSettings::freeze_seconds(table),
                 self.freeze.is_some_and(|it| it >= self.idle),
                 "is not below idle_seconds, so the service would be asleep first",
                 "lower it, or raise idle_seconds",
             ),
             (
-                "prewarm",
+                ScalingSettings::prewarm(table),
                 self.prewarm && self.min_replicas > 0,
                 "is for a service that sleeps, but min_replicas is above 0",
                 "remove one of the two",
             ),
         ];
-        for (key, _, message, fix) in contradictions.into_iter().filter(|(_, holds, ..)| *holds) {
-            table.get(key).inspect(|entry| entry.refuse(message, fix));
+        for (entry, holds, message, fix) in contradictions {
+            if holds && let Some(entry) = entry {
+                entry.refuse(message, fix);
+            }
         }
-        let targets = ["target_concurrency", "target_cpu_usage_milli", "target_memory_usage_mib"];
+        let targets = [
+            ScalingSettings::target_concurrency(table),
+            ScalingSettings::target_cpu_usage_milli(table),
+            ScalingSettings::target_memory_usage_mib(table),
+        ];
         if self.min_replicas.max(1) == self.max_replicas {
-            for entry in targets.into_iter().filter_map(|key| table.get(key)) {
+            for entry in targets.into_iter().flatten() {
                 entry.warn(
                     "has no effect, because the number of instances is fixed",
                     "raise max_replicas",
@@ -154,15 +168,4 @@ impl Scaling {
             }
         }
     }
-}
-
-/// Whether a count is given as text, which can only be "auto".
-pub(super) fn is_auto(entry: &Entry<'_>) -> bool {
-    if entry.raw().as_str().is_some_and(|text| !text.eq_ignore_ascii_case("auto")) {
-        entry.refuse(
-            "not a valid value",
-            "use a whole number without quotes, or \"auto\" for as many as fit",
-        );
-    }
-    entry.raw().is_str()
 }

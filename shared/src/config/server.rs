@@ -1,29 +1,33 @@
 //! `[server]`: the settings of the whole installation. Flags beat `ROUSE_*`
 //! variables, which beat the file.
 
-use std::net::{Ipv4Addr, SocketAddr};
-use std::ops::RangeInclusive;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use clap::builder::BoolishValueParser;
-use clap::{Args, ValueEnum};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-use super::capacity::{Capacity, CapacityOverrides};
+use super::capacity::Capacity;
 use super::document::Document;
-use super::edge::{EdgeOverrides, Front, Listener, Tls};
-use super::limits::LimitOverrides;
-use super::platform::{Peering, Platform, PlatformName, PlatformOverrides};
-use super::pools::{PoolOverrides, Pools};
+use super::edge::{Front, Listener, Tls};
+use super::platform::{Peering, Platform, PlatformName};
+use super::pools::Pools;
 use super::problem::{Findings, Invalid};
 use super::reader::{Entry, File, Table};
-use super::tracing::{Tracing, TracingOverrides};
-use super::values::{ADDRESS_FIX, SECONDS, absolute, address, choice, within};
+use super::setting::kinds::{
+    Optional, choice, custom, path, shape, shown_by_name, switch, text, whole,
+};
+use super::setting::{Key, settings};
+use super::tracing::Tracing;
+use super::values::{SECONDS, address, loopback};
+use super::{InstallationTables, Overrides};
 use crate::host;
 use crate::state_dir::StateDir;
 
 const DOMAIN_FIX: &str = "use a host name of at most 170 characters, such as apps.example.com";
-const THREADS: RangeInclusive<u32> = 0..=1024;
+const SERVICES_PORT: u16 = 8082;
+const STATE_DIR: &str = ".rouse";
 
 /// Read when a process starts; a change needs a restart.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,144 +80,98 @@ pub enum LogLevel {
     Debug,
 }
 
-/// The flags and variables that stand in for keys of the file.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, Args)]
-#[command(next_help_heading = "Settings (each beats the file's)")]
-pub struct Overrides {
-    /// Where services answer
-    #[arg(long, env = "ROUSE_LISTEN", value_name = "ADDRESS", value_parser = address)]
-    pub listen: Option<SocketAddr>,
-    #[arg(long, env = "HAKOPOD_SERVERLESS_LISTEN", hide = true, value_parser = address)]
-    pub serverless_listen: Option<SocketAddr>,
-    #[arg(long, env = "HAKOPOD_SERVERLESS_ADDRESS", hide = true, value_parser = address)]
-    pub serverless_address: Option<SocketAddr>,
-    /// The proxy's /metrics, /healthz and /readyz
-    #[arg(long, env = "ROUSE_METRICS_LISTEN", value_name = "ADDRESS", value_parser = address)]
-    pub metrics_listen: Option<SocketAddr>,
-    /// The dashboard, /api/v1, and the controller's /metrics, /healthz and /readyz
-    #[arg(long, env = "ROUSE_ADMIN_LISTEN", value_name = "ADDRESS", value_parser = address)]
-    pub admin_listen: Option<SocketAddr>,
-    /// The token that the admin API asks for
-    #[arg(long, env = "ROUSE_ADMIN_TOKEN_FILE", value_name = "FILE", value_parser = absolute)]
-    pub admin_token_file: Option<PathBuf>,
-    /// Every service answers at SERVICE.NAME.DOMAIN
-    #[arg(long, env = "ROUSE_DOMAIN", value_parser = domain)]
-    pub domain: Option<String>,
-    #[command(flatten)]
-    pub platform: PlatformOverrides,
-    /// Where sockets, records and captured output are kept
-    #[arg(long, env = "ROUSE_STATE_DIR", value_name = "DIR", value_parser = absolute)]
-    pub state_dir: Option<PathBuf>,
-    /// Where secrets are looked up by name
-    #[arg(long, env = "ROUSE_SECRETS_DIR", value_name = "DIR", value_parser = absolute)]
-    pub secrets_dir: Option<PathBuf>,
-    /// The proxy's worker threads; 0 for one per core
-    #[arg(long, env = "ROUSE_THREADS", value_name = "N", value_parser = within(THREADS))]
-    pub threads: Option<u32>,
-    /// false sends every request through Pingora's general proxy
-    #[arg(long, env = "ROUSE_FAST_LANE", value_name = "BOOL", value_parser = BoolishValueParser::new())]
-    pub fast_lane: Option<bool>,
-    /// How long a shutdown waits for requests
-    #[arg(long, env = "ROUSE_DRAIN_SECONDS", value_name = "N", value_parser = within(SECONDS))]
-    pub drain_seconds: Option<u32>,
-    /// false, true for standard output, or a file
-    #[arg(long, env = "ROUSE_ACCESS_LOG", value_name = "WHERE", value_parser = access_log)]
-    #[arg(num_args = 0..=1, default_missing_value = "true")]
-    pub access_log: Option<AccessLog>,
-    /// How the log is written
-    #[arg(long, env = "ROUSE_LOG_FORMAT", value_name = "FORMAT")]
-    pub log_format: Option<LogFormat>,
-    /// The least severe messages to log
-    #[arg(long, env = "ROUSE_LOG_LEVEL", value_name = "LEVEL")]
-    pub log_level: Option<LogLevel>,
-    #[command(flatten)]
-    pub edge: EdgeOverrides,
-    #[command(flatten)]
-    pub capacity: CapacityOverrides,
-    #[command(flatten)]
-    pub limits: LimitOverrides,
-    #[command(flatten)]
-    pub pools: PoolOverrides,
-    #[command(flatten)]
-    pub tracing: TracingOverrides,
+settings! {
+    /// A flag for either name of `listen` beats the file's for both, so these are read twice.
+    struct ListenSettings {
+        /// Services answer here. No management route does.
+        listen: Option<SocketAddr> = text("ADDRESS", address).showing(&loopback(SERVICES_PORT)).flag(),
+        /// This is Hakopod's name for `listen`.
+        serverless_listen: Option<SocketAddr> =
+            text("ADDRESS", address).variable("HAKOPOD_SERVERLESS_LISTEN").hidden(),
+        /// This is Hakopod's advertised address, and then the default for `listen`.
+        serverless_address: Option<SocketAddr> =
+            text("ADDRESS", address).variable("HAKOPOD_SERVERLESS_ADDRESS").hidden(),
+    }
 }
 
-impl Overrides {
-    pub(super) fn names_namespaces(&self) -> bool {
-        self.platform.watch_namespaces.is_some() || self.pools.function_namespaces.is_some()
+settings! {
+    struct ServerSettings {
+        /// The proxy's `/metrics`, `/healthz` and `/readyz` answer here.
+        metrics_listen: SocketAddr = text("ADDRESS", address).or(loopback(9082)).flag(),
+        /// The dashboard, `/api/v1`, and the controller's `/metrics`, `/healthz` and `/readyz` answer here.
+        admin_listen: SocketAddr = text("ADDRESS", address).or(loopback(9083)).flag(),
+        /// This file has the admin API's token. That is one word of at least 16 characters. By default
+        /// one is made in the state directory.
+        admin_token_file: Option<PathBuf> = path("FILE").flag(),
+        /// Every service answers at `SERVICE.NAME.DOMAIN`.
+        domain: String = text("DOMAIN", domain).or("localhost".into()).flag(),
+        /// This platform runs the instances.
+        platform: PlatformName = choice().or(PlatformName::Local).flag(),
+        /// Sockets, records and captured output are kept here.
+        state_dir: PathBuf = path("DIR").or(STATE_DIR.into()).flag(),
+        /// Locally, a secret's `ref` is looked up here.
+        secrets_dir: PathBuf = path("DIR").or("secrets".into()).flag(),
+        /// The proxy has this many worker threads, or with 0 one per available core.
+        threads: u32 = whole(0..=1024).or(0).flag(),
+        /// The relay serves instances that speak HTTP/1. With `false` Pingora's `ProxyHttp` serves them,
+        /// more slowly and without trailers.
+        fast_lane: bool = switch().or(true).flag(),
+        /// A shutdown waits this long for requests.
+        drain_seconds: u32 = whole(SECONDS).or(60).flag(),
+        /// Requests are logged to this file, or with `true` to standard output.
+        access_log: Option<AccessLog> = AccessLog::setting().showing(&false).flag().may_be_bare(),
+        /// The log is written like this. With `auto` it is text on a terminal, and JSON elsewhere.
+        log_format: LogFormat = choice().or(LogFormat::Auto).flag(),
+        /// Messages less severe than this are not logged.
+        log_level: LogLevel = choice().or(LogLevel::Info).flag(),
     }
+}
+
+shown_by_name!(LogFormat, LogLevel);
+
+pub(super) fn keys() -> Vec<Key> {
+    [ListenSettings::keys(), ServerSettings::keys(), Front::keys()].into_iter().flatten().collect()
 }
 
 impl Server {
     pub(super) fn read(root: &Table<'_>, flags: &Overrides) -> Self {
-        let table = root.get("server").and_then(|entry| entry.table());
-        let get = |key| table.as_ref().and_then(|table| table.get(key));
-        let get_address = |key| get(key)?.parsed(|text| address(text).ok(), ADDRESS_FIX);
-        let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
-
-        let platform = (flags.platform.platform)
-            .or(get("platform").and_then(|it| choice(&it)))
-            .unwrap_or(PlatformName::Local);
-        let platform = Platform::read(platform, root, &flags.platform);
-        let advertised = flags.serverless_address.or(get_address("serverless_address"));
-        let listen = (flags.listen.or(flags.serverless_listen))
-            .or(get_address("listen"))
-            .or(get_address("serverless_listen"))
-            .or(advertised)
-            .unwrap_or(loopback(8082));
-        let server = Self {
-            listen,
-            advertised: advertised.unwrap_or(listen),
-            metrics_listen: (flags.metrics_listen)
-                .or(get_address("metrics_listen"))
-                .unwrap_or(loopback(9082)),
-            admin_listen: (flags.admin_listen)
-                .or(get_address("admin_listen"))
-                .unwrap_or(loopback(9083)),
-            domain: (flags.domain.clone())
-                .or(get("domain").and_then(|it| it.parsed(|text| domain(text).ok(), DOMAIN_FIX)))
-                .unwrap_or_else(|| "localhost".into()),
-            admin_token_file: flags
-                .admin_token_file
-                .clone()
-                .or(get("admin_token_file").and_then(|it| it.path())),
-            tracing: Tracing::read(root, &flags.tracing),
-            tls: Tls::read(root, &flags.edge),
-            front: Front::read(table.as_ref(), &flags.edge),
-            pools: Pools::read(root, &flags.pools, &platform),
-            capacity: Capacity::read(root, &flags.capacity, &platform),
-            platform,
-            state_dir: StateDir::new(
-                (flags.state_dir.clone())
-                    .or(get("state_dir").and_then(|it| it.path()))
-                    .unwrap_or_else(|| root.directory().join(".rouse")),
-            ),
-            secrets_dir: (flags.secrets_dir.clone())
-                .or(get("secrets_dir").and_then(|it| it.path()))
-                .unwrap_or_else(|| root.directory().join("secrets")),
-            threads: flags
-                .threads
-                .or(get("threads").and_then(|it| it.number(THREADS)))
-                .unwrap_or(0),
-            fast_lane: flags
-                .fast_lane
-                .or(get("fast_lane").and_then(|it| it.flag()))
-                .unwrap_or(true),
-            drain_seconds: (flags.drain_seconds)
-                .or(get("drain_seconds").and_then(|it| it.number(SECONDS)))
-                .unwrap_or(60),
-            access_log: (flags.access_log.clone())
-                .or(get("access_log").and_then(|it| AccessLog::read(&it)))
-                .unwrap_or(AccessLog::Off),
-            log_format: (flags.log_format)
-                .or(get("log_format").and_then(|it| choice(&it)))
-                .unwrap_or(LogFormat::Auto),
-            log_level: (flags.log_level)
-                .or(get("log_level").and_then(|it| choice(&it)))
-                .unwrap_or(LogLevel::Info),
-        };
-        table.inspect(Table::finish);
-        server
+        Table::with(InstallationTables::server(root), |table| {
+            let in_file = ListenSettings::read(table, &Overrides::default());
+            let given = ListenSettings::read(None, flags);
+            let advertised = given.serverless_address.or(in_file.serverless_address);
+            let choices = [
+                given.listen,
+                given.serverless_listen,
+                in_file.listen,
+                in_file.serverless_listen,
+                advertised,
+            ];
+            let listen = choices.into_iter().flatten().next().unwrap_or(loopback(SERVICES_PORT));
+            let settings = ServerSettings::read(table, flags);
+            let platform = Platform::read(settings.platform, root, flags);
+            Self {
+                listen,
+                advertised: advertised.unwrap_or(listen),
+                metrics_listen: settings.metrics_listen,
+                admin_listen: settings.admin_listen,
+                admin_token_file: settings.admin_token_file,
+                domain: settings.domain,
+                tracing: Tracing::read(root, flags),
+                tls: Tls::read(root, flags),
+                front: Front::read(table, flags),
+                pools: Pools::read(root, flags, &platform),
+                capacity: Capacity::read(root, flags, &platform),
+                platform,
+                state_dir: StateDir::new(root.directory().join(settings.state_dir)),
+                secrets_dir: root.directory().join(settings.secrets_dir),
+                threads: settings.threads,
+                fast_lane: settings.fast_lane,
+                drain_seconds: settings.drain_seconds,
+                access_log: settings.access_log.unwrap_or(AccessLog::Off),
+                log_format: settings.log_format,
+                log_level: settings.log_level,
+            }
+        })
     }
 
     pub fn has_tls(&self, listener: Listener) -> bool {
@@ -248,26 +206,34 @@ impl Server {
         if let (Platform::Kubernetes(now), Platform::Kubernetes(next)) =
             (&self.platform, &mut next.platform)
         {
-            (next.images, next.priority_class) = (now.images.clone(), now.priority_class.clone());
+            next.images = now.images.clone();
+            next.priority_class = now.priority_class.clone();
         }
         next != *self
     }
 }
 
 impl AccessLog {
-    fn read(entry: &Entry<'_>) -> Option<Self> {
-        match entry.raw().as_bool() {
+    fn setting() -> Optional<Self> {
+        let read = |entry: &Entry<'_>| match entry.raw().as_bool() {
             Some(true) => Some(Self::Stdout),
             Some(false) => Some(Self::Off),
             None => entry.path().map(Self::File),
-        }
+        };
+        custom(shape(json!({ "type": ["boolean", "string"] })), read).parsed_by("WHERE", |text| {
+            match text {
+                "true" | "1" => Ok(Self::Stdout),
+                "false" | "0" => Ok(Self::Off),
+                path => std::path::absolute(path).map(Self::File),
+            }
+        })
     }
 }
 
 /// Finds the state directory even from a file with mistakes in it, since that is when people most
 /// need to ask the running gateway how it is.
 pub fn locate_state_dir(config: &Path) -> Result<StateDir, Invalid> {
-    let beside = config.with_file_name(".rouse");
+    let beside = config.with_file_name(STATE_DIR);
     if !config.exists() && beside.is_dir() {
         return Ok(StateDir::new(beside));
     }
@@ -282,12 +248,4 @@ fn domain(text: &str) -> Result<String, &'static str> {
         .filter(|domain| domain.len() <= 170 && !domain.starts_with('['))
         .map(String::from)
         .ok_or(DOMAIN_FIX)
-}
-
-fn access_log(text: &str) -> std::io::Result<AccessLog> {
-    match text {
-        "true" | "1" => Ok(AccessLog::Stdout),
-        "false" | "0" => Ok(AccessLog::Off),
-        path => absolute(path).map(AccessLog::File),
-    }
 }

@@ -2,14 +2,19 @@
 
 use std::time::Duration;
 
+use serde_json::json;
+
+use super::Overrides;
 use super::capacity::Footprint;
 use super::environment::Environment;
 use super::platform::Platform;
-use super::pod::Pod;
-use super::policy::Policy;
+use super::pod::{Pod, PodSettings};
+use super::policy::{self, Policy};
 use super::reader::Table;
-use super::release::Release;
-use super::scaling::{MOST_REPLICAS, MOST_WEIGHT, Scaling, is_auto};
+use super::release::{ProtocolSettings, Release, ServiceProgramSettings, program_keys};
+use super::scaling::{MOST_REPLICAS, MOST_WEIGHT, Scaling, ScalingSettings};
+use super::setting::kinds::{Limit, positive, shape, switch, texts_shape, whole};
+use super::setting::{Key, Shape, settings};
 use crate::name::ServiceId;
 use crate::route::Route;
 
@@ -53,6 +58,62 @@ pub struct Service {
     pub footprint: Option<Footprint>,
 }
 
+settings! {
+    pub(super) struct ServiceSettings {
+        /// The service stays stopped.
+        suspended: bool = switch().or(false),
+    }
+    by_hand {
+        /// This table, even empty, makes the service Rouse's. A service without it is skipped, with a notice.
+        serverless: Shape::Table(ScalingSettings::keys().into_iter().chain(policy::keys()).collect()),
+        /// The service also answers at these host names. `*.example.com` is a wildcard.
+        hosts: texts_shape(),
+        /// Only this part of those hosts is the service's.
+        path_prefix: shape(json!({ "type": "string", "pattern": "^/" })),
+        /// This key of Hakopod's must be `true`, or absent.
+        public: shape(json!({ "const": true })),
+        /// This key of Hakopod's must be 1, or absent.
+        replicas: shape(json!({ "const": 1 })),
+    }
+}
+
+settings! {
+    struct LocalPoolSettings {
+        /// This many instances wait to be claimed.
+        size: u32 = whole(1..=MOST_REPLICAS).or(2),
+        /// The pool may grow to this size with its claims, or with `"auto"` to as many as fit. By default
+        /// it does not grow.
+        max_size: Option<Limit<u32>> = whole(1..=MOST_REPLICAS).or_auto(),
+        /// When room is short, the pool's part of it has this weight against the others'.
+        weight: u32 = positive(MOST_WEIGHT).or(1),
+    }
+}
+
+pub(super) fn keys() -> Vec<Key> {
+    let ignored = WITHOUT_EFFECT
+        .map(|name| Key::new(name, "This key of Hakopod's has no effect.", Shape::Ignored));
+    let refused = REFUSED.map(|(name, fix)| Key::new(name, fix, Shape::Refused));
+    let applied = [
+        ServiceSettings::keys(),
+        program_keys(),
+        ServiceProgramSettings::keys(),
+        ProtocolSettings::keys(),
+        PodSettings::keys(),
+    ];
+    applied.into_iter().flatten().chain(ignored).chain(refused).collect()
+}
+
+pub(super) fn pool_keys() -> Vec<Key> {
+    let refused = ServiceProgramSettings::keys()
+        .into_iter()
+        .map(|key| Key::new(key.name, "", Shape::Refused));
+    [LocalPoolSettings::keys(), program_keys(), ProtocolSettings::keys()]
+        .into_iter()
+        .flatten()
+        .chain(refused)
+        .collect()
+}
+
 impl Service {
     /// Returns a stand-in for a service that has instances but is no longer in any file.
     pub fn unconfigured(id: ServiceId) -> Self {
@@ -73,19 +134,16 @@ impl Service {
     }
 
     pub(super) fn read_pool(id: ServiceId, table: &Table<'_>, size_window: Duration) -> Self {
-        let count = |key| table.get(key)?.number(1..=MOST_REPLICAS);
-        let size = count("size").unwrap_or(2);
-        let is_auto = table.get("max_size").is_some_and(|it| is_auto(&it));
-        let max_size = if is_auto { MOST_REPLICAS } else { count("max_size").unwrap_or(size) };
-        let weight = table.get("weight").and_then(|it| it.positive(MOST_WEIGHT)).unwrap_or(1);
+        let LocalPoolSettings { size, max_size, weight } =
+            LocalPoolSettings::read(Some(table), &Overrides::default());
+        let is_auto = max_size == Some(Limit::Lifted);
+        let max_size = max_size.map_or(size, |limit| limit.into_option().unwrap_or(MOST_REPLICAS));
         let footprint = Some(Pod::judge_resources(table, is_auto));
         if max_size < size {
             table.refuse("max_size is below size", "raise it, or remove it for a pool of one size");
         }
         let release = Release::read(table, &Environment::default(), &Platform::Local);
-        for entry in
-            ["local_port", "workload", "image"].into_iter().filter_map(|key| table.get(key))
-        {
+        for entry in ServiceProgramSettings::keys().iter().filter_map(|key| table.get(key.name)) {
             entry.refuse(
                 "cannot be part of a local pool",
                 "give it a `command` or a `source` that listens on $HOST and $PORT",
@@ -111,20 +169,20 @@ impl Service {
         inherited: &Environment,
         platform: &Platform,
     ) -> Self {
-        let policy = Policy::read(serverless);
+        let policy = Policy::read(Some(serverless));
         let mut service = Self {
             id,
             is_pool: false,
             routes,
-            suspended: table.get("suspended").and_then(|entry| entry.flag()).unwrap_or(false),
-            scaling: Scaling::read(serverless, &policy),
+            suspended: ServiceSettings::read(Some(table), &Overrides::default()).suspended,
+            scaling: Scaling::read(Some(serverless), &policy),
             policy,
             release: Release::read(table, inherited, platform),
             footprint: None,
         };
         if !platform.capabilities().can_freeze
             && service.scaling.freeze.take().is_some()
-            && let Some(entry) = serverless.get("freeze_seconds")
+            && let Some(entry) = ScalingSettings::freeze_seconds(serverless)
         {
             entry.notice(
                 "has no effect: Kubernetes cannot pause a pod",
@@ -133,14 +191,16 @@ impl Service {
         }
         if !platform.capabilities().runs_images
             && service.scaling.max_replicas > 1
-            && let Some(entry) = table.get("local_port")
+            && let Some(entry) = ServiceProgramSettings::local_port(table)
         {
             entry.refuse(
                 "one port allows one instance, but max_replicas is above 1",
                 "have the program listen on $PORT and remove local_port",
             );
         }
-        if platform.capabilities().has_machine_budget && table.get("workload").is_none() {
+        if platform.capabilities().has_machine_budget
+            && ServiceProgramSettings::workload(table).is_none()
+        {
             service.footprint = Some(Pod::judge(table, service.scaling.is_auto));
         }
         judge_fixed_keys(table);
@@ -152,7 +212,7 @@ impl Service {
 
 /// The keys that leave a serverless service no choice.
 fn judge_fixed_keys(table: &Table<'_>) {
-    if let Some(entry) = table.get("public")
+    if let Some(entry) = ServiceSettings::public(table)
         && entry.flag() == Some(false)
     {
         entry.refuse(
@@ -160,7 +220,7 @@ fn judge_fixed_keys(table: &Table<'_>) {
             "set it to true, or remove it",
         );
     }
-    if let Some(entry) = table.get("replicas")
+    if let Some(entry) = ServiceSettings::replicas(table)
         && entry.number(0..=u32::MAX).is_some_and(|replicas| replicas != 1)
     {
         entry.refuse("must be 1 or absent", "set min_replicas and max_replicas in `serverless`");

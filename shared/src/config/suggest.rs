@@ -7,7 +7,7 @@ use serde_json::Value;
 
 /// For each key, the tables that have it.
 static HOMES: LazyLock<HashMap<String, Vec<String>>> = LazyLock::new(|| {
-    let schema: Value = serde_json::from_str(super::SCHEMA).unwrap_or_default();
+    let schema = super::schema();
     let mut homes = HashMap::new();
     for (name, table) in schema["properties"].as_object().into_iter().flatten() {
         collect(&schema, table, name, &mut homes);

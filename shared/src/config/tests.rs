@@ -211,7 +211,8 @@ fn hakopods_address_is_the_default_bind_and_its_listen_overrides_that() {
     let address = "serverless_address = \"127.0.0.2:1\"";
     let both = format!("{address}\nserverless_listen = \":2\"");
     let none = Overrides::default();
-    let flag = Overrides { listen: "127.0.0.3:3".parse().ok(), ..none.clone() };
+    let mut flag = none.clone();
+    flag.set("listen", "127.0.0.3:3");
     assert_eq!(server(address, &none), ("127.0.0.2:1".into(), "127.0.0.2:1".into()));
     assert_eq!(server(&both, &none), ("0.0.0.0:2".into(), "127.0.0.2:1".into()));
     assert_eq!(server(&both, &flag).0, "127.0.0.3:3");

@@ -1,50 +1,50 @@
-//! The kinds of value that several tables have, read alike from the file and from flags.
+//! The values that several tables have. Each parser's error says what would be valid.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
 
-use clap::ValueEnum;
-use clap::builder::RangedI64ValueParser;
 use ipnet::IpNet;
 
-use super::reader::Entry;
+use crate::name::{is_dns_label, is_object_name};
 
-pub(super) const NETWORK_FIX: &str =
-    "use an address or a network, such as 10.0.0.10 or 10.0.0.0/24";
-pub(super) const ADDRESS_FIX: &str = "use an IP address and a port, such as 127.0.0.1:8082";
 pub(super) const COUNTS: RangeInclusive<u32> = 1..=1_000_000;
 pub(super) const SECONDS: RangeInclusive<u32> = 1..=86_400;
 
-pub(super) fn choice<T: ValueEnum>(entry: &Entry<'_>) -> Option<T> {
-    let values = T::value_variants().iter().filter_map(T::to_possible_value);
-    let names: Vec<String> = values.map(|value| format!("{:?}", value.get_name())).collect();
-    entry.parsed(|text| T::from_str(text, true).ok(), &format!("use one of {}", names.join(", ")))
-}
-
 pub(super) fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let (host, port) = text.rsplit_once(':').ok_or(ADDRESS_FIX)?;
+    let fix = "use an IP address and a port, such as 127.0.0.1:8082";
+    let (host, port) = text.rsplit_once(':').ok_or(fix)?;
     let host = match host.to_ascii_lowercase().as_str() {
         "" => "0.0.0.0",
         "localhost" => "127.0.0.1",
         _ => host,
     };
-    format!("{host}:{port}").parse().map_err(|_| ADDRESS_FIX)
+    format!("{host}:{port}").parse().map_err(|_| fix)
 }
 
-pub(super) fn absolute(text: &str) -> std::io::Result<PathBuf> {
-    std::path::absolute(text)
-}
-
-pub(super) fn within(range: RangeInclusive<u32>) -> RangedI64ValueParser<u32> {
-    RangedI64ValueParser::new().range(i64::from(*range.start())..=i64::from(*range.end()))
+pub(super) fn loopback(port: u16) -> SocketAddr {
+    ([127, 0, 0, 1], port).into()
 }
 
 pub(super) fn network(text: &str) -> Result<IpNet, &'static str> {
     let single = || text.parse::<IpAddr>().ok().map(IpNet::from);
-    text.parse::<IpNet>().ok().map(|it| it.trunc()).or_else(single).ok_or(NETWORK_FIX)
+    let network = text.parse::<IpNet>().ok().map(|network| network.trunc());
+    network.or_else(single).ok_or("use an address or a network, such as 10.0.0.10 or 10.0.0.0/24")
 }
 
-pub(super) fn share(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|it| (0.0..=1.0).contains(it)).ok_or("use a number from 0 to 1")
+pub(super) fn namespace(text: &str) -> Result<String, &'static str> {
+    accept(text, is_dns_label, "use a namespace's name: lower-case letters, digits and hyphens")
+}
+
+pub(super) fn object_name(text: &str, fix: &'static str) -> Result<String, &'static str> {
+    accept(text, is_object_name, fix)
+}
+
+pub(super) fn image(text: &str) -> Result<String, &'static str> {
+    let is_image =
+        |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
+    accept(text, is_image, "name an image, without spaces, such as \"ghcr.io/example/api:1\"")
+}
+
+pub(super) fn accept<E>(text: &str, is_valid: impl Fn(&str) -> bool, fix: E) -> Result<String, E> {
+    if is_valid(text) { Ok(text.into()) } else { Err(fix) }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::Result;
-use rouse_shared::config::{KeySource, Overrides, PoolOverrides, Server};
+use rouse_shared::config::{KeySource, Overrides, Server};
 use rouse_shared::state_dir::Socket;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 use serde::{Deserialize, Serialize};
@@ -78,9 +78,9 @@ impl Launcher {
         program: PathBuf,
         config: &Path,
         server: &Server,
-        overrides: Overrides,
+        mut overrides: Overrides,
     ) -> Result<Self> {
-        let key = overrides.pools.paseto_private_key.as_ref().map(KeySource::text).transpose()?;
+        let key = overrides.take(KeySource::FLAG);
         let briefing =
             Briefing { supervisor: getpid().as_raw_pid(), server: server.clone(), overrides };
         Ok(Self {
@@ -105,7 +105,7 @@ impl Launcher {
             .arg(&self.config)
             .args(is_upgrade.then_some("--upgrade"))
             .env(Briefing::VARIABLE, &self.briefing)
-            .env_remove(PoolOverrides::KEY_VARIABLE)
+            .env_remove(KeySource::VARIABLE)
             .env_remove(Succession::VARIABLE)
             .env_remove("NOTIFY_SOCKET")
             .stdin(Stdio::piped())

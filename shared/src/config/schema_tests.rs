@@ -1,11 +1,11 @@
-//! Holds `schema.json` and the manual to the keys that are really read.
+//! Holds what is generated from the declarations to what is really read, and to the manual.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::{Config, Document, Documents, Overrides, SCHEMA};
+use super::{Config, Document, Documents, Overrides, reference, schema};
 
 /// One of every table.
 const TABLES: [&str; 17] = [
@@ -53,7 +53,7 @@ fn is_out_of_range(table: &str, line: &str) -> bool {
 }
 
 fn properties(table: &str) -> serde_json::Map<String, Value> {
-    let root: Value = serde_json::from_str(SCHEMA).unwrap();
+    let root = schema();
     let resolve = |schema: &Value| {
         schema["$ref"].as_str().map_or(schema, |it| root.pointer(&it[1..]).unwrap()).clone()
     };
@@ -94,14 +94,16 @@ fn the_schema_has_exactly_the_keys_that_are_read_and_their_upper_bounds() {
 }
 
 #[test]
-fn the_manual_names_every_key() {
-    let pages = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs")).unwrap();
-    let pages =
-        pages.map(|it| it.unwrap().path()).filter(|it| it.extension() == Some("md".as_ref()));
-    let manual: String = pages.map(|it| std::fs::read_to_string(it).unwrap()).collect();
-    let code = manual.split('`').skip(1).step_by(2);
-    let words: BTreeSet<&str> =
-        code.flat_map(|it| it.split(|it: char| !it.is_alphanumeric() && it != '_')).collect();
-    let keys = TABLES.into_iter().flat_map(|it| properties(it).into_iter().map(|it| it.0));
-    assert_eq!(Vec::from_iter(keys.filter(|it| !words.contains(it.as_str()))), [""; 0]);
+fn the_manuals_page_of_settings_is_current() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md");
+    if std::env::var_os("REGENERATE").is_some() {
+        std::fs::write(path, reference()).unwrap();
+    }
+    let page = std::fs::read_to_string(path).unwrap();
+    assert!(page == reference(), "run `REGENERATE=1 cargo test --workspace page_of_settings`");
+    for table in TABLES {
+        for key in properties(table).keys() {
+            assert!(page.contains(&format!("`{key}`")), "{table}.{key}");
+        }
+    }
 }

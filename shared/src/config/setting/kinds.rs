@@ -1,0 +1,326 @@
+//! The kinds of value that a setting can have. Each is read alike from the file and from a flag.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser, ValueParser};
+use serde_json::{Value, json};
+
+use super::{Setting, Shape, Syntax};
+use crate::config::reader::Entry;
+
+pub type Optional<T> = Setting<Option<T>>;
+
+/// A default is shown like this in the schema and the manual.
+pub trait Shown {
+    fn shown(&self) -> Value;
+}
+
+macro_rules! shown_as_json {
+    ($($type:ty),+) => {
+        $(impl Shown for $type {
+            fn shown(&self) -> Value {
+                json!(self)
+            }
+        })+
+    };
+}
+shown_as_json!(bool, u8, u16, u32, u64, String, PathBuf, SocketAddr);
+
+impl Shown for f64 {
+    fn shown(&self) -> Value {
+        if self.fract() == 0.0 { json!(*self as u64) } else { json!(self) }
+    }
+}
+
+impl Shown for Duration {
+    fn shown(&self) -> Value {
+        self.as_secs_f64().shown()
+    }
+}
+
+impl<T: Shown> Shown for Vec<T> {
+    fn shown(&self) -> Value {
+        self.iter().map(T::shown).collect()
+    }
+}
+
+/// Shows the values of these enums by their names.
+macro_rules! shown_by_name {
+    ($($type:ty),+) => {
+        $(impl $crate::config::setting::kinds::Shown for $type {
+            fn shown(&self) -> serde_json::Value {
+                clap::ValueEnum::to_possible_value(self).map(|value| value.get_name().to_owned()).into()
+            }
+        })+
+    };
+}
+pub(in crate::config) use shown_by_name;
+
+/// A limit may be lifted with a word.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Limit<T> {
+    At(T),
+    Lifted,
+}
+
+impl<T> Limit<T> {
+    pub fn into_option(self) -> Option<T> {
+        match self {
+            Self::At(limit) => Some(limit),
+            Self::Lifted => None,
+        }
+    }
+}
+
+impl<T: Shown> Shown for Limit<T> {
+    fn shown(&self) -> Value {
+        match self {
+            Self::At(limit) => limit.shown(),
+            Self::Lifted => "unlimited".into(),
+        }
+    }
+}
+
+pub fn shape(schema: Value) -> Shape {
+    Shape::Value { schema, words: String::new() }
+}
+
+pub fn texts_shape() -> Shape {
+    Shape::List(Box::new(shape(json!({ "type": "string" }))))
+}
+
+/// Makes a kind that only the file can give.
+pub fn custom<T: 'static>(
+    shape: Shape,
+    read: impl Fn(&Entry<'_>) -> Option<T> + Send + Sync + 'static,
+) -> Optional<T> {
+    Setting {
+        reader: Box::new(move |entry, _| read(&entry?)),
+        shape,
+        default: None,
+        syntax: Syntax { placeholder: "VALUE", parser: ValueParser::string(), is_list: false },
+        flag: None,
+    }
+}
+
+impl<T: 'static> Optional<T> {
+    /// Lets a flag give the value too. The error of `parse` says what would be valid.
+    pub fn parsed_by<E: Display>(
+        self,
+        placeholder: &'static str,
+        parse: impl Fn(&str) -> Result<T, E> + Send + Sync + 'static,
+    ) -> Self {
+        let parse = Arc::new(parse);
+        let check = {
+            let parse = parse.clone();
+            move |text: &str| parse(text).map(|_| text.to_owned()).map_err(|fix| fix.to_string())
+        };
+        let Self { reader, .. } = self;
+        Self {
+            reader: Box::new(move |entry, flag| {
+                let in_file = reader(entry, None);
+                flag.and_then(|values| parse(values.last()?).ok()).or(in_file)
+            }),
+            syntax: Syntax { placeholder, parser: check.into(), is_list: false },
+            ..self
+        }
+    }
+
+    pub fn map<U: 'static>(self, convert: fn(T) -> U) -> Optional<U> {
+        let Self { reader, shape, default, syntax, flag } = self;
+        Setting {
+            reader: Box::new(move |entry, flag| reader(entry, flag).map(convert)),
+            shape,
+            default,
+            syntax,
+            flag,
+        }
+    }
+
+    /// Lets the file give `word` instead, which lifts the limit. `fix` is for any other text.
+    fn or_word(
+        self,
+        word: &'static str,
+        is_word: fn(&str, &str) -> bool,
+        fix: &'static str,
+    ) -> Optional<Limit<T>> {
+        let Self { reader, shape, .. } = self;
+        custom(shape.or_text(Some(word)), move |entry| match entry.raw().as_str() {
+            Some(text) if is_word(text, word) => Some(Limit::Lifted),
+            Some(_) => entry.error("not a valid value", fix).or(Some(Limit::Lifted)),
+            None => reader(Some(entry.clone()), None).map(Limit::At),
+        })
+    }
+
+    pub fn or_unlimited(self) -> Optional<Limit<T>> {
+        self.or_word("unlimited", str::eq, "use a whole number without quotes, or \"unlimited\"")
+    }
+
+    pub fn or_auto(self) -> Optional<Limit<T>> {
+        let fix = "use a whole number without quotes, or \"auto\" for as many as fit";
+        self.or_word("auto", str::eq_ignore_ascii_case, fix)
+    }
+
+    /// Lets the schema take any text as well, which the caller reads itself.
+    pub fn or_any_text(self) -> Self {
+        Self { shape: self.shape.or_text(None), ..self }
+    }
+
+    /// Has editors check the text against a regular expression.
+    pub fn matching(mut self, pattern: &str) -> Self {
+        if let Shape::Value { schema, .. } = &mut self.shape {
+            schema["pattern"] = pattern.into();
+        }
+        self
+    }
+}
+
+impl Shape {
+    fn or_text(self, word: Option<&str>) -> Self {
+        let Self::Value { mut schema, mut words } = self else { return self };
+        schema["type"] = json!([schema["type"], "string"]);
+        if let Some(word) = word {
+            schema["pattern"] = format!("^{word}$").into();
+            words = format!("{words}, or `\"{word}\"`");
+        }
+        Self::Value { schema, words }
+    }
+}
+
+/// The error of `parse` says what would be valid.
+pub fn text<T: 'static, E: Display + 'static>(
+    placeholder: &'static str,
+    parse: fn(&str) -> Result<T, E>,
+) -> Optional<T> {
+    let read = move |entry: &Entry<'_>| match parse(entry.text()?) {
+        Ok(value) => Some(value),
+        Err(fix) => entry.error("not a valid value", fix),
+    };
+    custom(shape(json!({ "type": "string" })), read).parsed_by(placeholder, parse)
+}
+
+pub fn any_text(placeholder: &'static str) -> Optional<String> {
+    text(placeholder, String::from_str)
+}
+
+/// This is the name of a header or a cookie.
+pub fn token() -> Optional<String> {
+    custom(shape(json!({ "type": "string" })), |entry| entry.token().map(String::from))
+}
+
+/// A path starts at its file's directory, or for a flag at the working directory.
+pub fn path(placeholder: &'static str) -> Optional<PathBuf> {
+    custom(shape(json!({ "type": "string" })), |entry| entry.path())
+        .parsed_by(placeholder, |text| std::path::absolute(text))
+}
+
+pub fn switch() -> Optional<bool> {
+    let mut setting = custom(shape(json!({ "type": "boolean" })), |entry| entry.flag())
+        .parsed_by("BOOL", bool::from_str);
+    setting.syntax.parser = BoolishValueParser::new().map(|is_on| is_on.to_string()).into();
+    setting
+}
+
+pub fn whole<T>(range: RangeInclusive<T>) -> Optional<T>
+where
+    T: TryFrom<i64> + FromStr + PartialOrd + Display + Shown + Clone + Send + Sync + 'static,
+{
+    let in_file = range.clone();
+    custom(bounded("integer", &range), move |entry| entry.number(in_file.clone())).parsed_by(
+        "N",
+        move |text| {
+            let number = text.parse().ok().filter(|number| range.contains(number));
+            number.ok_or_else(|| {
+                format!("use a whole number from {} to {}", range.start(), range.end())
+            })
+        },
+    )
+}
+
+/// This is from 1 to `most`. A 0 asks for the default, as it does in Hakopod's format.
+pub fn positive(most: u32) -> Optional<u32> {
+    custom(bounded("integer", &(0..=most)), move |entry| entry.positive(most))
+}
+
+/// These are whole seconds, read as [`positive`] reads.
+pub fn seconds(most: u32) -> Optional<Duration> {
+    positive(most).map(|seconds| Duration::from_secs(seconds.into()))
+}
+
+pub fn bytes() -> Optional<u64> {
+    let shape = Shape::Value {
+        schema: json!({ "type": "integer", "minimum": 1 }),
+        words: "1 or more".into(),
+    };
+    custom(shape, |entry| entry.number(1..=i64::MAX.unsigned_abs())).parsed_by("N", |text| {
+        text.parse().ok().filter(|bytes| *bytes > 0).ok_or("use a whole number above 0")
+    })
+}
+
+/// This is a number that may have a fraction.
+pub fn real(range: RangeInclusive<f64>) -> Optional<f64> {
+    let in_file = range.clone();
+    custom(bounded("number", &range), move |entry| entry.real(in_file.clone())).parsed_by(
+        "NUMBER",
+        move |text| {
+            let number = text.parse().ok().filter(|number| range.contains(number));
+            number.ok_or_else(|| format!("use a number from {} to {}", range.start(), range.end()))
+        },
+    )
+}
+
+pub fn real_seconds(most: f64) -> Optional<Duration> {
+    custom(bounded("number", &(0.0..=most)), move |entry| entry.real_seconds(0.0..=most))
+}
+
+pub fn choice<T: ValueEnum + 'static>() -> Optional<T> {
+    let values: Vec<_> = T::value_variants().iter().filter_map(T::to_possible_value).collect();
+    let spellings: Vec<&str> =
+        values.iter().flat_map(|value| value.get_name_and_aliases()).collect();
+    let names: Vec<String> = values.iter().map(|value| format!("{:?}", value.get_name())).collect();
+    let words = names.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
+    let fix = format!("use one of {}", names.join(", "));
+    let shape = Shape::Value { schema: json!({ "enum": spellings }), words };
+    let mut setting =
+        custom(shape, move |entry| entry.parsed(|text| T::from_str(text, true).ok(), &fix))
+            .parsed_by("NAME", |text| T::from_str(text, false));
+    setting.syntax.parser = PossibleValuesParser::new(values).into();
+    setting
+}
+
+/// A flag gives the items with commas between them.
+pub fn list<T: 'static>(item: Optional<T>) -> Optional<Vec<T>> {
+    let Setting { reader, shape, syntax, .. } = item;
+    Setting {
+        reader: Box::new(move |entry, flag| {
+            let items = entry.and_then(|entry| entry.items());
+            let in_file = items.map(|items| {
+                items.into_iter().filter_map(|item| reader(Some(item), None)).collect()
+            });
+            let given = flag.map(|values| {
+                values.chunks(1).filter_map(|value| reader(None, Some(value))).collect()
+            });
+            given.or(in_file)
+        }),
+        shape: Shape::List(Box::new(shape)),
+        default: None,
+        syntax: Syntax { is_list: true, ..syntax },
+        flag: None,
+    }
+}
+
+fn bounded<T: Shown>(json_type: &str, range: &RangeInclusive<T>) -> Shape {
+    let minimum = range.start().shown();
+    let maximum = range.end().shown();
+    Shape::Value {
+        words: format!("{minimum} to {maximum}"),
+        schema: json!({ "type": json_type, "minimum": minimum, "maximum": maximum }),
+    }
+}
