@@ -21,9 +21,7 @@ pub fn router(gateway: &'static Gateway) -> Router {
 }
 
 async fn metrics(State(gateway): Shared) -> Response {
-    let services = gateway.services();
-    let loads = services.iter().map(|service| (service.id.label(), service.requests()));
-    let text = gateway.metrics.render(loads);
+    let text = render(gateway);
     heap::shrink();
     match text {
         Ok(text) => ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
@@ -40,4 +38,10 @@ async fn ready(State(gateway): Shared) -> (StatusCode, &'static str) {
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, "waiting for the controller\n")
     }
+}
+
+pub fn render(gateway: &Gateway) -> prometheus::Result<String> {
+    let services = gateway.services();
+    let loads = services.iter().map(|service| (service.id.label(), service.requests()));
+    gateway.metrics.render(loads)
 }

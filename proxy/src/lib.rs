@@ -9,6 +9,7 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `server`, `link`, `health` | The process, its link to the controller, and the metrics listener |
+//! | `headless` | The proxy without sockets, for the simulation |
 //! | `listener` | Accepting connections, within their limits; the PROXY header; TLS |
 //! | `dispatch` | Admitting a request, holding it, and choosing its engine; or answering it |
 //! | `pingora` | `ProxyHttp`, the engine for HTTP/2 instances |
@@ -25,6 +26,7 @@ mod admission;
 mod clock;
 mod dispatch;
 mod downstream;
+pub mod headless;
 mod health;
 mod http1;
 #[cfg(test)]

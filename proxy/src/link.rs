@@ -1,13 +1,15 @@
 //! The proxy's end of the link. While it is down, the proxy serves from its last snapshots.
 
 use std::collections::HashSet;
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
 use rouse_shared::link::{BEAT_PERIOD, Codec, Down, Hello, LinkError, REPORT_PERIOD, Up};
-use rouse_shared::state_dir::{Socket, StateDir};
-use tokio::net::UnixStream;
+
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::codec::Framed;
@@ -27,7 +29,7 @@ pub struct Link {
     due_at: Instant,
 }
 
-type Frames = Framed<UnixStream, Codec<Down>>;
+type Frames<S> = Framed<S, Codec<Down>>;
 
 impl Link {
     pub fn new(
@@ -37,12 +39,16 @@ impl Link {
         Self { gateway, report_requests, due: Vec::new(), due_at: Instant::now() }
     }
 
-    /// Connects, and connects again, for as long as the process runs.
-    pub async fn run(mut self, state_dir: StateDir) {
+    /// Connects, and connects again, for as long as the process runs. `state_dir` is only for the log.
+    pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(
+        mut self,
+        connect: impl Fn() -> io::Result<S>,
+        state_dir: &Path,
+    ) {
         let mut pause = Duration::from_millis(1);
         let mut complaint = String::new();
         loop {
-            let (cause, was_up) = match state_dir.connect(Socket::Link) {
+            let (cause, was_up) = match connect() {
                 Ok(stream) => {
                     let ended = self.serve_connection(Framed::new(stream, Codec::default())).await;
                     let cause = ended
@@ -57,7 +63,7 @@ impl Link {
                 pause = Duration::from_millis(1);
                 complaint.clear();
             } else if pause == LONGEST_RECONNECT_PAUSE && complaint != cause {
-                warn!(%cause, state_dir = %state_dir.path().display(), "waiting for the controller");
+                warn!(%cause, state_dir = %state_dir.display(), "waiting for the controller");
                 complaint = cause;
             }
             sleep(pause).await;
@@ -65,7 +71,10 @@ impl Link {
         }
     }
 
-    async fn serve_connection(&mut self, mut frames: Frames) -> Result<(), LinkError> {
+    async fn serve_connection(
+        &mut self,
+        mut frames: Frames<impl AsyncRead + AsyncWrite + Unpin>,
+    ) -> Result<(), LinkError> {
         let Gateway { peer_proxies, metrics, .. } = self.gateway;
         let (said_at, mut told_draining) = (clock::now(), self.gateway.is_draining());
         let holdings = self.gateway.services().iter().flat_map(|it| it.holdings()).collect();
@@ -85,6 +94,24 @@ impl Link {
         loop {
             let is_synced = syncing.is_none();
             tokio::select! {
+                // What comes at a set time is first, so that no flood of messages can keep it waiting.
+                biased;
+                () = sleep_until(self.due_at), if is_synced && !self.due.is_empty() => {
+                    let due = std::mem::take(&mut self.due);
+                    self.report(ReportTrigger::Soon, due, &mut frames).await?;
+                }
+                // Also while it syncs: a large state can take a starved proxy longer than `SILENCE`.
+                () = sleep_until(beat_at) => {
+                    beat_at = Instant::now() + BEAT_PERIOD;
+                    if is_synced && let served = self.gateway.recent.take() && !served.is_empty() {
+                        frames.feed(Up::Served(served)).await?;
+                    }
+                    frames.send(Up::Beat(clock::now())).await?;
+                }
+                _ = self.gateway.drain.wait(), if !told_draining => {
+                    told_draining = true;
+                    frames.send(Up::Draining).await?;
+                }
                 message = frames.next() => match message.transpose()? {
                     Some(Down::Synced) => if let Some(current) = syncing.take() {
                         self.gateway.finish_sync(&current);
@@ -102,22 +129,6 @@ impl Link {
                     None => return Ok(()),
                 },
                 Some(first) = self.report_requests.recv(), if is_synced => self.on_report_request(first, &mut frames).await?,
-                () = sleep_until(self.due_at), if is_synced && !self.due.is_empty() => {
-                    let due = std::mem::take(&mut self.due);
-                    self.report(ReportTrigger::Soon, due, &mut frames).await?;
-                }
-                // Also while it syncs: a large state can take a starved proxy longer than `SILENCE`.
-                () = sleep_until(beat_at) => {
-                    beat_at = Instant::now() + BEAT_PERIOD;
-                    if is_synced && let served = self.gateway.recent.take() && !served.is_empty() {
-                        frames.feed(Up::Served(served)).await?;
-                    }
-                    frames.send(Up::Beat(clock::now())).await?;
-                }
-                _ = self.gateway.drain.wait(), if !told_draining => {
-                    told_draining = true;
-                    frames.send(Up::Draining).await?;
-                }
             }
         }
     }
@@ -127,7 +138,9 @@ impl Link {
             Down::Roster(roster) => self.gateway.peer_proxies.set_roster(roster),
             Down::Limits(limits) => self.gateway.set_limits(limits),
             Down::Pools(pools) => {
-                _ = self.gateway.functions.as_ref().map(|it| it.serve_pools(pools))
+                if let Some(functions) = &self.gateway.functions {
+                    functions.serve_pools(pools);
+                }
             }
             Down::Snapshot(snapshot) => self.gateway.apply(*snapshot),
             Down::Removed(service) => self.gateway.remove(&service),
@@ -140,7 +153,7 @@ impl Link {
     async fn on_report_request(
         &mut self,
         first: (ReportTrigger, Arc<Service>),
-        frames: &mut Frames,
+        frames: &mut Frames<impl AsyncRead + AsyncWrite + Unpin>,
     ) -> Result<(), LinkError> {
         let waiting = self.report_requests.len();
         let rest = std::iter::from_fn(|| self.report_requests.try_recv().ok()).take(waiting);
@@ -159,7 +172,7 @@ impl Link {
         &self,
         kind: ReportTrigger,
         services: impl IntoIterator<Item = Arc<Service>>,
-        frames: &mut Frames,
+        frames: &mut Frames<impl AsyncRead + AsyncWrite + Unpin>,
     ) -> Result<(), LinkError> {
         // All are made first. Making one is what lets its service ask again, and that must happen
         // even if the link breaks halfway.

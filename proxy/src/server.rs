@@ -135,7 +135,11 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
     let metrics_port = estate.listener("server.metrics_listen", server.metrics_listen)?;
     let metrics_tls = tls::for_listener(server, Listener::Metrics)?;
 
-    tokio::spawn(Link::new(gateway, requested_reports).run(server.state_dir.clone()));
+    let state_dir = server.state_dir.clone();
+    tokio::spawn(async move {
+        let connect = || state_dir.connect(Socket::Link);
+        Link::new(gateway, requested_reports).run(connect, state_dir.path()).await;
+    });
     tokio::spawn(reopen_access_log(hangups, gateway));
     // Connections go to the predecessor meanwhile, or wait in the backlog, which is better than being refused.
     match estate.has_predecessor() {

@@ -38,7 +38,7 @@ pub fn compare(
     verdict: &mut Verdict,
 ) {
     let mut runs = runs(journals, verdict);
-    mishaps.iter().for_each(|it| verdict.count(format!("fault {:?}", it.fault)));
+    mishaps.iter().for_each(|it| verdict.count(format!("fault {}", it.fault)));
     for call in calls {
         let runs = runs.remove(call.path.as_str()).unwrap_or_default();
         match misdelivery(call, &runs, mishaps)
@@ -148,6 +148,9 @@ fn ending(
     match (&call.outcome, reason) {
         (Outcome::Answered { .. }, _) => Ok("answered"),
         (Outcome::Hung, _) => Err("hung"),
+        (_, "start_timeout" | "request_timeout") if meanwhile.clone().next().is_none() => {
+            Err("timed out with nothing wrong")
+        }
         (_, "start_timeout") if took >= STARTUP_TIMEOUT => Ok("past a deadline"),
         (_, "request_timeout") if took >= REQUEST_TIMEOUT => Ok("past a deadline"),
         (Outcome::Broken(_), _) | (_, "unavailable")
@@ -168,7 +171,6 @@ mod tests {
 
     use serde_json::json;
 
-    use super::super::mishap::Fault;
     use super::*;
 
     /// Of one request to `target`, when the program `program` wrote these lines and gateway 1 was killed.
@@ -181,11 +183,32 @@ mod tests {
             ended: 2.0,
             outcome,
         };
-        let mishap =
-            Mishap { fault: Fault::KillProxy, began: 1.5, ended: 1.6, victim: Victim::Gateway(1) };
+        let mishap = Mishap {
+            fault: "KillProxy".into(),
+            began: 1.5,
+            ended: 1.6,
+            victim: Victim::Gateway(1),
+        };
         let (journal, mut verdict) = (lines.iter().copied().cloned().collect(), Verdict::default());
         compare(&[call], &[(program.into(), journal)], &[mishap], &mut verdict);
         verdict.violations.iter().map(|it| it.split(':').next().unwrap().into()).collect()
+    }
+
+    #[test]
+    fn a_request_that_waits_out_its_deadline_while_no_fault_is_going_on_is_a_violation() {
+        let outcome = Outcome::Refused("start_timeout".into());
+        let call = Call {
+            path: "/1".into(),
+            target: Target::Service("a".into()),
+            gateway: 0,
+            began: 0.0,
+            ended: STARTUP_TIMEOUT,
+            outcome,
+        };
+        let pause =
+            Mishap { fault: "PauseOwner".into(), began: 1.0, ended: 2.0, victim: Victim::Nothing };
+        assert_eq!(ending(&call, None, &[pause]), Ok("past a deadline"));
+        assert_eq!(ending(&call, None, &[]), Err("timed out with nothing wrong"));
     }
 
     #[test]

@@ -29,7 +29,8 @@ pub enum Fault {
 
 #[derive(Clone, Debug)]
 pub struct Mishap {
-    pub fault: Fault,
+    /// This names the kind of fault.
+    pub fault: String,
     pub began: f64,
     pub ended: f64,
     pub victim: Victim,
@@ -101,7 +102,7 @@ impl Fault {
             }
         }
         stage.await_recovery();
-        Mishap { fault: self, began, ended: now(), victim }
+        Mishap { fault: format!("{self:?}"), began, ended: now(), victim }
     }
 }
 

@@ -17,8 +17,13 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use fastrand::Rng;
 use rouse_testkit::cluster::Cluster;
 
+pub use check::compare;
+pub use clients::{Call, Outcome};
+pub use mishap::{Mishap, Victim};
+pub use stage::{POOL, POOL_SIZE, REQUEST_TIMEOUT, SLOTS, STARTUP_TIMEOUT, Target};
+
 use leaks::Footprint;
-use mishap::{Fault, Mishap};
+use mishap::Fault;
 use stage::Stage;
 
 const MOST_SHOWN: usize = 30;

@@ -1,6 +1,6 @@
 //! Everything that the proxy knows: services, routes and limits.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -179,8 +179,9 @@ impl Gateway {
 
     /// Ends the first part of a connection to a controller, which has sent `current`.
     pub fn finish_sync(&self, current: &HashSet<ServiceId>) {
-        for service in self.services().iter().filter(|service| !current.contains(&service.id)) {
-            self.remove(&service.id);
+        let known = self.services().into_iter().map(|service| service.id.clone());
+        for gone in known.filter(|id| !current.contains(id)).collect::<BTreeSet<_>>() {
+            self.remove(&gone);
         }
         let _ = self.synced.set(());
     }

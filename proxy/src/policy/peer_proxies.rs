@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use std::time::Duration;
+
 use arc_swap::ArcSwap;
 use rouse_shared::link::TRUST;
 use rouse_shared::name::ProxyId;
@@ -41,8 +43,11 @@ impl PeerProxies {
 
     /// Whether the others may have gone on without it, so that its snapshots are no longer true.
     pub fn may_be_left_behind(&self) -> bool {
-        self.roster.load().len() > 1
-            && u128::from(clock::now().saturating_sub(self.answered.load(Relaxed)))
-                > TRUST.as_micros()
+        self.roster.load().len() > 1 && self.silence() > TRUST
+    }
+
+    /// Returns how long ago it said the last thing that the owner has answered.
+    pub fn silence(&self) -> Duration {
+        Duration::from_micros(clock::now().saturating_sub(self.answered.load(Relaxed)))
     }
 }
