@@ -5,14 +5,16 @@ SHELL := bash
 export PATH := $(PATH):$(HOME)/.cargo/bin:$(CURDIR)/.tools/bin
 
 CONFIG ?= conf/rouse.toml
-# Most end-to-end tests spend their time waiting, so more of them run than there are cores.
-TEST_THREADS ?= 6
+# Most end-to-end tests spend their time waiting, so more of them run than there are cores. This many
+# run on Kubernetes, and beside them this many of all the others.
+TEST_THREADS ?= 4
+TEST = cargo test --workspace --locked --no-fail-fast
 FUZZ_SECONDS ?= 600
 # The manual's examples are the configuration's seeds.
 SEED_configuration = awk '/^```/ { keep = /toml/; n++; next } keep { print > "fuzz/corpus/configuration/" n }' docs/*.md
 FUZZ_TARGETS := $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 
-.PHONY: run build dist test lint bench soak fuzz cluster
+.PHONY: run build dist test test-kubernetes test-others lint bench soak fuzz cluster
 
 ## Build the release binary and serve the example.
 run: build
@@ -30,8 +32,18 @@ dist: build
 ## Lint everything, then run every test. The causes of any failures are repeated at the end.
 test: lint
 	@scripts/need --optional haproxy chromium curl prometheus promtool openssl kubernetes helm
-	cargo test --workspace --locked --no-fail-fast -- --test-threads $(TEST_THREADS) 2>&1 | tee target/test.log \
+	$(TEST) --no-run
+	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-kubernetes test-others 2>&1 | tee target/test.log \
 		|| { grep -E -A2 'panicked at|^[0-9]+ violations' target/test.log; false; }
+
+# These share one control plane. They run as a process of their own, so that the other tests go on while
+# one of these waits to have the cluster to itself.
+test-kubernetes:
+	$(TEST) --test e2e -- --test-threads $(TEST_THREADS) kubernetes
+
+test-others:
+	$(TEST) --lib --bins -- --test-threads $(TEST_THREADS)
+	$(TEST) --test e2e -- --test-threads $(TEST_THREADS) --skip kubernetes
 
 lint:
 	@scripts/need cargo cc python3 node ruff mypy test-python shellcheck eslint tsc

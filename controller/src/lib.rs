@@ -30,6 +30,8 @@ pub mod capacity;
 pub mod controller;
 pub mod driver;
 mod history;
+#[cfg(test)]
+mod layers;
 pub mod link;
 mod lock;
 mod metrics;

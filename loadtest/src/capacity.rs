@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use rouse_controller::capacity::{Model, Settings, View, calculate};
 use rouse_testkit::Site;
-use rouse_testkit::cluster::{HOLLOW, fission};
+use rouse_testkit::cluster::{Cluster, HOLLOW, fission};
 use serde_json::{Value, json};
 
 use crate::machine::{self, Cost};
@@ -157,7 +157,8 @@ fn default_settings() -> Result<Settings> {
 
 /// Before each run every Function is set back, so that both have the same to write.
 fn beside_autofission(site: &Site) -> Result<()> {
-    let cluster = fission::cluster(&[]).context("a program is missing; use `make bench`")?;
+    let cluster = Cluster::start(&[]).context("a program is missing; use `make bench`")?;
+    fission::install(&cluster);
     cluster.kubectl(
         "create --validate=false --filename -",
         &fission::list(objects(LIVE_NODES)).to_string(),

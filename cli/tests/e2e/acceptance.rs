@@ -22,7 +22,8 @@ fn behind_haproxy_one_function_sleeps_wakes_once_per_request_and_stays_stopped()
 
 /// The gateways are the chart's own pods, which the loopback node runs with this binary as its image.
 #[test]
-fn the_charts_gateways_pass_the_same_run_on_two_nodes_and_are_upgraded_without_touching_a_pod() {
+fn on_kubernetes_the_charts_gateways_pass_the_same_run_on_two_nodes_and_are_upgraded_without_touching_a_pod()
+ {
     let (Some(haproxy), Some(_), Some(Platform::Kubernetes(cluster))) =
         (program("haproxy"), program("node"), Platform::kubernetes())
     else {
@@ -32,7 +33,7 @@ fn the_charts_gateways_pass_the_same_run_on_two_nodes_and_are_upgraded_without_t
     let mut site = functions();
     let files = json!({ "hello.py": site.read("hello.py"), "hello.mjs": site.read("hello.mjs") });
     let image = json!({ "repository": "built", "tag": "here" });
-    let installation = Installation::new(
+    let installation = Installation::with_helm(
         cluster,
         json!({ "replicaCount": 2, "image": image, "config": site.read("rouse.toml"), "files": files }),
     );

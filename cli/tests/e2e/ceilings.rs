@@ -1,12 +1,8 @@
 //! The ceilings of Rouse's own services, from the room that is left.
 
-use std::sync::Arc;
-
-use rouse_testkit::cluster::{Cluster, Installation};
 use rouse_testkit::http::Connection;
-use rouse_testkit::process::{is_alive, program};
+use rouse_testkit::process::is_alive;
 use rouse_testkit::{App, Site, eventually};
-use serde_json::{Value, json};
 
 use crate::Platform;
 
@@ -15,7 +11,7 @@ on_both_platforms!(
     without_room_a_wake_is_refused_at_once_unless_an_idle_service_can_make_way,
 );
 
-const ELASTIC: &str = "max_replicas = \"auto\"\nmax_concurrency = 1\nqueue_depth = 9";
+pub const ELASTIC: &str = "max_replicas = \"auto\"\nmax_concurrency = 1\nqueue_depth = 9";
 
 /// With room for this many instances: a budget locally, and a quota on Kubernetes.
 fn site_with_room(
@@ -30,7 +26,7 @@ fn site_with_room(
     } else {
         site.installation().kubectl(&format!("create quota room --hard requests.cpu={cpu}"));
         eventually("the quota is in force", || {
-            site.installation().list("quota")[0]["status"]["used"].is_object()
+            site.installation().list("resourcequotas")[0]["status"]["used"].is_object()
         });
     }
     let apps = services.map(|(name, _)| site.app(name));
@@ -42,7 +38,7 @@ fn site_with_room(
 }
 
 #[track_caller]
-fn await_ceiling(site: &Site, name: &str, ceiling: u32) {
+pub fn await_ceiling(site: &Site, name: &str, ceiling: u32) {
     eventually(&format!("the ceiling of {name} is {ceiling}"), || {
         site.metric("rouse_instance_ceiling", &[&format!("test/{name}")]) == f64::from(ceiling)
             && site.status(name)["ceiling"] == ceiling
@@ -128,64 +124,4 @@ fn locally_the_room_is_the_machine_and_only_services_with_a_size_count_against_i
     await_ceiling(&site, "plain", 999);
     site.get(&huge, "/").assert_refusal(503, "no_capacity");
     assert!(site.rouse("explain huge").contains("0    memory") && huge.count("start") == 0);
-}
-
-#[test]
-fn the_ceiling_follows_the_nodes_and_their_pods_and_a_partial_view_turns_nobody_away() {
-    let Some(cluster) = program("helm").and_then(|_| Cluster::start(&["one", "two"])) else {
-        return;
-    };
-    let installation =
-        Installation::new(Arc::new(cluster), json!({ "ceilings": { "yield": true } }));
-    let (site, cluster) = (crate::site().on(installation.clone()), &installation.cluster);
-    let app = site.app("api");
-    let service =
-        app.service("resources = { cpu_request = \"400\", cpu_limit = \"400\" }", ELASTIC);
-    site.configure(&format!("kubernetes.priority_class = \"rouse-runtime\"\n{service}"));
-    let up = site.up();
-    await_ceiling(&site, "api", 4);
-    site.get(&app, "/");
-    assert_eq!(installation.list("pods")[0]["spec"]["priority"], -10);
-    site.put_to_sleep("api");
-
-    cluster.kubectl("taint node one special=yes:NoSchedule", "");
-    await_ceiling(&site, "api", 2);
-    let container =
-        json!({ "name": "c", "image": "absent", "resources": { "requests": { "cpu": "700" } } });
-    cluster.apply(&json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "other" }, "spec": { "containers": [container] } }));
-    await_ceiling(&site, "api", 0);
-    let writes = installation.writes().len();
-    let refusal = site.get(&app, "/");
-    refusal.assert_refusal(503, "no_capacity");
-    assert!(
-        !refusal.was_held()
-            && installation.writes()[writes..].iter().all(|it| !it.contains("deployments"))
-    );
-    let node = |name: &str, why: &str| json!({ "node": name, "replicas": 0, "bound_by": why });
-    assert_eq!(
-        site.api("services/test/api/explain")["room"]["nodes"],
-        json!([node("one", "a taint"), node("two", "cpu")])
-    );
-    assert!(site.rouse("explain api").contains("one   0    a taint"));
-
-    drop(up);
-    site.configure(&format!("kubernetes.priority_class = \"rouse-runtime\"\ncapacity.cluster_autoscaler = true\n{service}"));
-    let up = site.up();
-    await_ceiling(&site, "api", 1);
-    let mut waiting = site.begin(&app, "/");
-    eventually("its pod is Pending, for an autoscaler to see", || {
-        json!(installation.list("pods")).to_string().contains("Unschedulable")
-    });
-    cluster.kubectl("taint node one special-", "");
-    assert_eq!(waiting.response().status, 200);
-
-    drop(up);
-    cluster.kubectl(&format!("delete clusterrolebinding {}:rouse", installation.namespace), "");
-    site.configure(&service);
-    let _up = site.up();
-    eventually("the status says what is missing", || {
-        site.api("status")["warnings"].to_string().contains("may not list nodes")
-    });
-    assert_eq!(site.get(&app, "/").status, 200);
-    assert_eq!(site.api("services/test/api/explain")["room"], Value::Null);
 }

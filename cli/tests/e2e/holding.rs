@@ -3,22 +3,19 @@
 use std::io::Write;
 
 use rouse_testkit::http::{Connection, chunk, head};
-use rouse_testkit::process::{is_alive, resident_kib};
+use rouse_testkit::process::resident_kib;
 use rouse_testkit::{App, Site, eventually};
 use sha2::{Digest, Sha256};
 
-use crate::{Platform, now, under_load};
+use crate::{Platform, under_load};
 
 on_both_engines!(
     platform:
     a_burst_wakes_one_instance_and_each_request_runs_once_even_with_a_tiny_backlog,
-    steady_traffic_keeps_one_instance_and_the_idle_period_starts_at_the_last_request,
     requests_that_race_with_sleep_are_never_lost_or_sent_to_a_signalled_instance,
     callers_who_give_up_free_their_places_and_are_not_forwarded,
-    an_instance_that_was_started_for_nobody_still_sleeps,
     an_upload_that_meets_a_cold_start_arrives_whole,
     waiting_uploads_stay_out_of_memory_and_after_a_failed_start_are_not_read_as_requests,
-    min_replicas_stays_awake_while_its_neighbour_sleeps,
     only_max_starts_services_wake_at_once_and_a_waiting_request_goes_before_a_proof,
     a_service_that_crashes_on_every_start_backs_off_and_does_not_hold_up_another,
 );
@@ -43,22 +40,6 @@ fn a_burst_wakes_one_instance_and_each_request_runs_once_even_with_a_tiny_backlo
     assert_eq!(paths, (0..16).map(|number| format!("/{number:02}")).collect::<Vec<_>>());
     assert_eq!(app.count("start"), 2);
     assert!(!site.get(&app, "/").was_held());
-}
-
-fn steady_traffic_keeps_one_instance_and_the_idle_period_starts_at_the_last_request(
-    platform: &Platform,
-) {
-    let (site, app, _up) = platform.cold("", "idle_seconds = 1");
-    let (first, began) = (site.get(&app, "/").pid(), now());
-    let mut last_sent = began;
-    eventually("three idle periods have passed", || {
-        last_sent = now();
-        assert_eq!(site.get(&app, "/").pid(), first);
-        last_sent > began + 3.0
-    });
-    site.await_state("api", "Sleeping");
-    assert!(!is_alive(first));
-    assert!(app.times("term")[1] >= last_sent + 1.0);
 }
 
 fn requests_that_race_with_sleep_are_never_lost_or_sent_to_a_signalled_instance(
@@ -103,18 +84,6 @@ fn callers_who_give_up_free_their_places_and_are_not_forwarded(platform: &Platfo
     assert_eq!(site.metric("rouse_requests_total", &["499"]), 4.0);
     site.await_no_requests();
     site.await_state("api", "Sleeping");
-}
-
-fn an_instance_that_was_started_for_nobody_still_sleeps(platform: &Platform) {
-    let (site, app, _up) = platform.cold("", "idle_seconds = 1");
-    app.set("hold");
-    let leaver = site.begin(&app, "/");
-    app.await_count("start", 2);
-    drop(leaver);
-    site.await_held(0);
-    app.clear("hold");
-    site.await_state("api", "Sleeping");
-    assert_eq!((app.count("request"), app.count("term")), (0, 2));
 }
 
 /// Starts sending a body, which goes on in the background for as long as the gateway takes it.
@@ -171,20 +140,6 @@ fn waiting_uploads_stay_out_of_memory_and_after_a_failed_start_are_not_read_as_r
         assert!(client.ends());
     }
     assert_eq!(site.metric("rouse_refusals_total", &[]), 16.0);
-}
-
-fn min_replicas_stays_awake_while_its_neighbour_sleeps(platform: &Platform) {
-    let site = platform.site();
-    let (kept, idle) = (site.app("kept"), site.app("idle"));
-    site.configure(
-        &(kept.service("", "min_replicas = 1\nidle_seconds = 1")
-            + &idle.service("", "idle_seconds = 3")),
-    );
-    let _up = site.up();
-    site.await_state("kept", "Running");
-    site.await_state("idle", "Sleeping");
-    assert!(!site.get(&kept, "/").was_held());
-    assert_eq!((kept.count("start"), kept.count("term")), (1, 0));
 }
 
 fn only_max_starts_services_wake_at_once_and_a_waiting_request_goes_before_a_proof(

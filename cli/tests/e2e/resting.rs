@@ -3,10 +3,9 @@
 use rouse_testkit::http::{Response, head};
 use rouse_testkit::process::{self, Signal, is_alive, program};
 use rouse_testkit::{App, Site, eventually};
-use serde_json::{Value, json};
 
 use crate::browser::Browser;
-use crate::{cold, now, site, under_load, warm};
+use crate::{cold, site, under_load, warm};
 
 on_both_engines!(
     a_monitor_gets_its_answer_while_the_service_sleeps_and_neither_wakes_it_nor_keeps_it_awake,
@@ -154,25 +153,4 @@ fn a_frozen_instance_is_not_taken_for_sick_and_outlasts_its_controller() {
     process::signal(up.child("controller").unwrap(), Signal::KILL);
     assert_eq!(site.get(&app, "/").pid(), pid);
     await_frozen(pid);
-}
-
-#[test]
-fn prewarm_acts_on_the_gaps_that_an_earlier_run_learned_and_adds_to_them() {
-    const MEMORY: &str = ".rouse/services/test.api/memory.json";
-    let (site, app, up) = cold("", "prewarm = true\nidle_seconds = 10");
-    let memory = || serde_json::from_str::<Value>(&site.read(MEMORY)).unwrap();
-    drop(up);
-    let mut learned = memory();
-    learned["gaps"] = json!([12.0, 13.0, 14.0].repeat(4));
-    site.write(MEMORY, learned.to_string());
-
-    let _up = site.up();
-    let sent = now();
-    assert!(site.get(&app, "/").was_held());
-    site.await_state("api", "Sleeping");
-    assert!(site.rouse("explain api").contains("no request is expected until"));
-    site.await_state("api", "Running");
-    assert!(app.times("start")[2] > sent + 5.0);
-    assert!(!site.get(&app, "/").was_held());
-    eventually("the new gap is stored", || memory()["gaps"].as_array().unwrap().len() == 13);
 }

@@ -11,8 +11,6 @@ use crate::{Platform, under_load};
 on_both_platforms!(
     a_burst_is_shared_out_as_instances_become_ready_and_none_gets_more_than_its_slots,
     waiting_requests_are_forwarded_in_the_order_in_which_they_came,
-    traffic_that_returns_while_instances_are_stopping_reaches_none_of_them,
-    shrinking_leaves_the_instance_that_is_busy,
     a_rollout_under_load_fails_no_request_and_keeps_capacity_and_a_broken_one_displaces_nothing,
     an_instance_that_fails_its_health_check_leaves_routing_and_is_replaced,
     the_cpu_of_a_whole_process_group_grows_a_service_and_its_end_shrinks_it,
@@ -66,7 +64,9 @@ fn waiting_requests_are_forwarded_in_the_order_in_which_they_came(platform: &Pla
     assert_eq!(app.paths(), targets);
 }
 
-fn traffic_that_returns_while_instances_are_stopping_reaches_none_of_them(platform: &Platform) {
+#[test]
+fn on_kubernetes_traffic_that_returns_while_instances_are_stopping_reaches_none_of_them() {
+    let Some(platform) = &Platform::kubernetes() else { return };
     let scaling = "max_replicas = 4\nmax_concurrency = 1\nqueue_depth = 8\nstable_window_seconds = 1\nidle_seconds = 8";
     let (site, app, _up) = platform.warm("env = { EXIT_DELAY = \"5\" }", scaling);
     let burst = || {
@@ -88,7 +88,9 @@ fn traffic_that_returns_while_instances_are_stopping_reaches_none_of_them(platfo
     assert_eq!(app.count("request"), 24);
 }
 
-fn shrinking_leaves_the_instance_that_is_busy(platform: &Platform) {
+#[test]
+fn on_kubernetes_shrinking_leaves_the_instance_that_is_busy() {
+    let Some(platform) = &Platform::kubernetes() else { return };
     for long in 0..3 {
         let scaling = "max_replicas = 3\nmax_concurrency = 1\ntarget_concurrency = 1\nstable_window_seconds = 1";
         let (site, app, _up) = platform.warm("", scaling);

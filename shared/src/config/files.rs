@@ -10,7 +10,7 @@ use super::environment::Secret;
 use super::platform::Platform;
 use super::reader::Table;
 use super::setting::kinds::shape;
-use super::setting::settings;
+use super::setting::{Shape, settings};
 
 const MAX_FILE_BYTES: usize = 64 * 1024;
 const MAX_BYTES_OF_ALL_FILES: usize = 128 * 1024;
@@ -33,13 +33,13 @@ settings! {
     pub(super) struct FileKeys {}
     by_hand {
         /// The file is at this absolute path. This key is required.
-        mount_path: shape(json!({ "type": "string" })),
+        mount_path: Shape::Required(Box::new(shape(json!({ "type": "string" })))),
         /// The file has this text, of up to 64 KiB. All of a service's files may have 128 KiB.
         content: shape(json!({ "type": "string" })),
         /// The file has this secret's value instead.
         secret: shape(json!({ "type": ["string", "object"] })),
         /// The file has this mode: 292 (0o444), which is the default, or 288 (0o440).
-        mode: shape(json!({ "enum": [292, 288, 0] })),
+        mode: shape(json!({ "enum": [292, 288, 0], "default": 292 })),
     }
 }
 

@@ -8,7 +8,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let listen = |kind| runtime.block_on(async { signal(kind) });
     let (mut interrupt, mut terminate) =
         (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-    let cluster = Cluster::shared().ok_or("a program is missing; use `make cluster`")?;
+    let cluster =
+        Cluster::start(&["one", "two"]).ok_or("a program is missing; use `make cluster`")?;
+    cluster.serve_metrics();
     println!(
         "The cluster is up, with the nodes one and two. Ctrl-C ends it. In another terminal:\n"
     );

@@ -31,7 +31,8 @@ impl ControlPlane {
              --secure-port={port} --endpoint-reconciler-type=none --cert-dir=. --token-auth-file=tokens.csv \
              --authorization-mode=RBAC --service-cluster-ip-range=127.255.0.0/16 \
              --service-account-issuer=https://kubernetes.default.svc --service-account-key-file=accounts.key \
-             --service-account-signing-key-file=accounts.key --audit-policy-file=audit.json --audit-log-path=audit.log"
+             --service-account-signing-key-file=accounts.key --audit-policy-file=audit.json --audit-log-path=audit.log \
+             --audit-log-maxsize=10000"
         );
         let plane =
             Self { address, directory: directory.into(), api_server, programs: Mutex::default() };
@@ -48,7 +49,7 @@ impl ControlPlane {
         // The loopback node sends no heartbeats.
         plane.run(&format!(
             "kube-controller-manager {client} --root-ca-file=apiserver.crt \
-             --node-monitor-grace-period=24h --node-startup-grace-period=24h"
+             --node-monitor-period=1s --node-monitor-grace-period=24h --node-startup-grace-period=24h"
         ));
         plane.run(&format!("kube-scheduler {client}"));
         plane

@@ -4,9 +4,8 @@ use serde_json::{Value, json};
 
 use super::Cluster;
 
-/// With Fission's two kinds, and the Environment `default/env`.
-pub fn cluster(nodes: &[&str]) -> Option<Cluster> {
-    let cluster = Cluster::start(nodes)?;
+/// Defines Fission's two kinds, and makes the Environment `default/env`.
+pub fn install(cluster: &Cluster) {
     for kind in ["Function", "Environment"] {
         let plural = format!("{}s", kind.to_lowercase());
         let schema = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
@@ -24,7 +23,6 @@ pub fn cluster(nodes: &[&str]) -> Option<Cluster> {
     }
     cluster.kubectl("wait crd --all --for condition=Established", "");
     cluster.apply(&json!({ "apiVersion": "fission.io/v1", "kind": "Environment", "metadata": { "name": "env" }, "spec": {} }));
-    Some(cluster)
 }
 
 pub fn function(namespace: &str, name: &str, resources: Value, podspec: Value) -> Value {

@@ -1,4 +1,4 @@
-//! Rouse's chart, installed by Helm in namespaces of its own.
+//! Rouse's chart, installed in namespaces of its own.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,13 +9,11 @@ use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::{Cluster, control_plane, relay};
+use super::{Cluster, chart, control_plane, relay};
 use crate::eventually;
 use crate::process::free_listener;
 
-pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
-
-/// Its namespaces are deleted when it is dropped.
+/// The workloads in its namespaces are deleted when it is dropped.
 pub struct Installation {
     pub cluster: Arc<Cluster>,
     /// It enforces the `restricted` Pod Security Standard.
@@ -34,12 +32,31 @@ pub struct Access {
 }
 
 impl Installation {
-    /// Unless `values` say otherwise, no gateway runs in the cluster.
+    /// Creates the chart's objects. Unless `values` say otherwise, no gateway runs in the cluster.
     pub fn new(cluster: Arc<Cluster>, mut values: Value) -> Arc<Self> {
+        let installation = Self::prepare(cluster, &mut values);
+        let cluster = &installation.cluster;
+        for object in chart::render(&installation.namespace, &values, &cluster.kubeconfig()) {
+            cluster.create(&object);
+        }
+        Arc::new(installation)
+    }
+
+    /// Does the same as a Helm release, which takes longer but can be upgraded and uninstalled.
+    pub fn with_helm(cluster: Arc<Cluster>, mut values: Value) -> Arc<Self> {
+        let installation = Self::prepare(cluster, &mut values);
+        let installed = installation.helm("install", &values);
+        assert!(installed.status.success(), "{}", String::from_utf8_lossy(&installed.stderr));
+        Arc::new(installation)
+    }
+
+    /// Makes the namespaces, and adds them to the values.
+    fn prepare(cluster: Arc<Cluster>, values: &mut Value) -> Self {
         let namespace = format!("n{:08x}", fastrand::u32(..));
         let shop = format!("{namespace}-shop");
         let labelled = |name: &str, level: &str| json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name, "labels": { "pod-security.kubernetes.io/enforce": level } } });
-        cluster.apply(&json!({ "apiVersion": "v1", "kind": "List", "items": [labelled(&namespace, "restricted"), labelled(&shop, "baseline")] }));
+        cluster.create(&labelled(&namespace, "restricted"));
+        cluster.create(&labelled(&shop, "baseline"));
         let has_pools = values["pools"]["enabled"] == true;
         match has_pools {
             true => values["pools"]["namespaces"] = json!([shop]),
@@ -47,30 +64,12 @@ impl Installation {
         }
         values["replicaCount"] = values["replicaCount"].as_u64().unwrap_or(0).into();
         let has_ceilings = values["ceilings"]["enabled"] != false;
-        let installation = Self { cluster, namespace, shop, has_pools, has_ceilings };
-        let installed = installation.helm("install", &values);
-        assert!(installed.status.success(), "{}", String::from_utf8_lossy(&installed.stderr));
-        Arc::new(installation)
+        Self { cluster, namespace, shop, has_pools, has_ceilings }
     }
 
-    /// `helm COMMAND rouse CHART` with these values.
+    /// Runs `helm COMMAND rouse CHART` with these values.
     pub fn helm(&self, command: &str, values: &Value) -> Output {
-        let home = tempfile::tempdir().unwrap();
-        fs::write(home.path().join("values.json"), values.to_string()).unwrap();
-        let mut helm = Command::new("helm");
-        helm.args(command.split_whitespace()).args([
-            "rouse",
-            CHART,
-            "--namespace",
-            &self.namespace,
-            "--values",
-            "values.json",
-        ]);
-        helm.current_dir(&home)
-            .env("HOME", home.path())
-            .env("KUBECONFIG", self.cluster.kubeconfig())
-            .output()
-            .unwrap()
+        chart::helm(command, &self.namespace, &values.to_string(), &self.cluster.kubeconfig())
     }
 
     pub fn uninstall(&self) {
@@ -88,7 +87,7 @@ impl Installation {
         let listener = free_listener();
         let mut kubeconfig = control_plane::kubeconfig_like(
             &self.cluster.kubeconfig(),
-            self.kubectl(&format!("create token {account}")).trim(),
+            &self.cluster.token(&self.namespace, account),
         );
         let (api, cluster) = (self.cluster.address(), &mut kubeconfig["clusters"][0]["cluster"]);
         cluster["server"] = format!("https://{}", listener.local_addr().unwrap()).into();
@@ -185,8 +184,12 @@ impl Installation {
 
 impl Drop for Installation {
     fn drop(&mut self) {
-        let delete = format!("delete namespaces {} {} --wait=false", self.namespace, self.shop);
-        let _ = self.cluster.control_plane.kubectl(&delete).output();
+        // The namespaces stay, since deleting one costs the control plane hundreds of calls.
+        for namespace in [&self.namespace, &self.shop] {
+            for plural in ["deployments", "statefulsets", "replicasets", "pods"] {
+                self.cluster.delete_all(plural, namespace);
+            }
+        }
     }
 }
 

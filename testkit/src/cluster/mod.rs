@@ -5,6 +5,9 @@
 //! as a local process on a loopback address of its own. Images, resource limits, security contexts
 //! and network policy are therefore not exercised.
 
+mod admin;
+mod audit;
+mod chart;
 mod container;
 mod control_plane;
 pub mod fission;
@@ -14,32 +17,37 @@ mod pod;
 mod probe;
 mod relay;
 mod server;
-#[cfg(test)]
-mod tests;
+mod shared;
 mod volumes;
 
+use std::collections::HashMap;
 use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use futures_util::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
+use kube::api::DeleteParams;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use kube::runtime::{WatchStreamExt, watcher};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
-pub use installation::{Access, CHART, Installation};
+pub use chart::CHART;
+pub use installation::{Access, Installation};
 pub use pod::HOLLOW;
 
 use crate::eventually;
 use crate::process::program;
+use admin::ServedKind;
+use audit::AuditLog;
 use control_plane::ControlPlane;
 use node::Node;
 
@@ -51,6 +59,8 @@ pub struct Cluster {
     runtime: Runtime,
     node: Arc<Node>,
     node_server: SocketAddr,
+    served_kinds: Mutex<HashMap<String, ServedKind>>,
+    audit_log: Mutex<AuditLog>,
     control_plane: ControlPlane,
     _directory: TempDir,
 }
@@ -62,7 +72,8 @@ pub async fn connect(kubeconfig: &Path) -> kube::Client {
 }
 
 impl Cluster {
-    /// `None` if a program is missing; see [`program`].
+    /// Starts a cluster for a benchmark or a person; tests use [`Self::shared`] or [`Self::exclusive`].
+    /// Returns `None` if a program is missing; see [`program`].
     pub fn start(nodes: &[&str]) -> Option<Self> {
         PROGRAMS.into_iter().try_for_each(|name| program(name).map(drop))?;
         let directory = tempfile::Builder::new().prefix("rouse-cluster-").tempdir().unwrap();
@@ -79,12 +90,13 @@ impl Cluster {
         let node = runtime.block_on(async {
             let kubeconfig = control_plane.file("admin");
             let client = connect(&kubeconfig).await;
-            let (directory, images, lives) =
-                (control_plane.file("pods"), Mutex::default(), Mutex::default());
-            let node = Arc::new(Node { client, directory, kubeconfig, images, lives });
-            for name in nodes {
-                node.register(name, node_server).await;
-            }
+            let node = Arc::new(Node {
+                client,
+                directory: control_plane.file("pods"),
+                kubeconfig,
+                images: Default::default(),
+                lives: Default::default(),
+            });
             tokio::spawn(server::serve(
                 node.clone(),
                 node_server,
@@ -93,23 +105,54 @@ impl Cluster {
             tokio::spawn(node.clone().run(nodes.iter().map(|&name| name.into()).collect()));
             node
         });
-        let cluster = Self { runtime, node, node_server, control_plane, _directory: directory };
-        // Both are the controller manager's work, and no pod can be made or placed before them.
+        let cluster = Self {
+            runtime,
+            node,
+            node_server,
+            served_kinds: Mutex::default(),
+            audit_log: Mutex::default(),
+            control_plane,
+            _directory: directory,
+        };
+        // This is the controller manager's work, and no pod can be made before it.
         eventually("the default service account exists", || {
             !cluster.list("serviceaccounts").is_empty()
         });
-        eventually("the nodes are untainted", || {
-            cluster.list("nodes").iter().all(|it| it["spec"]["taints"].is_null())
-        });
+        cluster.register_nodes(nodes);
         Some(cluster)
     }
 
-    /// One for all the tests that run at a time, with the nodes `one` and `two`, and metrics.
-    pub fn shared() -> Option<Arc<Self>> {
-        static SHARED: Mutex<Weak<Cluster>> = Mutex::new(Weak::new());
-        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
-        let start = || Self::start(&["one", "two"]).inspect(Self::serve_metrics).map(Arc::new);
-        shared.upgrade().or_else(start).inspect(|cluster| *shared = Arc::downgrade(cluster))
+    /// Removes everything that takes or offers room, the metrics API and the chart's priority classes,
+    /// and then registers these nodes.
+    pub fn reset(&self, nodes: &[&str]) {
+        let mut leftovers = vec![
+            "deployments,statefulsets,replicasets,pods,nodes --all-namespaces",
+            "priorityclasses --selector app.kubernetes.io/instance=rouse",
+            "apiservices --field-selector metadata.name=v1beta1.metrics.k8s.io",
+            "services --namespace kube-system --field-selector metadata.name=metrics",
+        ];
+        if self.served_kind("functions").is_some() {
+            leftovers.push("functions --all-namespaces");
+        }
+        let at_once = DeleteParams::background().grace_period(0);
+        eventually("the cluster is empty", || {
+            let objects: Vec<Value> = leftovers.iter().flat_map(|what| self.list(what)).collect();
+            for object in &objects {
+                self.delete(object, &at_once);
+            }
+            objects.is_empty()
+        });
+        self.register_nodes(nodes);
+    }
+
+    fn register_nodes(&self, names: &[&str]) {
+        for name in names {
+            self.create(&node::manifest(name, self.node_server));
+        }
+        // The controller manager removes the taint that a new node has.
+        eventually("the nodes are untainted", || {
+            self.list("nodes").iter().all(|node| node["spec"]["taints"].is_null())
+        });
     }
 
     /// Registers the node as the server of `metrics.k8s.io`.
@@ -189,13 +232,14 @@ impl Cluster {
         received
     }
 
-    /// From the audit log, which has the calls of service accounts.
+    /// Returns a service account's calls, from the audit log.
     pub fn calls_by(&self, user: &str) -> Vec<Value> {
-        let log = std::fs::read_to_string(self.control_plane.file("audit.log")).unwrap_or_default();
-        let mark = format!("\"username\":\"{user}\"");
-        let lines =
-            log.split_inclusive('\n').filter(|line| line.ends_with('\n') && line.contains(&mark));
-        lines.filter_map(|line| serde_json::from_str(line).ok()).collect()
+        self.audit_log.lock().calls_by(&self.control_plane.file("audit.log"), user)
+    }
+
+    /// Returns `kubectl` with these arguments, as an administrator.
+    pub fn kubectl_command(&self, arguments: &str) -> Command {
+        self.control_plane.kubectl(arguments)
     }
 
     /// Runs a command that must succeed, and returns what it printed.
@@ -219,13 +263,5 @@ impl Cluster {
     #[track_caller]
     pub fn apply(&self, object: &Value) {
         self.kubectl("apply --filename -", &object.to_string());
-    }
-
-    /// The objects that `kubectl get WHAT` lists.
-    #[track_caller]
-    pub fn list(&self, what: &str) -> Vec<Value> {
-        let mut list: Value =
-            serde_json::from_str(&self.kubectl(&format!("get {what} --output json"), "")).unwrap();
-        serde_json::from_value(list["items"].take()).unwrap()
     }
 }

@@ -1,4 +1,4 @@
-//! The loopback node: registers Nodes, and gives each pod that is bound to one a task of its own.
+//! The loopback node: it gives each pod that is bound to one of its Nodes a task of its own.
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
@@ -7,12 +7,11 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex};
 
 use futures_util::StreamExt;
-use k8s_openapi::api::core::v1::{self as core, Pod};
-use kube::api::PostParams;
+use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::pod::{self, Life};
@@ -30,23 +29,22 @@ pub struct Node {
     pub lives: Mutex<HashMap<(String, String), Arc<Life>>>,
 }
 
-impl Node {
-    pub async fn register(&self, name: &str, server: SocketAddr) {
-        let room = json!({ "cpu": "1000", "memory": "4Ti", "pods": "10000" });
-        let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-        let labels = json!({ "kubernetes.io/hostname": name, "kubernetes.io/os": "linux", "kubernetes.io/arch": architecture });
-        let status = json!({
-            "capacity": room,
-            "allocatable": room,
-            "conditions": [{ "type": "Ready", "status": "True" }],
-            "addresses": [{ "type": "InternalIP", "address": server.ip() }],
-            "daemonEndpoints": { "kubeletEndpoint": { "Port": server.port() } },
-        });
-        let node = json!({ "metadata": { "name": name, "labels": labels }, "status": status });
-        let node: core::Node = serde_json::from_value(node).unwrap();
-        Api::all(self.client.clone()).create(&PostParams::default(), &node).await.unwrap();
-    }
+/// Returns a Node whose kubelet answers at `server`.
+pub fn manifest(name: &str, server: SocketAddr) -> Value {
+    let room = json!({ "cpu": "1000", "memory": "4Ti", "pods": "10000" });
+    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    let labels = json!({ "kubernetes.io/hostname": name, "kubernetes.io/os": "linux", "kubernetes.io/arch": architecture });
+    let status = json!({
+        "capacity": room,
+        "allocatable": room,
+        "conditions": [{ "type": "Ready", "status": "True" }],
+        "addresses": [{ "type": "InternalIP", "address": server.ip() }],
+        "daemonEndpoints": { "kubeletEndpoint": { "Port": server.port() } },
+    });
+    json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name, "labels": labels }, "status": status })
+}
 
+impl Node {
     /// A pod's task is told of each change, and ends it at once when its sender is dropped.
     pub async fn run(self: Arc<Self>, names: HashSet<String>) {
         let mut pods: HashMap<String, watch::Sender<Pod>> = HashMap::new();

@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use rouse_testkit::cluster::CHART;
+use rouse_testkit::cluster::{CHART, Installation};
 use serde_json::json;
 
-use super::site;
+use crate::Platform;
 
 const DOCKERFILE: &str = include_str!("../../../../deploy/Dockerfile");
 
@@ -38,8 +38,8 @@ fn the_account_may_do_nothing_with_secrets_nor_anything_but_scale_to_others_work
 
 #[test]
 fn every_option_gives_objects_that_the_server_accepts_and_a_wrong_value_is_refused_by_name() {
-    let Some(site) = site() else { return };
-    let installation = site.installation();
+    let Some(Platform::Kubernetes(cluster)) = Platform::kubernetes() else { return };
+    let installation = Installation::with_helm(cluster, json!({}));
     let any_fields = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
     installation.cluster.apply(&json!({
         "apiVersion": "apiextensions.k8s.io/v1",

@@ -40,7 +40,8 @@ fn set_policy(workload: &Workload<'_>, when_scaled: &str) {
 /// The claims that exist and are not being deleted.
 fn claims(site: &Site) -> Vec<Value> {
     let installation = site.installation();
-    let mut claims = installation.list(&format!("pvc --namespace {}", installation.shop));
+    let mut claims =
+        installation.list(&format!("persistentvolumeclaims --namespace {}", installation.shop));
     claims.retain(|claim| claim["metadata"]["deletionTimestamp"].is_null());
     claims.iter().map(|claim| claim["metadata"]["uid"].clone()).collect()
 }

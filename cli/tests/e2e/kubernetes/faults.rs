@@ -1,83 +1,10 @@
-//! An API server that refuses, is away, or has another owner.
+//! An API server that refuses, or has another owner.
 
-use std::sync::Arc;
-
-use rouse_testkit::cluster::{Cluster, Installation};
-use rouse_testkit::process::{Signal, program};
-use rouse_testkit::{Site, eventually, http};
-use serde_json::json;
+use rouse_testkit::process::Signal;
+use rouse_testkit::{eventually, http};
 
 use super::{Workload, await_status, site};
-use crate::{Platform, now, under_load};
-
-/// On a cluster that no other test uses, and that has no metrics.
-fn lone_site() -> Option<Site> {
-    let cluster = program("helm").and_then(|_| Cluster::start(&["one"]))?;
-    Some(crate::site().on(Installation::new(Arc::new(cluster), json!({}))))
-}
-
-#[test]
-fn while_the_api_is_away_warm_traffic_flows_and_afterwards_the_held_request_is_served_and_changes_are_seen()
- {
-    let Some(site) = lone_site() else { return };
-    let installation = site.installation();
-    let [warm, asleep, lost] = ["warm", "asleep", "lost"].map(|name| site.app(name));
-    site.configure(
-        &[&warm, &asleep, &lost]
-            .map(|app| app.service("", "startup_timeout_seconds = 300"))
-            .concat(),
-    );
-    let up = site.up();
-    site.put_to_sleep("asleep");
-    ["warm", "lost"].iter().for_each(|name| site.await_ready(name, 1));
-    let controller = up.child("controller");
-
-    let statuses = under_load(
-        1,
-        || site.get(&warm, "/?sleep=0.05").status,
-        || {
-            let cut = now();
-            site.access().set_open(false);
-            let mut held = site.begin(&asleep, "/");
-            await_status(&site, "the Kubernetes API is unreachable");
-            installation.kubectl("delete pods --selector rouse/service=lost");
-            installation.cluster.restart_api_server();
-            eventually("the Lease has long run out", || now() > cut + 20.0);
-            assert_eq!(site.instances("warm", "ready"), 1);
-
-            site.access().set_open(true);
-            assert!(held.response().was_held());
-            assert_eq!(site.get(&lost, "/").pid(), lost.pids()[1]);
-            installation.kubectl("delete pods --selector rouse/service=asleep");
-            assert_eq!(site.get(&asleep, "/").pid(), asleep.pids()[2]);
-        },
-    );
-    assert!(statuses.iter().all(|&status| status == 200));
-    assert_eq!((warm.count("start"), up.child("controller")), (1, controller));
-    assert!(!installation.writes().iter().any(|it| it.starts_with("delete")));
-    eventually("the warnings have ended", || site.api("status")["warnings"] == json!([]));
-}
-
-#[test]
-fn without_the_metrics_api_status_says_so_and_requests_still_scale_a_service_both_ways() {
-    let Some(site) = lone_site() else { return };
-    let app = site.app("api");
-    let scaling = "max_replicas = 2\nmax_concurrency = 1\nstable_window_seconds = 1\ntarget_cpu_usage_milli = 50\nscale_interval_seconds = 1";
-    site.configure(&app.service("", scaling));
-    let _up = site.up();
-    await_status(&site, "install metrics-server");
-    app.set("busy");
-    let _clients = [(); 2].map(|()| site.begin(&app, "/?while=busy"));
-    site.await_ready("api", 2);
-    app.clear("busy");
-    site.await_ready("api", 1);
-
-    site.installation().cluster.serve_metrics();
-    eventually("the figures are there", || {
-        let explanation = site.rouse("explain api");
-        explanation.contains("CPU averages") && !explanation.contains("metrics-server")
-    });
-}
+use crate::{Platform, now};
 
 #[test]
 fn a_403_names_the_verb_and_the_resource_and_affects_only_what_needs_them() {

@@ -6,6 +6,7 @@ mod faults;
 mod gateways;
 mod objects;
 mod starting;
+mod whole_cluster;
 mod workloads;
 
 use rouse_testkit::cluster::Installation;

@@ -119,7 +119,7 @@ fn without_ceilings_a_quota_that_keeps_a_pod_from_being_made_is_shown_and_waited
     let installation = site.installation();
     installation.kubectl("create quota none --hard pods=0");
     eventually("the quota is in force", || {
-        installation.list("quota")[0]["status"]["hard"].is_object()
+        installation.list("resourcequotas")[0]["status"]["hard"].is_object()
     });
     let mut held = site.begin(&app, "/");
     await_status(&site, "exceeded quota");

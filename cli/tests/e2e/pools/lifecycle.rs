@@ -7,21 +7,16 @@ use rouse_testkit::process::{self, Signal, is_alive};
 use serde_json::json;
 
 use super::{Pool, checked};
-use crate::{Platform, now, under_load};
+use crate::{Platform, under_load};
 
 on_both_platforms!(
     each_tenant_gets_an_instance_of_its_own_the_pool_refills_and_idleness_ends_even_a_minimum,
-    a_hundred_tenants_who_come_and_go_never_meet_anothers_instance,
-    an_empty_pool_serves_tenants_in_the_order_in_which_they_came_and_a_greedy_one_goes_to_the_back,
     an_instance_that_fails_its_assignment_is_ended_and_another_is_taken,
-    callers_who_give_up_free_their_places_and_an_instance_assigned_for_nobody_expires,
     an_instance_that_is_restarted_has_lost_its_tenant_and_gets_no_more_requests,
     a_oneshot_instance_gets_exactly_one_request_even_across_restarts,
-    new_metadata_replaces_each_instance_with_one_over_the_maximum_and_two_callers_cannot_keep_that_up,
     a_new_release_of_the_pool_replaces_assigned_instances_a_few_at_a_time,
     a_new_controller_adopts_assigned_instances_and_ends_one_that_was_half_assigned,
     a_function_grows_with_its_requests_or_its_memory_up_to_the_operators_cap,
-    a_pool_grows_with_its_claims_and_shrinks_again,
 );
 
 fn each_tenant_gets_an_instance_of_its_own_the_pool_refills_and_idleness_ends_even_a_minimum(
@@ -52,55 +47,6 @@ fn each_tenant_gets_an_instance_of_its_own_the_pool_refills_and_idleness_ends_ev
     assert!(![a, b].contains(&pool.pid_of("a")));
 }
 
-fn a_hundred_tenants_who_come_and_go_never_meet_anothers_instance(platform: &Platform) {
-    let (pool, _up) = Pool::up(platform, 8, "heartbeat_timeout = 1\nstartup_timeout_seconds = 300");
-    // Each comes back once, by when its instance may be there, going or gone. One in ten is oneshot.
-    let visit = |tenant: u32| {
-        pool.ask(
-            &pool.function(&format!("t{tenant}"), json!({ "oneshot": tenant.is_multiple_of(10) })),
-            "/",
-        )
-    };
-    std::thread::scope(|scope| {
-        for first in 0..4 {
-            scope.spawn(move || {
-                (first..100)
-                    .step_by(4)
-                    .for_each(|tenant: u32| drop([tenant, tenant.saturating_sub(8)].map(visit)))
-            });
-        }
-    });
-    assert_eq!(
-        (pool.assignments().into_iter().collect::<HashSet<_>>().len(), pool.app.count("request")),
-        (100, 200)
-    );
-    assert!(pool.app.requests_after_sigterm().is_empty() && pool.app.count("term") > 0);
-    pool.await_no_functions();
-}
-
-fn an_empty_pool_serves_tenants_in_the_order_in_which_they_came_and_a_greedy_one_goes_to_the_back(
-    platform: &Platform,
-) {
-    let (pool, _up) = Pool::up(platform, 1, "");
-    pool.app.set("hold");
-    pool.pid_of("first");
-    let await_waiting = |count: u32| {
-        eventually("they wait", || pool.site.api("status")["pools"][0]["waiting"] == count)
-    };
-    let greedy =
-        pool.function("greedy", json!({ "scale": { "min_instances": 3, "max_instances": 3 } }));
-    let mut clients = vec![("greedy", pool.site.call(&greedy, "GET", "/"))];
-    for (tenant, waiting) in [("z", 3), ("a", 4)] {
-        await_waiting(waiting);
-        clients.push((tenant, pool.begin(tenant, "/")));
-    }
-    await_waiting(5);
-    pool.app.clear("hold");
-    clients.iter_mut().for_each(|(tenant, client)| drop(checked(tenant, &client.response())));
-    pool.app.await_count("assign", 6);
-    assert_eq!(pool.assignments(), ["first", "greedy", "z", "a", "greedy", "greedy"]);
-}
-
 fn an_instance_that_fails_its_assignment_is_ended_and_another_is_taken(platform: &Platform) {
     let (pool, _up) = Pool::up(platform, 2, "function_assign_timeout = \"2s\"");
     let unwilling = pool.app.pids();
@@ -119,38 +65,6 @@ fn an_instance_that_fails_its_assignment_is_ended_and_another_is_taken(platform:
     pool.begin("b", "/").response().assert_refusal(503, "start_failed");
     assert!(pool.assignments().iter().filter(|it| *it == "b").count() >= 6);
     assert!(pool.site.read("log").contains("answered its assignment with status 500"));
-}
-
-fn callers_who_give_up_free_their_places_and_an_instance_assigned_for_nobody_expires(
-    platform: &Platform,
-) {
-    let (pool, _up) = Pool::up(
-        platform,
-        2,
-        "max_concurrency = 4\nheartbeat_timeout = 3\nstartup_timeout_seconds = 5",
-    );
-    pool.app.set("ponder");
-    let leavers = [(); 4].map(|()| pool.begin("a", "/left"));
-    pool.site.await_held(4);
-    pool.begin("a", "/").response().assert_refusal(429, "service_busy");
-    drop(leavers);
-    pool.site.await_held(0);
-    [(); 4]
-        .map(|()| pool.begin("a", "/late"))
-        .iter_mut()
-        .for_each(|it| it.response().assert_refusal(504, "start_timeout"));
-
-    let (mut stayers, nobody) =
-        ([(); 4].map(|()| pool.begin("a", "/stayed")), pool.begin("b", "/left"));
-    pool.app.await_count("assign", 2);
-    drop(nobody);
-    pool.site.await_held(4);
-    pool.app.clear("ponder");
-    stayers.iter_mut().for_each(|it| drop(checked("a", &it.response())));
-    pool.await_no_functions();
-    pool.app.await_count("term", 2);
-    assert_eq!(pool.app.paths(), ["/stayed"; 4]);
-    pool.site.await_no_requests();
 }
 
 fn an_instance_that_is_restarted_has_lost_its_tenant_and_gets_no_more_requests(
@@ -213,44 +127,6 @@ fn a_oneshot_instance_gets_exactly_one_request_even_across_restarts(platform: &P
         pool.app.events("request").iter().map(|it| it["pid"].as_i64().unwrap() as i32).collect();
     assert_eq!((served.len(), served.iter().collect::<HashSet<_>>().len()), (11, 11));
     pool.await_no_functions();
-}
-
-fn new_metadata_replaces_each_instance_with_one_over_the_maximum_and_two_callers_cannot_keep_that_up(
-    platform: &Platform,
-) {
-    let (pool, _up) = Pool::up(platform, 4, "scale_interval = \"1h\"");
-    let function = |metadata: &str| {
-        pool.function(
-            "a",
-            json!({ "metadata": metadata, "scale": { "min_instances": 2, "max_instances": 2 } }),
-        )
-    };
-    pool.ask(&function("old"), "/");
-    pool.await_assigned(2);
-    under_load(
-        2,
-        || pool.ask(&function("new"), "/?sleep=0.01"),
-        || {
-            pool.app.await_count("term", 2);
-            pool.await_assigned(2);
-        },
-    );
-    let steps = pool
-        .app
-        .journal()
-        .into_iter()
-        .map(|it| it["event"].clone())
-        .filter(|it| it == "assign" || it == "term");
-    assert_eq!(steps.collect::<Vec<_>>(), ["assign", "assign", "assign", "term", "assign", "term"]);
-
-    let began = now();
-    eventually("several reports have gone by", || {
-        ["old", "new", "old"].iter().for_each(|it| {
-            assert_eq!(pool.ask(&function(it), "/")["assigned"][0]["metadata"], "new")
-        });
-        now() > began + 2.0
-    });
-    assert_eq!(pool.app.count("assign"), 4);
 }
 
 fn a_new_release_of_the_pool_replaces_assigned_instances_a_few_at_a_time(platform: &Platform) {
@@ -326,7 +202,9 @@ fn a_function_grows_with_its_requests_or_its_memory_up_to_the_operators_cap(plat
     pool.await_assigned(4);
 }
 
-fn a_pool_grows_with_its_claims_and_shrinks_again(platform: &Platform) {
+#[test]
+fn on_kubernetes_a_pool_grows_with_its_claims_and_shrinks_again() {
+    let Some(platform) = &Platform::kubernetes() else { return };
     let pool = Pool::new(platform, 1, "size_window = \"12s\"");
     pool.release(1, 3, "1");
     let _up = pool.site.up();

@@ -95,6 +95,8 @@ pub enum Shape {
     List(Box<Shape>),
     /// Several keys have this shape, which is described once under this name.
     Shared(&'static str, Box<Shape>),
+    /// The table is not valid without this key.
+    Required(Box<Shape>),
     /// The key is Hakopod's, and may have any value.
     Ignored,
     /// The key is known, only to be turned down with a reason.

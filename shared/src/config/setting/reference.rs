@@ -44,7 +44,7 @@ fn inner_table<'a>(
         Shape::Map(entry) => {
             inner_table(entry, described).map(|(suffix, keys)| (format!(".NAME{suffix}"), keys))
         }
-        Shape::List(item) => inner_table(item, described),
+        Shape::List(inner) | Shape::Required(inner) => inner_table(inner, described),
         Shape::Shared(name, shape) => {
             let is_first = described.insert(name);
             if is_first { inner_table(shape, described) } else { None }
@@ -108,7 +108,7 @@ fn values(shape: &Shape) -> String {
             words if matches!(**item, Shape::Table(_)) => format!("a list, each {words}"),
             words => format!("a list of {words}"),
         },
-        Shape::Shared(_, shape) => values(shape),
+        Shape::Shared(_, shape) | Shape::Required(shape) => values(shape),
         Shape::Table(_) | Shape::Map(_) => "a table".into(),
         Shape::Ignored | Shape::Refused => String::new(),
     }

@@ -32,7 +32,13 @@ fn of_shape(shape: &Shape, definitions: &mut Map<String, Value>) -> Value {
         Shape::Table(keys) => {
             let properties: Map<String, Value> =
                 keys.iter().map(|key| (key.name.into(), of_key(key, definitions))).collect();
-            json!({ "type": "object", "additionalProperties": false, "properties": properties })
+            let mut schema = json!({ "type": "object", "additionalProperties": false, "properties": properties });
+            let required = keys.iter().filter(|key| matches!(key.shape, Shape::Required(_)));
+            let required: Vec<&str> = required.map(|key| key.name).collect();
+            if !required.is_empty() {
+                schema["required"] = required.into();
+            }
+            schema
         }
         Shape::Map(entry) => {
             json!({ "type": "object", "additionalProperties": of_shape(entry, definitions) })
@@ -43,6 +49,7 @@ fn of_shape(shape: &Shape, definitions: &mut Map<String, Value>) -> Value {
             definitions.insert((*name).into(), definition);
             json!({ "$ref": format!("#/definitions/{name}") })
         }
+        Shape::Required(shape) => of_shape(shape, definitions),
         Shape::Ignored => json!({}),
         Shape::Refused => false.into(),
     }

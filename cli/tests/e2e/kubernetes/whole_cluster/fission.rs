@@ -1,13 +1,14 @@
-//! Against an API server, under the chart's RBAC.
+//! `rouse capacity` against an API server, under the chart's RBAC.
 
 use std::sync::Arc;
 
+use rouse_testkit::cluster::fission::function;
 use rouse_testkit::cluster::{Access, Installation};
-use rouse_testkit::process::{Running, Signal, program};
+use rouse_testkit::process::{Running, Signal};
 use rouse_testkit::{Site, eventually};
 use serde_json::{Value, json};
 
-use super::{fission_cluster, function};
+use super::fission_cluster;
 
 /// One node of 1,000 cores, and the Function `hello`, of which 9 fit.
 struct Fission {
@@ -18,7 +19,7 @@ struct Fission {
 
 impl Fission {
     fn install(may_watch: bool) -> Option<Self> {
-        let cluster = program("helm").and_then(|_| fission_cluster(&["one"]))?;
+        let cluster = fission_cluster(&["one"])?;
         cluster.apply(&function(
             "default",
             "hello",
@@ -26,7 +27,7 @@ impl Fission {
             Value::Null,
         ));
         let values = json!({ "gateway": { "enabled": false }, "capacity": { "enabled": true, "watch": may_watch } });
-        let (site, installation) = (crate::site(), Installation::new(Arc::new(cluster), values));
+        let (site, installation) = (crate::site(), Installation::with_helm(cluster, values));
         Some(Self {
             access: installation.access("rouse-capacity", &site.path("")),
             site,

@@ -1,8 +1,8 @@
-//! `--from`, and the settings.
+//! `rouse capacity --from`, and the command's settings.
 
+use rouse_testkit::cluster::fission::list;
 use serde_json::{Value, json};
 
-use super::list;
 use crate::site;
 
 /// Each has a cluster's state, and the MaxScale that Autofission 0.0.5 wrote for it.

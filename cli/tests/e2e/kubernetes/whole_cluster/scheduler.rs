@@ -6,10 +6,11 @@
 use std::io::Write;
 
 use fastrand::Rng;
+use rouse_testkit::cluster::fission::{function, list};
 use rouse_testkit::eventually;
 use serde_json::{Value, json};
 
-use super::{fission_cluster, function, list};
+use super::fission_cluster;
 
 const CLUSTERS: u64 = 60;
 const GPU: &str = "example.com/gpu";
@@ -129,7 +130,10 @@ fn asked_for_more_replicas_than_the_model_has_room_for_the_scheduler_binds_exact
     create(all.iter().map(|it| json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": it.name } })).collect());
     create(all.iter().flat_map(|it| it.nodes.clone()).collect());
     eventually("the namespaces have their accounts", || {
-        cluster.list("serviceaccounts --all-namespaces").len() as u64 >= CLUSTERS + 4
+        let accounts = cluster.list("serviceaccounts --all-namespaces");
+        all.iter().all(|seeded| {
+            accounts.iter().any(|account| account["metadata"]["namespace"] == seeded.name)
+        })
     });
     create(
         all.iter()
@@ -145,7 +149,7 @@ fn asked_for_more_replicas_than_the_model_has_room_for_the_scheduler_binds_exact
     eventually("the nodes are open and the quotas counted", || {
         !json!(cluster.list("nodes")).to_string().contains("node.kubernetes.io/not-ready")
             && cluster
-                .list("quota --all-namespaces")
+                .list("resourcequotas --all-namespaces")
                 .iter()
                 .all(|it| it["status"]["used"].is_object())
     });

@@ -1,10 +1,12 @@
+//! The loopback node itself, which stands in for the kubelet in all the other tests.
+
 use std::collections::BTreeSet;
 
+use rouse_testkit::process::{PYTHON, is_alive};
+use rouse_testkit::{App, eventually, http};
 use serde_json::{Value, json};
 
-use super::Cluster;
-use crate::process::{PYTHON, is_alive};
-use crate::{App, eventually, http};
+use super::empty_cluster;
 
 fn pod(name: &str, container: Value) -> Value {
     let mut pod = json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": name }, "spec": { "containers": [container] } });
@@ -14,16 +16,16 @@ fn pod(name: &str, container: Value) -> Value {
 }
 
 #[test]
-fn a_deployment_is_scheduled_served_probed_and_scaled_away_and_nothing_outlives_the_cluster() {
-    let Some(cluster) = Cluster::start(&["one", "two"]) else { return };
-    let directory = tempfile::tempdir().unwrap();
-    let app = App::new("api", directory.path().into());
+fn a_deployment_is_scheduled_served_probed_and_scaled_away_and_nothing_outlives_its_pod() {
+    let Some(cluster) = empty_cluster(&["one", "two"]) else { return };
+    let site = crate::site();
+    let app = site.app("api");
     cluster.kubectl("create secret generic db --from-literal url=hush", "");
     cluster.kubectl(&format!("create configmap code --from-file {}", App::script("app.py")), "");
     let mut template = pod(
         "api",
         json!({
-            "command": [*PYTHON, "-S", "/code/app.py", directory.path()],
+            "command": [*PYTHON, "-S", "/code/app.py", site.path("api")],
             "args": ["$(HOST):$(PORT) $$(PORT) $(UNKNOWN)"],
             "ports": [{ "name": "http", "containerPort": 8080 }],
             "env": [{ "name": "PORT", "value": "8080" }, { "name": "URL", "valueFrom": { "secretKeyRef": { "name": "db", "key": "url" } } }],
@@ -67,13 +69,13 @@ fn a_deployment_is_scheduled_served_probed_and_scaled_away_and_nothing_outlives_
         (app.count("term"), app.pids().into_iter().filter(|&pid| is_alive(pid)).count()),
         (1, 1)
     );
-    drop(cluster);
+    cluster.reset(&[]);
     eventually("the other is gone too", || !app.pids().into_iter().any(is_alive));
 }
 
 #[test]
 fn a_pod_that_cannot_run_says_why_as_it_would_on_a_real_node_and_access_is_controlled() {
-    let Some(cluster) = Cluster::start(&["one"]) else { return };
+    let Some(cluster) = empty_cluster(&["one"]) else { return };
     let secret =
         json!([{ "name": "A", "valueFrom": { "secretKeyRef": { "name": "absent", "key": "a" } } }]);
     let cases = [
@@ -95,8 +97,7 @@ fn a_pod_that_cannot_run_says_why_as_it_would_on_a_real_node_and_access_is_contr
         });
     }
     let may = cluster
-        .control_plane
-        .kubectl("auth can-i list pods --as system:serviceaccount:default:default")
+        .kubectl_command("auth can-i list pods --as system:serviceaccount:default:default")
         .output();
     assert_eq!(may.unwrap().stdout, b"no\n");
     cluster.kubectl("delete pods --all --timeout 30s", "");
