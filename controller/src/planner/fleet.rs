@@ -90,6 +90,7 @@ impl Planner {
             Event::Removed(id) => self.change(&id, Lifecycle::remove),
             Event::Found(function) => self.add_function(&function),
             Event::Adopted(adopted) => {
+                self.proxies.expect_unnamed(now);
                 if !self.services.contains_key(&adopted.service) {
                     self.add(Service::unconfigured(adopted.service.clone())).remove();
                 }

@@ -13,6 +13,10 @@ const FOR_THE_ONLY_ONE: Duration = Duration::from_secs(5);
 /// And a new owner within half a second.
 const FOR_STRANGERS: Duration = Duration::from_secs(2);
 
+/// In a roster, this stands for any proxies that the owner could not learn of. It tells the next owner
+/// that the roster may be incomplete.
+const UNNAMED: ProxyId = ProxyId(u64::MAX);
+
 pub struct Proxies {
     /// With whether each is draining.
     connected: BTreeMap<ProxyId, bool>,
@@ -23,6 +27,8 @@ pub struct Proxies {
     are_several: bool,
     /// One that served under an earlier owner has connected.
     has_witness: bool,
+    /// A proxy has named all that served under the earlier owner.
+    has_full_roster: bool,
     began: Instant,
     /// Those that have exited, for as long as another's roster is believed.
     departed: BTreeSet<ProxyId>,
@@ -50,6 +56,7 @@ impl Proxies {
             strangers_until: Some(now + FOR_THE_ONLY_ONE),
             are_several: false,
             has_witness: false,
+            has_full_roster: false,
             began: now,
             departed: BTreeSet::new(),
         }
@@ -64,12 +71,27 @@ impl Proxies {
         self.absent.remove(&hello.proxy);
         self.has_witness |= hello.roster.contains(&hello.proxy);
         self.strangers_until.take_if(|_| !self.are_several);
-        let is_news =
-            |it: &&ProxyId| !self.connected.contains_key(it) && !self.departed.contains(it);
+        if !hello.roster.is_empty() && !hello.roster.contains(&UNNAMED) {
+            self.has_full_roster = true;
+            self.absent.remove(&UNNAMED);
+        }
+        let is_news = |other: &&ProxyId| {
+            **other != UNNAMED
+                && !self.connected.contains_key(other)
+                && !self.departed.contains(other)
+        };
         for other in hello.roster.iter().filter(is_news).filter(|_| now < self.began + ABSENCE) {
             self.absent
                 .entry(*other)
                 .or_insert(Absence { since: self.began, slots: Slots::Unknown });
+        }
+    }
+
+    /// An instance was found running, so a proxy that is cut off may be using it. If every proxy that has
+    /// connected is new, none of them can name that one, and it is waited for like any absent proxy.
+    pub fn expect_unnamed(&mut self, now: Instant) {
+        if self.are_several && !self.has_full_roster && now < self.began + ABSENCE {
+            self.absent.insert(UNNAMED, Absence { since: self.began, slots: Slots::Forfeited });
         }
     }
 

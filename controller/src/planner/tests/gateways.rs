@@ -348,6 +348,23 @@ fn a_new_owner_leaves_each_gateway_what_it_had_and_waits_for_one_that_only_the_o
 }
 
 #[test]
+fn a_new_owner_that_only_new_gateways_reach_stops_nothing_that_it_found_for_thirty_seconds() {
+    let mut cluster = Cluster::new(2, 2, "");
+    cluster.arrive(1, 1);
+    cluster.wait(MOMENT);
+    cluster.gateways[0] = Gateway::default();
+    cluster.change_owner();
+    cluster.connect(0);
+    cluster.planner.command(&id("api"), Command::Sleep, cluster.now).unwrap();
+
+    cluster.wait(ABSENCE - MOMENT);
+    assert_eq!((cluster.pods.len(), cluster.in_flight()), (1, vec![0, 1]));
+    cluster.finish(1);
+    cluster.wait(MOMENT);
+    assert_eq!(cluster.pods.len(), 0);
+}
+
+#[test]
 fn no_order_of_events_overloads_an_instance_or_stops_it_under_a_request_or_starves_a_gateway() {
     for seed in 0..1500 {
         let mut random = Rng::with_seed(seed);
