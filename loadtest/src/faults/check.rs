@@ -140,11 +140,10 @@ fn ending(
         .filter(|it| it.began <= call.ended && call.began <= it.ended)
         .map(|it| &it.victim);
     // One that was still in the instance's socket is in no journal.
-    let is_own_instance = |victim: &Victim| matches!(victim, Victim::Instance { program, pid } if program == call.target.program() && run.is_none_or(|it| it.pid == *pid));
-    let (took, reason) = (
-        call.ended - call.began,
-        if let Outcome::Refused(reason) = &call.outcome { reason.as_str() } else { "" },
-    );
+    let is_own_instance = |victim: &Victim| matches!(victim, Victim::Instance { program, pid } | Victim::Start { program, pid } if program == call.target.program() && run.is_none_or(|it| it.pid == *pid));
+    let is_own_start = |victim: &Victim| matches!(victim, Victim::Start { program, .. } if program == call.target.program());
+    let took = call.ended - call.began;
+    let reason = if let Outcome::Refused(reason) = &call.outcome { reason.as_str() } else { "" };
     match (&call.outcome, reason) {
         (Outcome::Answered { .. }, _) => Ok("answered"),
         (Outcome::Hung, _) => Err("hung"),
@@ -157,6 +156,9 @@ fn ending(
             if meanwhile.clone().any(|it| *it == Victim::Gateway(call.gateway)) =>
         {
             Ok("lost with their gateway")
+        }
+        (_, "start_failed" | "unavailable") if meanwhile.clone().any(is_own_start) => {
+            Ok("refused after a failed start")
         }
         (Outcome::Broken(_), _) | (_, "upstream_failed") if meanwhile.any(is_own_instance) => {
             Ok("lost with their instance")

@@ -41,7 +41,15 @@ pub struct Mishap {
 pub enum Victim {
     Nothing,
     Gateway(usize),
-    Instance { program: String, pid: i64 },
+    Instance {
+        program: String,
+        pid: i64,
+    },
+    /// This instance was not known to be ready yet, so its start has failed and its service backs off.
+    Start {
+        program: String,
+        pid: i64,
+    },
 }
 
 impl Fault {

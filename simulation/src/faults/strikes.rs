@@ -9,11 +9,13 @@ use tokio::time::sleep;
 
 use super::{Run, SERVICES, settings};
 use crate::gateway::Gateway;
-use crate::program::Phase;
-use crate::world::eventually;
+use crate::program::{Phase, Program};
+use crate::world::{Installation, eventually};
 
 /// A proxy that is silent for 10 s forfeits its slots, and the limits are then no longer promised.
 const OUT_OF_TOUCH: Duration = Duration::from_secs(9);
+/// A service is refused for at most this long after its first or second failed start.
+const BACK_OFF: Duration = Duration::from_millis(1500);
 const SUPERVISION_PERIOD: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, Debug)]
@@ -92,11 +94,7 @@ pub async fn strike(run: Rc<Run>) {
         }
         Fault::KillInstance => {
             if let Some(program) = program {
-                program.advance_to(Phase::Exited);
-                victim = Victim::Instance {
-                    program: program.service.service().into(),
-                    pid: program.pid.into(),
-                };
+                victim = kill_instance(installation, &program);
             }
         }
         Fault::PauseInstance => {
@@ -118,15 +116,28 @@ pub async fn strike(run: Rc<Run>) {
     // What is lost with a gateway is excused only until that gateway is back.
     let has_recovered = async || match victim {
         Victim::Gateway(_) => gateway.proxy().is_some_and(|running| running.proxy.is_linked()),
-        Victim::Instance { .. } | Victim::Nothing => installation.is_whole(),
+        Victim::Instance { .. } | Victim::Start { .. } | Victim::Nothing => installation.is_whole(),
     };
     eventually("it has recovered", has_recovered).await;
+    if matches!(victim, Victim::Start { .. }) {
+        sleep(BACK_OFF).await;
+    }
     run.mishaps.borrow_mut().push(Mishap {
         fault: format!("{fault:?}"),
         began,
         ended: machine.now(),
         victim,
     });
+}
+
+fn kill_instance(installation: &Installation, instance: &Program) -> Victim {
+    instance.advance_to(Phase::Exited);
+    let program = instance.service.service().to_owned();
+    let pid = i64::from(instance.pid);
+    let journals = installation.machine.journals.lock();
+    let has_served =
+        journals[&program].iter().any(|line| line["pid"] == pid && line["event"] == "request");
+    if has_served { Victim::Instance { program, pid } } else { Victim::Start { program, pid } }
 }
 
 fn kill_controller(gateway: &Arc<Gateway>) {
