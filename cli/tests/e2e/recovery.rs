@@ -1,7 +1,9 @@
 //! Parts that die, and the gateway being told to stop.
 
+use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixListener;
+use std::process::Command;
 
 use rouse_testkit::http::{self, head};
 use rouse_testkit::process::{self, Running, Signal, is_alive};
@@ -15,6 +17,28 @@ on_both_platforms!(
     up_restarts_either_child_and_the_instance_is_kept_even_while_the_file_is_broken,
     a_manual_stop_drains_refuses_traffic_and_survives_a_restart_as_does_a_proof,
 );
+
+/// Opening a FIFO that nobody reads blocks, as opening a file on a stalled disk does.
+#[test]
+fn a_start_that_is_stuck_on_the_disk_holds_up_neither_another_wake_nor_the_status() {
+    let site = site();
+    let [stuck, other] = ["stuck", "other"].map(|name| site.app(name));
+    site.configure(&(stuck.service("", "") + &other.service("", "")));
+    let _up = site.up();
+    site.put_to_sleep("stuck");
+    site.put_to_sleep("other");
+    let output = site.path(".rouse/services/test.stuck/output.log");
+    std::fs::remove_file(&output).unwrap();
+    assert!(Command::new("mkfifo").arg(&output).status().unwrap().success());
+
+    let mut held = site.begin(&stuck, "/");
+    site.await_state("stuck", "Waking");
+    assert!(site.get(&other, "/").was_held());
+    assert_eq!((stuck.count("start"), other.count("start")), (1, 2));
+
+    let _reader = File::options().read(true).write(true).open(&output).unwrap();
+    assert_eq!(held.response().status, 200);
+}
 
 fn start(site: &Site, role: &str) -> Running {
     site.spawn(&mut site.command(role))
