@@ -114,6 +114,11 @@ pub fn state(pid: i32) -> Option<char> {
     Some(procfs::process::Process::new(pid).ok()?.stat().ok()?.state)
 }
 
+/// Returns when a process began, in the kernel's ticks since the machine started.
+pub fn start_ticks(pid: i32) -> u64 {
+    procfs::process::Process::new(pid).unwrap().stat().unwrap().starttime
+}
+
 pub fn is_alive(pid: i32) -> bool {
     state(pid).is_some_and(|state| state != 'Z')
 }

@@ -30,6 +30,7 @@ mod programs;
 mod recovery;
 mod refusals;
 mod relaying;
+mod released;
 mod reloading;
 mod resending;
 mod resting;

@@ -33,8 +33,12 @@ pub struct Access {
 
 impl Installation {
     /// Creates the chart's objects. Unless `values` say otherwise, no gateway runs in the cluster.
-    pub fn new(cluster: Arc<Cluster>, mut values: Value) -> Arc<Self> {
-        let installation = Self::prepare(cluster, &mut values);
+    pub fn new(cluster: Arc<Cluster>, values: Value) -> Arc<Self> {
+        Self::in_namespace(cluster, fresh_name(), values)
+    }
+
+    pub fn in_namespace(cluster: Arc<Cluster>, namespace: String, mut values: Value) -> Arc<Self> {
+        let installation = Self::prepare(cluster, namespace, &mut values);
         let cluster = &installation.cluster;
         for object in chart::render(&installation.namespace, &values, &cluster.kubeconfig()) {
             cluster.create(&object);
@@ -44,15 +48,14 @@ impl Installation {
 
     /// Does the same as a Helm release, which takes longer but can be upgraded and uninstalled.
     pub fn with_helm(cluster: Arc<Cluster>, mut values: Value) -> Arc<Self> {
-        let installation = Self::prepare(cluster, &mut values);
+        let installation = Self::prepare(cluster, fresh_name(), &mut values);
         let installed = installation.helm("install", &values);
         assert!(installed.status.success(), "{}", String::from_utf8_lossy(&installed.stderr));
         Arc::new(installation)
     }
 
     /// Makes the namespaces, and adds them to the values.
-    fn prepare(cluster: Arc<Cluster>, values: &mut Value) -> Self {
-        let namespace = format!("n{:08x}", fastrand::u32(..));
+    fn prepare(cluster: Arc<Cluster>, namespace: String, values: &mut Value) -> Self {
         let shop = format!("{namespace}-shop");
         let labelled = |name: &str, level: &str| json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name, "labels": { "pod-security.kubernetes.io/enforce": level } } });
         cluster.create(&labelled(&namespace, "restricted"));
@@ -180,6 +183,10 @@ impl Installation {
         };
         self.calls().iter().filter_map(name).filter(|it| !is_other(it)).collect()
     }
+}
+
+fn fresh_name() -> String {
+    format!("n{:08x}", fastrand::u32(..))
 }
 
 impl Drop for Installation {
