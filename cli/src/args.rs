@@ -133,7 +133,7 @@ pub struct Serve {
     pub overrides: Overrides,
 }
 
-/// How a command finds the running gateway.
+/// This says how a command finds the running gateway.
 #[derive(clap::Args)]
 pub struct Gateway {
     /// The gateway's state directory, if it is not the file's
@@ -222,7 +222,7 @@ mod tests {
         for command in Args::command().get_subcommands() {
             let examples = command.get_after_help().unwrap().to_string();
             for example in examples.lines().skip(1) {
-                let words = example.split_whitespace().take_while(|it| *it != ">");
+                let words = example.split_whitespace().take_while(|word| *word != ">");
                 assert!(Args::try_parse_from(words).is_ok(), "{example}");
             }
         }

@@ -34,7 +34,8 @@ impl Client {
         self.call(Method::GET, "status").await
     }
 
-    /// How many are connected. Unlike the status, this costs the same however many services there are.
+    /// Returns how many proxies are connected. Unlike the status, this costs the same however many
+    /// services there are.
     pub async fn proxies(&self) -> Result<usize> {
         self.call(Method::GET, "proxies").await
     }
@@ -59,7 +60,7 @@ impl Client {
         self.call(Method::POST, &format!("services/{}/{}", escaped(id), command.name())).await
     }
 
-    /// The output of a service's pods, as it comes.
+    /// Returns the output of a service's pods, as it comes.
     pub async fn logs(
         &self,
         id: &ServiceId,
@@ -77,7 +78,7 @@ impl Client {
         serde_json::from_slice(&body).context("the controller is of another release of Rouse")
     }
 
-    /// The body of a successful answer.
+    /// Returns the body of a successful answer.
     async fn open(&self, method: Method, path: &str) -> Result<Incoming> {
         let directory = self.state_dir.path().display();
         let stream = self.state_dir.connect(Socket::Admin).map_err(|cause| match cause.kind() {
@@ -116,7 +117,7 @@ async fn patiently<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
     outcome.context("the controller did not answer")
 }
 
-/// The service that `name`, `SERVICE` or `APP/SERVICE`, means.
+/// Returns the service that `name`, `SERVICE` or `APP/SERVICE`, means.
 pub fn resolve<'a>(
     name: &str,
     known: impl Iterator<Item = &'a ServiceId> + Clone,

@@ -18,7 +18,7 @@ use commands::{
 };
 use rouse_controller::api::Command as Order;
 
-/// The user must change what they asked for: exit status 2.
+/// The user must change what they asked for. The exit status is 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Misuse(String);

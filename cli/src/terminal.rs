@@ -1,4 +1,4 @@
-//! Writing for people. A reader that has gone away, as `head` does, is no error.
+//! This writes to the terminal. A reader that has gone away, as `head` does, is no error.
 
 use std::io::{IsTerminal, Write, stderr, stdout};
 use std::time::{Duration, Instant};
@@ -56,14 +56,14 @@ pub fn has_colour() -> bool {
 }
 
 fn takes_colour(stream: &impl IsTerminal) -> bool {
-    is_capable(stream) && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty())
+    is_capable(stream) && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
 fn is_capable(stream: &impl IsTerminal) -> bool {
-    stream.is_terminal() && std::env::var_os("TERM").is_none_or(|it| it != "dumb")
+    stream.is_terminal() && std::env::var_os("TERM").is_none_or(|value| value != "dumb")
 }
 
-/// Text from a program or a file, with nothing left in it that a terminal would obey.
+/// Returns text from a program or a file, with nothing left in it that a terminal would obey.
 pub fn plain(text: &str) -> String {
     let mut plain = String::new();
     for character in text.chars() {
@@ -77,7 +77,7 @@ pub fn plain(text: &str) -> String {
     plain
 }
 
-/// In its colour, if standard output is a terminal.
+/// Returns a state's name, in its colour if standard output is a terminal.
 pub fn state(state: State) -> String {
     let colour = match state {
         State::Sleeping => AnsiColor::Blue,
@@ -90,7 +90,7 @@ pub fn state(state: State) -> String {
     format!("{style}{state:?}{style:#}")
 }
 
-/// Rows in aligned columns.
+/// Returns rows in aligned columns.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| width(&row[column])).max().unwrap_or(0));
@@ -105,26 +105,26 @@ pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// Without what sets its colour.
+/// Returns a text's width, without the escapes that set its colour.
 fn width(text: &str) -> usize {
     let mut pieces = text.split('\x1b');
     let first = pieces.next();
     first
         .into_iter()
-        .chain(pieces.filter_map(|it| Some(it.split_once('m')?.1)))
-        .map(|it| it.chars().count())
+        .chain(pieces.filter_map(|piece| Some(piece.split_once('m')?.1)))
+        .map(|piece| piece.chars().count())
         .sum()
 }
 
-/// Shows `text` in the place of what was shown before; or after it, if this is no terminal. False
-/// if nobody reads it any more.
+/// Shows `text` in the place of what was shown before; or after it, if this is no terminal. It
+/// returns false if nobody reads it any more.
 pub fn redraw(text: &str) -> bool {
     let clear = if is_capable(&stdout()) { "\x1b[H\x1b[J" } else { "" };
     writeln!(stdout(), "{clear}{text}\n").is_ok()
 }
 
-/// What a command is waiting for, on standard error. A terminal has one line that is kept up to
-/// date, and anything else a line for each change.
+/// This shows what a command is waiting for, on standard error. A terminal has one line that is
+/// kept up to date, and anything else a line for each change.
 pub struct Progress {
     began: Instant,
     shown: Option<String>,
@@ -139,7 +139,8 @@ impl Progress {
     }
 
     pub fn show(&mut self, text: &str) {
-        let (waited, is_live) = (self.began.elapsed(), is_capable(&stderr()));
+        let waited = self.began.elapsed();
+        let is_live = is_capable(&stderr());
         let line =
             if is_live { format!("{:4.1} s  {text}", waited.as_secs_f64()) } else { text.into() };
         if waited >= Self::QUIET && self.shown.as_ref() != Some(&line) {
@@ -162,7 +163,7 @@ impl Drop for Progress {
     }
 }
 
-/// `1 service`, `2 services`.
+/// Returns a count with its noun, as in `1 service` or `2 services`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -1,4 +1,4 @@
-//! One owner per state directory. The kernel holds the lock, so it ends with its process.
+//! A state directory has one owner. The kernel holds the lock, so it ends with its process.
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use rouse_shared::state_dir::{StateDir, create_private};
 
-/// Longer than a controller spends on its last writes.
+/// This is longer than a controller spends on its last writes.
 const PREDECESSORS_TIME: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
     Controller,
-    /// `rouse up`, which keeps the directory even while it is restarting its controller.
+    /// This is `rouse up`, which keeps the directory even while it is restarting its controller.
     Supervisor,
 }
 
@@ -36,7 +36,7 @@ pub struct Lock {
 }
 
 impl Lock {
-    /// From an owner that is about to let go of it.
+    /// Takes the lock from an owner that is about to release it.
     pub async fn inherit(state_dir: &StateDir, role: Role) -> Result<Self, OwnerError> {
         let deadline = Instant::now() + PREDECESSORS_TIME;
         loop {

@@ -70,20 +70,23 @@ impl Metrics {
         self.unassigned.reset();
         for pool in &status.pools {
             self.unassigned.with_label_values(&[&pool.name]).set(pool.unassigned as i64);
-            pool.ceiling
-                .inspect(|it| self.ceiling.with_label_values(&[&pool.name]).set((*it).into()));
+            if let Some(ceiling) = pool.ceiling {
+                self.ceiling.with_label_values(&[&pool.name]).set(ceiling.into());
+            }
             self.count(&pool.name, &[]);
         }
         // A local pool's own instances are its unassigned ones.
         for service in status
             .services
             .iter()
-            .filter(|it| status.pools.iter().all(|pool| pool.name != it.name.as_str()))
+            .filter(|service| status.pools.iter().all(|pool| pool.name != service.name.as_str()))
         {
             self.ceiling.with_label_values(&[service.name.as_str()]).set(service.ceiling.into());
             self.count(service.name.as_str(), &service.instances);
         }
-        status.functions.iter().for_each(|it| self.count(it.name.label(), &it.instances));
+        for function in &status.functions {
+            self.count(function.name.label(), &function.instances);
+        }
         TextEncoder::new().encode_to_string(&self.registry.gather())
     }
 
@@ -95,7 +98,7 @@ impl Metrics {
 
     fn count(&self, label: &str, instances: &[InstanceStatus]) {
         for state in InstanceStatus::STATE_NAMES {
-            let count = instances.iter().filter(|it| it.state_name() == state).count();
+            let count = instances.iter().filter(|instance| instance.state_name() == state).count();
             self.instances.with_label_values(&[label, state]).add(count as i64);
         }
         // A counter that first appears at 1 shows no increase.

@@ -1,4 +1,4 @@
-//! What Rouse stores: versioned JSON, in files that are replaced whole or not at all.
+//! Rouse stores versioned JSON, in files that are replaced whole or not at all.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -14,7 +14,7 @@ use tracing::warn;
 
 use crate::planner::Memory;
 
-/// The version of every stored format.
+/// This is the version of every stored format.
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -36,13 +36,13 @@ pub struct MemoryFormat {
     quiet_since: Option<u64>,
 }
 
-/// This is a document that holds nothing else.
+/// This is a document that holds a service's state and nothing else.
 #[derive(Serialize, Deserialize)]
 pub struct StoredMemory(#[serde(with = "MemoryFormat")] pub Memory);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Outlast {
-    /// For what describes processes, which a power cut ends anyway.
+    /// This is enough for what describes processes, which a power cut ends anyway.
     Crash,
     PowerCut,
 }
@@ -50,7 +50,7 @@ pub enum Outlast {
 #[derive(Debug, PartialEq)]
 pub enum Unreadable {
     Damaged,
-    /// Going on without it could undo a stop or lose a process.
+    /// A later release wrote the document. Going on without it could undo a stop or lose a process.
     OfLaterRelease,
 }
 
@@ -62,10 +62,14 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Unreadable> {
     #[derive(Deserialize)]
     struct Anything {}
 
-    if serde_json::from_slice::<Versioned<Anything>>(bytes).is_ok_and(|it| it.version > VERSION) {
+    if serde_json::from_slice::<Versioned<Anything>>(bytes)
+        .is_ok_and(|document| document.version > VERSION)
+    {
         return Err(Unreadable::OfLaterRelease);
     }
-    serde_json::from_slice(bytes).map(|it: Versioned<T>| it.content).or(Err(Unreadable::Damaged))
+    serde_json::from_slice(bytes)
+        .map(|document: Versioned<T>| document.content)
+        .or(Err(Unreadable::Damaged))
 }
 
 pub fn write(path: &Path, content: &impl Serialize, outlast: Outlast) -> io::Result<()> {
@@ -83,7 +87,7 @@ pub fn write(path: &Path, content: &impl Serialize, outlast: Outlast) -> io::Res
     Ok(())
 }
 
-/// `None` if there is no such file. One that is damaged is set aside, with a warning.
+/// Returns `None` if there is no such file. One that is damaged is set aside, with a warning.
 pub fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     let failed = |cause: &dyn std::fmt::Display| {
         io::Error::other(format!("cannot read {}: {cause}", path.display()))

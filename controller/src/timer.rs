@@ -25,8 +25,12 @@ pub async fn receive<T>(
 ) {
     let received = inputs.recv_many(batch, most);
     match deadline {
-        Some(deadline) => drop(timeout_at(deadline, received).await),
-        None => drop(received.await),
+        Some(deadline) => {
+            let _ = timeout_at(deadline, received).await;
+        }
+        None => {
+            received.await;
+        }
     }
 }
 
@@ -37,7 +41,8 @@ pub async fn next(period: Duration) {
     sleep_until(*START + Duration::from_nanos_u128(periods * period.as_nanos())).await;
 }
 
-/// Tokio rounds every sleep up to its next millisecond but one, which is more than a wake can spare.
+/// Sleeps for a short time precisely. Tokio rounds every sleep up to its next millisecond but one,
+/// which is more than a wake can spare.
 pub async fn pause(length: Duration) {
     if length >= FINE_BELOW || finely(length).await.is_err() {
         tokio::time::sleep(length).await;

@@ -1,4 +1,5 @@
-//! What is wrong at present and needs an operator. Each is logged once, and shown until it ends.
+//! A warning says what is wrong at present and needs an operator. Each is logged once, and shown
+//! until it ends.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use parking_lot::Mutex;
 use rouse_shared::name::ServiceId;
 use tracing::{info, warn};
 
-/// A service, or the whole installation.
+/// A warning is about a service, or about the whole installation.
 type Subject = Option<ServiceId>;
 
 #[derive(Clone, Default)]
@@ -36,8 +37,11 @@ impl Warnings {
 
     pub fn about(&self, subject: Option<&ServiceId>) -> Vec<String> {
         let all = self.0.lock();
-        let mut warnings: Vec<String> =
-            all.get(&subject.cloned()).into_iter().flat_map(|it| it.values().cloned()).collect();
+        let mut warnings: Vec<String> = all
+            .get(&subject.cloned())
+            .into_iter()
+            .flat_map(|topics| topics.values().cloned())
+            .collect();
         warnings.sort();
         warnings.dedup();
         warnings

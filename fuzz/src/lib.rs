@@ -5,7 +5,7 @@ use std::slice::Chunks;
 use bytes::BytesMut;
 use rouse_proxy::parsers::{BodyDecoder, BodyEncoder, Malformed, Piece};
 
-/// Bytes that arrive in parts of one size.
+/// These are bytes that arrive in parts of one size.
 pub struct Input<'a> {
     parts: Chunks<'a, u8>,
     unread: BytesMut,

@@ -13,7 +13,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Err(Invalid(problems)) = Config::check(&documents, &Overrides::default()) {
         assert!(
             !problems.is_empty()
-                && problems.iter().all(|it| !it.headline().is_empty() && !it.fix.is_empty())
+                && problems
+                    .iter()
+                    .all(|problem| !problem.headline().is_empty() && !problem.fix.is_empty())
         );
     }
 });

@@ -9,6 +9,6 @@ libfuzzer_sys::fuzz_target!(|authority: &[u8]| {
     if let Some(host) = &key {
         assert_eq!(of_authority(host.as_bytes()), key);
         assert_eq!(of_authority(format!("{host}:80").as_bytes()), key);
-        assert!(host.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.:[]".contains(&it)));
+        assert!(host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:[]".contains(&byte)));
     }
 });

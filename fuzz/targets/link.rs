@@ -11,7 +11,8 @@ fn relay<C>(wire: &[u8])
 where
     C: Default + Decoder<Item: Clone + Debug + PartialEq> + Encoder<<C as Decoder>::Item>,
 {
-    let (mut codec, mut wire) = (C::default(), BytesMut::from(wire));
+    let mut codec = C::default();
+    let mut wire = BytesMut::from(wire);
     while let Ok(Some(message)) = codec.decode(&mut wire) {
         let mut relayed = BytesMut::new();
         assert!(codec.encode(message.clone(), &mut relayed).is_ok());

@@ -26,7 +26,8 @@ impl ProxyHttp for Bare {
 }
 
 pub fn serve(listen: SocketAddr, http2: SocketAddr, backend: SocketAddr) -> ! {
-    let (grace_period_seconds, graceful_shutdown_timeout_seconds) = (Some(0), Some(0));
+    let grace_period_seconds = Some(0);
+    let graceful_shutdown_timeout_seconds = Some(0);
     let conf = ServerConf {
         work_stealing: false,
         grace_period_seconds,
@@ -35,16 +36,12 @@ pub fn serve(listen: SocketAddr, http2: SocketAddr, backend: SocketAddr) -> ! {
     };
     let mut server = Server::new_with_opt_and_conf(None, conf);
     for address in [listen, http2] {
-        let (mut service, mut options) = (
-            http_proxy_service(&server.configuration, Bare(backend)),
-            HttpServerOptions::default(),
-        );
+        let mut service = http_proxy_service(&server.configuration, Bare(backend));
+        let mut options = HttpServerOptions::default();
         options.h2c = address == http2;
-        service
-            .app_logic_mut()
-            .into_iter()
-            .zip([options])
-            .for_each(|(app, it)| app.server_options = Some(it));
+        for (app, options) in service.app_logic_mut().into_iter().zip([options]) {
+            app.server_options = Some(options);
+        }
         service.add_tcp(&address.to_string());
         server.add_service(service);
     }

@@ -17,7 +17,7 @@ use crate::report::{self, Sample};
 const ROUNDS: usize = 5;
 const PODS_PER_NODE: usize = 30;
 const NODES_PER_FUNCTION: usize = 5;
-/// For the comparison, whose objects a real API server has to hold.
+/// The comparison has only this many nodes, since a real API server has to hold its objects.
 const LIVE_NODES: usize = 100;
 
 pub fn run() -> Result<()> {
@@ -26,7 +26,7 @@ pub fn run() -> Result<()> {
     beside_autofission(&site)
 }
 
-/// Nodes, then Functions, then pods, of which each Function has a few.
+/// Returns nodes, then Functions, then pods, of which each Function has a few.
 fn objects(nodes: usize) -> impl Iterator<Item = Value> {
     let node = |number: usize| {
         let room = json!({ "cpu": 16 << (number % 3), "memory": format!("{}Gi", 64 << (number % 2)), "pods": "110", "ephemeral-storage": "100Gi" });
@@ -74,7 +74,7 @@ fn write_list(site: &Site, nodes: usize) -> Result<()> {
     let environment =
         json!({ "kind": "Environment", "metadata": { "namespace": "default", "name": "env" } });
     write!(file, r#"{{"kind":"List","items":[{environment}"#)?;
-    objects(nodes).try_for_each(|it| write!(file, ",{it}"))?;
+    objects(nodes).try_for_each(|object| write!(file, ",{object}"))?;
     Ok(write!(file, "]}}").and_then(|()| file.flush())?)
 }
 
@@ -84,7 +84,8 @@ fn offline(site: &Site) -> Result<()> {
         ("--model scheduler", Model::Scheduler, false),
         ("--model scheduler --fair-share", Model::Scheduler, true),
     ];
-    let (mut rows, mut by_default) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut by_default = Vec::new();
     for nodes in [500, 5000] {
         write_list(site, nodes)?;
         let view =
@@ -106,8 +107,11 @@ fn offline(site: &Site) -> Result<()> {
             };
             let whole: Vec<Cost> = (0..ROUNDS).map(whole).collect::<Result<_>>()?;
             let sample = |figure: fn(&Cost) -> f64| whole.iter().map(figure).collect::<Sample>();
-            let (seconds, mib) = (sample(|it| it.seconds), sample(|it| it.peak_mib));
-            by_default.extend(flags.is_empty().then_some([seconds.median(), mib.median()]));
+            let seconds = sample(|cost| cost.seconds);
+            let mib = sample(|cost| cost.peak_mib);
+            if flags.is_empty() {
+                by_default.push([seconds.median(), mib.median()]);
+            }
             let flags = if flags.is_empty() { "none".into() } else { format!("`{flags}`") };
             rows.push([
                 nodes.to_string(),
@@ -137,7 +141,7 @@ fn offline(site: &Site) -> Result<()> {
     report::goal(
         "ten times the cluster costs at most 12 times as much",
         measured,
-        growth.iter().all(|it| *it <= 12.0),
+        growth.iter().all(|factor| *factor <= 12.0),
     );
     Ok(())
 }
@@ -166,17 +170,19 @@ fn beside_autofission(site: &Site) -> Result<()> {
     rouse_testkit::eventually("the nodes are open", || {
         !json!(cluster.list("nodes")).to_string().contains("not-ready")
     });
-    let functions =
-        fission::list(objects(LIVE_NODES).filter(|it| it["kind"] == "Function").map(|mut it| {
-            it["metadata"]["uid"].take();
-            it
-        }));
+    let functions = fission::list(
+        objects(LIVE_NODES).filter(|object| object["kind"] == "Function").map(|mut object| {
+            object["metadata"]["uid"].take();
+            object
+        }),
+    );
     let run = |command: &mut Command| -> Result<(Cost, Vec<Value>)> {
         cluster.kubectl("replace --validate=false --filename -", &functions.to_string());
         let cost =
             machine::cost_of(command.arg("--once").arg("--kubeconfig").arg(cluster.kubeconfig()))?;
-        let result =
-            |it: &Value| json!([it["spec"]["InvokeStrategy"], it["metadata"]["annotations"]]);
+        let result = |object: &Value| {
+            json!([object["spec"]["InvokeStrategy"], object["metadata"]["annotations"]])
+        };
         Ok((cost, cluster.list("functions").iter().map(result).collect()))
     };
     let mut pairs = Vec::new();
@@ -186,21 +192,19 @@ fn beside_autofission(site: &Site) -> Result<()> {
             .arg(site.path("autofission")))?;
         let (ours, found) = run(&mut site.command("capacity"))?;
         ensure!(
-            found == expected && found.iter().all(|it| it[1].is_object()),
+            found == expected && found.iter().all(|outcome| outcome[1].is_object()),
             "the results differ: {found:?}, {expected:?}"
         );
         pairs.push([ours, theirs]);
     }
     let sample = |figure: &dyn Fn(&[Cost; 2]) -> f64| pairs.iter().map(figure).collect::<Sample>();
-    let (cpu, memory) = (
-        sample(&|it| it[1].cpu_seconds / it[0].cpu_seconds),
-        sample(&|it| it[1].peak_mib / it[0].peak_mib),
-    );
+    let cpu = sample(&|costs| costs[1].cpu_seconds / costs[0].cpu_seconds);
+    let memory = sample(&|costs| costs[1].peak_mib / costs[0].peak_mib);
     let row = |(name, side): (&str, usize)| {
         [
             name.into(),
-            sample(&|it| it[side].cpu_seconds).with_range(3),
-            sample(&|it| it[side].peak_mib).with_range(0),
+            sample(&|costs| costs[side].cpu_seconds).with_range(3),
+            sample(&|costs| costs[side].peak_mib).with_range(0),
         ]
     };
     let rows = [("Rouse", 0), ("Autofission", 1)].map(row).into_iter();

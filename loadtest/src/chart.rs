@@ -11,7 +11,8 @@ const ROW: usize = 16;
 
 /// Each group has a figure for each name, which is drawn as a share of the group's highest.
 pub fn write(file: &Path, names: &[&str], groups: &[(&str, Vec<f64>)]) -> Result<()> {
-    let (mut body, mut y) = (String::new(), 2 * ROW);
+    let mut body = String::new();
+    let mut y = 2 * ROW;
     writeln!(
         body,
         r#"<text y="14" font-weight="bold">Requests per CPU-second, as a share of the best</text>"#
@@ -20,9 +21,10 @@ pub fn write(file: &Path, names: &[&str], groups: &[(&str, Vec<f64>)]) -> Result
         let best = figures.iter().copied().fold(f64::MIN, f64::max);
         writeln!(body, r#"<text y="{}">{title}</text>"#, y + 11)?;
         for (number, (name, figure)) in names.iter().zip(figures).enumerate() {
-            let (share, line) = (figure / best, y + 11);
-            let (width, colour) =
-                (share * LONGEST, if number == 0 { "#e8710a" } else { "#98a2ad" });
+            let share = figure / best;
+            let line = y + 11;
+            let width = share * LONGEST;
+            let colour = if number == 0 { "#e8710a" } else { "#98a2ad" };
             writeln!(body, r#"<text x="{}" y="{line}" text-anchor="end">{name}</text>"#, LEFT - 6)?;
             writeln!(
                 body,

@@ -16,7 +16,9 @@ pub fn run(pairs: u32) -> Result<()> {
          [services.frozen]\ncommand = {command:?}\nserverless.freeze_seconds = 0.1"
     ));
     let _up = site.up();
-    ["warm", "frozen"].into_iter().for_each(|name| site.await_state(name, "Running"));
+    for name in ["warm", "frozen"] {
+        site.await_state(name, "Running");
+    }
     let pid = site.status("frozen")["instances"][0]["pid"].as_i64().context("no instance")? as i32;
 
     let mut times = [Vec::new(), Vec::new()];

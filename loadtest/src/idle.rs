@@ -52,12 +52,12 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// Memory in MiB and CPU in percent, once every service is in `state` and has been scraped.
+/// Returns memory in MiB and CPU in percent, once every service is in `state` and has been scraped.
 fn measure(site: &Site, state: &str, pids: &[i32]) -> Result<(f64, f64)> {
     eventually(&format!("every service is {state}"), || {
         site.api("status")["services"]
             .as_array()
-            .is_some_and(|all| all.iter().all(|it| it["state"] == state))
+            .is_some_and(|all| all.iter().all(|service| service["state"] == state))
     });
     ensure!(
         site.metric("rouse_requests_total", &[]) == SERVICES as f64,
@@ -65,7 +65,8 @@ fn measure(site: &Site, state: &str, pids: &[i32]) -> Result<(f64, f64)> {
     );
     // The last reports and idle connections take a second or two to run out.
     std::thread::sleep(Duration::from_secs(3));
-    let (began, before) = (Instant::now(), machine::cpu_time(pids)?);
+    let began = Instant::now();
+    let before = machine::cpu_time(pids)?;
     std::thread::sleep(WINDOW);
     let used = machine::cpu_time(pids)?.saturating_sub(before);
     Ok((machine::resident_mib(pids), 100.0 * used.as_secs_f64() / began.elapsed().as_secs_f64()))

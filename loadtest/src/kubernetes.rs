@@ -26,8 +26,8 @@ pub fn run(wakes: u32) -> Result<()> {
     many_pods(&site)
 }
 
-/// All on one clock. The API server's audit log says when the write reached it, and a watch of the
-/// benchmark's own when Kubernetes made the pod's address known.
+/// Times a wake, all on one clock. The API server's audit log says when the write reached it, and a
+/// watch of the benchmark's own when Kubernetes made the pod's address known.
 fn wake(site: &Site, wakes: u32) -> Result<()> {
     site.configure(&format!(
         "[services.native]\nimage = \"unused\"\ncommand = {:?}\nserverless = {{}}",
@@ -50,7 +50,7 @@ fn wake(site: &Site, wakes: u32) -> Result<()> {
         site.put_to_sleep("native");
         let written = first_scaling_after(asked, &installation.calls())?;
         let reported =
-            addresses.try_iter().find(|it| *it > asked).context("the watch saw no address")?;
+            addresses.try_iter().find(|time| *time > asked).context("the watch saw no address")?;
         let between = |from: Timestamp, to: Timestamp| to.duration_since(from).as_secs_f64() * 1e3;
         let reachable = reported.max(listening).min(answered);
         stages.push([
@@ -60,17 +60,18 @@ fn wake(site: &Site, wakes: u32) -> Result<()> {
         ]);
     }
     let sample = |figure: fn(&[f64; 3]) -> f64| stages.iter().map(figure).collect::<Sample>();
-    let (own, theirs) = (sample(|it| it[0] + it[2]), sample(|it| it[1]));
+    let own = sample(|times| times[0] + times[2]);
+    let theirs = sample(|times| times[1]);
     let rows = [
         (
             "Rouse: from the request until its write reaches the API server",
-            sample(|it| it[0]).with_deciles(1),
+            sample(|times| times[0]).with_deciles(1),
         ),
         (
             "Kubernetes: from there until the pod listens and a watcher is told its address",
             theirs.with_deciles(1),
         ),
-        ("Rouse: from there to the end of the response", sample(|it| it[2]).with_deciles(1)),
+        ("Rouse: from there to the end of the response", sample(|times| times[2]).with_deciles(1)),
         ("Rouse's share", own.with_deciles(1)),
         (
             "Rouse's share, as a ratio to Kubernetes'",
@@ -88,9 +89,9 @@ fn wake(site: &Site, wakes: u32) -> Result<()> {
 }
 
 fn first_scaling_after(time: Timestamp, calls: &[Value]) -> Result<Timestamp> {
-    let of_kind = calls.iter().filter(|it| it["objectRef"]["subresource"] == "scale");
-    let times = of_kind.filter_map(|it| it["requestReceivedTimestamp"].as_str()?.parse().ok());
-    times.filter(|it| *it > time).min().context("the audit log lacks a write")
+    let of_kind = calls.iter().filter(|call| call["objectRef"]["subresource"] == "scale");
+    let times = of_kind.filter_map(|call| call["requestReceivedTimestamp"].as_str()?.parse().ok());
+    times.filter(|call_time| *call_time > time).min().context("the audit log lacks a write")
 }
 
 /// The pods are real to the control plane, but the node runs nothing for them.
@@ -105,7 +106,7 @@ fn many_pods(site: &Site) -> Result<()> {
     while installation
         .list(&format!("deployments --namespace {}", installation.shop))
         .iter()
-        .any(|it| it["status"]["readyReplicas"] != PODS_EACH)
+        .any(|deployment| deployment["status"]["readyReplicas"] != PODS_EACH)
     {
         ensure!(began.elapsed() < Duration::from_secs(900), "the pods did not become ready");
         std::thread::sleep(Duration::from_secs(2));
@@ -118,14 +119,12 @@ fn many_pods(site: &Site) -> Result<()> {
         site.metric("rouse_instances", &["ready"]) == pods as f64
     });
     std::thread::sleep(Duration::from_secs(3));
-    let (writes, calls, cpu) = (
-        installation.writes().len(),
-        installation.calls().len(),
-        machine::cpu_time(&[controller])?,
-    );
+    let writes = installation.writes().len();
+    let calls = installation.calls().len();
+    let cpu = machine::cpu_time(&[controller])?;
     std::thread::sleep(STILLNESS);
-    let (writes, calls) =
-        (installation.writes().len() - writes, installation.calls().len() - calls);
+    let writes = installation.writes().len() - writes;
+    let calls = installation.calls().len() - calls;
     let percent =
         100.0 * (machine::cpu_time(&[controller])? - cpu).as_secs_f64() / STILLNESS.as_secs_f64();
     let peak = procfs::process::Process::new(controller)?.status()?.vmhwm.unwrap_or_default()
@@ -148,7 +147,7 @@ fn many_pods(site: &Site) -> Result<()> {
     Ok(())
 }
 
-/// With about as much in its pods as an ordinary one has.
+/// Returns a Deployment with about as much in its pods as an ordinary one has.
 fn deployment(namespace: &str, name: &str) -> Value {
     let labels = json!({ "app.kubernetes.io/name": name, "app.kubernetes.io/part-of": "bench" });
     let env: Vec<Value> = (0..20)

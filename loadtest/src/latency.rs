@@ -8,7 +8,7 @@ use crate::report::{self, Sample};
 use crate::stage::{Backend, Round, SMALL_BODY, Stage, get};
 use crate::{Effort, machine, program};
 
-/// Enough that a request which is due seldom has to wait for one.
+/// These are enough that a request which is due seldom has to wait for one.
 const CONNECTIONS: usize = 256;
 const SLOTS: u32 = 2;
 
@@ -26,17 +26,17 @@ fn p99(round: &Round) -> f64 {
 }
 
 fn steady(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
-    let (stage, closed) =
-        (Stage::with_peers(Backend::Nginx, 2)?, Load::of(get("/", ""), SMALL_BODY.len()));
+    let stage = Stage::with_peers(Backend::Nginx, 2)?;
+    let closed = Load::of(get("/", ""), SMALL_BODY.len());
     let peak = machine::interleave(1, 3, |_| {
         Round::of(&[], || closed.run(stage.contenders[1].address, seconds))
     })?;
-    let rate = sample(&peak[0], |it| it.load.per_second()).median() / 2.0;
+    let rate = sample(&peak[0], |round| round.load.per_second()).median() / 2.0;
     let open = Load { rate: Some(rate), connections: CONNECTIONS, ..closed };
     let sides: Vec<_> = stage
         .contenders
         .iter()
-        .map(|it| (it.name.as_str(), it.address, &it.pids[..]))
+        .map(|contender| (contender.name.as_str(), contender.address, &contender.pids[..]))
         .chain([("None", stage.backend, &[][..])])
         .collect();
     let measure = |side: usize| Round::of(sides[side].2, || open.run(sides[side].1, seconds));
@@ -46,7 +46,7 @@ fn steady(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
     let added = |side: usize| sample(&results[side], p99).median() - direct;
     let row = |side: usize| {
         let rounds = &results[side];
-        let median = sample(rounds, |it| it.load.latencies_ms.median());
+        let median = sample(rounds, |round| round.load.latencies_ms.median());
         [
             sides[side].0.into(),
             median.with_deciles(2),
@@ -87,9 +87,12 @@ fn refusals(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
         "min_replicas = 1",
         &(service("slow", 1, SLOTS) + &service("full", 3_600_000, 1)),
     )?;
-    let (site, rouse) = (&stage.site, &stage.contenders[0]);
+    let site = &stage.site;
+    let rouse = &stage.contenders[0];
     let to = |name: &str| head("GET", &format!("{name}.test.localhost"), "/", "");
-    ["slow", "full"].iter().for_each(|it| site.await_ready(it, 1));
+    for name in &["slow", "full"] {
+        site.await_ready(name, 1);
+    }
     let mut occupant = site.connect();
     occupant.send(to("full"));
     rouse_testkit::eventually("it is full", || site.metric("rouse_requests_in_flight", &[]) == 1.0);
@@ -107,7 +110,7 @@ fn refusals(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
     report::table(
         &title,
         ["Forwarded", "Refused with 404", "Refused with 429"],
-        [costs.each_ref().map(|it| it.with_range(1))],
+        [costs.each_ref().map(|cost| cost.with_range(1))],
     );
     let share = costs[1].median().max(costs[2].median()) / costs[0].median();
     report::goal("refusing is cheaper than forwarding", format!("{share:.2} of it"), share < 1.0);
@@ -123,14 +126,15 @@ fn refusals(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
         Round::of(&[], || loads[side].run(rouse.address, seconds))
     })?;
     ensure!(
-        results[1].iter().all(|it| it.load.busy > 0.8 * it.load.requests),
+        results[1].iter().all(|round| round.load.busy > 0.8 * round.load.requests),
         "it was not overloaded"
     );
     let row = |(title, rounds): (&str, &Vec<Round>)| {
-        let admitted = sample(rounds, |it| (it.load.requests - it.load.busy) / it.load.seconds);
+        let admitted =
+            sample(rounds, |round| (round.load.requests - round.load.busy) / round.load.seconds);
         [
             title.into(),
-            sample(rounds, |it| it.load.per_second()).with_range(0),
+            sample(rounds, |round| round.load.per_second()).with_range(0),
             admitted.with_range(0),
             sample(rounds, p99).with_range(2),
         ]

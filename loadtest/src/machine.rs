@@ -25,7 +25,7 @@ pub fn describe() -> Result<String> {
     ))
 }
 
-/// One for what is measured, and one for the load and the backend.
+/// Returns one core for what is measured, and one for the load and the backend.
 pub fn two_cores() -> Result<[usize; 2]> {
     cores()?.first_chunk().copied().context("this benchmark needs two cores")
 }
@@ -46,7 +46,7 @@ pub fn on_core<T>(core: usize, start: impl FnOnce() -> T) -> Result<T> {
     Ok(started)
 }
 
-/// The proxy and the controller of a `rouse up`.
+/// Returns the proxy and the controller of a `rouse up`.
 pub fn proxy_and_controller(up: &Running) -> Result<Vec<i32>> {
     ["proxy", "controller"]
         .into_iter()
@@ -54,7 +54,7 @@ pub fn proxy_and_controller(up: &Running) -> Result<Vec<i32>> {
         .collect()
 }
 
-/// Time on a core so far, in user and kernel mode, of the threads that exist now.
+/// Returns the time on a core so far, in user and kernel mode, of the threads that exist now.
 pub fn cpu_time(pids: &[i32]) -> Result<Duration> {
     let mut nanos = 0;
     for &pid in pids {
@@ -70,7 +70,7 @@ pub fn resident_mib(pids: &[i32]) -> f64 {
     pids.iter().map(|&pid| rouse_testkit::process::resident_kib(pid)).sum::<u64>() as f64 / 1024.0
 }
 
-/// Of a program from its start to its end.
+/// This is what a program cost from its start to its end.
 pub struct Cost {
     pub seconds: f64,
     pub cpu_seconds: f64,
@@ -117,7 +117,9 @@ pub fn interleave<T>(
     for round in 0..=rounds as usize {
         for side in (0..sides).map(|turn| (turn + round) % sides) {
             let result = measure(side)?;
-            results[side].extend((round > 0).then_some(result));
+            if round > 0 {
+                results[side].push(result);
+            }
         }
     }
     Ok(results)

@@ -63,7 +63,7 @@ struct Effort {
     wakes: u32,
 }
 
-/// The other parts that this program plays for its benchmarks.
+/// These are the other parts that this program plays for its benchmarks.
 #[derive(clap::Args)]
 struct Role {
     /// The program behind the gateway
@@ -155,7 +155,7 @@ fn or_all<T: ValueEnum>(chosen: &[T]) -> &[T] {
     if chosen.is_empty() { T::value_variants() } else { chosen }
 }
 
-/// An installation of the `rouse` that was built beside this program.
+/// Returns an installation of the `rouse` that was built beside this program.
 fn site() -> Result<rouse_testkit::Site> {
     Ok(rouse_testkit::Site::new(std::env::current_exe()?.with_file_name("rouse")))
 }

@@ -25,7 +25,8 @@ pub fn run(Effort { rounds, seconds, wakes }: Effort) -> Result<()> {
 }
 
 fn local_site(settings: &str) -> Result<Site> {
-    let (site, command) = (crate::site()?, program::command()?);
+    let site = crate::site()?;
+    let command = program::command()?;
     site.configure(&format!(
         "[services.api]\ncommand = {command:?}\nserverless.max_concurrency = 100\n\
          [pools]\n{settings}\n[pools.local.native]\ncommand = {command:?}\nsize = {SIZE}"
@@ -38,7 +39,7 @@ fn function(namespace: &str, tenant: &str) -> Value {
     json!({ "namespace": namespace, "deployment": "native", "tenant": tenant, "metadata": "v1", "scale": scale })
 }
 
-/// In milliseconds, each from a pool that is full and at rest.
+/// Times new tenants in milliseconds, each from a pool that is full and at rest.
 fn time_new_tenants(site: &Site, namespace: &str, count: u32) -> Result<Vec<f64>> {
     let one = |tenant: u32| {
         eventually("the pool is full", || site.api("status")["pools"][0]["unassigned"] == SIZE);
@@ -76,8 +77,8 @@ fn first_responses(count: u32) -> Result<()> {
     let patches = installation
         .calls()
         .into_iter()
-        .filter(|it| it["verb"] == "patch" && it["responseStatus"]["code"] == 200);
-    let writes: Vec<f64> = patches.step_by(2).filter_map(|it| milliseconds(&it)).collect();
+        .filter(|call| call["verb"] == "patch" && call["responseStatus"]["code"] == 200);
+    let writes: Vec<f64> = patches.step_by(2).filter_map(|call| milliseconds(&call)).collect();
     ensure!(writes.len() == times.len(), "the audit log has {} claims", writes.len());
     let beyond: Sample = times.iter().zip(&writes).map(|(time, write)| time - write).collect();
 
@@ -145,7 +146,7 @@ fn warm_cost(rounds: u32, seconds: f64) -> Result<()> {
     let up = machine::on_core(proxy_core, || site.up())?;
     let pids = machine::proxy_and_controller(&up)?;
     let header = format!("X-Skipper-Function: {}\r\n", function("default", "t"));
-    let loads = ["", &header].map(|it| Load::of(stage::get("/", it), 0));
+    let loads = ["", &header].map(|headers| Load::of(stage::get("/", headers), 0));
     let doors = [site.listen, site.pools_listen];
     let costs = machine::interleave(2, rounds, |door| {
         Ok(Round::of(&pids, || loads[door].run(doors[door], seconds))?.cpu_micros())
@@ -153,9 +154,12 @@ fn warm_cost(rounds: u32, seconds: f64) -> Result<()> {
     let pairs: Vec<[f64; 2]> =
         costs[0].iter().zip(&costs[1]).map(|(host, function)| [*host, *function]).collect();
     let sample = |figure: fn(&[f64; 2]) -> f64| pairs.iter().map(figure).collect::<Sample>();
-    let ratio = sample(|it| it[1] / it[0]);
-    let row =
-        [sample(|it| it[0]).with_range(1), sample(|it| it[1]).with_range(1), ratio.with_range(2)];
+    let ratio = sample(|costs| costs[1] / costs[0]);
+    let row = [
+        sample(|costs| costs[0]).with_range(1),
+        sample(|costs| costs[1]).with_range(1),
+        ratio.with_range(2),
+    ];
     report::table(
         &format!("CPU µs per warm request: median (range) of {rounds} rounds"),
         ["By host", "By function", "Ratio"],

@@ -8,20 +8,21 @@ use std::time::Duration;
 use anyhow::Result;
 use listenfd::ListenFd;
 
-/// This program's command line.
+/// Returns this program's command line.
 pub fn command() -> Result<Vec<String>> {
     Ok(vec![env::current_exe()?.display().to_string(), "--serve".into()])
 }
 
 /// Answers GETs with `$VERSION`, after `$WORK_MS`.
 pub fn serve() -> Result<()> {
-    let work = Duration::from_millis(env::var("WORK_MS").map_or(Ok(0), |it| it.parse())?);
+    let work = Duration::from_millis(env::var("WORK_MS").map_or(Ok(0), |text| text.parse())?);
     let version = env::var("VERSION").unwrap_or_default();
     let listener = match ListenFd::from_env().take_tcp_listener(0)? {
         Some(handed) => handed,
         None => TcpListener::bind((env::var("HOST")?, env::var("PORT")?.parse()?))?,
     };
-    let (since, length) = (jiff::Timestamp::now(), version.len());
+    let since = jiff::Timestamp::now();
+    let length = version.len();
     let response = format!(
         "HTTP/1.1 200 OK\r\nListening-Since: {since}\r\nContent-Length: {length}\r\n\r\n{version}"
     );

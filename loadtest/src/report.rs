@@ -1,6 +1,6 @@
 //! Figures with their spread, and tables of them.
 
-/// Measurements of one thing, in order of size.
+/// A sample is the measurements of one thing, in order of size.
 #[derive(Default)]
 pub struct Sample(Vec<f64>);
 
@@ -13,7 +13,7 @@ impl FromIterator<f64> for Sample {
 }
 
 impl Sample {
-    /// By nearest rank.
+    /// Returns a quantile, by nearest rank.
     pub fn quantile(&self, share: f64) -> f64 {
         let rank = (share * self.0.len() as f64).ceil() as usize;
         self.0.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)
@@ -23,12 +23,12 @@ impl Sample {
         self.quantile(0.5)
     }
 
-    /// `median (least to greatest)`.
+    /// Returns `median (least to greatest)`.
     pub fn with_range(&self, decimals: usize) -> String {
         self.between(0.0, 1.0, decimals)
     }
 
-    /// `median (10th to 90th percentile)`.
+    /// Returns `median (10th to 90th percentile)`.
     pub fn with_deciles(&self, decimals: usize) -> String {
         self.between(0.1, 0.9, decimals)
     }

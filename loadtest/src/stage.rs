@@ -15,7 +15,7 @@ pub const SMALL_BODY: &str = "Hello from the backend.\n";
 pub const LARGE_BYTES: usize = 1 << 20;
 
 pub struct Stage {
-    /// Rouse, and then its peers.
+    /// These are Rouse, and then its peers.
     pub contenders: Vec<Contender>,
     pub backend: SocketAddr,
     pub site: Site,
@@ -24,11 +24,11 @@ pub struct Stage {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Backend {
     Nginx,
-    /// The program in [`crate::streams`].
+    /// This is the program in [`crate::streams`].
     Streams,
 }
 
-/// A proxy that is running.
+/// A contender is a proxy that is running.
 pub struct Contender {
     pub name: String,
     pub address: SocketAddr,
@@ -37,7 +37,7 @@ pub struct Contender {
     pub _running: Running,
 }
 
-/// One spell of load, and what a proxy spent on it.
+/// A round is one spell of load, and what a proxy spent on it.
 pub struct Round {
     pub load: Outcome,
     pub cpu_seconds: f64,
@@ -50,7 +50,8 @@ impl Stage {
     }
 
     fn start(kind: Backend, serverless: &str, more: &str) -> Result<Self> {
-        let ([proxy_core, load_core], site) = (machine::two_cores()?, crate::site()?);
+        let [proxy_core, load_core] = machine::two_cores()?;
+        let site = crate::site()?;
         // Rouse starts the backend, as it would any service, and the peers use that same process.
         let backend = write_backend(&site)?;
         let program = match kind {
@@ -82,7 +83,7 @@ impl Stage {
         Ok(Self { contenders: vec![rouse], backend, site })
     }
 
-    /// With the first `count` of [`PEERS`].
+    /// Starts Rouse with the first `count` of [`PEERS`].
     pub fn with_peers(backend: Backend, count: usize) -> Result<Self> {
         let mut stage = Self::start(backend, "min_replicas = 1", "")?;
         for peer in PEERS.iter().take(count) {
@@ -105,7 +106,7 @@ impl Contender {
 }
 
 impl Round {
-    /// What `pids` spend while `load` runs on the other core.
+    /// Measures what `pids` spend while `load` runs on the other core.
     pub fn of(pids: &[i32], load: impl FnOnce() -> Result<Outcome>) -> Result<Self> {
         let before = machine::cpu_time(pids)?;
         let load = machine::on_core(machine::two_cores()?[1], load)??;

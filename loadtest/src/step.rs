@@ -16,7 +16,7 @@ const CLIENTS: usize = 200;
 const SLOTS: usize = 20;
 const PLATEAU: Duration = Duration::from_secs(5);
 
-/// What one client saw.
+/// This is what one client saw.
 #[derive(Default)]
 struct Tally {
     milliseconds: Vec<f64>,
@@ -39,7 +39,8 @@ pub fn run() -> Result<()> {
     site.put_to_sleep("api");
     let count = |status: &Value| status["instances"].as_array().map_or(0, Vec::len);
 
-    let (is_over, mut rows) = (AtomicBool::new(false), Vec::new());
+    let is_over = AtomicBool::new(false);
+    let mut rows = Vec::new();
     let mut note = |what: &str, value: String| rows.push([what.to_owned(), value]);
     let (asked, tallies) = std::thread::scope(|scope| {
         let began = Instant::now();
@@ -52,9 +53,9 @@ pub fn run() -> Result<()> {
         note("Instances after 5 s, with headroom", count(&old).to_string());
 
         release(2);
-        let is_new = |it: &Value| it["release"] != old["release"];
+        let is_new = |instance: &Value| instance["release"] != old["release"];
         let rolled = until(&site, Instant::now(), |status| {
-            status["instances"].as_array().is_some_and(|it| it.iter().all(is_new))
+            status["instances"].as_array().is_some_and(|instances| instances.iter().all(is_new))
         });
         note("Rollout took", seconds(rolled));
         std::thread::sleep(PLATEAU);
@@ -66,16 +67,17 @@ pub fn run() -> Result<()> {
     note("Back to one instance after", seconds(until(&site, ended, |status| count(status) == 1)));
     note("Asleep after", seconds(until(&site, ended, |status| count(status) == 0)));
 
-    let failed: usize = tallies.iter().map(|it| it.failed).sum();
-    let latency: Sample = tallies.iter().flat_map(|it| it.milliseconds.iter().copied()).collect();
+    let failed: usize = tallies.iter().map(|tally| tally.failed).sum();
+    let latency: Sample =
+        tallies.iter().flat_map(|tally| tally.milliseconds.iter().copied()).collect();
     note(
         "Requests served",
-        tallies.iter().map(|it| it.milliseconds.len()).sum::<usize>().to_string(),
+        tallies.iter().map(|tally| tally.milliseconds.len()).sum::<usize>().to_string(),
     );
     note("Requests failed", failed.to_string());
     note(
         "Latency: median, p99, longest",
-        [0.5, 0.99, 1.0].map(|it| format!("{:.0} ms", latency.quantile(it))).join(", "),
+        [0.5, 0.99, 1.0].map(|share| format!("{:.0} ms", latency.quantile(share))).join(", "),
     );
     report::table(
         &format!("A step from 0 to {CLIENTS} clients, a rollout, and back"),
@@ -92,7 +94,8 @@ pub fn run() -> Result<()> {
 }
 
 fn client(site: &Site, is_over: &AtomicBool) -> Tally {
-    let (mut tally, began) = (Tally::default(), Instant::now());
+    let mut tally = Tally::default();
+    let began = Instant::now();
     let mut connection: Connection = site.connect();
     // The time limit ends the load even if the benchmark itself has failed.
     while !is_over.load(Relaxed) && began.elapsed() < Duration::from_secs(120) {
@@ -100,7 +103,7 @@ fn client(site: &Site, is_over: &AtomicBool) -> Tally {
         if connection
             .send(head("GET", HOST, "/", ""))
             .try_response()
-            .is_ok_and(|it| it.status == 200)
+            .is_ok_and(|response| response.status == 200)
         {
             tally.milliseconds.push(sent.elapsed().as_secs_f64() * 1e3);
         } else {

@@ -9,7 +9,7 @@ use tokio::net::{TcpSocket, TcpStream};
 
 use crate::stage::{SMALL_BODY, get};
 
-/// The longest message whose length fits in a frame's second byte.
+/// This is the longest message whose length fits in a frame's second byte.
 pub const MESSAGE_BYTES: usize = 125;
 const BINARY: u8 = 0x82;
 const MASKED: u8 = 0x80;
@@ -72,7 +72,8 @@ async fn answer(mut stream: BufReader<TcpStream>) -> Result<()> {
 }
 
 async fn echo_messages(mut stream: BufReader<TcpStream>) -> Result<()> {
-    let (message, echo) = (message(), echo());
+    let message = message();
+    let echo = echo();
     let mut received = message.clone();
     loop {
         stream.read_exact(&mut received).await?;

@@ -22,8 +22,9 @@ pub fn run() -> Result<()> {
         [("is killed", Signal::KILL, LEASE_SECONDS + 2.0), ("exits", Signal::TERM, 2.0)]
     {
         let rounds: Vec<_> = (0..ROUNDS).map(|_| round(&cluster, signal)).collect::<Result<_>>()?;
-        let waits: Sample = rounds.iter().map(|it| it.0).collect();
-        let (answers, errors) = rounds.iter().fold((0, 0), |sum, it| (sum.0 + it.1, sum.1 + it.2));
+        let waits: Sample = rounds.iter().map(|round| round.0).collect();
+        let (answers, errors) =
+            rounds.iter().fold((0, 0), |sum, round| (sum.0 + round.1, sum.1 + round.2));
         report::goal(
             &format!(
                 "when the owner {manner}, a wake within {goal} s and no error in warm traffic"
@@ -35,16 +36,18 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// The wake's seconds, the warm requests meanwhile, and how many of those failed.
+/// Returns the wake's seconds, the warm requests meanwhile, and how many of those failed.
 fn round(cluster: &Arc<Cluster>, signal: Signal) -> Result<(f64, usize, usize)> {
     let installation = Installation::new(cluster.clone(), json!({}));
     let [owner, other] =
-        [crate::site()?, crate::site()?].map(|it| it.on(installation.clone()).with_peers("s"));
+        [crate::site()?, crate::site()?].map(|site| site.on(installation.clone()).with_peers("s"));
     let command = program::command()?;
     let services = ["warm", "cold"].map(|name| {
         format!("[services.{name}]\nimage = \"unused\"\ncommand = {command:?}\nserverless = {{}}\n")
     });
-    [&owner, &other].iter().for_each(|it| it.configure(&services.concat()));
+    for site in &[&owner, &other] {
+        site.configure(&services.concat());
+    }
     let parts = ["proxy", "controller"].map(|part| owner.spawn(&mut owner.command(part)));
     owner.put_to_sleep("cold");
     let _up = other.up();
@@ -60,15 +63,22 @@ fn round(cluster: &Arc<Cluster>, signal: Signal) -> Result<(f64, usize, usize)> 
             Vec::from_iter(std::iter::from_fn(request).take(30_000))
         });
         let began = Instant::now();
-        parts.iter().for_each(|it| process::signal(it.pid(), signal));
+        for part in &parts {
+            process::signal(part.pid(), signal);
+        }
         // A wake that the old owner still sees to would show nothing.
         rouse_testkit::eventually("the owner has gone", || {
-            parts.iter().all(|it| !process::is_alive(it.pid()))
+            parts.iter().all(|part| !process::is_alive(part.pid()))
         });
-        let (response, waited) = (other.get_host("cold.test.localhost"), began.elapsed());
+        let response = other.get_host("cold.test.localhost");
+        let waited = began.elapsed();
         is_over.store(true, Relaxed);
         ensure!(response.status == 200 && response.was_held(), "it was not woken");
         let statuses = warm.join().ok().context("a warm request broke")?;
-        Ok((waited.as_secs_f64(), statuses.len(), statuses.iter().filter(|it| **it != 200).count()))
+        Ok((
+            waited.as_secs_f64(),
+            statuses.len(),
+            statuses.iter().filter(|status| **status != 200).count(),
+        ))
     })
 }

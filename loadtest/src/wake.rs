@@ -29,16 +29,20 @@ pub fn run(wakes: u32) -> Result<()> {
     };
     site.configure(&programs.iter().map(service).collect::<String>());
     let _up = site.up();
-    programs.iter().for_each(|(name, ..)| site.put_to_sleep(name));
+    for (name, ..) in &programs {
+        site.put_to_sleep(name);
+    }
 
-    let (mut rows, mut shares) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut shares = Vec::new();
     for (name, title, command, count) in &programs {
         let pairs =
             (0..*count).map(|_| Ok((directly(&site, command)?, through_rouse(&site, name)?)));
         let pairs: Vec<(f64, f64)> = pairs.collect::<Result<_>>()?;
         let sample = |figure: fn(&(f64, f64)) -> f64| pairs.iter().map(figure).collect::<Sample>();
-        let (direct, woken, added) =
-            (sample(|it| it.0), sample(|it| it.1), sample(|it| it.1 - it.0));
+        let direct = sample(|times| times.0);
+        let woken = sample(|times| times.1);
+        let added = sample(|times| times.1 - times.0);
         let ratio = format!("{:.2}", woken.median() / direct.median());
         rows.push([
             title.to_string(),
@@ -53,7 +57,7 @@ pub fn run(wakes: u32) -> Result<()> {
     let heads =
         ["Program", "Pairs", "Started directly, ms", "Woken by Rouse, ms", "Added, ms", "Ratio"];
     report::table("Cold starts: median (10th to 90th percentile)", heads, rows);
-    let [median, p99] = [0.5, 0.99].map(|it| shares[0].quantile(it));
+    let [median, p99] = [0.5, 0.99].map(|quantile| shares[0].quantile(quantile));
     let measured = format!("{median:.1} ms and {p99:.1} ms for the native server");
     report::goal(
         "Rouse's share at most 2 ms at the median and 10 ms at p99",

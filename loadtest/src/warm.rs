@@ -39,7 +39,8 @@ pub enum Traffic {
 }
 
 impl Traffic {
-    /// Its title; and the multiple that Rouse aims for of the best of these peers.
+    /// Returns the traffic's title, and the multiple that Rouse aims for of the best of these
+    /// peers.
     fn describe(self) -> (&'static str, f64, &'static [usize]) {
         let both = &[NGINX, HAPROXY];
         match self {
@@ -114,7 +115,8 @@ pub fn run(
     Effort { rounds, seconds, .. }: Effort,
     chart_file: Option<&Path>,
 ) -> Result<()> {
-    let (mut all, mut names) = (Vec::new(), Vec::new());
+    let mut all = Vec::new();
+    let mut names = Vec::new();
     for kinds in kinds.chunk_by(|one, other| one.backend() == other.backend()) {
         let stage = Stage::with_peers(kinds[0].backend(), PEERS.len())?;
         let mut sent = 0.0;
@@ -136,12 +138,14 @@ pub fn run(
     let heads = Vec::from_iter(["Traffic"].into_iter().chain(names.iter().map(String::as_str)));
 
     let costs = |results: &[Vec<Round>]| {
-        Vec::from_iter(results.iter().map(|it| Sample::from_iter(it.iter().map(Round::cpu_micros))))
+        Vec::from_iter(
+            results.iter().map(|rounds| Sample::from_iter(rounds.iter().map(Round::cpu_micros))),
+        )
     };
     let row = |((title, ..), results): &((&str, _, _), Vec<_>)| {
         [title.to_string()]
             .into_iter()
-            .chain(costs(results).iter().map(|it| it.with_range(1)))
+            .chain(costs(results).iter().map(|cost| cost.with_range(1)))
             .collect()
     };
     report::wide_table(
@@ -162,12 +166,13 @@ pub fn run(
         }
     }
     let groups = all.iter().map(|((title, ..), results)| {
-        (*title, costs(results).iter().map(|it| 1.0 / it.median()).collect())
+        (*title, costs(results).iter().map(|cost| 1.0 / cost.median()).collect())
     });
     chart_file.map_or(Ok(()), |file| chart::write(file, &heads[1..], &Vec::from_iter(groups)))
 }
 
-/// Over the best of `peers`. Round by round, so that a slow spell of the machine affects both sides alike.
+/// Compares Rouse with the best of `peers` round by round, so that a slow spell of the machine
+/// affects both sides alike.
 fn advantage(results: &[Vec<Round>], peers: &[usize]) -> (usize, Sample) {
     let over = |peer: usize| {
         results[peer]
@@ -181,15 +186,16 @@ fn advantage(results: &[Vec<Round>], peers: &[usize]) -> (usize, Sample) {
         .unwrap_or_default()
 }
 
-/// What shows whether the proxies or their surroundings set the pace.
+/// Prints what shows whether the proxies or their surroundings set the pace.
 fn print_details(stage: &Stage, results: &[Vec<Round>], seconds: f64) -> Result<()> {
     let direct = |_| Round::of(&[], || Traffic::Small.load().run(stage.backend, seconds));
     let direct = machine::interleave(1, results[0].len() as u32, direct)?.remove(0);
     let sample =
         |rounds: &[Round], figure: fn(&Round) -> f64| rounds.iter().map(figure).collect::<Sample>();
-    let rate = |rounds| sample(rounds, |it| it.load.per_second()).with_range(0);
+    let rate = |rounds| sample(rounds, |round| round.load.per_second()).with_range(0);
     let row = |(contender, rounds): (&Contender, _)| {
-        let busy = sample(rounds, |it| 100.0 * it.cpu_seconds / it.load.seconds).with_range(0);
+        let busy =
+            sample(rounds, |round| 100.0 * round.cpu_seconds / round.load.seconds).with_range(0);
         [
             contender.name.clone(),
             rate(rounds),

@@ -8,7 +8,7 @@ use tokio::time::{Instant, Sleep};
 
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-/// Microseconds since the process began, counted from 1 so that 0 can mean "never".
+/// Returns the microseconds since the process began, counted from 1 so that 0 can mean "never".
 pub fn micros(at: Instant) -> u64 {
     at.saturating_duration_since(*START).as_micros() as u64 + 1
 }

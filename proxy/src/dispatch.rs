@@ -15,7 +15,7 @@ use crate::policy::{Answer, Gateway, ListenerKind, Peer, Refusal, RequestContext
 use crate::relay::{Exchange, Failure, Http1Instance, Tunnel, Upload};
 use crate::transport::{self, Reservation, Socket, Wire};
 
-/// One listener's way to the instances.
+/// A dispatcher takes one listener's requests to the instances.
 pub struct Dispatcher {
     pub gateway: &'static Gateway,
     listener: ListenerKind,
@@ -24,14 +24,14 @@ pub struct Dispatcher {
     proxy_http: ProxyHttpEngine,
 }
 
-/// A request that holds a permit, with its head as the instance is to get it. Both parts are boxed,
-/// since it is moved often and would otherwise take room in every idle connection.
+/// This is a request that holds a permit, with its head as the instance is to get it. Both parts
+/// are boxed, since it is moved often and would otherwise take room in every idle connection.
 pub struct AdmittedRequest {
     context: Box<RequestContext>,
     head: Box<RequestHead>,
 }
 
-/// What is left to do for a request once it has been forwarded, or could not be.
+/// This is what is left to do for a request once it has been forwarded, or could not be.
 pub enum Outcome {
     Finished,
     Reply(Reply),
@@ -39,10 +39,11 @@ pub enum Outcome {
     Tunnel(Tunnel),
 }
 
-/// One of the gateway's own answers, which is queued for the client and has yet to be flushed.
+/// This is one of the gateway's own answers, which is queued for the client and has yet to be
+/// flushed.
 #[must_use]
 pub struct Reply {
-    /// No permit counts it, so without this it may not wait for the client.
+    /// No permit counts the reply, so without this it may not wait for the client.
     reservation: Option<Reservation>,
 }
 
@@ -120,7 +121,8 @@ impl Dispatcher {
         timer: Pin<&mut Sleep>,
     ) -> Result<Option<Box<Wire>>, Failure> {
         let slot = context.slot().ok_or(Failure::ClientLeft)?;
-        let (endpoint, idle_timeout) = (slot.endpoint(), slot.idle_timeout());
+        let endpoint = slot.endpoint();
+        let idle_timeout = slot.idle_timeout();
         let reuse = !idle_timeout.is_zero();
         let proxy_http = if endpoint.http2 {
             self.proxy_http.to_http2(endpoint, head, idle_timeout, &self.gateway.memory.windows)

@@ -73,7 +73,7 @@ impl Proxy {
         self.0.metrics.link_up.get() == 1
     }
 
-    /// Returns how long ago it said the last thing that the owner has answered.
+    /// Returns how long ago the proxy said the last thing that the owner has answered.
     pub fn silence(self) -> Duration {
         self.0.peer_proxies.silence()
     }

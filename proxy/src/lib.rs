@@ -43,7 +43,7 @@ mod transport;
 
 pub use server::{Error, check_access_log, run};
 
-/// The parsers that face the network, for the fuzz targets.
+/// These parsers face the network, and are exported for the fuzz targets.
 pub mod parsers {
     pub use crate::http1::*;
     pub use crate::listener::ProxyHeader;

@@ -24,7 +24,7 @@ const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 pub struct Link {
     gateway: &'static Gateway,
     report_requests: UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
-    /// The services in the next periodic report.
+    /// These services are in the next periodic report.
     due: Vec<Arc<Service>>,
     due_at: Instant,
 }
@@ -76,8 +76,10 @@ impl Link {
         mut frames: Frames<impl AsyncRead + AsyncWrite + Unpin>,
     ) -> Result<(), LinkError> {
         let Gateway { peer_proxies, metrics, .. } = self.gateway;
-        let (said_at, mut told_draining) = (clock::now(), self.gateway.is_draining());
-        let holdings = self.gateway.services().iter().flat_map(|it| it.holdings()).collect();
+        let said_at = clock::now();
+        let mut told_draining = self.gateway.is_draining();
+        let holdings =
+            self.gateway.services().iter().flat_map(|service| service.holdings()).collect();
         let hello = Hello {
             proxy: peer_proxies.own,
             is_draining: told_draining,

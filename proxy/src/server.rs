@@ -31,9 +31,9 @@ use crate::telemetry::metrics::Metrics;
 use crate::telemetry::trace::Tracer;
 use crate::{health, listener};
 
-/// How long a new proxy waits for its first snapshots before it answers without them.
+/// A new proxy waits this long for its first snapshots before it answers without them.
 const FIRST_SYNC_WAIT: Duration = Duration::from_secs(1);
-/// And before it gives up, if another is serving meanwhile.
+/// If another proxy is serving meanwhile, a new one waits this long before it gives up.
 const SUCCESSORS_SYNC_WAIT: Duration = Duration::from_secs(30);
 /// Closing an idle connection can cross with a request. So one that is in use gets this long to send
 /// another, whose response says that it is the last.
@@ -93,7 +93,8 @@ fn runtime(threads: u32) -> io::Result<Runtime> {
 }
 
 async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
-    let (mut stop, hangups) = (StopSignals::new()?, signal(SignalKind::hangup())?);
+    let mut stop = StopSignals::new()?;
+    let hangups = signal(SignalKind::hangup())?;
     let mut estate =
         if is_upgrade { Estate::ask(&server.state_dir, Socket::Proxy)? } else { Estate::default() };
     let metrics = Metrics::new()?;
@@ -101,10 +102,10 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
     let tracer = server
         .tracing
         .as_ref()
-        .map(|it| Tracer::start(it, metrics.traces_lost.clone()))
+        .map(|settings| Tracer::start(settings, metrics.traces_lost.clone()))
         .transpose()?;
-    let (peer_proxies, (report_requests, requested_reports)) =
-        (PeerProxies::new(estate.roster.clone()), mpsc::unbounded_channel());
+    let peer_proxies = PeerProxies::new(estate.roster.clone());
+    let (report_requests, requested_reports) = mpsc::unbounded_channel();
     // It lasts as long as the process, and every request would otherwise count itself in and out of it.
     let gateway: &Gateway = Box::leak(Box::new(Gateway::new(
         metrics,
@@ -146,7 +147,9 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
         true => {
             timeout(SUCCESSORS_SYNC_WAIT, gateway.synced()).await.or(Err(Error::NoController))?
         }
-        false => _ = timeout(FIRST_SYNC_WAIT, gateway.synced()).await,
+        false => {
+            let _ = timeout(FIRST_SYNC_WAIT, gateway.synced()).await;
+        }
     }
     let bequest = estate.take_over();
     management::serve(metrics_port, metrics_tls, health::router(gateway), replaced.clone())?;
@@ -163,7 +166,7 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
             replaced.cancel();
             IDLE_GRACE_WHEN_REPLACED
         }
-        Some(ended) = serving.join_next() => return Err(ended.map_or_else(io::Error::other, |it| it.err().unwrap_or(io::ErrorKind::NotConnected.into())).into()),
+        Some(ended) = serving.join_next() => return Err(ended.map_or_else(io::Error::other, |result| result.err().unwrap_or(io::ErrorKind::NotConnected.into())).into()),
     };
     info!("draining");
     let _ = gateway.drain.set(idle_grace);

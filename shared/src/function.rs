@@ -11,14 +11,14 @@ use crate::name::{ServiceId, is_dns_label, is_label_value};
 pub const HEADER: &str = "x-skipper-function";
 pub const MAX_HEADER_BYTES: usize = 16 * 1024;
 
-/// Only [`Function::parse`] checks one.
+/// A function is checked only by [`Function::parse`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Function {
     pub namespace: String,
-    /// The pool.
+    /// This names the pool.
     pub deployment: String,
     pub tenant: String,
-    /// The caller's own. It may be a secret, and is never logged.
+    /// This is the caller's own text. It may be a secret, and is never logged.
     pub metadata: String,
     pub oneshot: bool,
     pub scale: Scale,
@@ -47,7 +47,7 @@ pub enum BadFunction {
 }
 
 impl BadFunction {
-    /// For the caller. It quotes nothing.
+    /// Returns the message for the caller, which quotes nothing.
     #[rustfmt::skip]
     pub fn text(self) -> &'static str {
         match self {
@@ -63,7 +63,8 @@ impl BadFunction {
     }
 }
 
-/// Protobuf's JSON: either spelling of a key, null for absent, and unknown keys ignored.
+/// This is read as protobuf's JSON: either spelling of a key, null for absent, and unknown keys
+/// ignored.
 #[derive(Deserialize)]
 struct Said {
     namespace: Option<String>,
@@ -97,7 +98,7 @@ impl Function {
         // The derived reader would skip any depth of unknown keys, and take a list for an object.
         match serde_json::from_slice(json) {
             Ok(Value::Object(whole))
-                if whole.get("scale").is_none_or(|it| it.is_object() || it.is_null()) => {}
+                if whole.get("scale").is_none_or(|scale| scale.is_object() || scale.is_null()) => {}
             Ok(Value::Object(_)) => return Err(BadFunction::Scale),
             _ => return Err(BadFunction::Malformed),
         }
@@ -105,13 +106,16 @@ impl Function {
         let function = Self {
             namespace: said
                 .namespace
-                .filter(|it| is_dns_label(it))
+                .filter(|namespace| is_dns_label(namespace))
                 .ok_or(BadFunction::Namespace)?,
             deployment: said
                 .deployment
-                .filter(|it| is_label_value(it))
+                .filter(|deployment| is_label_value(deployment))
                 .ok_or(BadFunction::Deployment)?,
-            tenant: said.tenant.filter(|it| is_label_value(it)).ok_or(BadFunction::Tenant)?,
+            tenant: said
+                .tenant
+                .filter(|tenant| is_label_value(tenant))
+                .ok_or(BadFunction::Tenant)?,
             metadata: said.metadata.unwrap_or_default(),
             oneshot: said.oneshot.unwrap_or(false),
             scale: said.scale.and_then(Scale::of).ok_or(BadFunction::Scale)?,
@@ -129,18 +133,20 @@ impl Function {
         ServiceId::of_function(&self.pool(), &self.tenant, variant.as_deref())
     }
 
-    /// `NAMESPACE/DEPLOYMENT`.
+    /// Returns the pool's name, `NAMESPACE/DEPLOYMENT`.
     pub fn pool(&self) -> String {
         format!("{}/{}", self.namespace, self.deployment)
     }
 
-    /// In snake_case, and in printable ASCII so that it can be a header's value.
+    /// Returns JSON in snake_case, and in printable ASCII so that it can be a header's value.
     pub fn to_json(&self) -> String {
         let mut ascii = String::new();
         for unit in serde_json::to_string(self).unwrap_or_default().encode_utf16() {
             match u8::try_from(unit) {
                 Ok(byte @ b' '..=b'~') => ascii.push(byte.into()),
-                _ => _ = write!(ascii, "\\u{unit:04x}"),
+                _ => {
+                    let _ = write!(ascii, "\\u{unit:04x}");
+                }
             }
         }
         ascii

@@ -35,24 +35,26 @@ const PATIENCE: Duration = Duration::from_secs(10);
 #[error("the running process did not hand over its listeners ({0}); it goes on as it is")]
 pub struct Error(#[from] io::Error);
 
-/// What a process starts with.
+/// A process starts with these listeners from its predecessor.
 #[derive(Default)]
 pub struct Estate {
-    /// The proxies that its predecessor knew of.
+    /// The predecessor knew of these proxies.
     pub roster: BTreeSet<ProxyId>,
     predecessor: Option<UnixStream>,
     inherited: Vec<TcpListener>,
     bequest: Bequest,
 }
 
-/// A second descriptor of each listener in use, which keeps it open until this is dropped.
+/// This holds a second descriptor of each listener in use, which keeps it open until this is
+/// dropped.
 #[derive(Default)]
 pub struct Bequest(Vec<TcpListener>);
 
 impl Estate {
-    /// It is empty if nothing runs there.
+    /// Asks the running process for its listeners. There are none if nothing runs there.
     pub fn ask(state_dir: &StateDir, socket: Socket) -> Result<Self, Error> {
-        let mut predecessor = match state_dir.with_socket(socket, |it| UnixStream::connect(it)) {
+        let mut predecessor = match state_dir.with_socket(socket, |path| UnixStream::connect(path))
+        {
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
             {
@@ -62,7 +64,8 @@ impl Estate {
         };
         predecessor.set_read_timeout(Some(PATIENCE))?;
         predecessor.write_all(&[ASK])?;
-        let (mut text, mut space) = (vec![0; ROSTER_BYTES], [MaybeUninit::uninit(); SOCKETS_BYTES]);
+        let mut text = vec![0; ROSTER_BYTES];
+        let mut space = [MaybeUninit::uninit(); SOCKETS_BYTES];
         let mut attached = RecvAncillaryBuffer::new(&mut space);
         let receive = || {
             recvmsg(
@@ -89,7 +92,8 @@ impl Estate {
         self.predecessor.is_some()
     }
 
-    /// The predecessor's at `address`, the value of the setting `key`, or else a new one.
+    /// Returns the predecessor's listener at `address`, the value of the setting `key`, or else a
+    /// new one.
     pub fn listener(
         &mut self,
         key: &'static str,
@@ -98,7 +102,7 @@ impl Estate {
         let listener = match self
             .inherited
             .iter()
-            .position(|it| it.local_addr().is_ok_and(|it| it == address))
+            .position(|listener| listener.local_addr().is_ok_and(|bound| bound == address))
         {
             Some(index) => self.inherited.swap_remove(index),
             None => listen::bind(key, address)?,
@@ -113,7 +117,9 @@ impl Estate {
 
     /// Tells the predecessor to leave. If that fails it has left already.
     pub fn take_over(self) -> Bequest {
-        let _ = self.predecessor.map(|mut it| it.write_all(&[READY]));
+        if let Some(mut predecessor) = self.predecessor {
+            let _ = predecessor.write_all(&[READY]);
+        }
         self.bequest
     }
 }
@@ -152,10 +158,8 @@ impl Bequest {
     }
 
     fn send(&self, successor: impl AsFd, text: &[u8]) -> io::Result<()> {
-        let (sockets, mut space) = (
-            Vec::from_iter(self.0.iter().map(AsFd::as_fd)),
-            [MaybeUninit::uninit(); SOCKETS_BYTES],
-        );
+        let sockets = Vec::from_iter(self.0.iter().map(AsFd::as_fd));
+        let mut space = [MaybeUninit::uninit(); SOCKETS_BYTES];
         let mut attached = SendAncillaryBuffer::new(&mut space);
         attached.push(SendAncillaryMessage::ScmRights(&sockets));
         Ok(sendmsg(successor, &[IoSlice::new(text)], &mut attached, SendFlags::NOSIGNAL)
@@ -163,7 +167,7 @@ impl Bequest {
     }
 }
 
-/// The process that has most recently taken charge there, if it is alive.
+/// Returns the process that has most recently taken charge there, if it is alive.
 pub fn incumbent(state_dir: &StateDir, socket: Socket) -> Option<i32> {
     state_dir.connect(socket).ok()?.peer_cred().ok()?.pid()
 }

@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 
 const MAX_LENGTH: usize = 253;
 
-/// The routing key of a `Host` header or an authority, or `None` if that is malformed.
+/// Returns the routing key of a `Host` header or an authority, or `None` if that is malformed.
 pub fn of_authority(authority: &[u8]) -> Option<Cow<'_, str>> {
     let authority = std::str::from_utf8(authority).ok()?;
     match authority.rsplit_once(':') {
@@ -14,7 +14,7 @@ pub fn of_authority(authority: &[u8]) -> Option<Cow<'_, str>> {
     }
 }
 
-/// The routing key of a bare host name or address, or `None` if it is neither.
+/// Returns the routing key of a bare host name or address, or `None` if it is neither.
 pub fn normalize(host: &str) -> Option<Cow<'_, str>> {
     if let Some(address) = host.strip_prefix('[') {
         let address: Ipv6Addr = address.strip_suffix(']')?.parse().ok()?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::net::sockopt;
 
-/// Linux takes no longer one.
+/// Linux takes no longer period than this.
 const LONGEST_PROBE_PERIOD: Duration = Duration::from_secs(32_767);
 
 #[derive(Debug, thiserror::Error)]

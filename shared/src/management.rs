@@ -31,12 +31,12 @@ const MAX_CONNECTIONS: u64 = 128;
 /// One listener takes no more than this fraction of the open-file limit.
 const SHARE_OF_DESCRIPTORS: u64 = 16;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a head may take, counted from the connection's start or from its last response.
+/// A head may take this long, counted from the connection's start or from its last response.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// When a connection's latest request came, if it has had one.
+/// This says when a connection's latest request came, if it has had one.
 type LastRequest = Arc<Mutex<Option<Instant>>>;
 
 #[derive(Clone)]

@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
 use utoipa::{PartialSchema, ToSchema};
 
-/// How a name must be spelled, worded to follow "use".
+/// This says how a name must be spelled, worded to follow "use".
 pub const NAME_RULE: &str = "1 to 40 lower-case letters, digits and hyphens, \
                              starting with a letter and not ending in a hyphen";
 
-/// Whether `name` may name an application or a service. Such a name is also a DNS label and a
+/// Says whether `name` may name an application or a service. Such a name is also a DNS label and a
 /// harmless path component.
 pub fn is_name(name: &str) -> bool {
     name.len() <= 40
@@ -20,12 +20,12 @@ pub fn is_name(name: &str) -> bool {
         && is_dns_label(name)
 }
 
-/// Kubernetes' rule for a namespace's name.
+/// Applies Kubernetes' rule for a namespace's name.
 pub fn is_dns_label(name: &str) -> bool {
     name.len() <= 63 && !name.contains('.') && is_object_name(name)
 }
 
-/// Kubernetes' rule for the names of most objects.
+/// Applies Kubernetes' rule for the names of most objects.
 pub fn is_object_name(name: &str) -> bool {
     let is_part = |part: &str| {
         !part.is_empty()
@@ -35,13 +35,13 @@ pub fn is_object_name(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(is_part)
 }
 
-/// Kubernetes' rule for a label's value, unless that is empty.
+/// Applies Kubernetes' rule for a label's value, unless that is empty.
 pub fn is_label_value(text: &str) -> bool {
-    let is_plain = |it: char| it.is_ascii_alphanumeric();
+    let is_plain = |character: char| character.is_ascii_alphanumeric();
     text.len() <= 63
         && text.starts_with(is_plain)
         && text.ends_with(is_plain)
-        && text.chars().all(|it| is_plain(it) || "-_.".contains(it))
+        && text.chars().all(|character| is_plain(character) || "-_.".contains(character))
 }
 
 /// A service's full name is `APP/SERVICE`. A function's is `NAMESPACE/POOL/TENANT`, with one part more
@@ -83,7 +83,8 @@ impl ServiceId {
         self.pool().is_some()
     }
 
-    /// Returns the name under which it counts in metrics and in the room. A function counts under its pool.
+    /// Returns the name under which the service counts in metrics and in the room. A function
+    /// counts under its pool.
     pub fn label(&self) -> &str {
         self.pool().unwrap_or(&self.text)
     }
@@ -154,8 +155,8 @@ impl fmt::Display for ServiceId {
     }
 }
 
-/// One life of one process or pod. An address is used again; an id never is, even across restarts
-/// of the controller.
+/// This names one life of one process or pod. An address is used again; an id never is, even across
+/// restarts of the controller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct InstanceId(pub u64);
 
@@ -165,7 +166,7 @@ impl fmt::Display for InstanceId {
     }
 }
 
-/// One life of one proxy process, over however many connections.
+/// This names one life of one proxy process, over however many connections.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ProxyId(pub u64);
 

@@ -1,7 +1,7 @@
 //! Amounts of CPU and memory as Kubernetes spells them: `250m`, `1.5`, `308Mi`, `1e3`.
 
-/// The amount in thousandths of its unit (a core, a byte), rounded up; `None` if it is malformed,
-/// negative or beyond any machine.
+/// Returns the amount in thousandths of its unit (a core, a byte), rounded up. It is `None` if the
+/// text is malformed, negative or beyond any machine.
 pub fn parse_milli(text: &str) -> Option<u128> {
     let text = text.strip_prefix('+').unwrap_or(text);
     let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
@@ -15,7 +15,7 @@ pub fn parse_milli(text: &str) -> Option<u128> {
     if tens < 0 { Some(amount.div_ceil(scale)) } else { amount.checked_mul(scale) }
 }
 
-/// The powers of two and of ten that a suffix stands for.
+/// Returns the powers of two and of ten that a suffix stands for.
 fn powers(suffix: &str) -> Option<(u32, i32)> {
     let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip(1..);
     let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"].into_iter().zip(-3..);

@@ -10,9 +10,10 @@ pub const MAX_PREFIX_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 pub struct Route {
-    /// Normalized. `*.` in front stands for one or more labels.
+    /// The host is normalized. `*.` in front stands for one or more labels.
     pub host: String,
-    /// Whole segments without a final slash, such as `/api/v1`; empty for every path.
+    /// A prefix is whole segments without a final slash, such as `/api/v1`. An empty one stands for
+    /// every path.
     pub prefix: String,
 }
 

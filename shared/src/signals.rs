@@ -4,7 +4,7 @@ use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// SIGTERM and SIGINT, which mean the same: the first drains, the second hurries.
+/// These are SIGTERM and SIGINT, which mean the same: the first drains, and the second hurries.
 pub struct StopSignals([Signal; 2]);
 
 impl StopSignals {
@@ -21,9 +21,17 @@ impl StopSignals {
     }
 }
 
-/// Keeps the signals that Rouse handles pending, or lets them through again. They stay blocked
-/// across an `exec`, while their handlers do not.
-pub fn set_blocked(is_blocked: bool) {
+/// Keeps the signals that Rouse handles pending. They stay blocked across an `exec`, while their
+/// handlers do not.
+pub fn block() {
+    change_mask(libc::SIG_BLOCK);
+}
+
+pub fn unblock() {
+    change_mask(libc::SIG_UNBLOCK);
+}
+
+fn change_mask(how: libc::c_int) {
     #[expect(unsafe_code, reason = "neither std nor rustix's stable API can mask signals")]
     // SAFETY: the set is initialised by `sigemptyset` before it is used, and outlives the calls.
     unsafe {
@@ -32,10 +40,6 @@ pub fn set_blocked(is_blocked: bool) {
         for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
             libc::sigaddset(set.as_mut_ptr(), signal);
         }
-        libc::pthread_sigmask(
-            if is_blocked { libc::SIG_BLOCK } else { libc::SIG_UNBLOCK },
-            set.as_ptr(),
-            std::ptr::null_mut(),
-        );
+        libc::pthread_sigmask(how, set.as_ptr(), std::ptr::null_mut());
     }
 }

@@ -18,7 +18,7 @@ pub struct StateDir(PathBuf);
 pub enum Socket {
     Link,
     Admin,
-    /// Where each part waits for what will take its place.
+    /// On this socket and the next two, each process waits for what will take its place.
     Proxy,
     Controller,
     Supervisor,
@@ -45,18 +45,19 @@ impl StateDir {
         &self.0
     }
 
-    /// The services that have a directory.
+    /// Returns the services that have a directory.
     pub fn stored_services(&self) -> io::Result<Vec<ServiceId>> {
         let id = |path: &PathBuf| path.file_name()?.to_str()?.replacen('.', "/", 1).parse().ok();
         Ok(list(&self.0.join("services"))?.iter().filter_map(id).collect())
     }
 
-    /// A function's is its pool's.
+    /// Returns a service's directory. A function's is its pool's.
     pub fn service(&self, id: &ServiceId) -> PathBuf {
         self.0.join("services").join(id.label().replace('/', "."))
     }
 
-    /// What the service's instances printed: the older file, then the current one.
+    /// Returns the files of what the service's instances printed: the older one, then the current
+    /// one.
     pub fn output(&self, id: &ServiceId) -> [PathBuf; 2] {
         ["output.log.1", "output.log"].map(|name| self.service(id).join(name))
     }
@@ -97,7 +98,7 @@ impl StateDir {
     }
 }
 
-/// The entries of a directory that may not exist yet.
+/// Returns the entries of a directory that may not exist yet.
 pub fn list(directory: &Path) -> io::Result<Vec<PathBuf>> {
     match std::fs::read_dir(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),

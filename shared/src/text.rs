@@ -6,7 +6,7 @@ use std::path::Path;
 
 const MAX_BYTES: u64 = 512 * 1024;
 
-/// A source file, a key, a certificate or a secret.
+/// Reads a source file, a key, a certificate or a secret.
 pub fn read(path: &Path) -> io::Result<String> {
     let bytes = read_limited(path, MAX_BYTES)?;
     if bytes.len() as u64 > MAX_BYTES {
@@ -25,7 +25,8 @@ pub(crate) fn read_limited(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// UTF-8, or UTF-16 with a byte order mark as PowerShell writes. The error is the readable part.
+/// Decodes UTF-8, or UTF-16 with a byte order mark as PowerShell writes. The error is the readable
+/// part.
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
     let unit: fn([u8; 2]) -> u16 = match bytes {
         [0xff, 0xfe, ..] => u16::from_le_bytes,

@@ -23,7 +23,7 @@ const CERTIFICATE: (&str, &str) =
 const KEY: (&str, &str) =
     ("tls.key_file", "name a PEM file with the certificate's private key, unencrypted");
 
-/// It never quotes a file, which may hold the key.
+/// The error never quotes a file, which may hold the key.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use {path} ({}): {cause}; {}", .setting.0, .setting.1)]
 pub struct TlsError {
@@ -38,7 +38,7 @@ struct Certificate {
     in_force: Mutex<(Stamps, Arc<CertifiedKey>)>,
 }
 
-/// What changes when either file is written or replaced.
+/// Stamps change when either file is written or replaced.
 type Stamps = [Option<(u64, u64, i64, i64)>; 2];
 
 #[expect(
@@ -53,7 +53,7 @@ pub fn scheme(has_tls: bool) -> &'static str {
     if has_tls { "https" } else { "http" }
 }
 
-/// `None` if that listener has no TLS.
+/// Returns `None` if that listener has no TLS.
 pub fn for_listener(
     server: &Server,
     listener: Listener,
@@ -79,7 +79,8 @@ pub fn for_listener(
 impl ResolvesServerCert for Certificate {
     /// Looking at two files costs a handshake next to nothing, and cannot miss a change as a watch can.
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let (found, mut in_force) = (stamps(&self.files), self.in_force.lock());
+        let found = stamps(&self.files);
+        let mut in_force = self.in_force.lock();
         if std::mem::replace(&mut in_force.0, found) != found {
             match read(&self.files) {
                 Ok(certificate) => {
@@ -96,15 +97,17 @@ impl ResolvesServerCert for Certificate {
 }
 
 fn stamps(files: &Tls) -> Stamps {
-    let stamp = |it: fs::Metadata| (it.ino(), it.size(), it.ctime(), it.ctime_nsec());
+    let stamp = |file: fs::Metadata| (file.ino(), file.size(), file.ctime(), file.ctime_nsec());
     [&files.certificate_file, &files.key_file].map(|path| path.metadata().ok().map(stamp))
 }
 
 pub fn read(files: &Tls) -> Result<Arc<CertifiedKey>, TlsError> {
     let chain = parse(&files.certificate_file, CERTIFICATE, |pem| {
         let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
-        let chain = chain.ok().filter(|it| {
-            it.first().is_some_and(|it| rustls::server::ParsedCertificate::try_from(it).is_ok())
+        let chain = chain.ok().filter(|chain| {
+            chain
+                .first()
+                .is_some_and(|first| rustls::server::ParsedCertificate::try_from(first).is_ok())
         });
         Ok(chain.ok_or("it holds no whole certificate")?)
     })?;

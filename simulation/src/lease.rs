@@ -36,7 +36,8 @@ pub fn address_of(gateway: usize) -> SocketAddr {
 }
 
 impl Lease {
-    /// A write is held back while the platform is out of reach, and for good once the tenure has ended.
+    /// A write is held back while the platform is out of reach, and for good once the Lease's term
+    /// has ended.
     pub async fn until_writable(&self) {
         loop {
             self.api.until_on().await;

@@ -119,7 +119,8 @@ impl Machine {
         let program = Arc::new(Program { pid, service, release, state: Watched::default() });
         self.programs.lock().insert(id, program.clone());
         self.note(&program, json!({ "event": "start" }));
-        let (machine, starting) = (self.clone(), program.clone());
+        let machine = self.clone();
+        let starting = program.clone();
         self.kernel.spawn(async move {
             delay(400).await;
             machine.until_cleared("hold").await;
@@ -197,7 +198,7 @@ impl Machine {
             tokio::select! {
                 biased;
                 () = program.state.until(|state| state.phase >= Phase::Exiting) => {}
-                reply = serve => drop(answer.send(reply)),
+                reply = serve => { let _ = answer.send(reply); }
             }
         });
         answered.await.ok()

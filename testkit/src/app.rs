@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::eventually;
 use crate::process::PYTHON;
 
-/// The instances of one service.
+/// An app stands for the instances of one service.
 pub struct App {
     pub name: String,
     directory: PathBuf,
@@ -21,7 +21,7 @@ impl App {
         Self { name: name.into(), directory, needs_image: false }
     }
 
-    /// A file of apps/.
+    /// Returns the path of a file in apps/.
     pub fn script(name: &str) -> String {
         format!("{}/apps/{name}", env!("CARGO_MANIFEST_DIR"))
     }
@@ -30,9 +30,10 @@ impl App {
         format!("{}.test.localhost", self.name)
     }
 
-    /// The service's tables, with more keys for its own and for `serverless`.
+    /// Returns the service's tables, with more keys for its own and for `serverless`.
     pub fn service(&self, keys: &str, serverless: &str) -> String {
-        let (name, command) = (&self.name, self.command());
+        let name = &self.name;
+        let command = self.command();
         let image = if self.needs_image { "image = \"unused\"\n" } else { "" };
         format!(
             "[services.{name}]\ncommand = {command:?}\n{image}{keys}\n[services.{name}.serverless]\n{serverless}\n"
@@ -43,7 +44,7 @@ impl App {
         [PYTHON.clone(), "-S".into(), Self::script("app.py"), self.directory.display().to_string()]
     }
 
-    /// The Deployment of a pool, whose pods have `version` in the variable V.
+    /// Returns the Deployment of a pool, whose pods have `version` in the variable V.
     pub fn pool(&self, namespace: &str, size: u32, max_size: u32, version: &str) -> Value {
         let labels = json!({ "skipper/deployment": self.name });
         let bounds = (max_size > size).then(|| json!({ "rouse/min-size": size.to_string(), "rouse/max-size": max_size.to_string() }));
@@ -95,35 +96,37 @@ impl App {
         eventually(&format!("{} notes {count} of {kind}", self.name), || self.count(kind) >= count);
     }
 
-    /// Of every instance so far, oldest first.
+    /// Returns the id of every instance so far, oldest first.
     pub fn pids(&self) -> Vec<i32> {
         self.events("start").iter().map(|line| line["pid"].as_i64().unwrap() as i32).collect()
     }
 
-    /// Whether that process is one of its instances, and not a later one with the same id.
+    /// Says whether that process is one of its instances, and not a later one with the same id.
     pub fn runs_as(&self, pid: i32) -> bool {
-        let words = procfs::process::Process::new(pid).and_then(|it| it.cmdline());
+        let words = procfs::process::Process::new(pid).and_then(|process| process.cmdline());
         words
             .is_ok_and(|words| words.iter().any(|word| self.directory.as_os_str() == word.as_str()))
     }
 
-    /// The target of every request that has reached an instance.
+    /// Returns the target of every request that has reached an instance.
     pub fn paths(&self) -> Vec<String> {
         self.events("request").iter().map(|line| line["path"].as_str().unwrap().into()).collect()
     }
 
-    /// Requests that reached an instance after it had been signalled.
+    /// Returns the requests that reached an instance after it had been signalled.
     pub fn requests_after_sigterm(&self) -> Vec<Value> {
         let mut signalled = Vec::new();
         let mut journal = self.journal();
         journal.retain(|line| {
-            signalled.extend((line["event"] == "term").then(|| line["pid"].clone()));
+            if line["event"] == "term" {
+                signalled.push(line["pid"].clone());
+            }
             line["event"] == "request" && signalled.contains(&line["pid"])
         });
         journal
     }
 
-    /// When each event of this kind happened, in seconds since 1970.
+    /// Returns when each event of this kind happened, in seconds since 1970.
     pub fn times(&self, kind: &str) -> Vec<f64> {
         self.events(kind).iter().map(|line| line["time"].as_f64().unwrap()).collect()
     }

@@ -9,7 +9,7 @@ use crate::wait::PATIENCE;
 
 pub struct Connection(BufReader<TcpStream>);
 
-/// Headers or trailers, with names in lower case.
+/// These are headers or trailers, with names in lower case.
 pub type Fields = Vec<(String, String)>;
 
 #[derive(Debug, Default)]
@@ -29,7 +29,7 @@ pub struct Response {
     pub trailers: Fields,
 }
 
-/// A request's head. `headers` is whole lines, each with its CRLF.
+/// Returns a request's head. `headers` is whole lines, each with its CRLF.
 pub fn head(method: &str, host: &str, target: &str, headers: &str) -> String {
     format!("{method} {target} HTTP/1.1\r\nHost: {host}\r\n{headers}\r\n")
 }
@@ -38,7 +38,7 @@ pub fn chunk(data: &[u8]) -> Vec<u8> {
     [format!("{:x}\r\n", data.len()).as_bytes(), data, b"\r\n"].concat()
 }
 
-/// `None` if nothing listens there.
+/// Returns `None` if nothing listens there.
 pub fn get(address: SocketAddr, target: &str) -> Option<Response> {
     let mut connection = Connection::try_open(address).ok()?;
     connection.socket().write_all(head("GET", &address.to_string(), target, "").as_bytes()).ok()?;
@@ -111,7 +111,7 @@ impl Connection {
         self.try_request_body(head).unwrap()
     }
 
-    /// A response without its body.
+    /// Reads a response without its body.
     #[track_caller]
     pub fn head(&mut self) -> Response {
         self.try_head().unwrap()
@@ -129,7 +129,7 @@ impl Connection {
         self.try_bytes(length).unwrap()
     }
 
-    /// Whether the other side closes without sending anything more.
+    /// Says whether the other side closes without sending anything more.
     pub fn ends(&mut self) -> bool {
         self.0
             .fill_buf()
@@ -228,14 +228,14 @@ impl Response {
         String::from_utf8_lossy(&self.body).into()
     }
 
-    /// The body of a 200.
+    /// Returns the body of a 200.
     #[track_caller]
     pub fn json(&self) -> Value {
         assert_eq!(self.status, 200, "{:?} {}", self.header("x-rouse-reason"), self.text());
         serde_json::from_slice(&self.body).unwrap()
     }
 
-    /// The process of the test application that answered.
+    /// Returns the process of the test application that answered.
     #[track_caller]
     pub fn pid(&self) -> i32 {
         self.json()["pid"].as_i64().unwrap() as i32

@@ -12,13 +12,14 @@ use rustix::process::{Pid, kill_process};
 
 use crate::eventually;
 
-/// The interpreter itself, since a version manager's shim takes longer than Python does.
+/// This is the interpreter itself, since a version manager's shim takes longer than Python does.
 pub static PYTHON: LazyLock<String> = LazyLock::new(|| {
     let output = Command::new("python3").args(["-c", "import sys; print(sys.executable)"]).output();
     String::from_utf8(output.unwrap().stdout).unwrap().trim().into()
 });
 
-/// A program that the test needs. Without it the test fails in CI, and is skipped by name elsewhere.
+/// Finds a program that the test needs. Without it the test fails in CI, and is skipped by name
+/// elsewhere.
 pub fn program(name: &str) -> Option<PathBuf> {
     let found = which::which(name).ok();
     if found.is_none() {
@@ -30,19 +31,20 @@ pub fn program(name: &str) -> Option<PathBuf> {
     found
 }
 
-/// A free port on a loopback address of its own, where nothing else will take it meanwhile.
+/// Returns a free port on a loopback address of its own, where nothing else will take it meanwhile.
 pub fn free_address() -> SocketAddr {
     free_listener().local_addr().unwrap()
 }
 
-/// The same, still bound. Binding [`free_address`] again at once can fail, because a child that
-/// another thread has forked meanwhile keeps the first socket open until it runs its program.
+/// Returns such a port, still bound. Binding [`free_address`] again at once can fail, because a
+/// child that another thread has forked meanwhile keeps the first socket open until it runs its
+/// program.
 pub fn free_listener() -> TcpListener {
     let ip = Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
     TcpListener::bind((ip, 0)).unwrap()
 }
 
-/// Ended when dropped.
+/// The process is ended when this is dropped.
 pub struct Running(Child);
 
 impl Running {
@@ -75,10 +77,10 @@ impl Running {
         self.0.wait().unwrap()
     }
 
-    /// The living child that has `argument` on its command line.
+    /// Returns the living child that has `argument` on its command line.
     pub fn child(&self, argument: &str) -> Option<i32> {
         let has_argument = |pid: &i32| {
-            let words = procfs::process::Process::new(*pid).and_then(|it| it.cmdline());
+            let words = procfs::process::Process::new(*pid).and_then(|process| process.cmdline());
             words.is_ok_and(|words| words.iter().any(|word| word == argument))
         };
         children(self.pid()).into_iter().find(has_argument)
@@ -98,7 +100,7 @@ impl Drop for Running {
     }
 }
 
-/// Only for processes that the caller started, or that those did.
+/// Signals a process, which must be one that the caller started, or that those did.
 pub fn signal(pid: i32, signal: Signal) {
     kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
 }
@@ -109,7 +111,7 @@ pub fn children(parent: i32) -> Vec<i32> {
     stats.filter(|stat| stat.ppid == parent).map(|stat| stat.pid).collect()
 }
 
-/// The kernel's letter for what a process is doing, if it exists.
+/// Returns the kernel's letter for what a process is doing, if it exists.
 pub fn state(pid: i32) -> Option<char> {
     Some(procfs::process::Process::new(pid).ok()?.stat().ok()?.state)
 }

@@ -28,7 +28,7 @@ pub struct Site {
     cluster: Option<(Arc<Installation>, Access)>,
 }
 
-/// How a command ended.
+/// This says how a command ended.
 #[derive(Debug)]
 pub struct Outcome {
     pub code: i32,
@@ -58,13 +58,13 @@ impl Site {
         self
     }
 
-    /// Makes it one of the several gateways that have this secret.
+    /// Makes the site one of the several gateways that have this secret.
     pub fn with_peers(self, secret: &str) -> Self {
         self.write(PEER_SECRET, secret.repeat(32));
         self
     }
 
-    /// The same directory and ports, with another program as `rouse`.
+    /// Keeps the directory and the ports, with another program as `rouse`.
     pub fn set_binary(&mut self, binary: PathBuf) {
         self.binary = binary;
     }
@@ -74,7 +74,7 @@ impl Site {
         &self.cluster.as_ref().unwrap().0
     }
 
-    /// The way to the API server.
+    /// Returns the way to the API server.
     #[track_caller]
     pub fn access(&self) -> &Access {
         &self.cluster.as_ref().unwrap().1
@@ -104,7 +104,7 @@ impl Site {
         app
     }
 
-    /// `rouse` with these arguments, in this site's directory and on its ports.
+    /// Returns `rouse` with these arguments, in this site's directory and on its ports.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(&self.binary);
         command.args(arguments.split_whitespace()).current_dir(self.directory.path());
@@ -206,13 +206,15 @@ impl Site {
         connection
     }
 
-    /// From the admin API; null while that does not answer.
+    /// Returns an answer of the admin API, or null while that does not answer.
     pub fn api(&self, path: &str) -> Value {
         let response = http::get(self.admin_listen, &format!("/api/v1/{path}"));
-        response.filter(|it| it.status == 200).map_or(Value::Null, |it| it.json())
+        response
+            .filter(|response| response.status == 200)
+            .map_or(Value::Null, |response| response.json())
     }
 
-    /// Of a service of `test`, or of `APP/SERVICE`.
+    /// Returns the status of a service of `test`, or of `APP/SERVICE`.
     pub fn status(&self, name: &str) -> Value {
         let app = if name.contains('/') { "" } else { "test/" };
         self.api(&format!("services/{app}{name}"))
@@ -230,8 +232,8 @@ impl Site {
         self.rouse(&format!("sleep {name}"));
     }
 
-    /// The sum of the proxy's or the controller's series that start with `name` and contain each
-    /// of `labels`.
+    /// Returns the sum of the proxy's or the controller's series that start with `name` and contain
+    /// each of `labels`.
     pub fn metric(&self, name: &str, labels: &[&str]) -> f64 {
         let pages =
             [self.metrics_listen, self.admin_listen].map(|address| http::get(address, "/metrics"));
@@ -247,11 +249,11 @@ impl Site {
         self.metric("rouse_owner", &[]) == 1.0
     }
 
-    /// How many of a service's instances are in `state`.
+    /// Returns how many of a service's instances are in `state`.
     pub fn instances(&self, name: &str, state: &str) -> usize {
         self.status(name)["instances"]
             .as_array()
-            .map_or(0, |all| all.iter().filter(|it| it["state"] == state).count())
+            .map_or(0, |all| all.iter().filter(|instance| instance["state"] == state).count())
     }
 
     #[track_caller]

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-/// Generous, because it only decides how soon a failure is reported.
+/// This is generous, because it only decides how soon a failure is reported.
 pub const PATIENCE: Duration = Duration::from_secs(40);
 
 #[track_caller]

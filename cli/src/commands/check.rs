@@ -25,9 +25,9 @@ pub fn run(path: &Path, overrides: &Overrides, output: Output) -> Result<()> {
     let config = loaded?.config;
     let remarks = remarks(path, &config);
     if output == Output::Json {
-        let services = config.services.iter().map(|it| {
-            let hosts: Vec<&String> = it.routes.iter().map(|route| &route.host).collect();
-            json!({ "name": it.id, "hosts": hosts, "routes": it.routes })
+        let services = config.services.iter().map(|service| {
+            let hosts: Vec<&String> = service.routes.iter().map(|route| &route.host).collect();
+            json!({ "name": service.id, "hosts": hosts, "routes": service.routes })
         });
         return terminal::say_json(
             &json!({ "ok": true, "problems": remarks, "services": services.collect::<Vec<_>>() }),
@@ -44,14 +44,22 @@ pub fn run(path: &Path, overrides: &Overrides, output: Output) -> Result<()> {
 
 /// Reads every key, certificate and secret that the configuration names.
 pub fn credentials(config: &Config) -> Result<()> {
-    config.key.as_ref().map(Key::read).transpose()?;
-    config.server.admin_token_file.as_deref().map(Token::read).transpose()?;
-    config.server.tls.as_ref().map(tls::read).transpose()?;
-    config.server.peering().map(|it| Peers::read(&it.secret_file)).transpose()?;
+    if let Some(source) = &config.key {
+        Key::read(source)?;
+    }
+    if let Some(path) = &config.server.admin_token_file {
+        Token::read(path)?;
+    }
+    if let Some(settings) = &config.server.tls {
+        tls::read(settings)?;
+    }
+    if let Some(peering) = config.server.peering() {
+        Peers::read(&peering.secret_file)?;
+    }
     Ok(())
 }
 
-/// The configuration's own remarks, and a warning for each program that this machine lacks.
+/// Returns the configuration's own remarks, and a warning for each program that this machine lacks.
 pub fn remarks(path: &Path, config: &Config) -> Vec<Problem> {
     let platform = platforms::choose(&config.server);
     let missing = config.services.iter().filter_map(|service| {

@@ -20,7 +20,8 @@ pub async fn run(config: &Path, target: &Target, command: Command) -> Result<()>
     let id = client.find(&target.name).await?;
     let attempt = format!("cannot {} {id}", command.name());
     let mut service = client.command(&id, command).await.context(attempt.clone())?;
-    let (began, mut progress) = (Instant::now(), Progress::begin());
+    let began = Instant::now();
+    let mut progress = Progress::begin();
     while !target.no_wait && !is_settled(command, &service) {
         if command == Command::Sleep && service.wanted > 0 && began.elapsed() > SLEEP_PATIENCE {
             bail!(
@@ -42,7 +43,9 @@ pub async fn run(config: &Path, target: &Target, command: Command) -> Result<()>
     }
     drop(progress);
     if command == Command::Wake && !target.no_wait && !is_serving(&service) {
-        status::failure(&service).inspect(|failure| terminal::say(failure));
+        if let Some(failure) = status::failure(&service) {
+            terminal::say(&failure);
+        }
         bail!("{attempt}: {}", service.reason);
     }
     match target.format.output {
@@ -67,15 +70,16 @@ fn awaited(service: &ServiceStatus) -> String {
     }
 }
 
-/// Whether the command has had its effect, or can no longer have it.
+/// Says whether the command has had its effect, or can no longer have it.
 fn is_settled(command: Command, service: &ServiceStatus) -> bool {
     match command {
         Command::Resume => true,
         Command::Stop => service.instances.is_empty() || service.state != State::Stopped,
         Command::Wake => is_serving(service) || service.state != State::Waking,
         // Kubernetes goes on trying the pod of a release that cannot start.
-        Command::Sleep => service.instances.iter().all(|it| {
-            service.last_failure.is_some() && service.pending_release.as_ref() == Some(&it.release)
+        Command::Sleep => service.instances.iter().all(|instance| {
+            service.last_failure.is_some()
+                && service.pending_release.as_ref() == Some(&instance.release)
         }),
     }
 }

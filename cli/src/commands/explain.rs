@@ -27,7 +27,8 @@ pub async fn run(config: &Path, gateway: &Gateway, name: &str, output: Output) -
 
 fn summary(Explanation { service, min_replicas, .. }: &Explanation) -> String {
     let in_state = |name| {
-        let number = service.instances.iter().filter(|it| it.state_name() == name).count();
+        let number =
+            service.instances.iter().filter(|instance| instance.state_name() == name).count();
         (number > 0).then(|| format!("{number} {name}"))
     };
     let present: Vec<String> =
@@ -50,7 +51,7 @@ fn rules(Explanation { service, advice, max_replicas, .. }: &Explanation) -> Str
         [format!("{} {instances}", if *decides { ">" } else { " " }), reason.clone()]
     };
     let table = terminal::table(&advice.iter().map(row).collect::<Vec<_>>());
-    let capped = if advice.iter().any(|it| it.instances > service.ceiling) {
+    let capped = if advice.iter().any(|rule| rule.instances > service.ceiling) {
         let way_out = if *max_replicas == Some(service.ceiling) {
             "raise max_replicas for more"
         } else {
@@ -85,7 +86,8 @@ pub fn size(cpu_milli: u64, memory_bytes: u64) -> String {
 }
 
 pub fn by_node(nodes: &[NodeReport]) -> String {
-    let row = |it: &NodeReport| [plain(&it.node), it.replicas.to_string(), plain(&it.bound_by)];
+    let row =
+        |node: &NodeReport| [plain(&node.node), node.replicas.to_string(), plain(&node.bound_by)];
     let head = ["NODE", "FIT", "BOUND BY"].map(String::from);
     terminal::table(&[head].into_iter().chain(nodes.iter().map(row)).collect::<Vec<_>>())
 }

@@ -36,8 +36,9 @@ pub fn run(config: &Path, Init { language, name }: &Init) -> Result<()> {
     if !is_name(name) {
         return Err(Misuse(format!("{name:?} cannot name an application; use {NAME_RULE}")).into());
     }
-    let starters =
-        || STARTERS.iter().filter(|starter| language.is_none_or(|it| it == starter.language));
+    let starters = || {
+        STARTERS.iter().filter(|starter| language.is_none_or(|chosen| chosen == starter.language))
+    };
     let services: String = starters().map(service_table).collect();
     let mut files =
         vec![(config.to_owned(), format!("schema_version = 1\nname = \"{name}\"\n{services}"))];
@@ -54,7 +55,9 @@ pub fn run(config: &Path, Init { language, name }: &Init) -> Result<()> {
     }
     for (path, text) in &files {
         let write = || {
-            path.parent().map(fs::create_dir_all).transpose()?;
+            if let Some(directory) = path.parent() {
+                fs::create_dir_all(directory)?;
+            }
             File::create_new(path)?.write_all(text.as_bytes())
         };
         write().with_context(|| format!("cannot write {}", path.display()))?;
@@ -66,7 +69,7 @@ pub fn run(config: &Path, Init { language, name }: &Init) -> Result<()> {
         format!(" --config {}", config.display())
     };
     let requests: String = starters()
-        .map(|it| format!("\n  curl http://{}.{name}.localhost:8082/", it.service))
+        .map(|starter| format!("\n  curl http://{}.{name}.localhost:8082/", starter.service))
         .collect();
     terminal::say(&format!(
         "\nStart the gateway:\n  rouse up{flag}\n\nThen, in another terminal:{requests}"

@@ -23,10 +23,11 @@ pub fn run(Keygen { private, public }: &Keygen) -> Result<()> {
         .write(true)
         .create_new(true)
         .open(public)
-        .and_then(|mut it| it.write_all(key.public_pem().as_bytes()));
-    written
-        .inspect_err(|_| _ = std::fs::remove_file(private))
-        .with_context(|| format!("cannot write {}", public.display()))?;
+        .and_then(|mut file| file.write_all(key.public_pem().as_bytes()));
+    if written.is_err() {
+        let _ = std::fs::remove_file(private);
+    }
+    written.with_context(|| format!("cannot write {}", public.display()))?;
     terminal::say(&format!(
         "Wrote {}, for paseto_private_key_file in [pools], and {}, by which a pool's programs check their tokens.",
         private.display(),

@@ -22,9 +22,9 @@ pub async fn run(config: &Path, options: &Logs) -> Result<()> {
     let known: Vec<ServiceId> = match client.status().await {
         Ok(status) if status.has_pods => return of_pods(&client, &status, options).await,
         Ok(status) => status.names().cloned().collect(),
-        Err(down) => {
-            Some(client.state_dir.stored_services()?).filter(|it| !it.is_empty()).ok_or(down)?
-        }
+        Err(down) => Some(client.state_dir.stored_services()?)
+            .filter(|stored| !stored.is_empty())
+            .ok_or(down)?,
     };
     let [older, current] = client.state_dir.output(&resolve(&options.name, known.iter())?);
     let failed = || format!("cannot read {}", current.display());
@@ -43,7 +43,8 @@ pub async fn run(config: &Path, options: &Logs) -> Result<()> {
 
 async fn of_pods(client: &Client, status: &Status, options: &Logs) -> Result<()> {
     let id = resolve(&options.name, status.names())?;
-    if status.services.iter().any(|it| it.name == id && it.instances.is_empty()) && !options.follow
+    if status.services.iter().any(|service| service.name == id && service.instances.is_empty())
+        && !options.follow
     {
         terminal::report_notice(&format!(
             "{id} has no pods, and a pod's output goes with it; --follow waits for the next"
@@ -75,12 +76,14 @@ fn print(text: &[u8], output: Output) -> io::Result<()> {
     stdout.flush()
 }
 
-/// What has been written since `offset`, which starts again when the file has been emptied.
+/// Returns what has been written since `offset`, which starts again when the file has been emptied.
 fn read_news(path: &Path, offset: &mut u64) -> io::Result<Vec<u8>> {
     if fs::metadata(path).is_ok_and(|file| file.len() < *offset) {
         *offset = 0;
     }
-    read_from(path, *offset).inspect(|news| *offset += news.len() as u64)
+    let bytes = read_from(path, *offset)?;
+    *offset += bytes.len() as u64;
+    Ok(bytes)
 }
 
 fn read_from(path: &Path, offset: u64) -> io::Result<Vec<u8>> {

@@ -18,7 +18,10 @@ pub async fn run(path: &Path, mut overrides: Overrides, output: Output) -> Resul
     terminal::report(&config.remarks);
     let Platform::Kubernetes(settings) = &config.server.platform else { return Ok(()) };
     let home = Home::find(&config.server, settings).await;
-    let objects = config.services.iter().flat_map(|it| render::objects(&home, &it.id, &it.release));
+    let objects = config
+        .services
+        .iter()
+        .flat_map(|service| render::objects(&home, &service.id, &service.release));
     let manifests: Vec<Value> = objects.map(|object| object.manifest).collect();
     if output == Output::Json {
         return terminal::say_json(

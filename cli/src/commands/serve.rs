@@ -14,9 +14,9 @@ use super::check;
 use crate::args::Serve;
 use crate::{Misuse, logging, terminal};
 
-/// What `rouse up` tells its children, so that one which it restarts comes back as it was,
-/// whatever has happened to the file meanwhile. A key that was given as text is not in it, but on
-/// the controller's standard input.
+/// `rouse up` tells its children this, so that one which it restarts comes back as it was, whatever
+/// has happened to the file meanwhile. A key that was given as text is not in it, but on the
+/// controller's standard input.
 #[derive(Serialize, Deserialize)]
 pub struct Briefing {
     pub supervisor: i32,
@@ -27,14 +27,14 @@ pub struct Briefing {
 impl Briefing {
     pub const VARIABLE: &str = "ROUSE_BRIEFING";
 
-    /// Also arranges to drain and exit if the supervisor is killed.
+    /// Reads the configuration, and arranges to drain and exit if the supervisor is killed.
     fn receive() -> Result<Option<Self>> {
         let Ok(text) = std::env::var(Self::VARIABLE) else { return Ok(None) };
         let briefing: Self =
             serde_json::from_str(&text).context("`rouse up` is of another release; restart it")?;
         set_parent_process_death_signal(Some(Signal::TERM))?;
         anyhow::ensure!(
-            getppid().is_some_and(|it| it.as_raw_pid() == briefing.supervisor),
+            getppid().is_some_and(|parent| parent.as_raw_pid() == briefing.supervisor),
             "`rouse up` has gone"
         );
         Ok(Some(briefing))

@@ -14,15 +14,13 @@ use crate::client::{Client, resolve};
 use crate::terminal::{self, plain};
 
 const WATCH_PERIOD: Duration = Duration::from_millis(500);
-/// Of functions, of which there may be thousands.
+/// At most this many functions' failures are shown, since there may be thousands.
 const MOST_FAILURES: usize = 5;
 
 pub async fn run(config: &Path, options: &args::Status) -> Result<()> {
-    let (client, name, is_json) = (
-        Client::locate(config, &options.gateway)?,
-        options.name.as_deref(),
-        options.format.output == Output::Json,
-    );
+    let client = Client::locate(config, &options.gateway)?;
+    let name = options.name.as_deref();
+    let is_json = options.format.output == Output::Json;
     let first = fetch(&client, name).await?;
     match (options.watch, is_json) {
         (false, true) => return terminal::say_json(&first),
@@ -32,7 +30,8 @@ pub async fn run(config: &Path, options: &args::Status) -> Result<()> {
     Ok(())
 }
 
-/// It outlasts a restart of the gateway. As JSON, each change is one line.
+/// Keeps showing the status, even across a restart of the gateway. As JSON, each change is one
+/// line.
 async fn watch(client: &Client, name: Option<&str>, is_json: bool) -> Result<()> {
     let mut shown = String::new();
     loop {
@@ -44,14 +43,15 @@ async fn watch(client: &Client, name: Option<&str>, is_json: bool) -> Result<()>
             }
             (Err(error), false) => plain(&format!("{error:#}")),
         };
-        if next != shown
-            && !(if is_json {
+        if next != shown {
+            let has_reader = if is_json {
                 writeln!(stdout(), "{next}").is_ok()
             } else {
                 terminal::redraw(&next)
-            })
-        {
-            return Ok(());
+            };
+            if !has_reader {
+                return Ok(());
+            }
         }
         shown = next;
         tokio::time::sleep(WATCH_PERIOD).await;
@@ -80,26 +80,28 @@ fn text(status: &Status, name: Option<&str>) -> String {
         status
             .functions
             .iter()
-            .filter(|it| it.state == State::Failed)
+            .filter(|function| function.state == State::Failed)
             .take(MOST_FAILURES)
             .filter_map(failure),
     );
-    let is_troubled = |it: &&ServiceStatus| {
-        let is_obstructed = it.instances.iter().any(|instance| instance.obstacle.is_some());
+    let is_troubled = |service: &&ServiceStatus| {
+        let is_obstructed = service.instances.iter().any(|instance| instance.obstacle.is_some());
         name.is_some()
-            || it.state != State::Running
-            || it.pending_release.is_some()
+            || service.state != State::Running
+            || service.pending_release.is_some()
             || is_obstructed
     };
     parts.extend(status.services.iter().filter(is_troubled).filter_map(failure));
     parts.extend(status.services.iter().flat_map(warnings));
-    parts.extend(status.warnings.iter().map(|it| format!("Warning: {}.", plain(it))));
+    parts.extend(status.warnings.iter().map(|warning| format!("Warning: {}.", plain(warning))));
     if status.proxies == 0 {
         parts.push("No proxy is connected, so no request is being served.".into());
     }
     if !status.config_errors.is_empty() {
-        let errors =
-            status.config_errors.iter().map(|it| format!("\n  {}", plain(&it.to_string())));
+        let errors = status
+            .config_errors
+            .iter()
+            .map(|problem| format!("\n  {}", plain(&problem.to_string())));
         parts.push(format!(
             "The configuration was not reloaded; the last good one is in force:{}",
             errors.collect::<String>()
@@ -111,7 +113,11 @@ fn text(status: &Status, name: Option<&str>) -> String {
 fn overview(status: &Status) -> String {
     let mut rows = vec![["SERVICE", "STATE", "READY", "REQUESTS", "URL", "WHY"].map(String::from)];
     rows.extend(status.services.iter().map(|service| {
-        let ready = service.instances.iter().filter(|it| it.state == InstanceState::Ready).count();
+        let ready = service
+            .instances
+            .iter()
+            .filter(|instance| instance.state == InstanceState::Ready)
+            .count();
         [
             service.name.to_string(),
             terminal::state(service.state),
@@ -130,15 +136,18 @@ fn overview(status: &Status) -> String {
 
 fn pools(status: &Status) -> Option<String> {
     let row = |pool: &PoolStatus| {
-        let functions = || status.functions.iter().filter(|it| it.name.label() == pool.name);
+        let functions =
+            || status.functions.iter().filter(|function| function.name.label() == pool.name);
         let assigned: usize = functions()
-            .map(|it| it.instances.iter().filter(|it| it.address.is_some()).count())
+            .map(|function| {
+                function.instances.iter().filter(|instance| instance.address.is_some()).count()
+            })
             .sum();
         [
             pool.name.clone(),
             pool.unassigned.to_string(),
             assigned.to_string(),
-            pool.ceiling.map_or("-".into(), |it| it.to_string()),
+            pool.ceiling.map_or("-".into(), |ceiling| ceiling.to_string()),
             pool.waiting.to_string(),
             functions().count().to_string(),
         ]
@@ -155,19 +164,23 @@ fn detail(service: &ServiceStatus, status: &Status) -> String {
     let mut add = |label: &str, value: String| rows.push([label.into(), value]);
     add("Service", service.name.to_string());
     add("State", format!("{}: {}", terminal::state(service.state), plain(&service.reason)));
-    service.routes.iter().for_each(|route| add("URL", status.url(route)));
+    for route in &service.routes {
+        add("URL", status.url(route));
+    }
     add("Requests", requests(service));
-    service.release.iter().for_each(|release| add("Release", release.clone()));
-    service
-        .pending_release
-        .iter()
-        .for_each(|release| add("Release", format!("{release}, not yet proven")));
+    if let Some(release) = &service.release {
+        add("Release", release.clone());
+    }
+    if let Some(release) = &service.pending_release {
+        add("Release", format!("{release}, not yet proven"));
+    }
     for instance in &service.instances {
         let pid = instance.pid.map(|pid| format!(", process {pid}")).unwrap_or_default();
         let address = instance.address.map(|address| format!(" on {address}")).unwrap_or_default();
-        let pod = instance.placement.as_ref().map_or(String::new(), |it| {
-            let node = it.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
-            format!(", pod {}/{}{node}", it.namespace, it.pod)
+        let pod = instance.placement.as_ref().map_or(String::new(), |placement| {
+            let node =
+                placement.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+            format!(", pod {}/{}{node}", placement.namespace, placement.pod)
         });
         add(
             "Instance",
@@ -185,10 +198,13 @@ fn requests(service: &ServiceStatus) -> String {
 }
 
 pub fn warnings(service: &ServiceStatus) -> impl Iterator<Item = String> {
-    service.warnings.iter().map(|it| format!("Warning about {}: {}.", service.name, plain(it)))
+    service
+        .warnings
+        .iter()
+        .map(|warning| format!("Warning about {}: {}.", service.name, plain(warning)))
 }
 
-/// The last failure, with the end of the program's output.
+/// Returns the last failure, with the end of the program's output.
 pub fn failure(service: &ServiceStatus) -> Option<String> {
     let Failure { message, last_lines, .. } = service.last_failure.as_ref()?;
     let lines: String = last_lines.iter().map(|line| format!("\n  | {}", plain(line))).collect();

@@ -40,7 +40,8 @@ pub async fn run(config: &Path, gateway: &Gateway) -> Result<()> {
 }
 
 async fn ask(state_dir: &StateDir, question: u8) -> io::Result<Option<Outcome>> {
-    let (mut stream, mut answer) = (state_dir.connect(Socket::Supervisor)?, Vec::new());
+    let mut stream = state_dir.connect(Socket::Supervisor)?;
+    let mut answer = Vec::new();
     stream.write_u8(question).await?;
     stream.read_to_end(&mut answer).await?;
     Ok(serde_json::from_slice(&answer).ok())

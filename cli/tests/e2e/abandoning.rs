@@ -187,7 +187,8 @@ fn withstands_bad_clients(site: Site, times: usize) {
         20_000 * times,
     );
     let rig = Rig::on(site, "", &settings);
-    let (site, proxy) = (&rig.site, rig.up.child("proxy").unwrap());
+    let site = &rig.site;
+    let proxy = rig.up.child("proxy").unwrap();
     set_limit(proxy, Resource::As, 1 << 30);
     with_small_buffers(SockRef::from(&rig.instance));
     let instance = rig.instance.try_clone().unwrap();

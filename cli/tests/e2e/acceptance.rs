@@ -51,7 +51,8 @@ fn on_kubernetes_the_charts_gateways_pass_the_same_run_on_two_nodes_and_are_upgr
             pods.len() == 2 && site.is_owner()
         });
         let pod = &pods[1];
-        (site.listen, site.metrics_listen) = (at(pod, 8082), at(pod, 9082));
+        site.listen = at(pod, 8082);
+        site.metrics_listen = at(pod, 9082);
         let _ = std::fs::remove_file(site.path(".rouse"));
         std::os::unix::fs::symlink(
             installation.cluster.path_in(pod, "/run/rouse"),
@@ -85,7 +86,7 @@ fn functions() -> Site {
     site
 }
 
-/// In front of the site's gateway, and the address at which it listens.
+/// Starts HAProxy in front of the site's gateway, and returns the address at which it listens.
 pub fn start_haproxy(site: &Site, haproxy: &Path) -> (Running, SocketAddr) {
     let public = free_address();
     let running = site.spawn(
@@ -117,10 +118,10 @@ fn accept(site: &Site, haproxy: &Path) {
     let paths = ["/one", "/two", "/three"];
     let answers = paths
         .map(|path| post("python", &format!("{path}?token=PRIVATE")))
-        .map(|mut it| it.response());
+        .map(|mut client| client.response());
     assert!(
         answers.iter().all(|answer| answer.json()["bytes"] == 2)
-            && answers.iter().any(|it| it.was_held())
+            && answers.iter().any(|answer| answer.was_held())
     );
     let output = site.rouse("logs python");
     for path in paths {

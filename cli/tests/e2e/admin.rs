@@ -26,7 +26,8 @@ fn bearer(site: &Site) -> String {
 #[test]
 fn a_change_needs_the_token_and_no_other_sites_page_is_answered_even_with_it() {
     let (site, _app, up) = warm("", "");
-    let (token, stop) = (bearer(&site), "services/test/api/stop");
+    let token = bearer(&site);
+    let stop = "services/test/api/stop";
     for (method, host, path, headers, status) in [
         ("GET", "localhost:9083", "status", String::new(), 200),
         ("GET", "localhost", "services/test/nobody", String::new(), 404),

@@ -11,13 +11,13 @@ use tungstenite::{Message, WebSocket};
 
 pub struct Browser {
     page: WebSocket<TcpStream>,
-    /// Errors of scripts, and what the page's policy has blocked.
+    /// These are errors of scripts, and what the page's policy has blocked.
     pub complaints: Vec<String>,
     _process: Running,
 }
 
 impl Browser {
-    /// It can reach the site, and nothing else.
+    /// Starts a browser that can reach the site, and nothing else.
     pub fn open(chromium: &Path, site: &Site, url: &str) -> Self {
         let mut command = Command::new(chromium);
         command.args([
@@ -39,16 +39,17 @@ impl Browser {
             "--host-resolver-rules=MAP *.localhost {}, MAP * ~NOTFOUND, EXCLUDE 127.*",
             site.listen.ip()
         ));
-        let (_process, mut found) = (site.spawn(command.arg("about:blank")), None);
+        let _process = site.spawn(command.arg("about:blank"));
+        let mut found = None;
         eventually("the browser has a page", || {
             let port = site
                 .read("profile/DevToolsActivePort")
                 .lines()
                 .next()
-                .and_then(|it| it.parse::<u16>().ok());
+                .and_then(|line| line.parse::<u16>().ok());
             found = port.and_then(|port| {
                 let targets = http::get(([127, 0, 0, 1], port).into(), "/json")?.json();
-                Some((port, targets.as_array()?.iter().find(|it| it["type"] == "page")?["webSocketDebuggerUrl"].as_str()?.to_owned()))
+                Some((port, targets.as_array()?.iter().find(|target| target["type"] == "page")?["webSocketDebuggerUrl"].as_str()?.to_owned()))
             });
             found.is_some()
         });
@@ -60,7 +61,9 @@ impl Browser {
             complaints: Vec::new(),
             _process,
         };
-        ["Runtime.enable", "Log.enable"].into_iter().for_each(|it| _ = browser.call(it, json!({})));
+        for method in ["Runtime.enable", "Log.enable"] {
+            browser.call(method, json!({}));
+        }
         browser.call("Page.navigate", json!({ "url": url }));
         browser
     }
@@ -82,7 +85,7 @@ impl Browser {
         }
     }
 
-    /// Null if it throws.
+    /// Returns the expression's value, or null if it throws.
     pub fn evaluate(&mut self, expression: &str) -> Value {
         self.call(
             "Runtime.evaluate",
@@ -95,11 +98,11 @@ impl Browser {
     pub fn await_text(&mut self, selector: &str, text: &str) {
         let shown = format!("document.querySelector({selector:?}).textContent");
         eventually(&format!("{selector} shows {text:?}"), || {
-            self.evaluate(&shown).as_str().is_some_and(|it| it.contains(text))
+            self.evaluate(&shown).as_str().is_some_and(|shown_text| shown_text.contains(text))
         });
     }
 
-    /// With the keyboard alone: Tab until what says `label` has the focus, and then Enter.
+    /// Uses the keyboard alone: Tab until what says `label` has the focus, and then Enter.
     #[track_caller]
     pub fn choose(&mut self, label: &str) {
         eventually(&format!("{label} has the focus"), || {

@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 
 use crate::site;
 
-/// Each has a cluster's state, and the MaxScale that Autofission 0.0.5 wrote for it.
+/// Each case has a cluster's state, and the MaxScale that Autofission 0.0.5 wrote for it.
 const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/capacity");
 
 fn case(name: &str) -> (Value, String) {
     let case: Value =
         serde_json::from_slice(&std::fs::read(format!("{CASES}/{name}")).unwrap()).unwrap();
     let items = ["nodes", "pods", "environments", "functions"]
-        .map(|it| case[it].as_array().unwrap().clone());
+        .map(|kind| case[kind].as_array().unwrap().clone());
     (case, list(items.concat()).to_string())
 }
 
@@ -21,7 +21,7 @@ fn every_recorded_cluster_gets_the_ceilings_that_autofission_gave_it() {
     let site = site();
     let names: Vec<String> = std::fs::read_dir(CASES)
         .unwrap()
-        .map(|it| it.unwrap().file_name().into_string().unwrap())
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
         .collect();
     assert_eq!(names.len(), 28);
     for name in names {

@@ -13,13 +13,14 @@ on_both_platforms!(
 
 pub const ELASTIC: &str = "max_replicas = \"auto\"\nmax_concurrency = 1\nqueue_depth = 9";
 
-/// With room for this many instances: a budget locally, and a quota on Kubernetes.
+/// Returns a site with room for this many instances: a budget locally, and a quota on Kubernetes.
 fn site_with_room(
     platform: &Platform,
     instances: u32,
     services: [(&str, &str); 2],
 ) -> (Site, [App; 2]) {
-    let (site, cpu) = (platform.site(), format!("{}m", 120 * instances));
+    let site = platform.site();
+    let cpu = format!("{}m", 120 * instances);
     let mut text = "[limits]\nmax_requests = 9999\n".to_owned();
     if matches!(platform, Platform::Local) {
         text += &format!("[capacity]\ncpu = {cpu:?}\n");
@@ -45,7 +46,7 @@ pub fn await_ceiling(site: &Site, name: &str, ceiling: u32) {
     });
 }
 
-/// Requests that last until the application's flag `busy` is cleared.
+/// Sends requests that last until the application's flag `busy` is cleared.
 fn occupy(site: &Site, app: &App, count: usize) -> Vec<Connection> {
     app.set("busy");
     (0..count).map(|_| site.begin(app, "/?while=busy")).collect()
@@ -57,8 +58,12 @@ fn a_service_alone_takes_all_the_room_and_drains_to_its_share_when_another_wants
     let (site, [a, b]) =
         site_with_room(platform, 3, [("a", ELASTIC), ("b", &format!("{ELASTIC}\nweight = 2"))]);
     let _up = site.up();
-    ["a", "b"].into_iter().for_each(|it| site.put_to_sleep(it));
-    ["a", "b"].into_iter().for_each(|it| await_ceiling(&site, it, 3));
+    for name in ["a", "b"] {
+        site.put_to_sleep(name);
+    }
+    for name in ["a", "b"] {
+        await_ceiling(&site, name, 3);
+    }
     let mut first = occupy(&site, &a, 5);
     a.await_count("request", 3);
     await_ceiling(&site, "b", 0);
@@ -73,10 +78,10 @@ fn a_service_alone_takes_all_the_room_and_drains_to_its_share_when_another_wants
     // The room is given up only when the requests in it have ended.
     assert_eq!((site.instances("a", "draining"), b.count("start")), (2, 1));
     a.clear("busy");
-    assert!(first.iter_mut().all(|it| it.response().status == 200));
+    assert!(first.iter_mut().all(|client| client.response().status == 200));
     eventually("b has its share", || site.instances("b", "ready") >= 2);
     b.clear("busy");
-    assert!(second.iter_mut().all(|it| it.response().status == 200));
+    assert!(second.iter_mut().all(|client| client.response().status == 200));
     assert_eq!([a.count("request"), b.count("request")], [5, 5]);
 }
 
@@ -84,9 +89,11 @@ fn without_room_a_wake_is_refused_at_once_unless_an_idle_service_can_make_way(pl
     let (site, [a, b]) = site_with_room(platform, 1, [("a", ""), ("b", "")]);
     let _up = site.up();
     eventually("both are proven, one after the other", || {
-        ["a", "b"].iter().all(|it| site.status(it)["release"].is_string())
+        ["a", "b"].iter().all(|name| site.status(name)["release"].is_string())
     });
-    ["a", "b"].into_iter().for_each(|it| site.put_to_sleep(it));
+    for name in ["a", "b"] {
+        site.put_to_sleep(name);
+    }
     let mut busy = occupy(&site, &a, 1);
     a.await_count("request", 1);
     await_ceiling(&site, "b", 0);
@@ -106,7 +113,7 @@ fn without_room_a_wake_is_refused_at_once_unless_an_idle_service_can_make_way(pl
 #[test]
 fn locally_the_room_is_the_machine_and_only_services_with_a_size_count_against_it() {
     let site = crate::site();
-    let [auto, huge, plain] = ["auto", "huge", "plain"].map(|it| site.app(it));
+    let [auto, huge, plain] = ["auto", "huge", "plain"].map(|name| site.app(name));
     let too_much = "resources = { memory_request = \"1Pi\", memory_limit = \"1Pi\" }";
     let one_core =
         "resources = { cpu_request = \"1\", cpu_limit = \"1\", memory_request = \"1Mi\" }";

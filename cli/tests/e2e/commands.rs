@@ -108,7 +108,8 @@ fn flags_beat_variables_which_beat_the_file() {
     site.configure(&site.app("api").service("", "[server]\ndomain = \"file.test\""));
     let host = |arguments: &str, variable: Option<&str>| {
         let mut command = site.command(arguments);
-        let output = command.envs(variable.map(|it| ("ROUSE_DOMAIN", it))).output().unwrap();
+        let output =
+            command.envs(variable.map(|domain| ("ROUSE_DOMAIN", domain))).output().unwrap();
         serde_json::from_slice::<Value>(&output.stdout).unwrap()["services"][0]["hosts"][0].take()
     };
     assert_eq!(host("check -o json", None), "api.test.file.test");

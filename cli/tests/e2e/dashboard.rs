@@ -96,8 +96,10 @@ fn thousands_of_services_are_paged_and_searched_and_a_lost_controller_is_reporte
     let Some(chromium) = program("chromium") else { return };
     let site = site();
     let services: String = (0..2000)
-        .map(|it| {
-            format!("s{it:04} = {{ command = [\"true\"], suspended = true, serverless = {{}} }}\n")
+        .map(|number| {
+            format!(
+                "s{number:04} = {{ command = [\"true\"], suspended = true, serverless = {{}} }}\n"
+            )
         })
         .collect();
     site.configure(&format!("[limits]\nmax_services = 2000\n[services]\n{services}"));

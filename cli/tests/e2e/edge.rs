@@ -43,7 +43,7 @@ fn install(site: &Site, certificate: &str, key: &str) {
     site.write("key.pem", site.read(&format!("{key}.key")));
 }
 
-/// With the certificate `first`. `None` if a program is missing.
+/// Starts a gateway with the certificate `first`, or returns `None` if a program is missing.
 fn secure(more: &str) -> Option<(Site, App, Running)> {
     program("openssl").and(program("curl"))?;
     let site = site();
@@ -55,7 +55,7 @@ fn secure(more: &str) -> Option<(Site, App, Running)> {
     Some((site, app, up))
 }
 
-/// It trusts only the certificate `trusted`.
+/// Runs curl, which trusts only the certificate `trusted`.
 fn curl(site: &Site, trusted: &str, arguments: &str) -> Output {
     let options = format!(
         "--silent --show-error --max-time 40 --noproxy * --cacert {trusted}.crt --connect-to api.test.localhost:443:{} {arguments}",

@@ -85,7 +85,7 @@ const RESPONSE_HEADERS: [&str; 18] = [
     "Connection: X-Text, Content-Length",
 ];
 
-/// What a client sends.
+/// This is what a client sends.
 struct Question {
     seed: u64,
     version: Version,
@@ -99,7 +99,7 @@ struct Question {
     expects_continue: bool,
 }
 
-/// What the instance answers.
+/// This is what the instance answers.
 struct Answer {
     wire: Vec<u8>,
     body: Vec<u8>,
@@ -126,12 +126,14 @@ impl Question {
         headers.push(format!("X-Request-Id: {seed}"));
         let body = content(random, &[0, 0, 0, 0, 1, 1024, 9000, 200_000]);
         let may_stream = !body.is_empty() && version != Version::HTTP_10;
-        let (is_streamed, expects_continue) =
-            (may_stream && random.bool(), may_stream && random.u8(..4) == 0);
+        let is_streamed = may_stream && random.bool();
+        let expects_continue = may_stream && random.u8(..4) == 0;
         if !is_streamed && (!body.is_empty() || random.bool()) {
             headers.push(format!("Content-Length: {}", body.len()));
         }
-        headers.extend(expects_continue.then(|| "Expect: 100-continue".into()));
+        if expects_continue {
+            headers.push("Expect: 100-continue".into());
+        }
         Self {
             seed,
             version,
@@ -190,7 +192,9 @@ impl Question {
             stream.send(rest).finish(&[TRAILER][..usize::from(self.has_trailer)]);
         }
         dawdle(random);
-        responses.extend(has_interim.then(|| stream.interim()));
+        if has_interim {
+            responses.push(stream.interim());
+        }
         responses.push(stream.response());
         responses
     }
@@ -215,8 +219,8 @@ impl Answer {
             _ => ("1.1", format!("Content-Length: {length}\r\n")),
         };
         let is_chunked = framing.contains("hunked");
-        let (has_interim, has_trailer) =
-            (random.u8(..8) == 0, has_body && is_chunked && random.bool());
+        let has_interim = random.u8(..8) == 0;
+        let has_trailer = has_body && is_chunked && random.bool();
         let hints =
             if has_interim { "HTTP/1.1 103 Early Hints\r\nLink: </a.css>\r\n\r\n" } else { "" };
         let lines: String =
@@ -311,13 +315,15 @@ fn play_instance(mut connection: Connection, number: usize, seen: &Sender<(usize
     }
 }
 
-/// What both ends saw of one exchange, without the bodies and the trailers.
+/// This is what both ends saw of one exchange, without the bodies and the trailers.
 type Heads = Vec<(String, Vec<(String, String)>)>;
 
 /// Runs every case, and checks what the case itself says must arrive.
 fn run_cases(rig: &Rig, seen: &Receiver<(usize, Request)>, carries_trailers: bool) -> Vec<Heads> {
-    let (mut http1, http2) = (rig.site.connect(), H2Client::connect(rig.site.listen));
-    let (mut client_connections, mut instance_connections) = (1, HashSet::new());
+    let mut http1 = rig.site.connect();
+    let http2 = H2Client::connect(rig.site.listen);
+    let mut client_connections = 1;
+    let mut instance_connections = HashSet::new();
     let trailers = |is_sent: bool| {
         Vec::from_iter((is_sent && carries_trailers).then(|| (TRAILER.0.into(), TRAILER.1.into())))
     };

@@ -131,9 +131,12 @@ fn pipelined_requests_are_each_answered_once_and_in_order_even_from_cold() {
     .concat();
     for piece_length in [pipeline.len(), 7] {
         let mut client = site.connect();
-        pipeline.as_bytes().chunks(piece_length).for_each(|piece| _ = client.send(piece));
+        for piece in pipeline.as_bytes().chunks(piece_length) {
+            client.send(piece);
+        }
         let [first, second, unknown, third, fourth] = [(); 5].map(|()| client.response());
-        let paths = [&first, &second, &third, &fourth].map(|it| it.json()["path"].clone());
+        let paths =
+            [&first, &second, &third, &fourth].map(|response| response.json()["path"].clone());
         assert_eq!(paths, ["/1?sleep=0.1", "/2", "/3", "/4"]);
         assert_eq!(second.json()["sha256"], third.json()["sha256"]);
         assert_eq!(unknown.status, 404);
@@ -165,7 +168,7 @@ fn a_client_that_half_closes_after_its_request_is_still_answered() {
     let answered = || {
         let mut client = site.begin(&app, "/");
         client.socket().shutdown(Shutdown::Write).unwrap();
-        client.try_response().is_ok_and(|it| it.status == 200)
+        client.try_response().is_ok_and(|response| response.status == 200)
     };
     // The grace is short, and a loaded machine can miss it; without it no attempt would succeed.
     assert!((0..20).any(|_| answered()));

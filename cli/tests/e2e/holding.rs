@@ -147,7 +147,9 @@ fn only_max_starts_services_wake_at_once_and_a_waiting_request_goes_before_a_pro
 ) {
     let site = platform.site();
     let apps = ["a", "b", "c", "d"].map(|name| site.app(name));
-    apps.iter().for_each(|app| app.set("hold"));
+    for app in &apps {
+        app.set("hold");
+    }
     site.configure(&apps.iter().map(|app| app.service("", "")).collect::<String>());
     let _up = site.up();
     let [a, b, c, d] = &apps;
@@ -170,7 +172,8 @@ fn a_service_that_crashes_on_every_start_backs_off_and_does_not_hold_up_another(
     platform: &Platform,
 ) {
     let site = platform.site();
-    let (broken, healthy) = (site.app("broken"), site.app("healthy"));
+    let broken = site.app("broken");
+    let healthy = site.app("healthy");
     site.configure(&(broken.service("", "") + &healthy.service("", "")));
     let up = site.up();
     site.put_to_sleep("broken");

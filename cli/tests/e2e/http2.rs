@@ -28,7 +28,7 @@ on_both_engines!(
     a_grpc_service_that_says_it_is_not_serving_is_replaced,
 );
 
-/// One connection, whose streams go on in the background.
+/// This is one connection, whose streams go on in the background.
 struct Client {
     runtime: Runtime,
     sender: SendRequest<Full<Bytes>>,
@@ -57,8 +57,8 @@ impl Client {
         let request = http::Request::post(format!("http://{host}{target}"));
         let request =
             headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-        let (request, mut sender) =
-            (request.body(Full::from(vec![0; body])).unwrap(), self.sender.clone());
+        let request = request.body(Full::from(vec![0; body])).unwrap();
+        let mut sender = self.sender.clone();
         self.runtime.spawn(async move {
             let (head, body) = sender.send_request(request).await?.into_parts();
             let headers = head
@@ -113,7 +113,8 @@ fn refusals_and_deadlines_end_one_stream_and_leave_the_connection() {
 
 fn held_uploads_do_not_stall_other_streams_and_one_that_is_cancelled_is_not_forwarded() {
     let site = site();
-    let (slow, quick) = (site.app("slow"), site.app("quick"));
+    let slow = site.app("slow");
+    let quick = site.app("quick");
     slow.set("hold");
     site.configure(&(slow.service("", "") + &quick.service("", "")));
     let _up = site.up();
@@ -154,7 +155,8 @@ fn clients_of_every_version_reach_a_program_that_speaks_only_http2() {
         App::script("http2.mjs")
     ));
     let _up = site.up();
-    let (host, client) = ("api.test.localhost", Client::connect(&site));
+    let host = "api.test.localhost";
+    let client = Client::connect(&site);
     for response in [
         site.connect()
             .send(head("POST", host, "/", "Content-Length: 200000\r\n"))
@@ -199,9 +201,10 @@ struct Grpc {
 }
 
 impl Grpc {
-    /// A gRPC service, asleep.
+    /// Starts a gRPC service, and puts it to sleep.
     fn start(serverless: &str) -> Option<Self> {
-        let (python, site) = (program("test-python")?, site());
+        let python = program("test-python")?;
+        let site = site();
         site.configure(&format!(
             "[services.api]\ncommand = [{python:?}, {:?}, \"serve\", \".\"]\nbackend_http2 = true\n\
              healthcheck = \"/grpc.health.v1.Health/Check\"\n[services.api.serverless]\n{serverless}",

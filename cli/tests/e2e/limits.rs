@@ -67,16 +67,21 @@ fn a_client_that_takes_nothing_is_cut_off_even_without_a_deadline() {
 fn an_http2_connection_that_keeps_resetting_streams_is_sent_away() {
     let (site, app, _up) = cold("[limits]\nmax_requests = 1000", "queue_depth = 900");
     app.set("hold");
-    let (mut frames, mut streams) = (Frames::open(&site), (1..).step_by(2));
+    let mut frames = Frames::open(&site);
+    let mut streams = (1..).step_by(2);
     // In batches that the gateway has accepted, which is what the protocol's library cannot see.
     let is_sent_away = (0..100).any(|_| {
         let batch: Vec<u32> = streams.by_ref().take(200).collect();
-        batch.iter().for_each(|stream| frames.get(*stream, "/"));
+        for stream in &batch {
+            frames.get(*stream, "/");
+        }
         frames.0.send(frames::get(streams.next().unwrap(), "nobody.test", "/"));
         let answer = std::iter::repeat_with(|| frames.next().kind)
             .find(|kind| [HEADERS, GO_AWAY].contains(kind));
         answer == Some(GO_AWAY) || {
-            batch.iter().for_each(|stream| frames.send(RESET, 0, *stream, &[0, 0, 0, 8]));
+            for stream in &batch {
+                frames.send(RESET, 0, *stream, &[0, 0, 0, 8]);
+            }
             false
         }
     });
@@ -94,7 +99,9 @@ fn an_http2_stream_past_the_limit_is_refused_and_one_that_is_not_read_is_cut() {
     );
     app.set("hold");
     let mut frames = Frames::open(&site);
-    (0..=256).for_each(|it| frames.get(2 * it + 1, "/"));
+    for index in 0..=256 {
+        frames.get(2 * index + 1, "/");
+    }
     let refused_stream = vec![0, 0, 0, 7];
     let reset = frames.await_kind(RESET);
     assert_eq!((reset.stream, reset.payload), (513, refused_stream));
@@ -117,9 +124,10 @@ fn a_process_that_runs_out_of_descriptors_lives_and_the_request_is_served_once_i
         let before =
             prlimit(Pid::from_raw(pid), Resource::Nofile, Rlimit { current: Some(3), ..usual })
                 .unwrap();
-        let (mut starved, began) = (site.begin(&app, "/"), now());
+        let mut starved = site.begin(&app, "/");
+        let began = now();
         eventually("it has been starved for a while", || now() > began + 1.5);
-        assert_eq!(app.pids().into_iter().filter(|it| process::is_alive(*it)).count(), 0);
+        assert_eq!(app.pids().into_iter().filter(|pid| process::is_alive(*pid)).count(), 0);
 
         prlimit(Pid::from_raw(pid), Resource::Nofile, before).unwrap();
         // A start that fails is reported to its waiters, whatever the cause.
@@ -140,12 +148,13 @@ fn a_process_that_runs_out_of_descriptors_lives_and_the_request_is_served_once_i
 fn on_a_full_disk_warm_traffic_flows_and_a_stop_is_stored_once_there_is_room() {
     let Some(unshare) = program("unshare") else { return };
     let site = site();
-    let [warm, cold, stopped] = ["warm", "cold", "stopped"].map(|it| site.app(it));
+    let [warm, cold, stopped] = ["warm", "cold", "stopped"].map(|name| site.app(name));
     site.configure(&format!(
         "[server]\naccess_log = \".rouse/access.log\"\n{}",
-        [&warm, &cold, &stopped].map(|it| it.service("", "")).concat()
+        [&warm, &cold, &stopped].map(|app| app.service("", "")).concat()
     ));
-    let (mut command, plain) = (Command::new(unshare), site.command("up"));
+    let mut command = Command::new(unshare);
+    let plain = site.command("up");
     command
         .args([
             "-Urm",
@@ -161,10 +170,10 @@ fn on_a_full_disk_warm_traffic_flows_and_a_stop_is_stored_once_there_is_room() {
     );
     let disk = format!("/proc/{}/cwd/.rouse", up.pid());
     let rouse = |command: &str| site.rouse(&format!("{command} --state-dir {disk}"));
-    ["cold", "stopped"].iter().for_each(|name| {
+    for name in &["cold", "stopped"] {
         eventually("it is proven", || site.status(name)["release"].is_string());
         rouse(&format!("sleep {name}"));
-    });
+    }
     let pid = site.get(&warm, "/").pid();
 
     assert!(std::fs::write(format!("{disk}/filler"), vec![0; 2 << 20]).is_err());
@@ -184,9 +193,9 @@ fn on_a_full_disk_warm_traffic_flows_and_a_stop_is_stored_once_there_is_room() {
     eventually("it wakes", || site.get(&cold, "/").status == 200);
     eventually("the stop is stored", || {
         let files = std::fs::read_dir(format!("{disk}/services/test.stopped")).unwrap();
-        files.flatten().any(|it| {
-            std::fs::read_to_string(it.path())
-                .is_ok_and(|it| it.replace(' ', "").contains("\"stopped\":true"))
+        files.flatten().any(|file| {
+            std::fs::read_to_string(file.path())
+                .is_ok_and(|text| text.replace(' ', "").contains("\"stopped\":true"))
         })
     });
 }

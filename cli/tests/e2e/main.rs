@@ -63,7 +63,7 @@ fn cold(keys: &str, serverless: &str) -> (Site, App, Running) {
     Platform::Local.cold(keys, serverless)
 }
 
-/// In seconds since 1970, as the test application's journal has it.
+/// Returns the time in seconds since 1970, as the test application's journal has it.
 fn now() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
 }

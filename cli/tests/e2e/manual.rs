@@ -25,11 +25,11 @@ pub fn assert_valid(python: &Path, schema: &Path, pointer: &str, files: &[PathBu
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
-/// In a directory and those under it.
+/// Returns the files in a directory and those under it.
 fn files(directory: &Path, extension: &str) -> Vec<PathBuf> {
-    let all = fs::read_dir(directory).unwrap().map(|it| it.unwrap().path());
-    all.flat_map(|it| if it.is_dir() { files(&it, extension) } else { vec![it] })
-        .filter(|it| it.extension().is_some_and(|it| it == extension))
+    let all = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
+    all.flat_map(|path| if path.is_dir() { files(&path, extension) } else { vec![path] })
+        .filter(|path| path.extension().is_some_and(|found| found == extension))
         .collect()
 }
 
@@ -41,12 +41,11 @@ fn pages() -> Vec<(PathBuf, String)> {
 #[test]
 fn every_configuration_that_is_shown_or_shipped_passes_check_and_the_schema() {
     let Some(python) = program("test-python") else { return };
-    let (site, mut examples) = (
-        site(),
-        [files(&in_project("conf"), "toml"), files(&in_project("deploy"), "toml")].concat(),
-    );
+    let site = site();
+    let mut examples =
+        [files(&in_project("conf"), "toml"), files(&in_project("deploy"), "toml")].concat();
     for (_, page) in pages() {
-        for block in page.split("```").filter_map(|it| it.strip_prefix("toml\n")) {
+        for block in page.split("```").filter_map(|block| block.strip_prefix("toml\n")) {
             let name = format!("example{}.toml", examples.len());
             site.write(&name, block);
             examples.push(site.path(name));
@@ -72,12 +71,11 @@ fn every_configuration_that_is_shown_or_shipped_passes_check_and_the_schema() {
 #[test]
 fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
     let anchor = |line: &str| {
-        line.strip_prefix('#').map(|it| {
-            it.trim_start_matches('#')
-                .trim()
-                .to_lowercase()
-                .replace(' ', "-")
-                .replace(|it: char| !it.is_alphanumeric() && !"-_".contains(it), "")
+        line.strip_prefix('#').map(|title| {
+            title.trim_start_matches('#').trim().to_lowercase().replace(' ', "-").replace(
+                |character: char| !character.is_alphanumeric() && !"-_".contains(character),
+                "",
+            )
         })
     };
     let readme = fs::read_to_string(in_project("README.md")).unwrap();
@@ -90,8 +88,8 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
         for link in page
             .split("](")
             .skip(1)
-            .filter_map(|it| Some(it.split_once(')')?.0))
-            .filter(|it| !it.contains("://"))
+            .filter_map(|rest| Some(rest.split_once(')')?.0))
+            .filter(|link| !link.contains("://"))
         {
             let (file, heading) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
@@ -100,7 +98,7 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
                     .unwrap()
                     .lines()
                     .filter_map(anchor)
-                    .any(|it| it == heading.trim_end_matches("-1"))
+                    .any(|found| found == heading.trim_end_matches("-1"))
             };
             assert!(target.exists() && (heading.is_empty() || has_heading()), "{link} in {path:?}");
         }
@@ -113,26 +111,26 @@ fn troubleshooting_has_every_reason_and_operating_every_command() {
     let refusals = read("proxy/src/policy/refusal.rs");
     let reasons: Vec<&str> = refusals
         .lines()
-        .filter(|it| it.contains(" => ("))
-        .filter_map(|it| it.split('"').nth(1))
+        .filter(|line| line.contains(" => ("))
+        .filter_map(|line| line.split('"').nth(1))
         .collect();
     assert!(reasons.len() > 20);
-    reasons.iter().for_each(|it| {
-        assert!(read("docs/troubleshooting.md").contains(&format!("| `{it}` |")), "{it}")
-    });
+    for reason in &reasons {
+        assert!(read("docs/troubleshooting.md").contains(&format!("| `{reason}` |")), "{reason}");
+    }
 
     let help = site().rouse("--help");
     let commands = help
         .lines()
-        .skip_while(|it| *it != "Commands:")
+        .skip_while(|line| *line != "Commands:")
         .skip(1)
-        .map_while(|it| it.split_whitespace().next());
+        .map_while(|line| line.split_whitespace().next());
     assert!(
         commands
-            .filter(|it| *it != "help")
-            .inspect(|it| assert!(
-                read("docs/operating.md").contains(&format!("`rouse {it}")),
-                "{it}"
+            .filter(|command| *command != "help")
+            .inspect(|command| assert!(
+                read("docs/operating.md").contains(&format!("`rouse {command}")),
+                "{command}"
             ))
             .count()
             > 15

@@ -13,11 +13,14 @@ use crate::site;
 
 fn metrics_in(text: &str) -> BTreeSet<String> {
     let words = text
-        .split(|it: char| !it.is_ascii_alphanumeric() && it != '_')
-        .filter(|it| it.starts_with("rouse_"));
+        .split(|character: char| !character.is_ascii_alphanumeric() && character != '_')
+        .filter(|word| word.starts_with("rouse_"));
     words
-        .map(|it| {
-            ["_bucket", "_sum", "_count"].iter().fold(it, |it, end| it.trim_end_matches(end)).into()
+        .map(|word| {
+            ["_bucket", "_sum", "_count"]
+                .iter()
+                .fold(word, |name, end| name.trim_end_matches(end))
+                .into()
         })
         .collect()
 }
@@ -27,8 +30,10 @@ fn prometheus_scrapes_both_processes_and_every_metric_that_is_documented_or_quer
     let (Some(prometheus), Some(promtool)) = (program("prometheus"), program("promtool")) else {
         return;
     };
-    let (site, read) = (site(), |path| fs::read_to_string(in_project(path)).unwrap());
-    let (app, pool) = (site.app("api"), site.app("pool"));
+    let site = site();
+    let read = |path| fs::read_to_string(in_project(path)).unwrap();
+    let app = site.app("api");
+    let pool = site.app("pool");
     site.configure(&format!(
         "{}[pools.local.echo]\ncommand = {:?}",
         app.service("", ""),
@@ -49,7 +54,7 @@ fn prometheus_scrapes_both_processes_and_every_metric_that_is_documented_or_quer
     site.write(
         "metrics",
         [site.metrics_listen, site.admin_listen]
-            .map(|it| http::get(it, "/metrics").unwrap().body)
+            .map(|address| http::get(address, "/metrics").unwrap().body)
             .concat(),
     );
     check(
@@ -74,10 +79,10 @@ fn prometheus_scrapes_both_processes_and_every_metric_that_is_documented_or_quer
         &format!("--web.listen-address={address}"),
     ]));
     let query = |text: &str| {
-        let escaped: String = text.bytes().map(|it| format!("%{it:02x}")).collect();
+        let escaped: String = text.bytes().map(|byte| format!("%{byte:02x}")).collect();
         http::get(address, &format!("/api/v1/query?query={escaped}"))
-            .filter(|it| it.status == 200)
-            .map_or(Value::Null, |it| it.json()["data"]["result"].take())
+            .filter(|response| response.status == 200)
+            .map_or(Value::Null, |response| response.json()["data"]["result"].take())
     };
     eventually("both have been scraped twice", || {
         query("count(count_over_time((up == 1)[1m:1s]) > 2)")[0]["value"][1] == "2"
@@ -91,8 +96,8 @@ fn prometheus_scrapes_both_processes_and_every_metric_that_is_documented_or_quer
         .as_array()
         .unwrap()
         .iter()
-        .flat_map(|it| it["targets"].as_array().unwrap());
-    let expressions: Vec<&str> = targets.map(|it| it["expr"].as_str().unwrap()).collect();
+        .flat_map(|panel| panel["targets"].as_array().unwrap());
+    let expressions: Vec<&str> = targets.map(|target| target["expr"].as_str().unwrap()).collect();
     assert!(expressions.len() > 10 && metrics_in(&grafana.to_string()).is_subset(&scraped));
     for expression in expressions {
         assert!(

@@ -40,7 +40,7 @@ fn metrics_count_requests_refusals_wakes_and_sleeps_under_labels_that_no_client_
     assert!(!http::get(site.metrics_listen, "/metrics").unwrap().text().contains("chosen"));
     for (address, path) in [site.metrics_listen, site.admin_listen]
         .into_iter()
-        .flat_map(|it| [(it, "/healthz"), (it, "/readyz")])
+        .flat_map(|address| [(address, "/healthz"), (address, "/readyz")])
     {
         assert_eq!(http::get(address, path).unwrap().status, 200);
     }
@@ -68,7 +68,7 @@ fn logs_are_json_and_hold_no_query_credential_or_body_even_when_things_go_wrong(
     };
     let access: Vec<Value> = lines("access.log")
         .iter()
-        .map(|it| json!([it["service"], it["path"], it["status"], it["reason"]]))
+        .map(|line| json!([line["service"], line["path"], line["status"], line["reason"]]))
         .collect();
     let expected = json!([
         ["test/api", "/a\\\"b", 200, null],
@@ -85,7 +85,8 @@ fn logs_are_json_and_hold_no_query_credential_or_body_even_when_things_go_wrong(
     );
 }
 
-/// Its timers would start one that wakes a hundred times a second, even in an idle gateway.
+/// Pingora's timers would start a thread that wakes a hundred times a second, even in an idle
+/// gateway.
 #[test]
 fn pingora_starts_no_thread_of_its_own() {
     let (site, app, up) =

@@ -20,7 +20,7 @@ macro_rules! on_both_platforms {
             $(#[test] fn $test() { super::$test(&crate::Platform::Local) })+
         }
         mod kubernetes {
-            $(#[test] fn $test() { crate::Platform::kubernetes().iter().for_each(super::$test) })+
+            $(#[test] fn $test() { for item in crate::Platform::kubernetes().iter() { super::$test(item); } })+
         }
     };
 }
@@ -48,7 +48,7 @@ thread_local! {
     static FAST_LANE: Cell<bool> = const { Cell::new(true) };
 }
 
-/// For every gateway that `test` makes.
+/// Turns the relay off in every gateway that `test` makes.
 pub fn through_pingora<T>(test: impl FnOnce() -> T) -> T {
     FAST_LANE.set(false);
     let outcome = test();
@@ -57,7 +57,7 @@ pub fn through_pingora<T>(test: impl FnOnce() -> T) -> T {
 }
 
 impl Platform {
-    /// `None` if a program is missing.
+    /// Returns `None` if a program is missing.
     pub fn kubernetes() -> Option<Self> {
         program("helm").and_then(|_| Cluster::shared()).map(Self::Kubernetes)
     }
@@ -71,7 +71,8 @@ impl Platform {
         }
     }
 
-    /// A gateway with one service, `api`, which is running. `keys` may end with further tables.
+    /// Returns a gateway with one service, `api`, which is running. `keys` may end with further
+    /// tables.
     ///
     /// Bind the three in this order, so that they are dropped in the opposite one.
     pub fn warm(&self, keys: &str, serverless: &str) -> (Site, App, Running) {
@@ -83,7 +84,7 @@ impl Platform {
         (site, app, up)
     }
 
-    /// The same with the service proven and asleep.
+    /// Does as [`Self::warm`] does, but leaves the service proven and asleep.
     pub fn cold(&self, keys: &str, serverless: &str) -> (Site, App, Running) {
         let (site, app, up) = self.warm(keys, serverless);
         site.put_to_sleep("api");

@@ -119,9 +119,10 @@ fn an_instance_with_a_healthcheck_gets_no_request_until_that_passes() {
     app.set("sick");
     let mut client = site.begin(&app, "/");
     eventually("its port is open", || {
-        let address =
-            site.status("api")["instances"][0]["address"].as_str().map(|it| it.parse().unwrap());
-        address.and_then(|it| rouse_testkit::http::get(it, "/healthz")).is_some()
+        let address = site.status("api")["instances"][0]["address"]
+            .as_str()
+            .map(|text| text.parse().unwrap());
+        address.and_then(|address| rouse_testkit::http::get(address, "/healthz")).is_some()
     });
     assert_eq!((site.status("api")["state"].as_str(), app.count("request")), (Some("Waking"), 0));
     app.clear("sick");
@@ -185,7 +186,7 @@ fn a_fixed_port_passes_from_one_instance_to_the_next_without_losing_a_request() 
     // Below the range that the kernel hands out, so that nothing takes it between instances.
     let port = (0..)
         .map(|_| fastrand::u16(10_000..30_000))
-        .find(|&it| TcpListener::bind(("127.0.0.1", it)).is_ok())
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
         .unwrap();
     let keys = |version| {
         format!("local_port = {port}\nenv = {{ EXIT_DELAY = \"0.5\", V = \"{version}\" }}")

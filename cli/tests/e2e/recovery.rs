@@ -50,10 +50,12 @@ fn await_link(site: &Site, is_up: bool) {
 
 fn a_new_controller_adopts_what_runs_and_wakes_what_was_asked_for_meanwhile(platform: &Platform) {
     let site = platform.site();
-    let (busy, asleep) = (site.app("busy"), site.app("asleep"));
+    let busy = site.app("busy");
+    let asleep = site.app("asleep");
     let five = "max_replicas = 5\nmax_concurrency = 1\nqueue_depth = 10\nidle_seconds = 2";
     site.configure(&(busy.service("", five) + &asleep.service("", "")));
-    let (mut first, _proxy) = (start(&site, "controller"), start(&site, "proxy"));
+    let mut first = start(&site, "controller");
+    let _proxy = start(&site, "proxy");
     site.put_to_sleep("asleep");
     await_link(&site, true);
     let ready = || site.metric("rouse_instances", &["test/busy", "ready"]);
@@ -105,10 +107,11 @@ fn an_instance_found_running_sleeps_one_idle_period_later_and_a_stranger_is_left
     let record = std::fs::read_dir(site.path(".rouse/instances"))
         .unwrap()
         .flatten()
-        .find(|it| it.path().extension().is_some());
+        .find(|entry| entry.path().extension().is_some());
     let mut record: serde_json::Value =
         serde_json::from_slice(&std::fs::read(record.unwrap().path()).unwrap()).unwrap();
-    (record["instance"], record["leader"]["pid"]) = (1.into(), stranger.pid().into());
+    record["instance"] = 1.into();
+    record["leader"]["pid"] = stranger.pid().into();
     site.write(".rouse/instances/0000000000000001.json", record.to_string());
 
     let found = now();
@@ -179,7 +182,8 @@ fn a_proxy_that_has_not_got_the_whole_state_yet_still_shows_that_it_is_alive() {
 #[test]
 fn on_sigterm_readiness_fails_accepted_requests_finish_and_nothing_is_left() {
     let site = site();
-    let (busy, waking) = (site.app("busy"), site.app("waking"));
+    let busy = site.app("busy");
+    let waking = site.app("waking");
     site.configure(&(busy.service("", "") + &waking.service("", "[server]\ndrain_seconds = 3600")));
     let mut up = site.up();
     let children = [up.child("proxy").unwrap(), up.child("controller").unwrap()];
@@ -188,7 +192,8 @@ fn on_sigterm_readiness_fails_accepted_requests_finish_and_nothing_is_left() {
     idle.response();
     busy.set("busy");
     waking.set("hold");
-    let (mut in_flight, mut held) = (site.begin(&busy, "/?while=busy"), site.begin(&waking, "/"));
+    let mut in_flight = site.begin(&busy, "/?while=busy");
+    let mut held = site.begin(&waking, "/");
     busy.await_count("request", 2);
     site.await_held(1);
 

@@ -74,7 +74,8 @@ fn a_chunked_body_that_passes_the_limit_is_refused_and_never_looks_whole_to_the_
 
 fn a_full_service_is_busy_and_so_is_a_full_gateway() {
     let site = site();
-    let (api, web) = (site.app("api"), site.app("web"));
+    let api = site.app("api");
+    let web = site.app("web");
     let api_service = api.service("", "max_concurrency = 1\nqueue_depth = 1");
     site.configure(&(api_service + &web.service("", "[limits]\nmax_requests = 3")));
     let _up = site.up();
@@ -119,7 +120,8 @@ fn a_head_over_64_kib_or_256_headers_is_refused() {
 fn a_head_that_trickles_is_refused_and_a_silent_connection_is_closed() {
     use std::io::Write;
     let (site, _app, _up) = warm("", "[limits]\nhead_timeout_seconds = 1");
-    let (mut silent, mut slow) = (site.connect(), site.connect());
+    let mut silent = site.connect();
+    let mut slow = site.connect();
     let mut socket = slow.send("GET / HTTP/1.1\r\nA: ").socket().try_clone().unwrap();
     let trickle = std::thread::spawn(move || {
         eventually("the gateway hangs up", || socket.write(b"a").is_err())
@@ -143,7 +145,7 @@ fn a_proxy_that_has_no_snapshot_yet_is_unavailable_and_not_ready() {
     let app = site.app("api");
     site.configure(&app.service("", ""));
     let _proxy = site.spawn(&mut site.command("proxy"));
-    let health = |path| http::get(site.metrics_listen, path).map(|it| it.status);
+    let health = |path| http::get(site.metrics_listen, path).map(|response| response.status);
     eventually("the proxy lives", || health("/healthz") == Some(200));
     assert_eq!(health("/readyz"), Some(503));
     site.get(&app, "/").assert_refusal(503, "unavailable");
@@ -189,7 +191,7 @@ fn a_hold_ends_at_the_startup_timeout_and_the_slow_start_still_serves_later_requ
         [(); 4]
             .map(|()| site.begin(&app, "/late"))
             .iter_mut()
-            .all(|it| it.response().status == 200)
+            .all(|client| client.response().status == 200)
     );
     assert_eq!(app.paths(), ["/late"; 4]);
     assert_eq!(app.count("start"), 2);

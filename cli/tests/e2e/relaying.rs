@@ -94,7 +94,8 @@ fn a_connection_that_has_carried_many_requests_loses_none_and_is_still_seen_to_c
 }
 
 fn start_node() -> Option<(rouse_testkit::Site, rouse_testkit::process::Running)> {
-    let (node, site) = (program("node")?, crate::site());
+    let node = program("node")?;
+    let site = crate::site();
     let script = App::script("trailers.mjs");
     site.configure(&format!("[services.api]\ncommand = [{node:?}, {script:?}]\nserverless = {{}}"));
     let up = site.up();

@@ -20,7 +20,8 @@ fn rig() -> Rig {
 fn post(rig: &Rig, body: &[u8]) -> Connection {
     let mut client = rig.site.connect();
     client.send(head("POST", HOST, "/", &format!("Content-Length: {}\r\n", body.len())));
-    let (mut socket, body) = (client.socket().try_clone().unwrap(), body.to_vec());
+    let mut socket = client.socket().try_clone().unwrap();
+    let body = body.to_vec();
     std::thread::spawn(move || socket.write_all(&body));
     client
 }

@@ -35,9 +35,14 @@ fn a_monitor_gets_its_answer_while_the_service_sleeps_and_neither_wakes_it_nor_k
             site.metric("rouse_requests_total", &["200"]) > asleep + 5.0
         });
     });
-    let is_set = |it: &Response| it.header("x-rouse-reason") == Some("asleep");
-    assert!(answers.iter().all(|it| it.status == 200) && is_set(answers.last().unwrap()));
-    assert_eq!(answers.iter().filter(|it| !is_set(it)).count() + 1, app.count("request"));
+    let is_set = |response: &Response| response.header("x-rouse-reason") == Some("asleep");
+    assert!(
+        answers.iter().all(|response| response.status == 200) && is_set(answers.last().unwrap())
+    );
+    assert_eq!(
+        answers.iter().filter(|response| !is_set(response)).count() + 1,
+        app.count("request")
+    );
     assert!(app.count("request") > 1 && app.count("start") == 2);
     assert_eq!(site.metric("rouse_refusals_total", &[]), 0.0);
 }

@@ -45,7 +45,10 @@ fn a_burst_is_shared_out_as_instances_become_ready_and_none_gets_more_than_its_s
     );
 
     app.clear("busy");
-    assert_eq!(clients.iter_mut().map(|it| it.response().pid()).collect::<HashSet<_>>().len(), 4);
+    assert_eq!(
+        clients.iter_mut().map(|client| client.response().pid()).collect::<HashSet<_>>().len(),
+        4
+    );
     assert_eq!((most_in_flight(&app), app.count("request"), app.count("start")), (5, 60, 5));
 }
 
@@ -101,7 +104,9 @@ fn on_kubernetes_shrinking_leaves_the_instance_that_is_busy() {
             client
         };
         let mut clients: Vec<Connection> = (0..3).map(begin).collect();
-        (0..3).filter(|&it| it != long).for_each(|short| app.clear(&format!("busy{short}")));
+        for short in (0..3).filter(|&number| number != long) {
+            app.clear(&format!("busy{short}"));
+        }
         eventually("one instance is left", || {
             site.status("api")["instances"].as_array().unwrap().len() == 1
         });
@@ -126,7 +131,7 @@ fn a_rollout_under_load_fails_no_request_and_keeps_capacity_and_a_broken_one_dis
                 .as_array()
                 .unwrap()
                 .iter()
-                .filter(|it| it["state"] == "ready")
+                .filter(|instance| instance["state"] == "ready")
                 .count()
                 >= 5,
             "{status}"
@@ -204,7 +209,7 @@ fn memory_over_its_target_grows_a_service(platform: &Platform) {
             .as_array()
             .unwrap()
             .iter()
-            .find(|it| it["decides"] == true)
+            .find(|advice| advice["decides"] == true)
             .unwrap()
             .clone()
     };

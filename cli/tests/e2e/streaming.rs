@@ -149,7 +149,7 @@ fn an_answer_that_comes_during_an_upload_reaches_the_client() {
     let (site, app, _up) = warm("", "");
     let answer: String = "HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n"
         .bytes()
-        .map(|it| format!("{it:02x}"))
+        .map(|byte| format!("{byte:02x}"))
         .collect();
     let mut client = site.connect();
     client.send(head(
@@ -162,7 +162,7 @@ fn an_answer_that_comes_during_an_upload_reaches_the_client() {
     site.await_no_requests();
 }
 
-/// How much of `length` the other side takes before it stops taking any.
+/// Returns how much of `length` the other side takes before it stops taking any.
 pub fn send_until_stalled(mut socket: &TcpStream, length: usize) -> usize {
     let patience = socket.write_timeout().unwrap();
     socket.set_write_timeout(Some(Duration::from_millis(500))).unwrap();

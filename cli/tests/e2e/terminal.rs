@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::{cold, site};
 
-/// What the command writes to a terminal.
+/// Returns what the command writes to a terminal.
 fn on_terminal(site: &Site, arguments: &str, no_color: &str) -> String {
     let mut command = Command::new(&*PYTHON);
     command
@@ -29,7 +29,8 @@ fn on_terminal(site: &Site, arguments: &str, no_color: &str) -> String {
 #[test]
 fn only_a_terminal_gets_colour_and_its_columns_stay_aligned() {
     let (site, _app, _up) = cold("", "");
-    let (piped, coloured) = (site.rouse("status"), on_terminal(&site, "status", ""));
+    let piped = site.rouse("status");
+    let coloured = on_terminal(&site, "status", "");
     assert!(!piped.contains('\x1b') && coloured.contains("\x1b[34mSleeping\x1b[0m"));
     for shown in
         [coloured.replace("\x1b[34m", "").replace("\x1b[0m", ""), on_terminal(&site, "status", "1")]
@@ -47,8 +48,8 @@ fn wake_says_what_it_waits_for_and_watch_shows_each_change() {
         let mut states = Vec::from_iter(
             lines
                 .lines()
-                .filter_map(|it| serde_json::from_str::<Value>(it).ok())
-                .map(|mut it| it["services"][0]["state"].take()),
+                .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+                .map(|mut status| status["services"][0]["state"].take()),
         );
         states.dedup();
         states

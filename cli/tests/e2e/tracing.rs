@@ -30,7 +30,8 @@ fn a_request_has_one_id_for_the_client_the_instance_and_the_log_and_trace_header
         warm("[server]\naccess_log = \"access.log\"", "request_timeout_seconds = 1");
     let ids = ["", "", "X-Request-Id: mine-1\r\n", "X-Request-Id: <b>\r\n"].map(|given| {
         let response = get(&site, "/", &(context("01") + given));
-        let (id, seen) = (response.header("x-request-id").unwrap(), &response.json()["headers"]);
+        let id = response.header("x-request-id").unwrap();
+        let seen = &response.json()["headers"];
         assert_eq!(
             [&seen["x-request-id"], &seen["traceparent"], &seen["tracestate"]],
             [id, &format!("00-{TRACE}-{CALLER}-01"), "a=b"]
@@ -51,7 +52,8 @@ fn a_request_has_one_id_for_the_client_the_instance_and_the_log_and_trace_header
 
 fn a_cold_start_is_one_trace_from_the_caller_through_the_wake_to_the_instance() {
     let Some(python) = program("test-python") else { return };
-    let (site, receiver) = (site(), free_address());
+    let site = site();
+    let receiver = free_address();
     let app = site.app("api");
     site.configure(&format!(
         "[tracing]\nendpoint = \"http://{receiver}\"\n{}",
@@ -76,15 +78,17 @@ fn a_cold_start_is_one_trace_from_the_caller_through_the_wake_to_the_instance() 
     let fresh = get(&site, "/", "tracestate: stale\r\n").json()["headers"].take();
     drop(up);
     let spans: Vec<Value> =
-        site.read("stdout").lines().filter_map(|it| serde_json::from_str(it).ok()).collect();
+        site.read("stdout").lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     let [request, hold, wake, forward, later, _] = &<[Value; 6]>::try_from(spans.clone()).unwrap();
     assert_eq!(
-        [request, hold, wake, forward].map(|it| &it["name"]),
+        [request, hold, wake, forward].map(|span| &span["name"]),
         ["GET test/api", "hold", "wake", "forward"]
     );
-    assert!(spans[..4].iter().all(|it| it["trace"] == TRACE && it["service.name"] == "rouse"));
+    assert!(
+        spans[..4].iter().all(|span| span["trace"] == TRACE && span["service.name"] == "rouse")
+    );
     assert_eq!(
-        [request, hold, wake, forward].map(|it| &it["parent"]),
+        [request, hold, wake, forward].map(|span| &span["parent"]),
         [&CALLER.into(), &request["id"], &hold["id"], &request["id"]]
     );
     assert_eq!(

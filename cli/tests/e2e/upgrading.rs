@@ -13,8 +13,8 @@ use crate::{site, under_load, warm};
 
 on_both_engines!(an_old_proxy_closes_no_connection_in_use_without_saying_so_first);
 
-/// As a package manager does it. Another process copies, since a file that this one has had open for
-/// writing may be busy in a fork of it.
+/// Installs a program as a package manager does. Another process copies, since a file that this one
+/// has had open for writing may be busy in a fork of it.
 fn install(site: &Site, program: &str) -> u64 {
     assert!(Command::new("cp").arg(program).arg(site.path("next")).status().unwrap().success());
     std::fs::rename(site.path("next"), site.path("rouse")).unwrap();
@@ -66,7 +66,7 @@ fn an_upgrade_under_load_refuses_nothing_keeps_the_instance_and_its_limit_and_fi
     app.clear("busy");
     assert_eq!(vec![long.response().pid()], app.pids());
     assert_eq!(app.count("request"), pids.concat().len() + 1);
-    assert!(app.events("request").iter().all(|it| it["in_flight"].as_u64() <= Some(3)));
+    assert!(app.events("request").iter().all(|request| request["in_flight"].as_u64() <= Some(3)));
     drop(long);
     eventually("only the new program is left", || programs(&up) == [inode; 3]);
 
@@ -78,8 +78,9 @@ fn an_upgrade_under_load_refuses_nothing_keeps_the_instance_and_its_limit_and_fi
 fn a_program_or_a_file_that_would_not_work_changes_nothing_and_a_restart_keeps_to_the_running_release()
  {
     let (site, app, up) = installed("");
-    let (pid, before) = (site.get(&app, "/").pid(), programs(&up));
-    let refusal = || Some(site.run("upgrade")).filter(|it| it.code == 1).unwrap().stderr;
+    let pid = site.get(&app, "/").pid();
+    let before = programs(&up);
+    let refusal = || Some(site.run("upgrade")).filter(|output| output.code == 1).unwrap().stderr;
     site.configure("[server]\nthreds = 1");
     assert!(refusal().contains("threds"));
     site.configure(&app.service("", ""));
@@ -89,7 +90,8 @@ fn a_program_or_a_file_that_would_not_work_changes_nothing_and_a_restart_keeps_t
     let controller = up.child("controller").unwrap();
     process::signal(controller, Signal::KILL);
     eventually("it is back", || {
-        up.child("controller").is_some_and(|it| it != controller) && site.status("api").is_object()
+        up.child("controller").is_some_and(|pid| pid != controller)
+            && site.status("api").is_object()
     });
     assert_eq!((site.get(&app, "/").pid(), programs(&up)), (pid, before));
 }
@@ -97,8 +99,8 @@ fn a_program_or_a_file_that_would_not_work_changes_nothing_and_a_restart_keeps_t
 #[test]
 fn a_successor_that_cannot_start_leaves_the_old_one_serving() {
     let (site, app, up) = warm("", "");
-    let (proxy, taken) =
-        (up.child("proxy"), std::net::TcpListener::bind(site.pools_listen).unwrap());
+    let proxy = up.child("proxy");
+    let taken = std::net::TcpListener::bind(site.pools_listen).unwrap();
     site.configure(&format!("[pools]\n{}", app.service("", "")));
     let outcome = site.run("upgrade");
     assert!(outcome.code == 1 && outcome.stderr.contains("the old one goes on"), "{outcome:?}");
@@ -130,19 +132,19 @@ fn parts_that_are_run_apart_hand_over_one_at_a_time() {
             }
         },
     );
-    assert!(pids.iter().all(|it| vec![*it] == app.pids()));
+    assert!(pids.iter().all(|pid| vec![*pid] == app.pids()));
 }
 
 fn an_old_proxy_closes_no_connection_in_use_without_saying_so_first() {
     let (site, app, _up) = warm("", "");
     app.set("busy");
     let mut idle = site.begin(&app, "/");
-    let (mut waiting, mut streaming) =
-        (site.begin(&app, "/?while=busy"), site.begin(&app, "/download?while=busy"));
+    let mut waiting = site.begin(&app, "/?while=busy");
+    let mut streaming = site.begin(&app, "/download?while=busy");
     assert!(
         [idle.response(), streaming.head()]
             .iter()
-            .all(|it| it.header("connection") == Some("keep-alive"))
+            .all(|response| response.header("connection") == Some("keep-alive"))
     );
     app.await_count("request", 3);
     site.rouse("upgrade");
@@ -152,7 +154,9 @@ fn an_old_proxy_closes_no_connection_in_use_without_saying_so_first() {
     assert_eq!(streaming.bytes(9), b"firstlast");
     let last = [streaming.send(head("GET", &app.host(), "/", "")).response(), waiting.response()];
     assert!(
-        last.iter().all(|it| it.status == 200 && it.header("connection") == Some("close")),
+        last.iter().all(
+            |response| response.status == 200 && response.header("connection") == Some("close")
+        ),
         "{last:?}"
     );
 }
@@ -174,7 +178,9 @@ fn a_proxy_of_another_link_version_is_turned_away_by_name() {
 fn the_units_commands_tell_systemd_of_readiness_and_reload_only_a_good_file() {
     let unit = include_str!("../../../deploy/rouse.service");
     let command = |key: &str| {
-        unit.lines().find_map(|it| it.strip_prefix(key)?.strip_prefix("=/usr/bin/rouse ")).unwrap()
+        unit.lines()
+            .find_map(|line| line.strip_prefix(key)?.strip_prefix("=/usr/bin/rouse "))
+            .unwrap()
     };
     let site = site();
     let app = site.app("api");

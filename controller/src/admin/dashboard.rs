@@ -13,7 +13,8 @@ use rouse_shared::tls::scheme;
 
 use super::Admin;
 
-/// Nothing inline, nothing from elsewhere, no markup from strings, and no frame around it.
+/// The policy allows nothing inline, nothing from elsewhere, no markup from strings, and no frame
+/// around the page.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
@@ -47,7 +48,7 @@ pub fn files() -> Router<Admin> {
     })
 }
 
-/// For every answer, since some hold what programs have printed.
+/// Adds the security headers. Every response gets them, since some hold what programs have printed.
 pub async fn protect(mut response: Response) -> Response {
     let headers = [
         (CONTENT_SECURITY_POLICY, POLICY),
@@ -60,7 +61,7 @@ pub async fn protect(mut response: Response) -> Response {
     response
 }
 
-/// The token is in the fragment, which a browser sends nowhere.
+/// Returns the dashboard's address. The token is in the fragment, which a browser sends nowhere.
 pub async fn link(State(Admin { server, token, .. }): State<Admin>) -> Json<String> {
     let listen = server.admin_listen;
     let address = if listen.ip().is_unspecified() {

@@ -1,4 +1,4 @@
-//! Who may use the API over TCP.
+//! The guard decides who may use the API over TCP.
 
 use std::fs::OpenOptions;
 use std::io::Write;
@@ -32,14 +32,15 @@ pub struct TokenError(PathBuf, String);
 pub struct Token(pub(super) Arc<str>);
 
 impl Token {
-    /// Without a file of the user's, it is made. If it cannot be stored, it lasts as long as the process.
+    /// Reads the user's token, or else makes one. If that cannot be stored, it lasts as long as the
+    /// process.
     pub fn for_server(server: &Server) -> Result<Self, TokenError> {
         let own = server.state_dir.path().join("admin-token");
         let make = |_| {
             let token = format!("{:x}", Sha256::digest(*Seed::generate()));
             let file =
                 OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&own);
-            let _ = file.and_then(|mut it| writeln!(it, "{token}"));
+            let _ = file.and_then(|mut file| writeln!(file, "{token}"));
             Ok(Self(token.into()))
         };
         server
@@ -50,12 +51,12 @@ impl Token {
 
     pub fn read(path: &Path) -> Result<Self, TokenError> {
         let unusable = |cause: &str| TokenError(path.into(), cause.into());
-        let text = text::read(path).map_err(|it| unusable(&it.to_string()))?;
+        let text = text::read(path).map_err(|error| unusable(&error.to_string()))?;
         match text.trim() {
             word if word.len() < LEAST_CHARACTERS => Err(unusable("it is too short")),
             word if !word
                 .bytes()
-                .all(|it| it.is_ascii_alphanumeric() || b"-._~+/=".contains(&it)) =>
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-._~+/=".contains(&byte)) =>
             {
                 Err(unusable("it has other characters"))
             }
@@ -63,7 +64,8 @@ impl Token {
         }
     }
 
-    /// Digests are compared, so that the time taken tells nothing.
+    /// Says whether an `Authorization` header carries the token. Digests are compared, so that the
+    /// time taken tells nothing.
     fn is_in(&self, authorization: &str) -> bool {
         let (scheme, given) = authorization.split_once(' ').unwrap_or_default();
         scheme.eq_ignore_ascii_case("bearer")
@@ -91,10 +93,12 @@ fn judge(
     only_reads: bool,
     headers: &HeaderMap,
 ) -> Result<(), (StatusCode, &'static str)> {
-    let header = |name| headers.get(name).map(|it| it.to_str().unwrap_or_default());
+    let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let authority = header("host").unwrap_or_default();
     let is_elsewhere = |origin: &str| {
-        !origin.split_once("://").is_some_and(|(_, it)| it.eq_ignore_ascii_case(authority))
+        !origin
+            .split_once("://")
+            .is_some_and(|(_, origin_host)| origin_host.eq_ignore_ascii_case(authority))
     };
     // A site can have its own name lead here, and its pages then pass for this one's.
     let is_own_name =
@@ -102,7 +106,7 @@ fn judge(
     let is_relayed = header("x-forwarded-for").or(header("forwarded")).is_some();
     let is_local = peer.to_canonical().is_loopback()
         && !is_relayed
-        && host::of_authority(authority.as_bytes()).is_some_and(|it| is_own_name(&it));
+        && host::of_authority(authority.as_bytes()).is_some_and(|host| is_own_name(&host));
     if header("origin").is_some_and(is_elsewhere)
         || matches!(header("sec-fetch-site"), Some("cross-site" | "same-site"))
     {
@@ -129,7 +133,8 @@ mod tests {
 
     #[test]
     fn from_another_machine_even_reading_needs_the_token() {
-        let (token, stranger) = (Token("secret".into()), "192.0.2.1".parse().unwrap());
+        let token = Token("secret".into());
+        let stranger = "192.0.2.1".parse().unwrap();
         let mut headers =
             HeaderMap::from_iter([(http::header::HOST, "127.0.0.1:9083".parse().unwrap())]);
         assert!(judge(&token, "::ffff:127.0.0.1".parse().unwrap(), true, &headers).is_ok());

@@ -41,7 +41,7 @@ pub struct Admin {
     pub logs: Arc<dyn Logs>,
     /// One of several gateways reaches the owner through this.
     pub peers: Option<Peers>,
-    /// As PEM, if there are pools.
+    /// This is the key that verifies pools' tokens, as PEM, if there are pools.
     pub public_key: Option<String>,
 }
 
@@ -50,7 +50,7 @@ struct Error(StatusCode, String);
 #[derive(IntoResponses)]
 #[expect(dead_code, reason = "it only describes what `Error` becomes")]
 enum Errors {
-    /// What is wrong, and what to do about it.
+    /// The body says what is wrong, and what to do about it.
     #[response(status = "default")]
     Any(ErrorBody),
 }
@@ -68,7 +68,7 @@ enum Errors {
 )]
 struct Description;
 
-/// The routes that only the owner can answer, and the description of all.
+/// Returns the routes that only the owner can answer, and the description of all.
 fn api() -> (Router<Admin>, utoipa::openapi::OpenApi) {
     OpenApiRouter::with_openapi(Description::openapi())
         .routes(routes!(overview::status))
@@ -88,7 +88,8 @@ impl Admin {
         self.router(self.owners_api().route("/dashboard-link", get(dashboard::link)))
     }
 
-    /// To be served with each connection's peer address.
+    /// Returns the routes for the TCP listener, which must be served with each connection's peer
+    /// address.
     pub fn tcp_router(&self) -> Router {
         self.router(
             self.owners_api()
@@ -123,7 +124,8 @@ impl Admin {
     ) -> Result<T, Error> {
         let unavailable = |why| Error(StatusCode::SERVICE_UNAVAILABLE, why);
         if self.owner() != Owner::This {
-            let causes = self.links.warnings.about(None).into_iter().map(|it| format!(": {it}"));
+            let causes =
+                self.links.warnings.about(None).into_iter().map(|cause| format!(": {cause}"));
             return Err(unavailable(format!(
                 "the controller is starting{}",
                 causes.collect::<String>()
@@ -166,7 +168,7 @@ async fn metrics(State(admin): State<Admin>) -> Result<impl IntoResponse, Error>
     let text = admin
         .metrics
         .render(status.as_ref())
-        .map_err(|it| Error(StatusCode::INTERNAL_SERVER_ERROR, it.to_string()))?;
+        .map_err(|error| Error(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
     tokio::task::spawn_blocking(heap::shrink);
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }

@@ -1,4 +1,4 @@
-//! The routes about everything at once.
+//! These routes describe all services at once.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -11,7 +11,7 @@ use super::{Admin, Error, Errors};
 use crate::api::{Capacity, Overview, PoolSummary, Search, State, Status, Summary};
 use crate::driver::{self, Driver};
 
-/// Every service, pool and function, as `rouse status --output json` prints them.
+/// Lists every service, pool and function, as `rouse status --output json` prints them.
 #[utoipa::path(get, path = "/status", responses((status = OK, body = Status), Errors))]
 pub async fn status(extract::State(admin): extract::State<Admin>) -> Result<Json<Status>, Error> {
     let mut status = Status {
@@ -39,26 +39,26 @@ pub async fn status(extract::State(admin): extract::State<Admin>) -> Result<Json
     Ok(Json(status))
 }
 
-/// How many proxies are connected and know every service.
+/// Says how many proxies are connected and know every service.
 #[utoipa::path(get, path = "/proxies", responses((status = OK, body = usize, content_type = "application/json"), Errors))]
 pub async fn proxies(extract::State(admin): extract::State<Admin>) -> Result<Json<usize>, Error> {
     admin.ask(|driver| driver.proxies()).await.map(Json)
 }
 
-/// One page of the services, in brief.
+/// Lists one page of the services, in brief.
 #[utoipa::path(get, path = "/overview", params(Search), responses((status = OK, body = Overview), Errors))]
 pub async fn overview(
     extract::State(admin): extract::State<Admin>,
     Query(search): Query<Search>,
 ) -> Result<Json<Overview>, Error> {
     let mut overview = admin.ask(move |driver| summarize(driver, &search, driver::now())).await?;
-    overview
-        .warnings
-        .extend(admin.links.warnings.about(None).into_iter().map(|it| format!("Warning: {it}.")));
+    overview.warnings.extend(
+        admin.links.warnings.about(None).into_iter().map(|warning| format!("Warning: {warning}.")),
+    );
     Ok(Json(overview))
 }
 
-/// One page of the nodes, each with its room and who has it.
+/// Lists one page of the nodes, each with its room and who has it.
 #[utoipa::path(get, path = "/capacity", params(Search), responses((status = OK, body = Capacity), Errors))]
 pub async fn capacity(
     extract::State(admin): extract::State<Admin>,
@@ -91,23 +91,27 @@ fn summarize(driver: &Driver, search: &Search, now: Instant) -> Overview {
         saved_seconds += summary.saved_seconds.unwrap_or_default();
         match pools.get_mut(spec.id.label()) {
             Some(pool) if spec.id.is_function() => {
-                (pool.functions, pool.assigned) =
-                    (pool.functions + 1, pool.assigned + summary.ready)
+                pool.functions += 1;
+                pool.assigned += summary.ready;
             }
             Some(local) => local.state = summary.state,
             None => {}
         }
-        if matches(spec.id.as_str()) || spec.routes.iter().any(|it| matches(&it.host)) {
+        if matches(spec.id.as_str()) || spec.routes.iter().any(|route| matches(&route.host)) {
             *counts.entry(summary.state).or_default() += 1;
-            matching.extend(search.state.is_none_or(|it| it == summary.state).then_some(summary));
+            if search.state.is_none_or(|state| state == summary.state) {
+                matching.push(summary);
+            }
         }
     }
     matching.sort_unstable_by(|one, other| one.name.cmp(&other.name));
     let (page, paging) = search.page_of(matching);
     let unserved = (driver.proxies() == 0)
         .then(|| "No proxy is connected, so no request is being served.".into());
-    let unloaded =
-        driver.config_errors().iter().map(|it| format!("The configuration was not reloaded: {it}"));
+    let unloaded = driver
+        .config_errors()
+        .iter()
+        .map(|problem| format!("The configuration was not reloaded: {problem}"));
     let warnings = unserved.into_iter().chain(unloaded).collect();
     Overview {
         services: page.collect(),

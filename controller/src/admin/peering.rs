@@ -15,7 +15,8 @@ use crate::link::Peers;
 use crate::platform::Owner;
 
 impl Admin {
-    /// For the other controllers, which have shown the secret. It passes nothing on, so no request can circle.
+    /// Returns the routes for the other controllers, which have shown the secret. They pass nothing
+    /// on, so no request can circle.
     pub fn peer_router(&self) -> Router {
         Router::new()
             .route(Peers::LINK_PATH, get(link))
@@ -38,9 +39,9 @@ async fn pass_to_owner(
     };
     let unavailable =
         |why: &dyn std::error::Error| Error(StatusCode::SERVICE_UNAVAILABLE, why.to_string());
-    let target = request.uri().path_and_query().map_or("", |it| it.as_str());
-    *request.uri_mut() = format!("/api/v1{target}").parse().map_err(|it| unavailable(&it))?;
-    Ok(peers.ask(owner, request).await.map_err(|it| unavailable(&it))?.map(Body::new))
+    let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+    *request.uri_mut() = format!("/api/v1{target}").parse().map_err(|error| unavailable(&error))?;
+    Ok(peers.ask(owner, request).await.map_err(|error| unavailable(&error))?.map(Body::new))
 }
 
 async fn link(State(admin): State<Admin>, request: Request) -> Response {

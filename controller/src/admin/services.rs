@@ -1,4 +1,4 @@
-//! The routes about one service or function.
+//! These routes concern one service or function.
 
 use std::convert::Infallible;
 use std::time::Instant;
@@ -26,9 +26,9 @@ use crate::platform::InstanceList;
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
 pub struct Name {
-    /// The application, or a function's namespace.
+    /// This is the application, or a function's namespace.
     app: String,
-    /// For a function, `POOL/TENANT`, with the slash escaped.
+    /// This is the service's name. A function's is `POOL/TENANT`, with the slash escaped.
     service: String,
 }
 
@@ -84,7 +84,7 @@ impl Admin {
     }
 }
 
-/// Its state, requests and instances.
+/// Returns a service's state, requests and instances.
 #[utoipa::path(get, path = "/services/{app}/{service}", params(Name), responses((status = OK, body = ServiceStatus), Errors))]
 pub async fn service(
     State(admin): State<Admin>,
@@ -99,7 +99,7 @@ pub async fn service(
     ))
 }
 
-/// Why it has as many instances as it does, as `rouse explain --output json` prints it.
+/// Says why a service has as many instances as it does, as `rouse explain --output json` prints it.
 #[utoipa::path(get, path = "/services/{app}/{service}/explain", params(Name), responses((status = OK, body = Explanation), Errors))]
 pub async fn explain(
     State(admin): State<Admin>,
@@ -112,22 +112,23 @@ pub async fn explain(
     Ok(Json(Explanation { service: admin.with_warnings(explanation.service), room, ..explanation }))
 }
 
-/// Its settings, its last half hour, and its latest wakes, events and requests.
+/// Returns a service's settings, its last half hour, and its latest wakes, events and requests.
 #[utoipa::path(get, path = "/services/{app}/{service}/activity", params(Name), responses((status = OK, body = Activity), Errors))]
 pub async fn activity(
     State(admin): State<Admin>,
     Path(name): Path<Name>,
 ) -> Result<Json<Activity>, Error> {
-    let (has_tls, port) = (admin.has_tls(), admin.server.advertised.port());
+    let has_tls = admin.has_tls();
+    let port = admin.server.advertised.port();
     let read = move |driver: &Driver, id: &ServiceId, now| {
         let spec = driver.planner().spec(id)?;
-        let urls = spec.routes.iter().map(|it| it.url(has_tls, port)).collect();
+        let urls = spec.routes.iter().map(|route| route.url(has_tls, port)).collect();
         Some(driver.history().activity(id, Runtime::of(spec), urls, now))
     };
     admin.look_up(&name, read).await.map(Json)
 }
 
-/// What its instances have printed; locally, at most the last 256 KiB.
+/// Returns what a service's instances have printed. Locally, that is at most the last 256 KiB.
 #[utoipa::path(get, path = "/services/{app}/{service}/logs", params(Name, LogQuery), responses((status = OK, body = String), Errors))]
 pub async fn logs(
     State(admin): State<Admin>,
@@ -135,7 +136,7 @@ pub async fn logs(
     Query(query): Query<LogQuery>,
 ) -> Result<impl IntoResponse, Error> {
     let service = admin
-        .look_up(&name, |driver, id, _| driver.planner().spec(id).map(|it| it.id.clone()))
+        .look_up(&name, |driver, id, _| driver.planner().spec(id).map(|spec| spec.id.clone()))
         .await?;
     let instances =
         Box::new(ServiceInstances { driver: admin.links.driver, service: service.clone() });
@@ -147,9 +148,10 @@ pub async fn logs(
     Ok(([(CONTENT_TYPE, "text/plain; charset=utf-8")], body))
 }
 
-/// Stop, resume, wake or put to sleep.
+/// Stops, resumes or wakes a service, or puts it to sleep.
 ///
-/// It answers once the command is stored, with the status that it led to, and does not wait for instances.
+/// It answers once the command is stored, with the status that it led to, and does not wait for
+/// instances.
 #[utoipa::path(post, path = "/services/{app}/{service}/{command}", params(Name, Order), security(("token" = [])), responses((status = OK, body = ServiceStatus), Errors))]
 pub async fn command(
     State(admin): State<Admin>,

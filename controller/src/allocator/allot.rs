@@ -1,6 +1,6 @@
-//! From bids to ceilings, without I/O.
+//! This turns bids into ceilings, without I/O.
 //!
-//! The room is shared among parties. A pool is one party with all its functions, however many they
+//! The room is shared among consumers. A pool is one consumer with all its functions, however many they
 //! are, and they then share its ceiling among themselves by the same rule.
 
 use std::collections::BTreeMap;
@@ -23,7 +23,7 @@ const LARGEST_POOL: u32 = 1_000_000;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Party {
     Service(ServiceId),
-    /// `NAMESPACE/POOL`.
+    /// A pool is named `NAMESPACE/POOL`.
     Pool(String),
 }
 
@@ -42,18 +42,19 @@ pub struct Allotment {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PoolCeiling {
     pub total: u32,
-    /// What the functions' instances leave of that.
+    /// This is what the functions' instances leave of the total.
     pub unassigned: u32,
 }
 
-/// One party's bids. A pool on Kubernetes makes none of its own.
+/// These are one consumer's bids. A pool on Kubernetes makes none of its own.
 #[derive(Default)]
 pub(super) struct Bids<'a> {
     own: Option<(&'a ServiceId, &'a Bid)>,
     functions: Vec<(&'a ServiceId, &'a Bid)>,
 }
 
-/// The parties that the room can be judged for, each at one place in all three.
+/// These are the consumers whose instances' size is known. Each has the same index in all three
+/// lists.
 #[derive(Default)]
 pub(super) struct Lineup<'a> {
     pub parties: Vec<(&'a Party, Bids<'a>)>,
@@ -62,7 +63,8 @@ pub(super) struct Lineup<'a> {
 }
 
 impl Books {
-    /// `beyond` is how many instances more than fit each party may ask for.
+    /// Computes every ceiling. `beyond` is how many instances more than fit each consumer may ask
+    /// for.
     pub fn allot(&self, room: &Room<'_>, beyond: u32) -> Allotment {
         let Lineup { parties, shapes, appetites } = self.line_up(room);
         let shares = Shares::of(room, &shapes, &appetites);
@@ -96,7 +98,8 @@ impl Books {
         let who = parties.iter().position(|(party, _)| **party == wanted)?;
         let shares = Shares::of(room, &shapes, &appetites);
         let known = &mut Tallies::default();
-        let (fit, shape) = (shares.table.fit(who, known), &shapes[who]);
+        let fit = shares.table.fit(who, known);
+        let shape = &shapes[who];
         Some(RoomReport {
             fit: fit.replicas,
             fit_alone: shares.empty.fit(who, known).replicas,
@@ -123,13 +126,17 @@ impl Books {
             let bids = all.remove(party).unwrap_or_default();
             let is_unassigned = |placed: &Placed<'_>| template.is_unclaimed(placed);
             let serving: HashSet<&str> =
-                bids.all().flat_map(|it| &it.serving).map(String::as_str).collect();
-            own.sort_by_cached_key(|it| (!is_unassigned(it), !serving.contains(it.name)));
+                bids.all().flat_map(|bid| &bid.serving).map(String::as_str).collect();
+            own.sort_by_cached_key(|placed| {
+                (!is_unassigned(placed), !serving.contains(placed.name))
+            });
             let mut appetite =
-                bids.appetite(own.iter().filter(|it| is_unassigned(it)).count() as u32);
+                bids.appetite(own.iter().filter(|placed| is_unassigned(placed)).count() as u32);
             if !template.selector.is_empty() {
-                appetite.has =
-                    own.iter().filter(|it| it.node.is_some() && !it.pod.is_ending).count() as u32;
+                appetite.has = own
+                    .iter()
+                    .filter(|placed| placed.node.is_some() && !placed.pod.is_ending)
+                    .count() as u32;
             }
             if let Some(shape) = template.shape(room, own) {
                 lineup.parties.push((party, bids));
@@ -140,24 +147,26 @@ impl Books {
         lineup
     }
 
-    /// In the order of the templates. A pod is matched only against those that share a label with it.
+    /// Returns each template's pods, in the order of the templates. A pod is matched only against
+    /// those that share a label with it.
     fn pods_by_template<'a>(&self, room: &Room<'a>) -> Vec<Vec<Placed<'a>>> {
         type Index<'t> = HashMap<(&'t str, &'t str), Vec<(usize, &'t Template)>>;
         let mut namespaces: HashMap<&str, Index<'_>> = HashMap::default();
         for (number, template) in self.templates.values().enumerate() {
             let index = namespaces.entry(&template.namespace).or_default();
             let rarest =
-                template.selector.iter().min_by_key(|it| index.get(it).map_or(0, Vec::len));
-            rarest
-                .into_iter()
-                .for_each(|label| index.entry(label).or_default().push((number, template)));
+                template.selector.iter().min_by_key(|label| index.get(label).map_or(0, Vec::len));
+            if let Some(label) = rarest {
+                index.entry(label).or_default().push((number, template));
+            }
         }
         let mut found = vec![Vec::new(); self.templates.len()];
         for (namespace, index) in &namespaces {
             for placed in room.pods_in(namespace) {
                 let labels = &placed.pod.labels;
-                let mut candidates = labels.iter().filter_map(|it| index.get(&it)).flatten();
-                if let Some((number, _)) = candidates.find(|(_, it)| labels.includes(&it.selector))
+                let mut candidates = labels.iter().filter_map(|label| index.get(&label)).flatten();
+                if let Some((number, _)) =
+                    candidates.find(|(_, template)| labels.includes(&template.selector))
                 {
                     found[*number].push(*placed);
                 }
@@ -183,32 +192,37 @@ impl Bids<'_> {
         self.own.iter().chain(&self.functions).map(|(_, bid)| *bid)
     }
 
-    /// `fixed` is how many pods it has that are not Rouse's to take away.
+    /// Adds up the bids. `fixed` is how many of the consumer's pods are not Rouse's to take away.
     fn appetite(&self, fixed: u32) -> Appetite {
         let sum = |part: fn(&Appetite) -> u32| {
-            self.all().map(|it| part(&it.appetite)).fold(fixed, u32::saturating_add)
+            self.all().map(|bid| part(&bid.appetite)).fold(fixed, u32::saturating_add)
         };
         Appetite {
-            least: sum(|it| it.least),
-            needed: sum(|it| it.needed),
-            wanted: sum(|it| it.wanted),
-            has: sum(|it| it.has),
-            weight: self.own.map_or(1, |(_, it)| it.appetite.weight),
-            rank: self.all().map(|it| it.appetite.rank).min().unwrap_or(Rank::RecentlyBusy),
+            least: sum(|demand| demand.least),
+            needed: sum(|demand| demand.needed),
+            wanted: sum(|demand| demand.wanted),
+            has: sum(|demand| demand.has),
+            weight: self.own.map_or(1, |(_, bid)| bid.appetite.weight),
+            rank: self.all().map(|bid| bid.appetite.rank).min().unwrap_or(Rank::RecentlyBusy),
         }
     }
 }
 
 impl Allotment {
-    /// While the room is not known, nothing is lowered and nobody is turned away.
+    /// Returns the allocation for while the room is not known, in which nothing is lowered and
+    /// nobody is turned away.
     pub fn unjudged(&self) -> Self {
-        let open = |it: &Allowance| Allowance {
-            ceiling: it.ceiling.max(1),
+        let open = |allowance: &Allowance| Allowance {
+            ceiling: allowance.ceiling.max(1),
             is_refused: false,
             displaced: Vec::new(),
         };
         Self {
-            services: self.services.iter().map(|(id, it)| (id.clone(), open(it))).collect(),
+            services: self
+                .services
+                .iter()
+                .map(|(id, allowance)| (id.clone(), open(allowance)))
+                .collect(),
             pools: self.pools.clone(),
         }
     }
@@ -221,26 +235,28 @@ impl Allotment {
         reserved: u32,
         displaced: &[Placed<'_>],
     ) {
-        let (view, slot) = (
-            View::of_one_node("", 0, 0, total.saturating_sub(reserved).into()),
-            Template::of_request(0, 0),
-        );
+        let view = View::of_one_node("", 0, 0, total.saturating_sub(reserved).into());
+        let slot = Template::of_request(0, 0);
         let room = Room::of(&view, Model::Autofission { include_tainted_nodes: false }, 0);
         let shapes: Vec<Shape<'_>> =
             bids.functions.iter().filter_map(|_| slot.shape(&room, Vec::new())).collect();
-        let appetites: Vec<Appetite> = bids.functions.iter().map(|(_, it)| it.appetite).collect();
+        let appetites: Vec<Appetite> = bids.functions.iter().map(|(_, bid)| bid.appetite).collect();
         let shares = Shares::of(&room, &shapes, &appetites);
-        let displaced: HashSet<&str> = displaced.iter().map(|it| it.name).collect();
+        let displaced: HashSet<&str> = displaced.iter().map(|placed| placed.name).collect();
         for (who, (id, bid)) in bids.functions.iter().enumerate() {
-            let displaced =
-                bid.serving.iter().filter(|it| displaced.contains(it.as_str())).cloned().collect();
+            let displaced = bid
+                .serving
+                .iter()
+                .filter(|name| displaced.contains(name.as_str()))
+                .cloned()
+                .collect();
             self.services
                 .insert((*id).clone(), Allowance { displaced, ..allowance(&shares, who, bid, 0) });
         }
         let assigned = appetites
             .iter()
             .enumerate()
-            .map(|(who, it)| it.has.min(shares.table.seated(who)))
+            .map(|(who, demand)| demand.has.min(shares.table.seated(who)))
             .sum();
         let unassigned = total.saturating_sub(assigned);
         self.pools.insert(pool.into(), PoolCeiling { total, unassigned });
@@ -261,15 +277,17 @@ fn allowance(shares: &Shares<'_>, who: usize, bid: &Bid, beyond: u32) -> Allowan
     Allowance {
         ceiling: total.saturating_sub(bid.surge).max(total.min(1)),
         is_refused: total == 0 && (is_denied || shares.empty.count(who, 1) == 0),
-        displaced: shares.displaced[who].iter().map(|it| it.name.into()).collect(),
+        displaced: shares.displaced[who].iter().map(|placed| placed.name.into()).collect(),
     }
 }
 
-/// Its share, and what nobody wants. A pod cannot move, so one that is in another's way has to have
-/// gone before its successor may come.
+/// Returns a consumer's share plus what nobody wants. A pod cannot move, so one that is in
+/// another's way has to have gone before its successor may come.
 fn ceiling(shares: &Shares<'_>, who: usize, most: u32, beyond: u32) -> u32 {
-    let placed =
-        shares.table.shapes[who].own.iter().filter(|it| it.node.is_some() && !it.pod.is_ending);
+    let placed = shares.table.shapes[who]
+        .own
+        .iter()
+        .filter(|placed| placed.node.is_some() && !placed.pod.is_ending);
     let fitting = match shares.displaced[who].len() {
         0 => shares.table.count(who, most),
         displaced => shares.table.count(who, most.min((placed.count() - displaced) as u32)),

@@ -1,4 +1,4 @@
-//! Who has each node's room.
+//! This reports who has each node's room.
 
 use std::collections::BTreeMap;
 
@@ -8,15 +8,17 @@ use super::allot::{Books, Lineup, Party};
 use crate::api::{Capacity, Holder, NodeUse, Search};
 use crate::capacity::Room;
 
-/// By whether they are someone else's, and then by name.
+/// The key says whether a holder is someone else's, and then gives its name.
 type Holders<'a> = BTreeMap<(bool, &'a str), Holder>;
 
 impl Books {
-    /// A local instance is in no room, and is counted from its service's bid.
+    /// Reports who has each node's room. A local instance is no pod, so it is counted from its
+    /// service's bid.
     pub fn holders(&self, room: &Room<'_>, search: &Search, is_one_machine: bool) -> Capacity {
         let matches = search.matcher();
-        let (page, paging) = search
-            .page_of(room.nodes.iter().enumerate().filter(|(_, it)| matches(it.name)).collect());
+        let (page, paging) = search.page_of(
+            room.nodes.iter().enumerate().filter(|(_, node)| matches(node.name)).collect(),
+        );
         let mut nodes: BTreeMap<usize, Holders<'_>> =
             page.map(|(index, _)| (index, Holders::new())).collect();
         let mut add = |node, name, is_own: bool, instances: u32, (cpu, memory): (u64, u64)| {
@@ -39,16 +41,18 @@ impl Books {
                 Party::Service(id) => id.as_str(),
                 Party::Pool(name) => name,
             };
-            owners.extend(shape.own.iter().map(|it| (it.index, name)));
+            owners.extend(shape.own.iter().map(|placed| (placed.index, name)));
             if is_one_machine {
-                add(0, name, true, appetite.has, (shape.request.cpu, shape.request.memory));
+                let is_own = true;
+                add(0, name, is_own, appetite.has, (shape.request.cpu, shape.request.memory));
             }
         }
-        for (placed, node) in room.pods.iter().filter_map(|it| Some((it, it.node?))) {
-            let (owner, request) = (owners.get(&placed.index), &placed.pod.request);
+        for (placed, node) in room.pods.iter().filter_map(|placed| Some((placed, placed.node?))) {
+            let owner = owners.get(&placed.index);
+            let request = &placed.pod.request;
             add(
                 node,
-                owner.map_or(placed.namespace, |it| it),
+                owner.map_or(placed.namespace, |name| name),
                 owner.is_some(),
                 1,
                 (request.cpu, request.memory),

@@ -52,7 +52,7 @@ type Question = Box<dyn FnOnce(&Books, &Room<'_>) + Send>;
 enum Input {
     Bid(ServiceId, Option<Box<Bid>>),
     Template(Party, Option<Arc<Template>>),
-    /// It is dropped unasked while the room is not known.
+    /// A question is dropped unanswered while the room is not known.
     Question(Question),
 }
 
@@ -80,7 +80,7 @@ struct State {
 }
 
 impl Allotter {
-    /// There is no task if the settings do without the room.
+    /// Returns the handle and its task. There is no task if the settings do without the room.
     pub fn new(
         settings: &Capacity,
         source: Box<dyn RoomSource>,
@@ -113,7 +113,7 @@ impl Allotter {
         self.send(Input::Bid(service, None));
     }
 
-    /// Says what a party's instances are like. Without a template, the room sets it no limit.
+    /// Says what a consumer's instances are like. Without a template, the room sets it no limit.
     pub fn describe(&self, party: Party, template: Option<Arc<Template>>) {
         self.send(Input::Template(party, template));
     }

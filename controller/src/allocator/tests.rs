@@ -9,7 +9,7 @@ use crate::capacity::{Appetite, Rank};
 
 const IDLE: Rank = Rank::Idle(Reverse(None));
 
-/// Two nodes, `m` and `n`, each with room for two instances.
+/// The fixture has two nodes, `m` and `n`, each with room for two instances.
 #[derive(Default)]
 struct Scene {
     books: Books,
@@ -17,7 +17,7 @@ struct Scene {
 }
 
 impl Scene {
-    /// With an instance on each of `nodes`, whose pods are named `NAME0` and so on.
+    /// Adds a service with an instance on each of `nodes`, whose pods are named `NAME0` and so on.
     fn service(
         mut self,
         name: &str,
@@ -26,7 +26,8 @@ impl Scene {
         nodes: &[&str],
         pinned_to: Option<&str>,
     ) -> Self {
-        let (id, labels) = (id(name), json!({ "app": name }));
+        let id = id(name);
+        let labels = json!({ "app": name });
         let template = json!({ "metadata": { "labels": labels }, "spec": spec(pinned_to) });
         let template = Template::of_workload(
             "a",
@@ -75,23 +76,27 @@ impl Scene {
     fn allot(&self, beyond: u32) -> Allotment {
         let status = json!({ "allocatable": { "cpu": 2, "pods": 9 }, "conditions": [{ "type": "Ready", "status": "True" }] });
         let nodes = ["m", "n"]
-            .map(|it| json!({ "kind": "Node", "metadata": { "name": it }, "status": status }));
+            .map(|name| json!({ "kind": "Node", "metadata": { "name": name }, "status": status }));
         let list = json!({ "items": nodes.iter().chain(&self.pods).collect::<Vec<_>>() });
         let view = View::of_list(list.to_string().as_bytes()).unwrap();
         self.books.allot(&Room::of(&view, Model::Scheduler, 0), beyond)
     }
 
-    /// Each ceiling, with `!` if it is refused, and the pods that are displaced.
+    /// Returns each ceiling, with `!` if it is refused, and the pods that are displaced.
     fn outcome(&self) -> Vec<String> {
-        let show = |it: Allowance| {
+        let show = |allowance: Allowance| {
             format!(
                 "{}{} {}",
-                it.ceiling,
-                if it.is_refused { "!" } else { "" },
-                it.displaced.join(" ")
+                allowance.ceiling,
+                if allowance.is_refused { "!" } else { "" },
+                allowance.displaced.join(" ")
             )
         };
-        self.allot(0).services.into_values().map(|it| show(it).trim().into()).collect()
+        self.allot(0)
+            .services
+            .into_values()
+            .map(|allowance| show(allowance).trim().into())
+            .collect()
     }
 }
 

@@ -1,4 +1,4 @@
-//! From the planner's types to the API's, which are a contract and so are kept apart.
+//! This converts the planner's types to the API's, which are a contract and so are kept apart.
 
 use super::{
     Advice, Command, Explanation, Failure, InstanceState, InstanceStatus, Placement, ServiceStatus,

@@ -1,4 +1,4 @@
-//! What the admin API says, and what can be asked of it.
+//! These types are the admin API's requests and responses.
 
 mod activity;
 mod convert;
@@ -17,26 +17,27 @@ pub use overview::{Capacity, Holder, NodeUse, Overview, Paging, PoolSummary, Sea
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Status {
-    /// Local pools among them.
+    /// Local pools are among these services.
     pub services: Vec<ServiceStatus>,
     #[serde(default)]
     pub pools: Vec<PoolStatus>,
-    /// Those that have an instance or a request.
+    /// These are the functions that have an instance or a request.
     #[serde(default)]
     pub functions: Vec<ServiceStatus>,
-    /// The port at which callers reach the services' hosts.
+    /// Callers reach the services' hosts at this port.
     pub port: u16,
-    /// Whether that speaks TLS.
+    /// This says whether that port speaks TLS.
     #[serde(default)]
     pub has_tls: bool,
-    /// How many proxies are connected.
+    /// This many proxies are connected.
     pub proxies: usize,
-    /// Why the files on disk are not the configuration in force; empty if they are.
+    /// These say why the files on disk are not the configuration in force. There are none if they
+    /// are.
     pub config_errors: Vec<Problem>,
-    /// What is wrong with the platform, each with its remedy.
+    /// These say what is wrong with the platform, each with its remedy.
     #[serde(default)]
     pub warnings: Vec<String>,
-    /// Whether the instances are pods, whose output Kubernetes keeps.
+    /// This says whether the instances are pods, whose output Kubernetes keeps.
     #[serde(default)]
     pub has_pods: bool,
 }
@@ -46,21 +47,22 @@ impl Status {
         route.url(self.has_tls, self.port)
     }
 
-    /// Of the services and the functions.
+    /// Returns the names of the services and the functions.
     pub fn names(&self) -> impl Iterator<Item = &ServiceId> + Clone {
-        self.services.iter().chain(&self.functions).map(|it| &it.name)
+        self.services.iter().chain(&self.functions).map(|service| &service.name)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct PoolStatus {
-    /// `NAMESPACE/POOL`.
+    /// A pool is named `NAMESPACE/POOL`.
     pub name: String,
-    /// Ready to be claimed.
+    /// This many instances are ready to be claimed.
     pub unassigned: usize,
-    /// Instances that functions are waiting for.
+    /// Functions are waiting for this many instances.
     pub waiting: usize,
-    /// The most instances, assigned or not, that there is room for, if the room limits it.
+    /// There is room for this many instances, assigned or not. It is null if the room sets no
+    /// limit.
     #[serde(default)]
     pub ceiling: Option<u32>,
 }
@@ -69,9 +71,9 @@ pub struct PoolStatus {
 pub struct ServiceStatus {
     pub name: ServiceId,
     pub state: State,
-    /// Why it is in that state, in plain words.
+    /// This says why the service is in that state, in plain words.
     pub reason: String,
-    /// Those of `routes`.
+    /// These are the hosts of `routes`.
     pub hosts: Vec<String>,
     pub routes: Vec<Route>,
     pub requests_in_flight: u32,
@@ -79,12 +81,12 @@ pub struct ServiceStatus {
     pub wanted: u32,
     pub ceiling: u32,
     pub instances: Vec<InstanceStatus>,
-    /// The last release that became ready.
+    /// This is the last release that became ready.
     pub release: Option<String>,
-    /// The configured release, until it has become ready once.
+    /// This is the configured release, until it has become ready once.
     pub pending_release: Option<String>,
     pub last_failure: Option<Failure>,
-    /// What the platform cannot do for it, each with its remedy.
+    /// These say what the platform cannot do for the service, each with its remedy.
     #[serde(default)]
     pub warnings: Vec<String>,
 }
@@ -102,9 +104,9 @@ pub enum State {
 pub struct InstanceStatus {
     pub id: String,
     pub state: InstanceState,
-    /// Ready, but paused until the next request.
+    /// The instance is ready, but paused until the next request.
     pub frozen: bool,
-    /// Ready, but out of routing until it is needed.
+    /// The instance is ready, but out of routing until it is needed.
     #[serde(default)]
     pub spare: bool,
     pub release: String,
@@ -112,11 +114,11 @@ pub struct InstanceStatus {
     #[schema(value_type = Option<String>)]
     pub address: Option<SocketAddr>,
     pub placement: Option<Placement>,
-    /// What keeps it from starting.
+    /// This says what keeps the instance from starting.
     pub obstacle: Option<String>,
 }
 
-/// The pod that an instance is.
+/// A placement names the pod that an instance is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Placement {
     pub namespace: String,
@@ -150,33 +152,34 @@ impl InstanceStatus {
     }
 }
 
-/// Why a service has as many instances as it does.
+/// An explanation says why a service has as many instances as it does.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Explanation {
     #[serde(flatten)]
     pub service: ServiceStatus,
     pub min_replicas: u32,
-    /// `None` for "auto".
+    /// This is null for "auto".
     pub max_replicas: Option<u32>,
-    /// What each rule asks for. The highest is followed, up to the ceiling.
+    /// This lists what each rule asks for. The highest is followed, up to the ceiling.
     pub advice: Vec<Advice>,
     pub prewarm: Option<String>,
-    /// Of a function, its pool's. `None` if the room sets it no limit.
+    /// This is the room for the service, or for a function's pool. It is null if the room sets no
+    /// limit.
     pub room: Option<RoomReport>,
 }
 
-/// How many instances there is room for, beside what the other services want.
+/// This says how many instances there is room for, beside what the other services want.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct RoomReport {
     pub fit: u64,
-    /// If no other service of Rouse's had any.
+    /// This many would fit if no other service of Rouse's had any.
     pub fit_alone: u64,
-    /// What one takes.
+    /// One instance takes this much CPU.
     pub cpu_milli: u64,
     pub memory_bytes: u64,
-    /// What allows no more: a quota, or what binds on most nodes.
+    /// This names what allows no more: a quota, or what binds on most nodes.
     pub bound_by: String,
-    /// What it asks for that the model leaves out, so that fewer may fit.
+    /// These name what the service asks for that the model leaves out, so that fewer may fit.
     pub not_modelled: Vec<String>,
     pub nodes: Vec<NodeReport>,
 }
@@ -185,7 +188,7 @@ pub struct RoomReport {
 pub struct NodeReport {
     pub node: String,
     pub replicas: u64,
-    /// The resource or constraint that allows no more.
+    /// This names the resource or constraint that allows no more.
     pub bound_by: String,
 }
 
@@ -196,17 +199,18 @@ pub struct Advice {
     pub decides: bool,
 }
 
-/// How an instance came to a bad end.
+/// A failure says how an instance ended when it should not have.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Failure {
     pub message: String,
     pub exit_status: Option<i32>,
     pub signal: Option<i32>,
-    /// The end of its output. This is the program's own text, and is never logged.
+    /// These are the last lines of the instance's output. They are the program's own text, and are
+    /// never logged.
     pub last_lines: Vec<String>,
 }
 
-/// What an operator can tell a service to do.
+/// A command is what an operator can tell a service to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Command {
@@ -227,18 +231,18 @@ impl Command {
     }
 }
 
-/// The query of a request for instances' output.
+/// This is the query of a request for instances' output.
 #[derive(Clone, Copy, Debug, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct LogQuery {
-    /// On Kubernetes: go on with what is written.
+    /// On Kubernetes, this keeps the response open for what is written later.
     #[serde(default)]
     pub follow: bool,
-    /// Only the last lines; on Kubernetes, of each pod.
+    /// This limits the output to its last lines. On Kubernetes, it applies to each pod.
     pub tail: Option<u32>,
 }
 
-/// The body of every answer that is not a success.
+/// This is the body of every answer that is not a success.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ErrorBody {
     pub error: String,

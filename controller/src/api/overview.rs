@@ -1,4 +1,4 @@
-//! Lists that may be long, and so are searched and paged by the controller.
+//! These lists may be long, so the controller searches and pages them.
 
 use std::collections::BTreeMap;
 
@@ -14,12 +14,12 @@ const PAGE_LENGTH: usize = 50;
 #[serde(default)]
 #[into_params(parameter_in = Query)]
 pub struct Search {
-    /// Part of a name or a host, in any case.
+    /// This matches part of a name or a host, in any case.
     pub search: String,
-    /// Of services only.
+    /// This filters services by their state. Nodes have none.
     #[param(inline)]
     pub state: Option<State>,
-    /// From 1, with 50 to a page.
+    /// Pages count from 1, and each has 50 entries.
     pub page: usize,
 }
 
@@ -32,15 +32,15 @@ pub struct Paging {
 
 #[derive(Serialize, ToSchema)]
 pub struct Overview {
-    /// Functions and local pools among them, by name.
+    /// These are sorted by name, and include functions and local pools.
     pub services: Vec<Summary>,
     pub paging: Paging,
-    /// Of all that match the text, whatever their state.
+    /// These count all the services that match the text, whatever their state.
     pub counts: BTreeMap<State, usize>,
     pub pools: Vec<PoolSummary>,
-    /// The time that all services together have spent asleep.
+    /// This is the time that all services together have spent asleep.
     pub saved_seconds: f64,
-    /// When that began to be counted, in milliseconds since 1970.
+    /// That time has been counted since this moment, in milliseconds since 1970.
     pub since: i64,
     pub warnings: Vec<String>,
 }
@@ -52,9 +52,9 @@ pub struct Summary {
     pub reason: String,
     pub ready: usize,
     pub ceiling: u32,
-    /// In flight or held.
+    /// This many requests are in flight or held.
     pub requests: u32,
-    /// Null for a pool or a function.
+    /// This is the time spent asleep. It is null for a pool or a function.
     pub saved_seconds: Option<f64>,
 }
 
@@ -64,7 +64,7 @@ pub struct PoolSummary {
     pub pool: PoolStatus,
     pub state: State,
     pub functions: usize,
-    /// Those functions' ready instances.
+    /// The pool's functions have this many ready instances.
     pub assigned: usize,
 }
 
@@ -79,16 +79,16 @@ pub struct Capacity {
 #[derive(Serialize, ToSchema)]
 pub struct NodeUse {
     pub name: String,
-    /// What it has for instances, less the headroom.
+    /// The node has this much for instances, less the headroom.
     pub cpu_milli: u64,
     pub memory_bytes: u64,
-    /// Rouse's own first.
+    /// Rouse's own holders come first.
     pub holders: Vec<Holder>,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, ToSchema)]
 pub struct Holder {
-    /// A service or a pool of Rouse's own, or else a namespace.
+    /// This names a service or a pool of Rouse's own, or else a namespace.
     pub name: String,
     pub is_own: bool,
     pub instances: u32,
@@ -97,16 +97,19 @@ pub struct Holder {
 }
 
 impl Search {
-    /// Says of a name whether it matches.
+    /// Returns a function that says whether a name matches.
     pub fn matcher(&self) -> impl Fn(&str) -> bool + use<> {
         let wanted = self.search.trim().as_bytes().to_vec();
         move |name| {
             wanted.is_empty()
-                || name.as_bytes().windows(wanted.len()).any(|it| it.eq_ignore_ascii_case(&wanted))
+                || name
+                    .as_bytes()
+                    .windows(wanted.len())
+                    .any(|part| part.eq_ignore_ascii_case(&wanted))
         }
     }
 
-    /// A page past the end is the last one.
+    /// Returns the page that was asked for. A page past the end is the last one.
     pub fn page_of<T>(&self, matching: Vec<T>) -> (impl Iterator<Item = T> + use<T>, Paging) {
         let pages = matching.len().div_ceil(PAGE_LENGTH).max(1);
         let paging = Paging { page: self.page.clamp(1, pages), pages, matching: matching.len() };

@@ -8,14 +8,14 @@ use compact_str::CompactString;
 use rouse_shared::quantity::parse_milli;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 
-/// In thousandths of its unit, rounded up.
+/// A quantity is kept in thousandths of its unit, rounded up.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Quantity(u128);
 
 const QUANTITY: &str = "a quantity that is not negative, such as \"250m\" or \"64Mi\"";
 
 impl Quantity {
-    /// Millicores of CPU, and whole units of anything else.
+    /// Returns millicores of CPU, and whole units of anything else.
     pub fn of(self, resource: &str) -> u64 {
         let is_cpu = matches!(resource, "cpu" | "requests.cpu" | "limits.cpu");
         u64::try_from(if is_cpu { self.0 } else { self.0.div_ceil(1000) }).unwrap_or(u64::MAX)
@@ -56,7 +56,8 @@ impl<'de> Deserialize<'de> for Quantity {
     }
 }
 
-/// What is not there is 0. CPU and memory have fields, because nearly everything has only those.
+/// A resource that is not named has the amount 0. CPU and memory have fields, because nearly
+/// everything has only those.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Amounts {
     pub cpu: u64,
@@ -82,7 +83,7 @@ impl Amounts {
         }
     }
 
-    /// Those that are named or above 0.
+    /// Returns the resources that are named or above 0.
     pub fn iter(&self) -> impl Iterator<Item = (&str, u64)> {
         let usual = [("cpu", self.cpu), ("memory", self.memory)]
             .into_iter()
@@ -90,7 +91,8 @@ impl Amounts {
         usual.chain(self.others.iter().map(|(name, amount)| (&**name, *amount)))
     }
 
-    /// How often this fits between the two, and the resource that runs out first; `None` if this is nothing.
+    /// Returns how often this fits between the two, and the resource that runs out first, or `None`
+    /// if this is nothing.
     pub fn times_between(&self, used: &Self, total: &Self) -> Option<(u64, &str)> {
         let mut least: Option<(u64, &str)> = None;
         let mut consider = |name, each: u64, used: u64, total: u64| {
@@ -102,9 +104,9 @@ impl Amounts {
         };
         consider("cpu", self.cpu, used.cpu, total.cpu);
         consider("memory", self.memory, used.memory, total.memory);
-        self.others
-            .iter()
-            .for_each(|(name, each)| consider(name, *each, used.get(name), total.get(name)));
+        for (name, each) in &self.others {
+            consider(name, *each, used.get(name), total.get(name));
+        }
         least
     }
 
@@ -127,7 +129,8 @@ impl Amounts {
     }
 
     fn combine(&mut self, other: &Self, rule: fn(u64, u64) -> u64) {
-        (self.cpu, self.memory) = (rule(self.cpu, other.cpu), rule(self.memory, other.memory));
+        self.cpu = rule(self.cpu, other.cpu);
+        self.memory = rule(self.memory, other.memory);
         for (name, amount) in &other.others {
             self.others.insert(name.clone(), rule(self.get(name), *amount));
         }
@@ -154,7 +157,9 @@ impl<'de> Deserialize<'de> for Amounts {
                     match &*name {
                         "cpu" => amounts.cpu = quantity.of(&name),
                         "memory" => amounts.memory = quantity.of(&name),
-                        _ => drop(amounts.others.insert(name.clone(), quantity.of(&name))),
+                        _ => {
+                            amounts.others.insert(name.clone(), quantity.of(&name));
+                        }
                     }
                 }
                 Ok(amounts)

@@ -1,4 +1,4 @@
-//! What a pod asks of its node, apart from room.
+//! Constraints are what a pod asks of its node, apart from room.
 
 use compact_str::CompactString;
 use serde::Deserialize;
@@ -11,14 +11,14 @@ use super::objects::{Node, or_default};
 pub struct Constraints {
     pub node_name: Option<String>,
     pub node_selector: Labels,
-    /// One of them must hold.
+    /// One of these terms must hold.
     pub node_terms: Option<Vec<NodeTerm>>,
     pub tolerations: Vec<Toleration>,
-    /// The pods that it may not share a domain with.
+    /// These match the pods that it may not share a topology domain with.
     pub aversions: Vec<PodTerm>,
     pub host_ports: Vec<HostPort>,
     pub priority: i32,
-    /// What else it asks for, by its field's name.
+    /// These name the fields that it also sets and that the model leaves out.
     pub unmodelled: Vec<&'static str>,
 }
 
@@ -109,12 +109,12 @@ pub struct HostPort {
 }
 
 impl Constraints {
-    /// Whether it matters who else is on the node.
+    /// Says whether it matters which other pods are on the node.
     pub fn is_particular(&self) -> bool {
         !self.aversions.is_empty() || !self.host_ports.is_empty()
     }
 
-    /// Whether it will not take just any node.
+    /// Says whether some node might not suit the pod.
     pub fn is_choosy(&self) -> bool {
         self.is_particular()
             || self.node_name.is_some()
@@ -122,17 +122,18 @@ impl Constraints {
             || !self.node_selector.is_empty()
     }
 
-    /// Which of them rules this node out, if any does.
+    /// Returns the constraint that rules this node out, if any does.
     pub fn excludes(&self, name: &str, Node { labels, taints, .. }: &Node) -> Option<&'static str> {
-        let is_tolerated = |taint: &Taint| self.tolerations.iter().any(|it| it.tolerates(taint));
-        if self.node_name.as_ref().is_some_and(|it| it != name) {
+        let is_tolerated =
+            |taint: &Taint| self.tolerations.iter().any(|toleration| toleration.tolerates(taint));
+        if self.node_name.as_ref().is_some_and(|wanted| wanted != name) {
             Some("nodeName")
         } else if !labels.includes(&self.node_selector) {
             Some("nodeSelector")
         } else if self
             .node_terms
             .as_ref()
-            .is_some_and(|terms| !terms.iter().any(|it| it.matches(name, labels)))
+            .is_some_and(|terms| !terms.iter().any(|term| term.matches(name, labels)))
         {
             Some("node affinity")
         } else {
@@ -142,31 +143,31 @@ impl Constraints {
 }
 
 impl NodeTerm {
-    /// An empty one matches no node.
+    /// An empty term matches no node.
     fn matches(&self, name: &str, labels: &Labels) -> bool {
         *self != Self::default()
-            && self.match_expressions.iter().all(|it| it.holds_in(labels))
-            && self.match_fields.iter().all(|it| it.holds_for(Some(name)))
+            && self.match_expressions.iter().all(|requirement| requirement.holds_in(labels))
+            && self.match_fields.iter().all(|requirement| requirement.holds_for(Some(name)))
     }
 }
 
 impl PodTerm {
-    /// Whether it concerns only pods of its own pod's namespace.
+    /// Says whether the term concerns only pods of its own pod's namespace.
     pub fn is_at_home(&self) -> bool {
         self.namespaces.is_empty() && self.namespace_selector.is_none()
     }
 
-    /// `home` is the namespace of the pod that has this term. Namespaces' labels are not read, so a
-    /// selector of them is taken to match all.
+    /// `own_namespace` is the namespace of the pod that has this term. Namespaces' labels are not
+    /// read, so a selector of them is taken to match all.
     pub fn matches(&self, home: &str, namespace: &str, labels: &Labels) -> bool {
         let is_listed = if self.namespaces.is_empty() {
             namespace == home
         } else {
-            self.namespaces.iter().any(|it| it == namespace)
+            self.namespaces.iter().any(|listed| listed == namespace)
         };
-        let selects = |it: &Selector| {
-            labels.includes(&it.match_labels)
-                && it.match_expressions.iter().all(|it| it.holds_in(labels))
+        let selects = |selector: &Selector| {
+            labels.includes(&selector.match_labels)
+                && selector.match_expressions.iter().all(|requirement| requirement.holds_in(labels))
         };
         (is_listed || self.namespace_selector.is_some())
             && self.label_selector.as_ref().is_some_and(selects)
@@ -179,7 +180,8 @@ impl Requirement {
     }
 
     fn holds_for(&self, value: Option<&str>) -> bool {
-        let is_listed = || value.is_some_and(|value| self.values.iter().any(|it| it == value));
+        let is_listed =
+            || value.is_some_and(|value| self.values.iter().any(|listed| listed == value));
         let numbers = || value?.parse::<i64>().ok().zip(self.values.first()?.parse::<i64>().ok());
         match self.operator.as_str() {
             "In" => is_listed(),
@@ -194,7 +196,7 @@ impl Requirement {
 }
 
 impl Toleration {
-    /// One of the two that the API server gives every pod.
+    /// Says whether this is one of the two that the API server gives every pod.
     pub fn is_routine(&self) -> bool {
         matches!(&*self.key, "node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable")
     }
@@ -208,8 +210,9 @@ impl Toleration {
 
 impl HostPort {
     pub fn collides_with(&self, other: &Self) -> bool {
-        let protocol = |it: &Self| it.protocol.clone().unwrap_or("TCP".into());
-        let address = |it: &Self| it.host_ip.clone().filter(|ip| !matches!(&**ip, "" | "0.0.0.0"));
+        let protocol = |port: &Self| port.protocol.clone().unwrap_or("TCP".into());
+        let address =
+            |port: &Self| port.host_ip.clone().filter(|ip| !matches!(&**ip, "" | "0.0.0.0"));
         self.host_port == other.host_port
             && protocol(self) == protocol(other)
             && address(self).zip(address(other)).is_none_or(|(own, theirs)| own == theirs)

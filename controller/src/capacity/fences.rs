@@ -11,9 +11,9 @@ use super::shape::Shape;
 pub struct Fences<'a> {
     room: &'a Room<'a>,
     shape: &'a Shape<'a>,
-    /// Nodes on which one of its ports is taken.
+    /// On these nodes, one of the replica's host ports is taken.
     nodes: HashSet<usize>,
-    /// Labels of nodes, each of which stands for a topology domain.
+    /// Each of these node labels stands for a topology domain that is closed to the replica.
     domains: HashSet<(&'a str, &'a str)>,
 }
 
@@ -33,19 +33,25 @@ impl<'a> Fences<'a> {
         for term in &self.shape.constraints.aversions {
             let home = self.shape.namespace;
             let within = if term.is_at_home() { room.pods_in(home) } else { &room.pods };
-            let avoided = within
-                .iter()
-                .filter(|it| term.matches(home, it.namespace, &it.pod.labels) && stays(it));
-            avoided.filter_map(|it| it.node).for_each(|node| self.close(node, term));
+            let avoided = within.iter().filter(|placed| {
+                term.matches(home, placed.namespace, &placed.pod.labels) && stays(placed)
+            });
+            for node in avoided.filter_map(|placed| placed.node) {
+                self.close(node, term);
+            }
         }
     }
 
-    /// An aversion holds both ways: to the pods that a replica has one to, and from those that have one to it.
+    /// Takes note of another replica. Anti-affinity holds both ways: against the pods that a
+    /// replica avoids, and against those that avoid it.
     pub fn note_replica(&mut self, node: usize, neighbour: &Shape<'_>) {
         self.note_objections(node, neighbour.namespace, &neighbour.constraints);
         let Shape { namespace, constraints, .. } = self.shape;
-        let avoids = |it: &&PodTerm| it.matches(namespace, neighbour.namespace, &neighbour.labels);
-        constraints.aversions.iter().filter(avoids).for_each(|term| self.close(node, term));
+        let avoids =
+            |term: &&PodTerm| term.matches(namespace, neighbour.namespace, &neighbour.labels);
+        for term in constraints.aversions.iter().filter(avoids) {
+            self.close(node, term);
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -57,7 +63,7 @@ impl<'a> Fences<'a> {
             return Some("a host port");
         }
         let is_closed = !self.domains.is_empty()
-            && self.labels(node).iter().any(|it| self.domains.contains(&it));
+            && self.labels(node).iter().any(|label| self.domains.contains(&label));
         is_closed.then_some("pod anti-affinity")
     }
 
@@ -70,12 +76,15 @@ impl<'a> Fences<'a> {
         if theirs
             .host_ports
             .iter()
-            .any(|taken| constraints.host_ports.iter().any(|it| it.collides_with(taken)))
+            .any(|taken| constraints.host_ports.iter().any(|port| port.collides_with(taken)))
         {
             self.nodes.insert(node);
         }
-        let against_us = theirs.aversions.iter().filter(|it| it.matches(home, namespace, labels));
-        against_us.for_each(|term| self.close(node, term));
+        let against_us =
+            theirs.aversions.iter().filter(|term| term.matches(home, namespace, labels));
+        for term in against_us {
+            self.close(node, term);
+        }
     }
 
     fn close(&mut self, node: usize, term: &PodTerm) {

@@ -16,7 +16,7 @@ use super::objects::{Environment, Function, Metadata};
 use super::pod::{Pod, PodSpec};
 use super::quota;
 use super::room::{Model, Placed, Room};
-use super::shape::Shape;
+use super::shape::{Prefer, Shape};
 use super::share::{Appetite, Rank, Shares};
 use super::table::Table;
 use super::view::View;
@@ -28,25 +28,25 @@ pub struct Settings {
     pub model: Model,
     /// The ceilings fit together, instead of each being what would fit alone.
     pub fair_share: bool,
-    /// Of each node's CPU and memory.
+    /// This much of each node's CPU and memory is left unused.
     pub headroom_percent: u8,
-    /// The container that Fission adds to every replica.
+    /// This is the request of the container that Fission adds to every replica.
     pub fetcher_cpu: Quantity,
     pub fetcher_memory: Quantity,
     pub managed_label: String,
     pub managed_value: String,
-    /// The Function, as `NAMESPACE/NAME`, whose ceiling is to be given node by node.
+    /// This names the Function, as `NAMESPACE/NAME`, whose ceiling is to be given node by node.
     pub explain: Option<String>,
 }
 
 impl Settings {
-    /// The Functions that have opted in, as a label selector.
+    /// Returns the label selector of the Functions that have opted in.
     pub fn selection(&self) -> String {
         format!("{}={}", self.managed_label, self.managed_value)
     }
 
     fn manages(&self, metadata: &Metadata) -> bool {
-        let value = metadata.labels.as_ref().and_then(|it| it.get(&self.managed_label));
+        let value = metadata.labels.as_ref().and_then(|labels| labels.get(&self.managed_label));
         value == Some(&self.managed_value) && metadata.deletion_timestamp.is_none()
     }
 }
@@ -56,50 +56,54 @@ pub type Verdict = Result<Ceiling, String>;
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Ceiling {
     pub max_scale: u32,
-    /// What it has now.
+    /// This is the MaxScale that the Function has now.
     pub current: i64,
-    /// How many replicas there is room for. `max_scale` is never below 1 or its MinScale.
+    /// There is room for this many replicas. `max_scale` is never below 1 or the Function's
+    /// MinScale.
     pub fit: u64,
     pub ready_nodes: usize,
     pub cpu_milli: u64,
     pub memory_bytes: u64,
-    /// What allows no more: a quota, or what binds on most nodes.
+    /// This names what allows no more: a quota, or what binds on most nodes.
     pub bound_by: String,
-    /// What it asks for that the model leaves out, so that fewer may fit.
+    /// These name what the Function asks for that the model leaves out, so that fewer may fit.
     pub not_modelled: Vec<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nodes: Option<Vec<NodeReport>>,
-    /// The write that makes it so, unless it is so already.
+    /// This patch sets the ceiling. There is none if it is already set.
     #[serde(skip)]
     pub patch: Option<Value>,
 }
 
-/// By `NAMESPACE/NAME`. Where the room cannot be known, every Function has that error.
+/// Returns each Function's ceiling by `NAMESPACE/NAME`. Where the room cannot be known, every
+/// Function has that error.
 pub fn calculate(view: &View, settings: &Settings) -> BTreeMap<String, Verdict> {
     let room = Room::of(view, settings.model, settings.headroom_percent);
     let no_nodes = room
         .nodes
         .is_empty()
         .then(|| "no node is Ready and open to pods, so nothing is changed".into());
-    let obstacle = view.flaw().map(|it| format!("the room is not known: {it}")).or(no_nodes);
+    let obstacle = view.flaw().map(|flaw| format!("the room is not known: {flaw}")).or(no_nodes);
     let mut pods_of: HashMap<&str, Vec<Placed<'_>>> = HashMap::default();
     for placed in &room.pods {
-        placed
-            .pod
-            .labels
-            .get(Pod::FUNCTION)
-            .inspect(|uid| pods_of.entry(uid).or_default().push(*placed));
+        if let Some(uid) = placed.pod.labels.get(Pod::FUNCTION) {
+            pods_of.entry(uid).or_default().push(*placed);
+        }
     }
 
     let mut verdicts = BTreeMap::new();
-    let (mut cases, mut shapes, mut appetites) = (Vec::new(), Vec::new(), Vec::new());
-    for (metadata, spec) in view.functions.values().filter(|(it, _)| settings.manages(it)) {
+    let mut cases = Vec::new();
+    let mut shapes = Vec::new();
+    let mut appetites = Vec::new();
+    for (metadata, spec) in
+        view.functions.values().filter(|(metadata, _)| settings.manages(metadata))
+    {
         let name = format!("{}/{}", metadata.namespace, metadata.name);
         let own = pods_of.get(metadata.uid.as_str()).cloned().unwrap_or_default();
         let read =
             obstacle.as_ref().map_or(spec.as_ref(), Err).map_err(String::clone).and_then(|spec| {
                 let case = Case { settings, room: &room, name: name.clone(), metadata, spec };
-                let parts = case.appetite(&own).and_then(|it| Ok((it, case.shape(own)?)));
+                let parts = case.appetite(&own).and_then(|demand| Ok((demand, case.shape(own)?)));
                 Ok((case, parts.map_err(|cause| format!("Function {name}: {cause}"))?))
             });
         match read {
@@ -108,7 +112,9 @@ pub fn calculate(view: &View, settings: &Settings) -> BTreeMap<String, Verdict> 
                 appetites.push(appetite);
                 shapes.push(shape);
             }
-            Err(cause) => drop(verdicts.insert(name, Err(cause))),
+            Err(cause) => {
+                verdicts.insert(name, Err(cause));
+            }
         }
     }
     let shares = settings.fair_share.then(|| Shares::of(&room, &shapes, &appetites));
@@ -133,7 +139,8 @@ struct Case<'a> {
 
 impl<'a> Case<'a> {
     fn ceiling<'t>(&self, table: &Table<'t>, who: usize, known: &mut Tallies<'t>) -> Ceiling {
-        let (shape, fit) = (&table.shapes[who], table.fit(who, known));
+        let shape = &table.shapes[who];
+        let fit = table.fit(who, known);
         let strategy = &self.spec.strategy.execution_strategy;
         let max_scale =
             fit.replicas.max(strategy.min_scale.into()).clamp(1, MOST_SCALE.into()) as u32;
@@ -164,17 +171,18 @@ impl<'a> Case<'a> {
         } else if strategy.max_scale < 1 {
             return Err(format!("{STRATEGY}.MaxScale: must be at least 1"));
         }
-        let weight = self.metadata.annotations.as_ref().and_then(|it| it.weight.as_ref());
+        let weight =
+            self.metadata.annotations.as_ref().and_then(|annotations| annotations.weight.as_ref());
         let weight = weight
             .filter(|_| self.settings.fair_share)
-            .map_or(Some(1), |it| it.trim().parse().ok());
-        let has = own.iter().filter(|it| !it.pod.is_ending).count() as u32;
+            .map_or(Some(1), |text| text.trim().parse().ok());
+        let has = own.iter().filter(|placed| !placed.pod.is_ending).count() as u32;
         Ok(Appetite {
             least: strategy.min_scale.max(1),
             needed: if has == 0 { 0 } else { has + has.max(4) },
             wanted: MOST_SCALE,
             has,
-            weight: weight.filter(|it| (1..=MOST_WEIGHT).contains(it)).ok_or(format!(
+            weight: weight.filter(|weight| (1..=MOST_WEIGHT).contains(weight)).ok_or(format!(
                 "metadata.annotations.rouse/weight: use a whole number from 1 to {MOST_WEIGHT}"
             ))?,
             rank: Rank::Busy,
@@ -184,14 +192,17 @@ impl<'a> Case<'a> {
     fn shape(&self, own: Vec<Placed<'a>>) -> Result<Shape<'a>, String> {
         let environment = self.environment()?;
         // Fission may run its pods in a namespace of its own.
-        let namespace = own.first().map_or(self.metadata.namespace.as_str(), |it| it.namespace);
-        let [stated, inherited] =
-            [&self.spec.resources, &environment.resources].map(|it| it.clone().unwrap_or_default());
+        let namespace =
+            own.first().map_or(self.metadata.namespace.as_str(), |placed| placed.namespace);
+        let [stated, inherited] = [&self.spec.resources, &environment.resources]
+            .map(|resources| resources.clone().unwrap_or_default());
         let defaults = quota::defaults(self.room, namespace);
         let stated_limit = stated.limits.or(&inherited.limits);
         let mut request =
             stated.requests.or(&inherited.requests).or(&stated_limit).or(&defaults.requests);
-        if let Some(missing) = ["cpu", "memory"].into_iter().find(|it| request.get(it) == 0) {
+        if let Some(missing) =
+            ["cpu", "memory"].into_iter().find(|resource| request.get(resource) == 0)
+        {
             return Err(format!(
                 "spec.resources.requests.{missing}: neither it nor its Environment has a request or a limit; set one"
             ));
@@ -208,7 +219,7 @@ impl<'a> Case<'a> {
         let mut shape =
             Shape { namespace, labels: self.labels(), request, limit, constraints, own };
         // Fission's own settings add to what is declared.
-        shape.learn_from_pods(self.room.model, true);
+        shape.learn_from_pods(self.room.model, Prefer::Pods);
         Ok(shape)
     }
 
@@ -217,7 +228,7 @@ impl<'a> Case<'a> {
         let namespace = reference
             .namespace
             .as_ref()
-            .filter(|it| !it.is_empty())
+            .filter(|namespace| !namespace.is_empty())
             .unwrap_or(&self.metadata.namespace);
         match self.room.view.environments.get(&(namespace.clone(), reference.name.clone())) {
             Some(found) => found.as_ref().map_err(String::clone),
@@ -228,7 +239,7 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// The ones that Fission will give its pods.
+    /// Returns the labels that Fission will give the Function's pods.
     fn labels(&self) -> Labels {
         let Metadata { name, namespace, uid, labels, .. } = self.metadata;
         let added = [
@@ -244,7 +255,8 @@ impl<'a> Case<'a> {
             .collect()
     }
 
-    /// The version makes it fail if the Function has changed since it was read.
+    /// Returns the patch, if one is needed. Its version makes it fail if the Function has changed
+    /// since it was read.
     fn patch(&self, max_scale: u32, nodes: usize) -> Option<Value> {
         let notes = self.metadata.annotations.clone().unwrap_or_default();
         let [calculated, nodes] = [max_scale.to_string(), nodes.to_string()].map(Some);
@@ -261,10 +273,11 @@ impl<'a> Case<'a> {
     }
 }
 
-/// The Function's own win where only one can hold, and the rest are added together.
+/// Merges the constraints. The Function's own win where only one can hold, and the rest are added
+/// together.
 fn declared_constraints(own: Option<&PodSpec>, inherited: Option<&PodSpec>) -> Constraints {
     let [own, mut all] =
-        [own, inherited].map(|it| it.map(PodSpec::constraints).unwrap_or_default());
+        [own, inherited].map(|spec| spec.map(PodSpec::constraints).unwrap_or_default());
     all.node_selector = own.node_selector.iter().chain(all.node_selector.iter()).collect();
     all.tolerations.extend(own.tolerations);
     all.aversions.extend(own.aversions);

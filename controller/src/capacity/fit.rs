@@ -1,34 +1,35 @@
-//! How many replicas fit, and what allows no more.
+//! A fit says how many replicas there is room for, and what allows no more.
 
 use super::shape::Shape;
 use crate::api::NodeReport;
 
-/// Looking one up compares it with each.
+/// The cache is kept this small because a lookup compares a shape with every entry.
 const MOST_REMEMBERED: usize = 256;
 
 pub struct Fit {
     pub replicas: u64,
-    /// A quota, or what binds on most nodes.
+    /// This names a quota, or what binds on most nodes.
     pub bound_by: String,
 }
 
 pub struct NodeFit<'a> {
     pub node: &'a str,
     pub replicas: u64,
-    /// The resource or constraint that allows no more.
+    /// This names the resource or constraint that allows no more.
     pub bound_by: &'a str,
 }
 
-/// The sum over some nodes.
+/// A tally adds up what fits on some nodes.
 #[derive(Clone, Default)]
 pub struct Tally<'a> {
     replicas: u128,
-    /// On how many of them each thing binds.
+    /// These say on how many of the nodes each resource or constraint binds.
     bounds: Vec<(&'a str, usize)>,
 }
 
-/// What one room, with all its pods in it, has for each shape so far. A cluster has many Functions
-/// but few sizes, so with this the work grows with nodes plus Functions rather than their product.
+/// This caches what one room, with all its pods in it, has for each shape. A cluster has many
+/// Functions but few sizes, so with this the work grows with nodes plus Functions rather than their
+/// product.
 #[derive(Default)]
 pub struct Tallies<'a>(Vec<(&'a Shape<'a>, Tally<'a>)>);
 
@@ -38,7 +39,7 @@ impl<'a> Tally<'a> {
         *self.count_of(node.bound_by) += 1;
     }
 
-    /// Only what has been added.
+    /// Takes away a node, which must have been added.
     pub fn remove(&mut self, node: &NodeFit<'a>) {
         self.replicas -= u128::from(node.replicas);
         *self.count_of(node.bound_by) -= 1;
@@ -48,7 +49,7 @@ impl<'a> Tally<'a> {
         let commonest = self.bounds.iter().max_by_key(|(why, count)| (count, why));
         Fit {
             replicas: self.replicas.try_into().unwrap_or(u64::MAX),
-            bound_by: commonest.map_or("", |it| it.0).into(),
+            bound_by: commonest.map_or("", |bound| bound.0).into(),
         }
     }
 
@@ -64,21 +65,26 @@ impl<'a> Tally<'a> {
 impl<'a> FromIterator<NodeFit<'a>> for Tally<'a> {
     fn from_iter<T: IntoIterator<Item = NodeFit<'a>>>(nodes: T) -> Self {
         let mut tally = Self::default();
-        nodes.into_iter().for_each(|it| tally.add(&it));
+        for node in nodes {
+            tally.add(&node);
+        }
         tally
     }
 }
 
 impl<'a> Tallies<'a> {
     pub fn of(&mut self, shape: &'a Shape<'a>, count: impl FnOnce() -> Tally<'a>) -> Tally<'a> {
-        let is_alike =
-            |it: &Shape<'_>| it.request == shape.request && it.constraints == shape.constraints;
-        let known = self.0.iter().find(|(it, _)| is_alike(it)).map(|(_, tally)| tally.clone());
-        known.unwrap_or_else(|| {
-            let tally = count();
-            self.0.extend((self.0.len() < MOST_REMEMBERED).then(|| (shape, tally.clone())));
-            tally
-        })
+        let is_alike = |other: &Shape<'_>| {
+            other.request == shape.request && other.constraints == shape.constraints
+        };
+        if let Some((_, tally)) = self.0.iter().find(|(other, _)| is_alike(other)) {
+            return tally.clone();
+        }
+        let tally = count();
+        if self.0.len() < MOST_REMEMBERED {
+            self.0.push((shape, tally.clone()));
+        }
+        tally
     }
 }
 

@@ -29,7 +29,7 @@ impl Labels {
         other.iter().all(|(key, value)| self.get(key) == Some(value))
     }
 
-    /// Of two with one key, the first stays.
+    /// Sorts the labels. Of two with one key, the first stays.
     fn sorted(mut all: Vec<(Text, Text)>) -> Self {
         all.sort_by(|(one, _), (other, _)| one.cmp(other));
         all.dedup_by(|(one, _), (other, _)| one == other);

@@ -14,7 +14,7 @@ const LARGEST_ITEM: usize = 64 << 20;
 const FIX: &str = "give what `kubectl get nodes,pods,functions,environments --all-namespaces --output json` prints";
 
 impl View {
-    /// From what `kubectl get --output json` prints.
+    /// Reads what `kubectl get --output json` prints.
     pub fn of_list(source: impl Read) -> Result<Self, String> {
         let mut view = Self::default();
         let mut put = |index: usize, item: &str| {
@@ -31,7 +31,8 @@ impl View {
 struct Reader<'a> {
     source: Box<dyn Read + 'a>,
     buffer: Vec<u8>,
-    /// Of the buffer's first unread byte; and how many bytes came before the buffer.
+    /// `at` is the position of the buffer's first unread byte, and `before` is how many bytes came
+    /// before the buffer.
     at: usize,
     before: usize,
 }
@@ -46,7 +47,7 @@ impl<'a> Reader<'a> {
             [0xef, 0xbb, 0xbf, ..] => reader.at = 3,
             // PowerShell's way of saving output.
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-                reader.source.read_to_end(&mut reader.buffer).map_err(|it| it.to_string())?;
+                reader.source.read_to_end(&mut reader.buffer).map_err(|error| error.to_string())?;
                 let text = decode(&reader.buffer).or(Err("this is not Unicode text"))?;
                 return Self::open(Box::new(Cursor::new(text)));
             }
@@ -95,14 +96,15 @@ impl<'a> Reader<'a> {
         loop {
             let mut values =
                 Deserializer::from_slice(&self.buffer[self.at..]).into_iter::<&RawValue>();
-            let (value, end) = (values.next(), self.at + values.byte_offset());
+            let value = values.next();
+            let end = self.at + values.byte_offset();
             let error = match value {
                 // One that ends with the buffer may be a number that goes on.
                 Some(Ok(value)) if end < self.buffer.len() => {
                     self.at = end;
                     return Ok(take(value.get()));
                 }
-                value => value.and_then(Result::err).filter(|it: &Error| !it.is_eof()),
+                value => value.and_then(Result::err).filter(|error: &Error| !error.is_eof()),
             };
             if let Some(error) = error {
                 return Err(self.malformed(&format!("from there, {error}")));
@@ -122,7 +124,7 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// The next byte that is not white space.
+    /// Returns the next byte that is not white space.
     fn peek(&mut self) -> Result<Option<u8>, String> {
         loop {
             self.at = self.buffer.len() - self.buffer[self.at..].trim_ascii_start().len();
@@ -132,7 +134,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Says whether there was more.
+    /// Reads another chunk, and says whether there was one.
     fn refill(&mut self) -> Result<bool, String> {
         self.buffer.drain(..self.at);
         self.before += std::mem::take(&mut self.at);
@@ -140,7 +142,7 @@ impl<'a> Reader<'a> {
         chunk
             .read_to_end(&mut self.buffer)
             .map(|count| count > 0)
-            .map_err(|it| format!("cannot be read: {it}"))
+            .map_err(|error| format!("cannot be read: {error}"))
     }
 
     fn malformed(&self, how: &str) -> String {

@@ -1,4 +1,4 @@
-//! A view that changes, with what is known of how whole it is.
+//! A live view follows changes, and knows whether it is complete.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

@@ -1,5 +1,6 @@
-//! How many replicas fit in the room that is left, alone or shared. It gives Fission's Functions
-//! their ceilings, as `rouse capacity`, and Rouse's own services theirs, through the allocator.
+//! This works out how many replicas fit in the room that is left, alone or shared. It gives
+//! Fission's Functions their ceilings, as `rouse capacity`, and Rouse's own services theirs,
+//! through the allocator.
 //!
 //! A [`View`] is what has been read, from a file or from the API. Everything from there to a
 //! [`Verdict`] or to [`Shares`] is pure.

@@ -34,7 +34,7 @@ pub struct Metadata {
     pub deletion_timestamp: Option<IgnoredAny>,
 }
 
-/// A Function's annotations.
+/// These are the annotations that are read of a Function.
 #[derive(Clone, Default, PartialEq, Deserialize)]
 pub struct Notes {
     #[serde(rename = "autoscaling.fission.io/calculated-maxscale")]
@@ -77,10 +77,10 @@ struct Condition {
 pub struct Node {
     pub labels: Labels,
     pub allocatable: Amounts,
-    /// Ready, and not being deleted.
+    /// The node is Ready, and is not being deleted.
     pub is_up: bool,
     pub is_cordoned: bool,
-    /// Those that keep pods away.
+    /// These are the taints that keep pods away.
     pub taints: Vec<Taint>,
 }
 
@@ -90,16 +90,18 @@ impl From<Object<NodeSpec, NodeStatus>> for Node {
             .conditions
             .iter()
             .flatten()
-            .any(|it| it.r#type == "Ready" && it.status == "True");
+            .any(|condition| condition.r#type == "Ready" && condition.status == "True");
         let mut taints = spec.taints.unwrap_or_default();
-        taints.retain(|it| matches!(it.effect.as_str(), "NoSchedule" | "NoExecute"));
+        taints.retain(|taint| matches!(taint.effect.as_str(), "NoSchedule" | "NoExecute"));
         // The scheduler treats a cordon as this taint, whether or not it is there yet.
         let cordon = Taint {
             key: "node.kubernetes.io/unschedulable".into(),
             value: String::new(),
             effect: "NoSchedule".into(),
         };
-        taints.extend(spec.unschedulable.then_some(cordon));
+        if spec.unschedulable {
+            taints.push(cordon);
+        }
         Self {
             labels: metadata.labels.unwrap_or_default(),
             allocatable: status.allocatable,
@@ -120,7 +122,7 @@ pub struct QuotaSpec {
 
 #[derive(PartialEq)]
 pub struct Quota {
-    /// Each resource's limit.
+    /// These are each resource's limit.
     pub hard: Vec<(String, u64)>,
     pub has_scopes: bool,
 }
@@ -129,7 +131,7 @@ impl From<Object<QuotaSpec>> for Quota {
     fn from(Object { spec, .. }: Object<QuotaSpec>) -> Self {
         Self {
             hard: spec.hard.iter().map(|(name, hard)| (name.clone(), hard.of(name))).collect(),
-            has_scopes: spec.scopes.is_some_and(|it| !it.is_empty())
+            has_scopes: spec.scopes.is_some_and(|scopes| !scopes.is_empty())
                 || spec.scope_selector.is_some(),
         }
     }
@@ -193,7 +195,7 @@ pub struct ExecutionStrategy {
     pub max_scale: i64,
 }
 
-/// For a field that may be null.
+/// Reads a field that may be null, which then has its default.
 pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<T, D::Error> {

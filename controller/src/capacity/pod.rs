@@ -36,7 +36,7 @@ struct Container {
     resources: Resources,
     restart_policy: Option<CompactString>,
     ports: Option<Vec<HostPort>>,
-    /// In a status: what the node has granted, which differs during a resize.
+    /// In a status, this is what the node has granted, which differs during a resize.
     allocated_resources: Amounts,
 }
 
@@ -66,19 +66,21 @@ pub struct Pod {
     pub labels: Labels,
     pub node: Option<CompactString>,
     pub request: Amounts,
-    /// What the scheduler counts instead while it is being resized, and still has more than it asks for.
+    /// The scheduler counts this instead while the pod is being resized, and still has more than it
+    /// asks for.
     pub held: Option<Box<Amounts>>,
     pub limit: Amounts,
     pub is_ending: bool,
-    /// Without the node that it has been given. `None` for most pods, which have a node and ask nothing.
+    /// These leave out the node that the pod has been given. Most pods have a node and ask nothing,
+    /// so they have `None`.
     pub constraints: Option<Box<Constraints>>,
 }
 
 impl Pod {
-    /// The label by which Fission's pods name their Function.
+    /// Fission's pods name their Function with this label.
     pub const FUNCTION: &str = "functionUid";
 
-    /// `None` for one that has ended.
+    /// Returns `None` for a pod that has ended.
     pub fn of(Object { metadata, spec, status }: Object<PodSpec, PodStatus>) -> Option<Self> {
         if matches!(&*status.phase, "Succeeded" | "Failed") {
             return None;
@@ -87,7 +89,7 @@ impl Pod {
             || status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
         let held = |container: &Container| {
             let mut held = container.resources.requests.clone();
-            for status in statuses().filter(|it| it.name == container.name) {
+            for status in statuses().filter(|status| status.name == container.name) {
                 held.raise_to(&status.resources.requests);
                 held.raise_to(&status.allocated_resources);
             }
@@ -98,15 +100,17 @@ impl Pod {
             || spec.asks_anything()
             || labels.get(Self::FUNCTION).is_some();
         let whole = spec.resources.clone().unwrap_or_default();
-        let request = spec.total(|it| it.resources.requests.clone(), &whole.requests);
+        let request = spec.total(|container| container.resources.requests.clone(), &whole.requests);
         Some(Self {
-            held: Some(spec.total(held, &whole.requests)).filter(|it| *it != request).map(Box::new),
+            held: Some(spec.total(held, &whole.requests))
+                .filter(|held| *held != request)
+                .map(Box::new),
             request,
-            limit: spec.total(|it| it.resources.limits.clone(), &whole.limits),
+            limit: spec.total(|container| container.resources.limits.clone(), &whole.limits),
             is_ending: metadata.deletion_timestamp.is_some(),
             constraints: matters
                 .then(|| Box::new(Constraints { node_name: None, ..spec.constraints() })),
-            node: spec.node_name.filter(|it| !it.is_empty()),
+            node: spec.node_name.filter(|name| !name.is_empty()),
             labels,
         })
     }
@@ -117,37 +121,47 @@ impl PodSpec {
         Self { overhead, ..Self::default() }
     }
 
-    /// What its pod will have once the API server has filled in what its containers leave out.
+    /// Returns what the pod will have once the API server has filled in what its containers leave
+    /// out.
     pub fn admitted(&self, defaults: &Resources) -> Resources {
         let whole = self.resources.clone().unwrap_or_default();
-        let request = |it: &Container| {
-            it.resources.requests.clone().or(&it.resources.limits).or(&defaults.requests)
+        let request = |container: &Container| {
+            container
+                .resources
+                .requests
+                .clone()
+                .or(&container.resources.limits)
+                .or(&defaults.requests)
         };
         Resources {
             requests: self.total(request, &whole.requests),
-            limits: self
-                .total(|it| it.resources.limits.clone().or(&defaults.limits), &whole.limits),
+            limits: self.total(
+                |container| container.resources.limits.clone().or(&defaults.limits),
+                &whole.limits,
+            ),
         }
     }
 
-    /// Nearly every pod tolerates, for a while, a node that has stopped answering. That does not count.
+    /// Says whether the pod asks anything of its node. Nearly every pod tolerates, for a while, a
+    /// node that has stopped answering. That does not count.
     fn asks_anything(&self) -> bool {
         self.priority != 0
             || self.affinity.is_some()
-            || self.node_selector.as_ref().is_some_and(|it| !it.is_empty())
+            || self.node_selector.as_ref().is_some_and(|selector| !selector.is_empty())
             || self.topology_spread_constraints.is_some()
-            || self.tolerations.iter().flatten().any(|it| !it.is_routine())
+            || self.tolerations.iter().flatten().any(|toleration| !toleration.is_routine())
             || self
                 .containers
                 .iter()
                 .flatten()
-                .flat_map(|it| it.ports.iter().flatten())
-                .any(|it| it.host_port > 0)
+                .flat_map(|container| container.ports.iter().flatten())
+                .any(|port| port.host_port > 0)
     }
 
     /// An init container runs alone, but for the sidecars that were started before it.
     fn total(&self, of: impl Fn(&Container) -> Amounts, whole: &Amounts) -> Amounts {
-        let (mut running, mut peak) = (Amounts::default(), Amounts::default());
+        let mut running = Amounts::default();
+        let mut peak = Amounts::default();
         for container in self.init_containers.iter().flatten() {
             let mut with_sidecars = of(container);
             with_sidecars.add(&running);
@@ -156,7 +170,9 @@ impl PodSpec {
                 running = with_sidecars;
             }
         }
-        self.containers.iter().flatten().for_each(|it| running.add(&of(it)));
+        for container in self.containers.iter().flatten() {
+            running.add(&of(container));
+        }
         running.raise_to(&peak);
         running.raise_to(whole);
         running.add(&self.overhead);
@@ -166,14 +182,18 @@ impl PodSpec {
     pub fn constraints(&self) -> Constraints {
         let affinity = self.affinity.clone().unwrap_or_default();
         let aversions = affinity.pod_anti_affinity.required.unwrap_or_default();
-        let ports = self.containers.iter().flatten().flat_map(|it| it.ports.iter().flatten());
-        let has = |list: &Option<Vec<IgnoredAny>>| list.as_ref().is_some_and(|it| !it.is_empty());
+        let ports =
+            self.containers.iter().flatten().flat_map(|container| container.ports.iter().flatten());
+        let has =
+            |list: &Option<Vec<IgnoredAny>>| list.as_ref().is_some_and(|list| !list.is_empty());
         let unmodelled = [
             ("podAffinity", has(&affinity.pod_affinity.required)),
             (
                 "podAntiAffinity.namespaceSelector",
-                aversions.iter().any(|it| {
-                    it.namespace_selector.as_ref().is_some_and(|it| *it != Selector::default())
+                aversions.iter().any(|term| {
+                    term.namespace_selector
+                        .as_ref()
+                        .is_some_and(|selector| *selector != Selector::default())
                 }),
             ),
             (
@@ -181,14 +201,14 @@ impl PodSpec {
                 self.topology_spread_constraints
                     .iter()
                     .flatten()
-                    .any(|it| &*it.when_unsatisfiable == "DoNotSchedule"),
+                    .any(|spread| &*spread.when_unsatisfiable == "DoNotSchedule"),
             ),
             (
                 "persistent volumes",
                 self.volumes
                     .iter()
                     .flatten()
-                    .any(|it| it.persistent_volume_claim.or(it.ephemeral).is_some()),
+                    .any(|volume| volume.persistent_volume_claim.or(volume.ephemeral).is_some()),
             ),
             ("resourceClaims", has(&self.resource_claims)),
             ("schedulingGates", has(&self.scheduling_gates)),
@@ -196,16 +216,16 @@ impl PodSpec {
                 "schedulerName",
                 self.scheduler_name
                     .as_deref()
-                    .is_some_and(|it| !matches!(it, "" | "default-scheduler")),
+                    .is_some_and(|name| !matches!(name, "" | "default-scheduler")),
             ),
         ];
         Constraints {
-            node_name: self.node_name.as_deref().filter(|it| !it.is_empty()).map(String::from),
+            node_name: self.node_name.as_deref().filter(|name| !name.is_empty()).map(String::from),
             node_selector: self.node_selector.clone().unwrap_or_default(),
-            node_terms: affinity.node_affinity.required.map(|it| it.node_selector_terms),
+            node_terms: affinity.node_affinity.required.map(|terms| terms.node_selector_terms),
             tolerations: self.tolerations.clone().unwrap_or_default(),
             aversions,
-            host_ports: ports.filter(|it| it.host_port > 0).cloned().collect(),
+            host_ports: ports.filter(|port| port.host_port > 0).cloned().collect(),
             priority: self.priority,
             unmodelled: unmodelled
                 .into_iter()

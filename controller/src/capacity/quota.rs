@@ -8,10 +8,10 @@ use super::objects::Resources;
 use super::room::{Model, Room};
 use super::view::{Key, View};
 
-/// What is left of each namespace's quotas.
+/// This keeps track of what is left of each namespace's quotas.
 ///
-/// The use is summed from the pods. A quota's own status runs ahead of a new pod and lags behind one
-/// that has gone, and either would make a service that is at its quota look as if it were over.
+/// The use is summed from the pods. A quota's own status runs ahead of a new pod and lags behind
+/// one that has gone, and either would make a service that is at its quota look as if it were over.
 #[derive(Clone, Default)]
 pub struct Ledger<'a>(BTreeMap<&'a str, Vec<Line<'a>>>);
 
@@ -25,7 +25,8 @@ pub struct Line<'a> {
 impl<'a> Ledger<'a> {
     pub fn of(view: &'a View) -> Self {
         let mut ledger = Self::default();
-        for ((namespace, name), quota) in view.quotas.iter().filter(|(_, it)| !it.has_scopes) {
+        for ((namespace, name), quota) in view.quotas.iter().filter(|(_, quota)| !quota.has_scopes)
+        {
             let line = |(resource, hard): &'a (String, u64)| Line {
                 quota: name,
                 resource,
@@ -34,39 +35,44 @@ impl<'a> Ledger<'a> {
             ledger.0.entry(namespace).or_default().extend(quota.hard.iter().map(line));
         }
         for namespace in Vec::from_iter(ledger.0.keys().copied()) {
-            within(&view.pods, namespace)
-                .for_each(|pod| ledger.charge(namespace, &pod.request, &pod.limit));
+            for pod in within(&view.pods, namespace) {
+                ledger.charge(namespace, &pod.request, &pod.limit);
+            }
         }
         ledger
     }
 
     pub fn part<'n>(&self, namespaces: impl Iterator<Item = &'n str>) -> Self {
-        let found = namespaces.filter_map(|it| self.0.get_key_value(it));
+        let found = namespaces.filter_map(|namespace| self.0.get_key_value(namespace));
         Self(found.map(|(namespace, lines)| (*namespace, lines.clone())).collect())
     }
 
     pub fn charge(&mut self, namespace: &str, request: &Amounts, limit: &Amounts) {
-        self.lines(namespace).for_each(|it| it.left -= it.price(request, limit));
+        for entry in self.lines(namespace) {
+            entry.left -= entry.price(request, limit);
+        }
     }
 
     pub fn refund(&mut self, namespace: &str, request: &Amounts, limit: &Amounts) {
-        self.lines(namespace).for_each(|it| it.left += it.price(request, limit));
+        for entry in self.lines(namespace) {
+            entry.left += entry.price(request, limit);
+        }
     }
 
-    /// How many more such pods are allowed, and by which line.
+    /// Returns how many more such pods are allowed, and the limit that says so.
     pub fn tightest(
         &self,
         namespace: &str,
         request: &Amounts,
         limit: &Amounts,
     ) -> Option<(u64, &Line<'a>)> {
-        let most = |it: &Line<'_>| {
-            u64::try_from(it.left.max(0).checked_div(it.price(request, limit))?).ok()
+        let most = |entry: &Line<'_>| {
+            u64::try_from(entry.left.max(0).checked_div(entry.price(request, limit))?).ok()
         };
         self.0
             .get(namespace)?
             .iter()
-            .filter_map(|it| Some((most(it)?, it)))
+            .filter_map(|entry| Some((most(entry)?, entry)))
             .min_by_key(|(most, _)| *most)
     }
 
@@ -93,14 +99,14 @@ impl fmt::Display for Line<'_> {
 }
 
 pub fn has_scoped_quota(view: &View, namespace: &str) -> bool {
-    within(&view.quotas, namespace).any(|it| it.has_scopes)
+    within(&view.quotas, namespace).any(|quota| quota.has_scopes)
 }
 
-/// For a container that states nothing.
+/// Returns the resources of a container that states none.
 pub fn defaults(room: &Room<'_>, namespace: &str) -> Resources {
     let ranges = within(&room.view.limit_ranges, namespace)
-        .flat_map(|it| &it.limits)
-        .filter(|it| it.r#type == "Container" && room.model == Model::Scheduler);
+        .flat_map(|range| &range.limits)
+        .filter(|defaults| defaults.r#type == "Container" && room.model == Model::Scheduler);
     ranges.fold(Resources::default(), |so_far, range| Resources {
         requests: so_far.requests.or(&range.default_request).or(&range.default),
         limits: so_far.limits.or(&range.default),
@@ -109,5 +115,5 @@ pub fn defaults(room: &Room<'_>, namespace: &str) -> Resources {
 
 fn within<'a, T>(all: &'a BTreeMap<Key, T>, namespace: &'a str) -> impl Iterator<Item = &'a T> {
     let from_there = all.range((namespace.into(), "".into())..);
-    from_there.take_while(move |((own, _), _)| own == namespace).map(|(_, it)| it)
+    from_there.take_while(move |((own, _), _)| own == namespace).map(|(_, object)| object)
 }

@@ -13,33 +13,33 @@ use super::view::{Key, View};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Model {
-    /// CPU, memory and pod slots, on the nodes that any pod may use.
+    /// This model counts CPU, memory and pod slots, on the nodes that any pod may use.
     Autofission { include_tainted_nodes: bool },
-    /// What the scheduler would bind.
+    /// This model counts what the scheduler would bind.
     Scheduler,
 }
 
 #[derive(Clone, Copy)]
 pub struct Placed<'a> {
-    /// Its place among the room's pods.
+    /// This is the pod's index among the room's pods.
     pub index: usize,
     pub namespace: &'a str,
     pub name: &'a str,
     pub pod: &'a Pod,
-    /// Its place among the nodes that count, if it is on one.
+    /// This is the index of the pod's node, if it is on one that counts.
     pub node: Option<usize>,
 }
 
 pub struct Room<'a> {
     pub view: &'a View,
     pub model: Model,
-    /// Those that count, in the order of their names.
+    /// These are the nodes that count, in the order of their names.
     pub nodes: Vec<NodeRoom<'a>>,
-    /// In the order of their namespaces and names.
+    /// The pods are in the order of their namespaces and names.
     pub pods: Vec<Placed<'a>>,
-    /// Those of the pods that have a host port or an aversion.
+    /// These pods have a host port or anti-affinity.
     pub(super) particular: Vec<(Placed<'a>, &'a Constraints)>,
-    /// Those that wait for a node, the highest priority first.
+    /// These pods wait for a node. The highest priority comes first.
     pub(super) waiting: Vec<(Placed<'a>, &'a Constraints)>,
     pub(super) quotas: Ledger<'a>,
 }
@@ -47,7 +47,7 @@ pub struct Room<'a> {
 pub struct NodeRoom<'a> {
     pub name: &'a str,
     pub node: &'a Node,
-    /// Less the headroom.
+    /// This is what the node can allocate, less the headroom.
     pub total: Amounts,
     slots: u64,
     used: Usage,
@@ -59,7 +59,7 @@ struct Usage {
     pods: u64,
 }
 
-/// Changes to a room, which leave the room itself as it is.
+/// A draft holds changes to a room, and leaves the room itself as it is.
 #[derive(Clone)]
 pub struct Draft<'a> {
     nodes: &'a [NodeRoom<'a>],
@@ -68,35 +68,37 @@ pub struct Draft<'a> {
 
 impl<'a> Room<'a> {
     pub fn of(view: &'a View, model: Model, headroom_percent: u8) -> Self {
-        let counting = view.nodes.iter().filter(|(_, it)| it.is_up && model.counts(it));
-        let mut nodes: Vec<NodeRoom<'a>> =
-            counting.map(|((_, name), it)| NodeRoom::empty(name, it, headroom_percent)).collect();
-        let numbers: HashMap<&str, usize> = nodes.iter().map(|it| it.name).zip(0..).collect();
+        let counting = view.nodes.iter().filter(|(_, node)| node.is_up && model.counts(node));
+        let mut nodes: Vec<NodeRoom<'a>> = counting
+            .map(|((_, name), node)| NodeRoom::empty(name, node, headroom_percent))
+            .collect();
+        let numbers: HashMap<&str, usize> = nodes.iter().map(|node| node.name).zip(0..).collect();
         let place = |index, (namespace, name): &'a Key, pod: &'a Pod| {
-            let node = pod.node.as_deref().and_then(|it| numbers.get(it).copied());
+            let node = pod.node.as_deref().and_then(|node_name| numbers.get(node_name).copied());
             Placed { index, namespace, name, pod, node }
         };
         let pods: Vec<Placed<'a>> =
             view.pods.iter().zip(0..).map(|((key, pod), index)| place(index, key, pod)).collect();
-        for (placed, node) in pods.iter().filter_map(|it| Some((it, it.node?))) {
+        for (placed, node) in pods.iter().filter_map(|placed| Some((placed, placed.node?))) {
             nodes[node].used.add(model.request(placed.pod));
         }
 
         let is_exact = model == Model::Scheduler;
         let constrained = pods.iter().filter(|_| is_exact);
         let (mut waiting, mut particular): (Vec<_>, Vec<_>) = constrained
-            .filter_map(|it| Some((*it, it.pod.constraints.as_deref()?)))
-            .partition(|(it, _)| it.pod.node.is_none());
-        particular.retain(|(_, it)| it.is_particular());
-        waiting.retain(|(it, _)| !it.pod.is_ending);
-        waiting.sort_by_key(|(_, it)| Reverse(it.priority));
+            .filter_map(|placed| Some((*placed, placed.pod.constraints.as_deref()?)))
+            .partition(|(placed, _)| placed.pod.node.is_none());
+        particular.retain(|(_, constraints)| constraints.is_particular());
+        waiting.retain(|(placed, _)| !placed.pod.is_ending);
+        waiting.sort_by_key(|(_, constraints)| Reverse(constraints.priority));
         let quotas = if is_exact { Ledger::of(view) } else { Ledger::default() };
         Self { view, model, nodes, pods, particular, waiting, quotas }
     }
 
     pub fn pods_in(&self, namespace: &str) -> &[Placed<'a>] {
-        let from_there = &self.pods[self.pods.partition_point(|it| it.namespace < namespace)..];
-        &from_there[..from_there.partition_point(|it| it.namespace == namespace)]
+        let from_there =
+            &self.pods[self.pods.partition_point(|placed| placed.namespace < namespace)..];
+        &from_there[..from_there.partition_point(|placed| placed.namespace == namespace)]
     }
 
     pub(super) fn draft(&self) -> Draft<'_> {
@@ -125,7 +127,8 @@ impl<'a> NodeRoom<'a> {
             (u128::from(amount) * u128::from(100 - headroom_percent.min(100)) / 100) as u64
         };
         let mut total = node.allocatable.clone();
-        (total.cpu, total.memory) = (usable(total.cpu), usable(total.memory));
+        total.cpu = usable(total.cpu);
+        total.memory = usable(total.memory);
         Self { name, node, slots: total.get("pods"), total, used: Usage::default() }
     }
 }
@@ -145,7 +148,7 @@ impl Draft<'_> {
         usage.pods = usage.pods.saturating_sub(1);
     }
 
-    /// How many more of these a node has room for, and which resource runs out.
+    /// Returns how many more of these a node has room for, and which resource runs out.
     pub fn takes<'r>(&self, node: usize, request: &'r Amounts) -> (u64, &'r str) {
         self.takes_within(&self.nodes[node].total, node, request)
     }
@@ -154,11 +157,12 @@ impl Draft<'_> {
         self.takes_within(&self.nodes[node].node.allocatable, node, request).0 > 0
     }
 
-    /// What is free on all nodes together, and the free pod slots.
+    /// Returns what is free on all nodes together, and the free pod slots.
     pub fn free(&self) -> (Amounts, u64) {
         let mut all = Usage::default();
         for (node, room) in self.nodes.iter().enumerate() {
-            let (mut free, used) = (room.total.clone(), self.usage(node));
+            let mut free = room.total.clone();
+            let used = self.usage(node);
             free.subtract(&used.amounts);
             all.amounts.add(&free);
             all.pods = all.pods.saturating_add(room.slots.saturating_sub(used.pods));

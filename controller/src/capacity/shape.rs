@@ -1,4 +1,5 @@
-//! One replica: what it takes, what it asks of its node, and which pods are ones already.
+//! A shape describes one replica: what it takes, what it asks of its node, and which such pods
+//! exist already.
 
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde::Deserialize;
@@ -17,15 +18,23 @@ pub struct Shape<'a> {
     pub request: Amounts,
     pub limit: Amounts,
     pub constraints: Constraints,
-    /// Those that exist. Their room is counted as free, and the first are the last to lose it.
+    /// These replicas exist. Their room is counted as free, and the first are the last to lose it.
     pub own: Vec<Placed<'a>>,
 }
 
-/// What a workload's pods will be, before there is one to look at.
+/// This says whose constraints count when a shape's own differ from those of its pods.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Prefer {
+    /// The pods may be of an earlier template.
+    Stated,
+    Pods,
+}
+
+/// A template says what a workload's pods will be, before there is one to look at.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Template {
     pub namespace: String,
-    /// The labels by which its pods are known.
+    /// The workload's pods are known by these labels.
     pub selector: Labels,
     labels: Labels,
     spec: Option<PodSpec>,
@@ -42,7 +51,7 @@ impl Template {
         let Object::<PodSpec> { metadata, spec, .. } =
             Object::deserialize(serde_json::to_value(template).ok()?).ok()?;
         let labels = metadata.labels.unwrap_or_default();
-        let selector = Some(Labels::from_iter(selector)).filter(|it| !it.is_empty());
+        let selector = Some(Labels::from_iter(selector)).filter(|labels| !labels.is_empty());
         let selector = selector.unwrap_or_else(|| labels.clone());
         Some(Self {
             namespace: namespace.into(),
@@ -53,7 +62,8 @@ impl Template {
         })
     }
 
-    /// The same, for the pods of all of a service's releases.
+    /// Returns the template with one label left out of its selector, so that it covers all of a
+    /// service's releases.
     pub fn without_selecting(&self, key: &str) -> Self {
         Self {
             selector: self.selector.iter().filter(|(own, _)| *own != key).collect(),
@@ -84,10 +94,11 @@ impl Template {
         }
     }
 
-    /// `None` if there is nothing to go by.
+    /// Returns `None` if there is neither a spec nor a pod to go by.
     pub fn shape<'a>(&'a self, room: &Room<'_>, own: Vec<Placed<'a>>) -> Option<Shape<'a>> {
         let blank = PodSpec::default();
-        let (is_blank, spec) = (self.spec.is_none(), self.spec.as_ref().unwrap_or(&blank));
+        let is_blank = self.spec.is_none();
+        let spec = self.spec.as_ref().unwrap_or(&blank);
         let defaults = quota::defaults(room, &self.namespace);
         let Resources { requests, limits } = spec.admitted(&defaults);
         let mut shape = Shape {
@@ -98,25 +109,29 @@ impl Template {
             constraints: spec.constraints(),
             own,
         };
-        shape.learn_from_pods(room.model, is_blank);
+        shape.learn_from_pods(room.model, if is_blank { Prefer::Pods } else { Prefer::Stated });
         (!is_blank || !shape.own.is_empty()).then_some(shape)
     }
 }
 
 impl Shape<'_> {
-    /// Only a pod shows what is injected, and which priority its class stands for. Its constraints
-    /// replace the stated ones if `knows_better`; otherwise they may be an earlier template's.
-    pub(super) fn learn_from_pods(&mut self, model: Model, knows_better: bool) {
+    /// Adds what only a pod shows: what is injected, and which priority its class stands for.
+    pub(super) fn learn_from_pods(&mut self, model: Model, constraints: Prefer) {
         let is_exact = model == Model::Scheduler;
-        let seen = || self.own.iter().filter(|it| is_exact || it.node.is_some()).map(|it| it.pod);
+        let seen = || {
+            self.own
+                .iter()
+                .filter(|placed| is_exact || placed.node.is_some())
+                .map(|placed| placed.pod)
+        };
         for pod in seen() {
             self.request.raise_to(&pod.request);
             self.limit.raise_to(&pod.limit);
         }
         if let Some((labels, found)) =
-            seen().find_map(|it| Some((&it.labels, it.constraints.as_deref()?)))
+            seen().find_map(|pod| Some((&pod.labels, pod.constraints.as_deref()?)))
         {
-            if knows_better {
+            if constraints == Prefer::Pods {
                 self.labels = labels.clone();
                 self.constraints =
                     Constraints { node_name: self.constraints.node_name.take(), ..found.clone() };
@@ -129,7 +144,7 @@ impl Shape<'_> {
         }
     }
 
-    /// What it asks for that the model leaves out, so that fewer may fit.
+    /// Returns what the replica asks for that the model leaves out, so that fewer may fit.
     pub fn not_modelled(&self, room: &Room<'_>) -> Vec<&'static str> {
         let is_ignored = room.model != Model::Scheduler && self.constraints.is_choosy();
         let more = [

@@ -1,8 +1,8 @@
 //! Sharing a room: dominant-resource fairness (Ghodsi et al., NSDI 2011), in whole replicas that each
 //! have to fit on one node.
 //!
-//! All the sharers' pods are taken out, and replicas are seated one at a time, the next always for
-//! whoever has the smallest share. A replica that exists is seated where it is; a new one where
+//! All the sharers' pods are taken out, and replicas are placed one at a time, the next always for
+//! whoever has the smallest share. A replica that exists is placed where it is; a new one where
 //! there is room today; and only failing that, where another sharer's pod would have to go.
 
 use std::cmp::{Ordering, Reverse};
@@ -14,7 +14,7 @@ use super::room::{Draft, Placed, Room};
 use super::shape::Shape;
 use super::table::Table;
 
-/// Several times the pod slots of the largest cluster that Kubernetes supports.
+/// This is several times the pod slots of the largest cluster that Kubernetes supports.
 const MOST_SEATS: usize = 2_000_000;
 
 /// Everybody's `least` is served first, then everybody's `needed`, and then the `wanted`.
@@ -29,35 +29,35 @@ pub struct Appetite {
     pub rank: Rank,
 }
 
-/// The order in which first replicas are seated.
+/// First replicas are placed in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
     Busy,
     RecentlyBusy,
-    /// With when it was last busy.
+    /// It holds when the service was last busy.
     Idle(Reverse<Option<Instant>>),
 }
 
 pub struct Shares<'a> {
-    /// With nobody seated, and with everybody.
+    /// The first packing has no replica placed, and the second has all.
     pub empty: Table<'a>,
     pub table: Table<'a>,
-    /// For each shape, its pods whose room has gone to others.
+    /// For each shape, these are its pods whose room has gone to others.
     pub displaced: Vec<Vec<Placed<'a>>>,
 }
 
 impl<'a> Shares<'a> {
-    /// The shapes' order settles the last ties.
+    /// Shares out the room. The shapes' order settles the last ties.
     pub fn of(room: &'a Room<'a>, shapes: &'a [Shape<'a>], appetites: &[Appetite]) -> Self {
         let empty = Table::new(room, shapes);
         let mut seating = Seating::at(&empty);
         seating.fill(appetites);
         // A newcomer took the first room that was not yet spoken for, perhaps of a pod within its
-        // share. Now that the shares are known, those pods can be seated first.
+        // share. Now that the shares are known, those pods can be placed first.
         if seating.has_displaced {
-            let share = |(who, it): (usize, &Appetite)| Appetite {
+            let share = |(who, demand): (usize, &Appetite)| Appetite {
                 wanted: seating.table.seated(who),
-                ..*it
+                ..*demand
             };
             let shares: Vec<Appetite> = appetites.iter().enumerate().map(share).collect();
             let mut gentler = Seating::at(&empty);
@@ -65,7 +65,11 @@ impl<'a> Shares<'a> {
                 while gentler.table.seated(who) < share.wanted && gentler.keep_one(who) {}
             }
             gentler.fill(&shares);
-            if shares.iter().enumerate().all(|(who, it)| gentler.table.seated(who) == it.wanted) {
+            if shares
+                .iter()
+                .enumerate()
+                .all(|(who, share)| gentler.table.seated(who) == share.wanted)
+            {
                 seating = gentler;
             }
         }
@@ -76,24 +80,24 @@ impl<'a> Shares<'a> {
 
 struct Seating<'a> {
     table: Table<'a>,
-    /// The room with every pod still in it, and the new replicas too.
+    /// This is the room with every pod still in it, and the new replicas too.
     crowded: Draft<'a>,
     sharers: Vec<Sharer<'a>>,
     has_displaced: bool,
 }
 
 struct Sharer<'a> {
-    /// Its pods that have not been considered, and those that have lost their room.
+    /// These are its pods that have not been considered, and those that have lost their room.
     pods: std::slice::Iter<'a, Placed<'a>>,
     passed_over: Vec<Placed<'a>>,
-    /// The first node that may still have room: without displacing a pod, and at all.
+    /// These are the first nodes that may still have room: without displacing a pod, and at all.
     next_node: [usize; 2],
 }
 
 impl<'a> Seating<'a> {
     fn at(empty: &Table<'a>) -> Self {
-        let sharer = |it: &'a Shape<'a>| Sharer {
-            pods: it.own.iter(),
+        let sharer = |shape: &'a Shape<'a>| Sharer {
+            pods: shape.own.iter(),
             passed_over: Vec::new(),
             next_node: [0; 2],
         };
@@ -107,8 +111,12 @@ impl<'a> Seating<'a> {
 
     fn fill(&mut self, appetites: &[Appetite]) {
         let (free, slots) = self.table.draft.free();
-        let parts: Vec<Fraction> =
-            self.table.shapes.iter().map(|it| dominant_part(&it.request, &free, slots)).collect();
+        let parts: Vec<Fraction> = self
+            .table
+            .shapes
+            .iter()
+            .map(|shape| dominant_part(&shape.request, &free, slots))
+            .collect();
         let place_in_line = |who: usize, seated: u32| {
             let Appetite { least, needed, wanted, has, weight, rank } = appetites[who];
             let Fraction(part, whole) = parts[who];
@@ -136,9 +144,10 @@ impl<'a> Seating<'a> {
 
     fn keep_one(&mut self, who: usize) -> bool {
         let sharer = &mut self.sharers[who];
-        for placed in sharer.pods.by_ref().filter(|it| !it.pod.is_ending) {
+        for placed in sharer.pods.by_ref().filter(|placed| !placed.pod.is_ending) {
             let Some(node) = placed.node else { continue };
-            let (request, limit) = (self.table.room.model.request(placed.pod), &placed.pod.limit);
+            let request = self.table.room.model.request(placed.pod);
+            let limit = &placed.pod.limit;
             if self.table.keeps(who, node, request)
                 && self.table.is_within_quota(who, request, limit)
             {
@@ -159,8 +168,9 @@ impl<'a> Seating<'a> {
         let nodes = table.room.nodes.len();
         let mut search = |pass: usize, draft: &Draft<'_>| {
             let next = &mut sharers[who].next_node[pass];
-            let has_room =
-                |it: &usize| table.admits(who, *it, draft) && table.admits(who, *it, &table.draft);
+            let has_room = |node: &usize| {
+                table.admits(who, *node, draft) && table.admits(who, *node, &table.draft)
+            };
             *next = (*next..nodes).find(has_room).unwrap_or(nodes);
             (*next < nodes).then_some((*next, pass > 0))
         };
@@ -173,9 +183,10 @@ impl<'a> Seating<'a> {
         true
     }
 
-    /// Of the pods that were not seated, those that could not stay even for a while.
+    /// Returns the pods that were not placed and could not stay even for a while.
     fn displaced(&mut self) -> Vec<Vec<Placed<'a>>> {
-        let (mut draft, model) = (self.table.draft.clone(), self.table.room.model);
+        let mut draft = self.table.draft.clone();
+        let model = self.table.room.model;
         let mut must_go = |placed: &Placed<'_>| {
             let Some(node) = placed.node.filter(|_| !placed.pod.is_ending) else { return false };
             let can_stay = draft.takes(node, model.request(placed.pod)).0 > 0;
@@ -184,20 +195,25 @@ impl<'a> Seating<'a> {
             }
             !can_stay
         };
-        let of_sharer = |it: &mut Sharer<'a>| {
-            it.passed_over.drain(..).chain(it.pods.by_ref().copied()).filter(&mut must_go).collect()
+        let of_sharer = |sharer: &mut Sharer<'a>| {
+            sharer
+                .passed_over
+                .drain(..)
+                .chain(sharer.pods.by_ref().copied())
+                .filter(&mut must_go)
+                .collect()
         };
         self.sharers.iter_mut().map(of_sharer).collect()
     }
 }
 
-/// The largest part of any one resource that a replica takes.
+/// Returns the largest part of any one resource that a replica takes.
 fn dominant_part(request: &Amounts, free: &Amounts, slots: u64) -> Fraction {
     let part = |amount: u64, whole: u64| Fraction(amount.into(), whole.max(1).into());
     request.iter().map(|(name, amount)| part(amount, free.get(name))).fold(part(1, slots), Ord::max)
 }
 
-/// Compared exactly, unless that overflows.
+/// Fractions are compared exactly, unless that overflows.
 #[derive(Clone, Copy)]
 struct Fraction(u128, u128);
 

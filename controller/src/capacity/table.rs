@@ -1,5 +1,6 @@
-//! A room from which some shapes' pods have been taken out, and in which their replicas are seated
-//! one by one. With one shape, and nobody seated, it says how many of that fit alone.
+//! A packing simulates the scheduler. It takes some shapes' pods out of a room, and places their
+//! replicas on nodes one at a time. With one shape and nothing placed, it says how many of that fit
+//! alone.
 
 use foldhash::HashSet;
 
@@ -11,7 +12,7 @@ use super::room::{Draft, Model, Placed, Room};
 use super::shape::Shape;
 use crate::api::NodeReport;
 
-/// Its methods name a shape by its place in `shapes`.
+/// The methods name a shape by its index in `shapes`.
 #[derive(Clone)]
 pub struct Table<'a> {
     pub room: &'a Room<'a>,
@@ -19,9 +20,9 @@ pub struct Table<'a> {
     pub draft: Draft<'a>,
     quotas: Ledger<'a>,
     fences: Vec<Fences<'a>>,
-    /// The shapes that have a host port or an aversion.
+    /// These shapes have a host port or anti-affinity.
     particular: Vec<usize>,
-    /// The node of each replica of each shape.
+    /// This holds the node of each replica of each shape.
     seats: Vec<Vec<usize>>,
 }
 
@@ -32,23 +33,27 @@ impl<'a> Table<'a> {
             room,
             shapes,
             draft: room.draft(),
-            quotas: room.quotas.part(shapes.iter().map(|it| it.namespace)),
-            fences: shapes.iter().map(|it| Fences::none(room, it)).collect(),
+            quotas: room.quotas.part(shapes.iter().map(|shape| shape.namespace)),
+            fences: shapes.iter().map(|shape| Fences::none(room, shape)).collect(),
             particular: (0..shapes.len())
-                .filter(|it| is_exact && shapes[*it].constraints.is_particular())
+                .filter(|index| is_exact && shapes[*index].constraints.is_particular())
                 .collect(),
             seats: vec![Vec::new(); shapes.len()],
         };
         let mut gone = HashSet::default();
         for Placed { namespace, pod, node, .. } in
-            shapes.iter().flat_map(|it| &it.own).filter(|it| gone.insert(it.index))
+            shapes.iter().flat_map(|shape| &shape.own).filter(|placed| gone.insert(placed.index))
         {
-            node.inspect(|node| table.draft.remove(*node, room.model.request(pod)));
+            if let Some(node) = node {
+                table.draft.remove(*node, room.model.request(pod));
+            }
             table.quotas.refund(namespace, &pod.request, &pod.limit);
         }
         if is_exact {
-            let stays = |it: &Placed<'_>| !gone.contains(&it.index);
-            table.fences.iter_mut().for_each(|it| it.note_pods(stays));
+            let stays = |placed: &Placed<'_>| !gone.contains(&placed.index);
+            for rules in &mut table.fences {
+                rules.note_pods(stays);
+            }
             table.seat_those_ahead(stays);
         }
         table
@@ -58,14 +63,14 @@ impl<'a> Table<'a> {
         self.seats[who].len() as u32
     }
 
-    /// Whether a new replica may go there, with the room that `draft` leaves.
+    /// Says whether a new replica may go there, with the room that `draft` leaves.
     pub fn admits(&self, who: usize, node: usize, draft: &Draft<'_>) -> bool {
         draft.takes(node, &self.shapes[who].request).0 > 0
             && self.bar(who, node, &self.fences[who]).is_none()
     }
 
-    /// Whether a pod may stay where it is. What would keep a new one away does not drive it out,
-    /// and headroom does not take the only one.
+    /// Says whether a pod may stay where it is. What would keep a new one away does not drive it
+    /// out, and headroom does not take the only one.
     pub fn keeps(&self, who: usize, node: usize, request: &Amounts) -> bool {
         self.draft.takes(node, request).0 > 0
             || (self.seats[who].is_empty() && self.draft.takes_one_in_its_headroom(node, request))
@@ -83,16 +88,21 @@ impl<'a> Table<'a> {
         self.draft.add(node, request);
         self.quotas.charge(shape.namespace, request, limit);
         if self.particular.binary_search(&who).is_ok() {
-            self.fences.iter_mut().for_each(|it| it.note_replica(node, shape));
+            for rules in &mut self.fences {
+                rules.note_replica(node, shape);
+            }
         } else {
-            self.particular.iter().for_each(|it| self.fences[*it].note_replica(node, shape));
+            for other in &self.particular {
+                self.fences[*other].note_replica(node, shape);
+            }
         }
     }
 
-    /// The `replicas` of [`Self::fit`], counted no further than `most`.
+    /// Returns the `replicas` of [`Self::fit`], counted no further than `most`.
     pub fn count(&self, who: usize, most: u32) -> u32 {
         let most = self.cut_to_quota(who, most);
-        let (mut count, mut nodes) = (u64::from(self.seated(who)), self.further(who));
+        let mut count = u64::from(self.seated(who));
+        let mut nodes = self.further(who);
         while count < most.into()
             && let Some(node) = nodes.next()
         {
@@ -105,34 +115,35 @@ impl<'a> Table<'a> {
         self.quota(who).map_or(count, |(most, _)| most.min(count.into()) as u32)
     }
 
-    /// The replicas that are seated, and those that could follow if no other shape's did.
+    /// Counts the replicas that are placed, and those that could follow if no other shape's did.
     pub fn fit(&self, who: usize, known: &mut Tallies<'a>) -> Fit {
         let is_unhindered =
             self.fences[who].is_open() && self.particular.binary_search(&who).is_err();
-        let Fit { replicas, bound_by } = if is_unhindered {
+        let tally = if is_unhindered {
             self.tally_changes(who, known)
         } else {
             self.further(who).collect()
-        }
-        .fit();
+        };
+        let Fit { replicas, bound_by } = tally.fit();
         let replicas = replicas.saturating_add(self.seated(who).into());
         let (replicas, bound_by) =
             self.quota(who).filter(|(most, _)| *most < replicas).unwrap_or((replicas, bound_by));
         Fit { replicas, bound_by }
     }
 
-    /// The same for each node, whatever a quota says.
+    /// Counts as [`Self::fit`] does, for each node and whatever a quota says.
     pub fn by_node(&self, who: usize) -> Vec<NodeReport> {
         let mut nodes: Vec<NodeReport> = self.further(who).map(NodeReport::from).collect();
-        self.seats[who]
-            .iter()
-            .for_each(|it| nodes[*it].replicas = nodes[*it].replicas.saturating_add(1));
+        for node in &self.seats[who] {
+            nodes[*node].replicas = nodes[*node].replicas.saturating_add(1);
+        }
         nodes
     }
 
-    /// Looks only at the nodes on which this table differs from its room.
+    /// Looks only at the nodes on which this packing differs from its room.
     fn tally_changes(&self, who: usize, known: &mut Tallies<'a>) -> Tally<'a> {
-        let (fences, unchanged) = (&self.fences[who], self.room.draft());
+        let fences = &self.fences[who];
+        let unchanged = self.room.draft();
         let all = || {
             (0..self.room.nodes.len())
                 .map(|node| self.on_node(who, node, &unchanged, fences))
@@ -153,13 +164,17 @@ impl<'a> Table<'a> {
     }
 
     fn further(&self, who: usize) -> impl Iterator<Item = NodeFit<'a>> {
-        let (shape, mut fences) = (&self.shapes[who], self.fences[who].clone());
+        let shape = &self.shapes[who];
+        let mut fences = self.fences[who].clone();
         let may_bar_itself = self.particular.binary_search(&who).is_ok();
         (0..self.room.nodes.len()).map(move |node| {
             let mut fit = self.on_node(who, node, &self.draft, &fences);
             if fit.replicas > 0 && may_bar_itself {
                 fences.note_replica(node, shape);
-                fences.bar(node).inspect(|why| (fit.replicas, fit.bound_by) = (1, why));
+                if let Some(why) = fences.bar(node) {
+                    fit.replicas = 1;
+                    fit.bound_by = why;
+                }
             }
             fit
         })
@@ -186,19 +201,22 @@ impl<'a> Table<'a> {
 
     /// Pods that wait with a higher priority get their room first, each on the first node that has it.
     fn seat_those_ahead(&mut self, stays: impl Fn(&Placed<'_>) -> bool) {
-        let lowest = self.shapes.iter().map(|it| it.constraints.priority).min().unwrap_or(i32::MAX);
-        let ahead = self.room.waiting.iter().take_while(|(_, it)| it.priority > lowest);
+        let lowest =
+            self.shapes.iter().map(|shape| shape.constraints.priority).min().unwrap_or(i32::MAX);
+        let ahead =
+            self.room.waiting.iter().take_while(|(_, constraints)| constraints.priority > lowest);
         // A workload's pods are alike and in a row, so the next need not look at the same nodes again.
-        let (mut last, mut from) = (None, 0);
-        for (placed, constraints) in ahead.filter(|(it, _)| stays(it)) {
+        let mut last = None;
+        let mut from = 0;
+        for (placed, constraints) in ahead.filter(|(placed, _)| stays(placed)) {
             let request = &placed.pod.request;
             if last.replace((request, constraints)) != Some((request, constraints)) {
                 from = 0;
             }
             let nodes = &self.room.nodes;
-            let has_room = |it: &usize| {
-                self.draft.takes(*it, request).0 > 0
-                    && constraints.excludes(nodes[*it].name, nodes[*it].node).is_none()
+            let has_room = |node: &usize| {
+                self.draft.takes(*node, request).0 > 0
+                    && constraints.excludes(nodes[*node].name, nodes[*node].node).is_none()
             };
             from = (from..nodes.len()).find(has_room).unwrap_or(nodes.len());
             if from < nodes.len() {

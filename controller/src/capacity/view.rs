@@ -1,4 +1,4 @@
-//! The objects that have been read, and reading them.
+//! A view holds the objects that have been read, and reads them from JSON.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -13,7 +13,7 @@ use super::amounts::Amounts;
 use super::objects::{Environment, Function, LimitRange, Metadata, Node, Object, Quota};
 use super::pod::Pod;
 
-/// Namespace and name.
+/// A key is a namespace and a name.
 pub type Key = (CompactString, CompactString);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -28,7 +28,7 @@ pub enum Kind {
     Other,
 }
 
-/// An error names its object and field.
+/// A view holds the objects that have been read. Each error in it names its object and field.
 #[derive(Default)]
 pub struct View {
     pub(super) nodes: BTreeMap<Key, Node>,
@@ -37,7 +37,7 @@ pub struct View {
     pub(super) limit_ranges: BTreeMap<Key, LimitRange>,
     pub(super) environments: BTreeMap<Key, Result<Environment, String>>,
     pub(super) functions: BTreeMap<Key, (Metadata, Result<Function, String>)>,
-    /// Of the other kinds. While there is one, the room is not known.
+    /// These errors are of the other kinds. While there is one, the room is not known.
     pub(super) unreadable: BTreeMap<(Kind, Key), String>,
 }
 
@@ -68,14 +68,14 @@ impl Kind {
 }
 
 impl View {
-    /// One node, and nothing on it.
+    /// Returns a view of one node with nothing on it.
     pub fn of_one_node(name: &str, cpu_milli: u64, memory_bytes: u64, slots: u64) -> Self {
         let allocatable = Amounts::new(cpu_milli, memory_bytes).with("pods", slots);
         let node = Node { allocatable, is_up: true, ..Node::default() };
         Self { nodes: [(("".into(), name.into()), node)].into(), ..Self::default() }
     }
 
-    /// Why the room is not known, although every kind has been read.
+    /// Says why the room is not known, although every kind has been read.
     pub fn flaw(&self) -> Option<&str> {
         self.unreadable.values().next().map(String::as_str)
     }
@@ -83,17 +83,14 @@ impl View {
     /// Adds or replaces an object, and says whether that changes anything that is read.
     pub fn put(&mut self, kind: Kind, json: &str) -> bool {
         let stored = match kind {
-            Kind::Node => {
-                read(kind, json).map(|it| set(&mut self.nodes, key(&it), Some(it.into())))
-            }
-            Kind::Pod => {
-                read(kind, json).map(|it| set(&mut self.pods, key(&it), Pod::of(it).map(Box::new)))
-            }
-            Kind::ResourceQuota => {
-                read(kind, json).map(|it| set(&mut self.quotas, key(&it), Some(it.into())))
-            }
+            Kind::Node => read(kind, json)
+                .map(|object| set(&mut self.nodes, key(&object), Some(object.into()))),
+            Kind::Pod => read(kind, json)
+                .map(|object| set(&mut self.pods, key(&object), Pod::of(object).map(Box::new))),
+            Kind::ResourceQuota => read(kind, json)
+                .map(|object| set(&mut self.quotas, key(&object), Some(object.into()))),
             Kind::LimitRange => read::<_, IgnoredAny>(kind, json)
-                .map(|it| set(&mut self.limit_ranges, key(&it), Some(it.spec))),
+                .map(|object| set(&mut self.limit_ranges, key(&object), Some(object.spec))),
             Kind::Environment => {
                 let (metadata, spec) = read_spec(kind, json);
                 return set(
@@ -124,12 +121,24 @@ impl View {
     pub(super) fn remove(&mut self, kind: Kind, json: &str) {
         let key = identify(json);
         match kind {
-            Kind::Node => drop(self.nodes.remove(&key)),
-            Kind::Pod => drop(self.pods.remove(&key)),
-            Kind::ResourceQuota => drop(self.quotas.remove(&key)),
-            Kind::LimitRange => drop(self.limit_ranges.remove(&key)),
-            Kind::Environment => drop(self.environments.remove(&key)),
-            Kind::Function => drop(self.functions.remove(&key)),
+            Kind::Node => {
+                self.nodes.remove(&key);
+            }
+            Kind::Pod => {
+                self.pods.remove(&key);
+            }
+            Kind::ResourceQuota => {
+                self.quotas.remove(&key);
+            }
+            Kind::LimitRange => {
+                self.limit_ranges.remove(&key);
+            }
+            Kind::Environment => {
+                self.environments.remove(&key);
+            }
+            Kind::Function => {
+                self.functions.remove(&key);
+            }
             Kind::Other => {}
         }
         self.unreadable.remove(&(kind, key));
@@ -155,8 +164,12 @@ fn set<K: Ord, T: PartialEq>(map: &mut BTreeMap<K, T>, key: K, value: Option<T>)
     match (map.entry(key), value) {
         (Entry::Occupied(old), Some(value)) if *old.get() == value => return false,
         (Entry::Vacant(_), None) => return false,
-        (Entry::Occupied(old), None) => drop(old.remove()),
-        (entry, Some(value)) => drop(entry.insert_entry(value)),
+        (Entry::Occupied(old), None) => {
+            old.remove();
+        }
+        (entry, Some(value)) => {
+            entry.insert_entry(value);
+        }
     }
     true
 }
@@ -165,10 +178,12 @@ fn key<Spec, Status>(object: &Object<Spec, Status>) -> Key {
     (object.metadata.namespace.clone(), object.metadata.name.clone())
 }
 
-/// Whatever else is wrong with it.
+/// Returns an object's namespace and name, whatever else is wrong with it.
 fn identify(json: &str) -> Key {
     let whole: Value = serde_json::from_str(json).unwrap_or_default();
-    ["namespace", "name"].map(|it| whole["metadata"][it].as_str().unwrap_or_default().into()).into()
+    ["namespace", "name"]
+        .map(|field| whole["metadata"][field].as_str().unwrap_or_default().into())
+        .into()
 }
 
 fn read<Spec, Status>(kind: Kind, json: &str) -> Result<Object<Spec, Status>, String>
@@ -181,16 +196,15 @@ where
             serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json))
         })
         .map_err(|error| {
-            let ((namespace, name), said) = (identify(json), error.inner().to_string());
-            let (slash, cause) = (
-                if namespace.is_empty() { "" } else { "/" },
-                said.rsplit_once(" at line ").map_or(&*said, |it| it.0),
-            );
+            let (namespace, name) = identify(json);
+            let said = error.inner().to_string();
+            let slash = if namespace.is_empty() { "" } else { "/" };
+            let cause = said.rsplit_once(" at line ").map_or(&*said, |parts| parts.0);
             format!("{kind:?} {namespace}{slash}{name}: {}: {cause}", error.path())
         })
 }
 
-/// For the kinds of which a bad one affects only itself.
+/// Reads an object of a kind in which a bad one affects only itself.
 fn read_spec<Spec: DeserializeOwned + Default>(
     kind: Kind,
     json: &str,
@@ -198,7 +212,9 @@ fn read_spec<Spec: DeserializeOwned + Default>(
     match read::<Spec, IgnoredAny>(kind, json) {
         Ok(object) => (object.metadata, Ok(object.spec)),
         Err(error) => (
-            read::<IgnoredAny, IgnoredAny>(kind, json).map(|it| it.metadata).unwrap_or_default(),
+            read::<IgnoredAny, IgnoredAny>(kind, json)
+                .map(|object| object.metadata)
+                .unwrap_or_default(),
             Err(error),
         ),
     }

@@ -1,4 +1,4 @@
-//! How everything else reaches the driver.
+//! Everything else reaches the driver through its handle.
 
 use rouse_shared::config::{Config, Invalid};
 use rouse_shared::link::{Down, Hello, Up};

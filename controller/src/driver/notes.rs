@@ -1,4 +1,4 @@
-//! Logging and counting what the planner has to say.
+//! This logs and counts the planner's notes.
 
 use rouse_shared::name::ServiceId;
 use tracing::{debug, info, warn};

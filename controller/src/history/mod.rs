@@ -15,12 +15,12 @@ use crate::api::{Activity, Happening, Runtime, Wake};
 use crate::planner::{Action, Command, Headcount, Note, Planner};
 use series::Steps;
 
-/// Of wakes, of events and of requests.
+/// This many wakes, events and requests are kept of each service.
 const MOST_KEPT: usize = 20;
 
 pub struct History {
     began: Instant,
-    /// The same moment, in milliseconds since 1970.
+    /// This is the same moment, in milliseconds since 1970.
     pub since: i64,
     services: HashMap<ServiceId, Story>,
 }
@@ -31,12 +31,12 @@ struct Story {
     wakes: VecDeque<Wake>,
     events: VecDeque<Happening>,
     requests: VecDeque<Served>,
-    /// Since when a request has been held with no instance coming.
+    /// A request has been held since then, with no instance coming.
     awaited: Option<Instant>,
-    /// When the stage began that the latest wake is in.
+    /// The latest wake entered its present stage then.
     stage: Option<Instant>,
     instances: u32,
-    /// `None` if it is not of a kind that sleeps.
+    /// This is the time spent asleep. It is `None` for a pool or a function.
     saved: Option<Duration>,
     asleep_since: Option<Instant>,
 }
@@ -67,8 +67,8 @@ impl History {
         let story = self.services.entry(id.clone()).or_default();
         story.steps.set_size(count.instances, count.ceiling, now - self.began);
         story.saved = count.is_asleep.map(|_| story.saved(now).unwrap_or_default());
-        (story.instances, story.asleep_since) =
-            (count.instances, (count.is_asleep == Some(true)).then_some(now));
+        story.instances = count.instances;
+        story.asleep_since = (count.is_asleep == Some(true)).then_some(now);
     }
 
     pub fn hear_demand(&mut self, demand: &Demand, now: Instant) {
@@ -87,7 +87,7 @@ impl History {
 
     pub fn note_launch(&mut self, id: &ServiceId, now: Instant) {
         if let Some(Story { wakes, stage: Some(stage), .. }) = self.services.get_mut(id)
-            && let Some(wake) = wakes.front_mut().filter(|it| it.launch_ms.is_none())
+            && let Some(wake) = wakes.front_mut().filter(|wake| wake.launch_ms.is_none())
         {
             wake.launch_ms = Some(milliseconds(now - std::mem::replace(stage, now)));
         }
@@ -100,7 +100,7 @@ impl History {
             Command::Wake => "Told to wake",
             Command::Sleep => "Told to sleep",
         };
-        self.services.entry(id.clone()).or_default().tell(text.into(), false);
+        self.services.entry(id.clone()).or_default().tell(text.into());
     }
 
     fn note(&mut self, id: &ServiceId, note: &Note, now: Instant) {
@@ -121,21 +121,21 @@ impl History {
                     },
                 );
                 story.stage = Some(now);
-                story.tell(format!("Waking: {reason}"), false);
+                story.tell(format!("Waking: {reason}"));
             }
             Note::Ready { after, .. } => {
                 story.end_wake(|wake, stage| wake.start_ms = Some(milliseconds(now - stage)));
-                story.tell(format!("An instance is ready after {} ms", after.as_millis()), false);
+                story.tell(format!("An instance is ready after {} ms", after.as_millis()));
             }
             Note::Failed { message, .. } => {
                 story.end_wake(|wake, _| wake.has_failed = true);
-                story.tell(format!("An instance {message}"), true);
+                story.add_warning(format!("An instance {message}"));
             }
-            Note::Proven(release) => story.tell(format!("Release {release} is proven"), false),
-            Note::Obstructed { message } => story.tell(format!("An instance {message}"), true),
-            Note::Sleeping { reason } => story.tell(format!("Going to sleep: {reason}"), false),
+            Note::Proven(release) => story.tell(format!("Release {release} is proven")),
+            Note::Obstructed { message } => story.add_warning(format!("An instance {message}")),
+            Note::Sleeping { reason } => story.tell(format!("Going to sleep: {reason}")),
             Note::DrainLimit(_) => {
-                story.tell("An instance was stopped at the drain limit".into(), true)
+                story.add_warning("An instance was stopped at the drain limit".into())
             }
         }
     }
@@ -174,11 +174,14 @@ impl Story {
         Some(self.saved? + (now - self.asleep_since.unwrap_or(now)))
     }
 
-    fn tell(&mut self, text: String, is_warning: bool) {
-        keep(
-            &mut self.events,
-            Happening { at: Timestamp::now().as_millisecond(), text, is_warning },
-        );
+    fn tell(&mut self, text: String) {
+        let at = Timestamp::now().as_millisecond();
+        keep(&mut self.events, Happening { at, text, is_warning: false });
+    }
+
+    fn add_warning(&mut self, text: String) {
+        let at = Timestamp::now().as_millisecond();
+        keep(&mut self.events, Happening { at, text, is_warning: true });
     }
 
     fn end_wake(&mut self, end: impl FnOnce(&mut Wake, Instant)) {
@@ -206,15 +209,15 @@ mod tests {
     #[test]
     fn a_wake_is_split_into_its_stages_and_only_time_asleep_counts_as_saved() {
         let (began, id): (_, ServiceId) = (Instant::now(), "a/b".parse().unwrap());
-        let (mut history, at) =
-            (History::new(began), |seconds| began + Duration::from_secs(seconds));
+        let mut history = History::new(began);
+        let at = |seconds| began + Duration::from_secs(seconds);
         let count =
             |instances, is_asleep| Headcount { instances, ceiling: 1, is_asleep: Some(is_asleep) };
         let held = serde_json::json!({ "service": id, "generation": 1, "requests": 1, "held": 1, "at_micros": 0, "request_micros": 0, "busy": [], "refused": [] });
         history.set_headcount(&id, count(0, true), at(0));
-        [10, 11].into_iter().for_each(|it| {
-            history.hear_demand(&serde_json::from_value(held.clone()).unwrap(), at(it))
-        });
+        for second in [10, 11] {
+            history.hear_demand(&serde_json::from_value(held.clone()).unwrap(), at(second));
+        }
         history.note(&id, &Note::Waking { reason: "asked".into() }, at(12));
         history.set_headcount(&id, count(1, false), at(12));
         history.note_launch(&id, at(15));

@@ -16,13 +16,13 @@ struct Step {
     number: u32,
     requests: u32,
     most_instances: u32,
-    /// These two are as the step ended, and hold until the next.
+    /// These two are as the bucket ended, and hold until the next.
     instances: u32,
     ceiling: u32,
 }
 
 impl Steps {
-    /// Times are since the history began.
+    /// Times here count from when the history began.
     pub fn count_requests(&mut self, count: u32, now: Duration) {
         if count > 0 {
             self.change(now, |step| step.requests = step.requests.saturating_add(count));
@@ -30,7 +30,7 @@ impl Steps {
     }
 
     pub fn set_size(&mut self, instances: u32, ceiling: u32, now: Duration) {
-        if self.0.back().is_none_or(|it| (it.instances, it.ceiling) != (instances, ceiling)) {
+        if self.0.back().is_none_or(|last| (last.instances, last.ceiling) != (instances, ceiling)) {
             self.change(now, |step| {
                 *step = Step {
                     instances,
@@ -45,7 +45,8 @@ impl Steps {
     pub fn series(&self, now: Duration) -> Series {
         let mut series = Series { step_seconds: STEP_SECONDS, ..Series::default() };
         for ago in (0..STEPS).rev() {
-            let step = number(now).checked_sub(ago).map(|it| self.at(it)).unwrap_or_default();
+            let step =
+                number(now).checked_sub(ago).map(|earlier| self.at(earlier)).unwrap_or_default();
             series.requests.push(step.requests);
             series.instances.push(step.most_instances);
             series.ceiling.push(step.ceiling);
@@ -56,7 +57,7 @@ impl Steps {
     fn at(&self, number: u32) -> Step {
         match self
             .0
-            .partition_point(|it| it.number <= number)
+            .partition_point(|step| step.number <= number)
             .checked_sub(1)
             .map(|index| self.0[index])
         {
@@ -71,10 +72,10 @@ impl Steps {
     fn change(&mut self, now: Duration, change: impl FnOnce(&mut Step)) {
         let mut step = self.at(number(now));
         change(&mut step);
-        self.0.pop_back_if(|it| it.number == step.number);
+        self.0.pop_back_if(|last| last.number == step.number);
         self.0.push_back(step);
         // The last one before the window says how that begins.
-        while self.0.get(1).is_some_and(|it| it.number + STEPS <= step.number) {
+        while self.0.get(1).is_some_and(|second| second.number + STEPS <= step.number) {
             self.0.pop_front();
         }
     }
@@ -90,7 +91,8 @@ mod tests {
 
     #[test]
     fn a_count_holds_through_quiet_steps_a_brief_peak_shows_and_old_steps_go() {
-        let (mut steps, at) = (Steps::default(), Duration::from_secs);
+        let mut steps = Steps::default();
+        let at = Duration::from_secs;
         steps.set_size(1, 5, at(0));
         steps.set_size(3, 5, at(21));
         steps.set_size(2, 4, at(22));
@@ -102,7 +104,9 @@ mod tests {
             (&[7, 0, 0][..], &[5, 4, 4, 4][..])
         );
 
-        (100..100_000).for_each(|second| steps.count_requests(1, at(second)));
+        for second in 100..100_000 {
+            steps.count_requests(1, at(second));
+        }
         assert!(steps.0.len() <= STEPS as usize + 1);
         assert_eq!(steps.series(at(200_000)).instances, [2; 180]);
     }

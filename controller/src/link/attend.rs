@@ -14,8 +14,9 @@ use super::Frames;
 use super::neighbours::Neighbour;
 use crate::driver::{DriverHandle, Input, LinkId};
 
-/// `neighbour` is for a proxy on this controller's own socket, which closes that only by exiting.
-pub async fn attend<S: AsyncRead + AsyncWrite + Unpin>(
+/// Serves one link until it ends. `local_proxy` is given for a proxy on this controller's own
+/// socket, which closes that only by exiting.
+pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     frames: Frames<S>,
     hello: Hello,
     driver: &DriverHandle,

@@ -1,4 +1,5 @@
-//! The controller's end of the link. The owner attends to every proxy; another controller relays.
+//! This is the controller's end of the link. The owner serves every proxy, and any other controller
+//! relays to the owner.
 
 mod attend;
 mod neighbours;
@@ -40,7 +41,7 @@ pub trait OwnerConnector: Send + Sync {
     async fn open_link(&self, owner: SocketAddr) -> Result<Box<dyn Stream>, PeerError>;
 }
 
-/// A connection with a proxy at its far end.
+/// This is a connection with a proxy at its far end.
 type Frames<S> = Framed<S, Codec<Up>>;
 
 #[derive(Clone)]
@@ -53,7 +54,7 @@ pub struct Links {
 }
 
 impl Links {
-    /// For the proxies beside this controller.
+    /// Accepts the proxies beside this controller.
     pub async fn serve(self, listener: UnixListener) {
         loop {
             match listener.accept().await {
@@ -68,10 +69,10 @@ impl Links {
         }
     }
 
-    /// For one that another gateway's controller relays.
+    /// Serves a proxy whose link another gateway's controller relays.
     pub async fn serve_relayed(self, stream: impl AsyncRead + AsyncWrite + Unpin) {
         if let Some((frames, hello)) = self.greet(stream).await {
-            attend::attend(frames, hello, &self.driver, None).await;
+            attend::serve(frames, hello, &self.driver, None).await;
         }
     }
 
@@ -111,7 +112,7 @@ impl Links {
             }
         } else {
             self.warnings.set(None, relay::TOPIC, None);
-            attend::attend(frames, hello, &self.driver, Some(&mut neighbour)).await;
+            attend::serve(frames, hello, &self.driver, Some(&mut neighbour)).await;
         }
         neighbour.part().await;
     }

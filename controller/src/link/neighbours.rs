@@ -1,4 +1,5 @@
-//! The proxies beside this controller, on which the manner of its exit depends.
+//! This counts the proxies beside this controller, which decide whether it stops its instances when
+//! it exits.
 
 use std::time::Duration;
 
@@ -6,10 +7,10 @@ use rouse_shared::link::Up;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-/// How long a proxy takes at most to connect again, or to say that it was told to stop too.
+/// A proxy takes at most this long to connect again, or to say that it was told to stop too.
 const WORD_FROM_PROXY: Duration = Duration::from_millis(250);
 
-/// What becomes of local instances when the controller exits.
+/// This says what becomes of local instances when the controller exits.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Exit {
     /// A proxy is still serving from them, and the next controller will adopt them.
@@ -26,7 +27,7 @@ struct Count {
     draining: u32,
 }
 
-/// It is counted until this is dropped.
+/// The proxy is counted until this is dropped.
 pub struct Neighbour {
     count: watch::Sender<Count>,
     is_draining: bool,
@@ -35,23 +36,25 @@ pub struct Neighbour {
 
 impl Neighbours {
     pub fn arrive(&self, is_draining: bool) -> Neighbour {
-        self.0.send_modify(|it| {
-            (it.all, it.draining) = (it.all + 1, it.draining + u32::from(is_draining))
+        self.0.send_modify(|count| {
+            count.all += 1;
+            count.draining += u32::from(is_draining);
         });
         Neighbour { count: self.0.clone(), is_draining, is_gone: false }
     }
 
-    /// For a controller that has been told to stop. While its proxies drain it stays, because their
-    /// held requests still need waking.
+    /// Waits until a controller that has been told to stop may exit. It stays while its proxies
+    /// drain, because their held requests still need waking.
     pub async fn parting(&self) -> Exit {
-        let (mut one, mut other) = (self.0.subscribe(), self.0.subscribe());
+        let mut one = self.0.subscribe();
+        let mut other = self.0.subscribe();
         let still_serving = async {
             sleep(WORD_FROM_PROXY).await;
-            drop(other.wait_for(|it| it.all > it.draining).await);
+            drop(other.wait_for(|count| count.all > count.draining).await);
         };
         tokio::select! {
             biased;
-            () = async { drop(one.wait_for(|it| it.all == 0).await) } => Exit::StopInstances,
+            () = async { drop(one.wait_for(|count| count.all == 0).await) } => Exit::StopInstances,
             () = still_serving => Exit::LeaveInstances,
         }
     }
@@ -60,12 +63,13 @@ impl Neighbours {
 impl Neighbour {
     pub fn hear(&mut self, message: &Up) {
         self.is_gone |= *message == Up::Gone;
-        if *message == Up::Draining && !std::mem::replace(&mut self.is_draining, true) {
-            self.count.send_modify(|it| it.draining += 1);
+        if *message == Up::Draining && !self.is_draining {
+            self.is_draining = true;
+            self.count.send_modify(|count| count.draining += 1);
         }
     }
 
-    /// One that has not exited counts until it has had time to come back.
+    /// A proxy that has not exited counts until it has had time to come back.
     pub async fn part(self) {
         if !self.is_gone {
             sleep(WORD_FROM_PROXY).await;
@@ -75,8 +79,9 @@ impl Neighbour {
 
 impl Drop for Neighbour {
     fn drop(&mut self) {
-        self.count.send_modify(|it| {
-            (it.all, it.draining) = (it.all - 1, it.draining - u32::from(self.is_draining))
+        self.count.send_modify(|count| {
+            count.all -= 1;
+            count.draining -= u32::from(self.is_draining);
         });
     }
 }

@@ -30,7 +30,7 @@ use tokio_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig};
 use super::{OwnerConnector, Stream};
 
 const NAME: &str = "peer.rouse.invalid";
-/// Whoever can connect can try guesses at leisure.
+/// The secret must be long, since whoever can connect can try guesses at leisure.
 const LEAST_SECRET_BYTES: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(1);
 
@@ -64,7 +64,7 @@ impl Peers {
             let text = text::read(path)?;
             Self::of(
                 Some(text.trim())
-                    .filter(|it| it.len() >= LEAST_SECRET_BYTES)
+                    .filter(|secret| secret.len() >= LEAST_SECRET_BYTES)
                     .ok_or("it is too short")?,
             )
         };
@@ -93,7 +93,7 @@ impl Peers {
         Ok(Self { server: Arc::new(server), client: Arc::new(client).into() })
     }
 
-    /// On a connection of its own.
+    /// Sends a request to the owner, on a connection of its own.
     pub async fn ask(
         &self,
         owner: SocketAddr,
@@ -107,18 +107,18 @@ impl Peers {
                 .connect(ServerName::try_from(NAME).map_err(std::io::Error::other)?, socket)
                 .await
         };
-        let stream =
-            timeout(PATIENCE, connect).await.map_err(|it| unreachable(&it))?.map_err(|cause| {
-                match cause.get_ref().and_then(|it| it.downcast_ref()) {
-                    Some(rustls::Error::InvalidCertificate(_)) => PeerError::Stranger(owner),
-                    _ => unreachable(&cause),
-                }
+        let stream = timeout(PATIENCE, connect)
+            .await
+            .map_err(|error| unreachable(&error))?
+            .map_err(|cause| match cause.get_ref().and_then(|error| error.downcast_ref()) {
+                Some(rustls::Error::InvalidCertificate(_)) => PeerError::Stranger(owner),
+                _ => unreachable(&cause),
             })?;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream))
             .await
-            .map_err(|it| unreachable(&it))?;
+            .map_err(|error| unreachable(&error))?;
         tokio::spawn(connection.with_upgrades());
-        sender.send_request(request).await.map_err(|it| unreachable(&it))
+        sender.send_request(request).await.map_err(|error| unreachable(&error))
     }
 }
 
@@ -131,7 +131,7 @@ impl OwnerConnector for Peers {
         let request = request
             .header(UPGRADE, Self::LINK_PROTOCOL)
             .body(Body::empty())
-            .map_err(|it| unreachable(&it.to_string()))?;
+            .map_err(|error| unreachable(&error.to_string()))?;
         let response = timeout(2 * PATIENCE, self.ask(owner, request))
             .await
             .map_err(|_| unreachable("it does not answer"))??;

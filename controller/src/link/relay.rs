@@ -17,7 +17,7 @@ pub const TOPIC: &str = "owner";
 /// An owner that is exiting is out of reach for a moment, which is not worth a warning.
 const QUIET_FAILURES: u32 = 10;
 
-/// Tries until it succeeds.
+/// Connects to the owner, trying until it succeeds.
 pub async fn reach(
     connector: &dyn OwnerConnector,
     owner: SocketAddr,
@@ -28,13 +28,15 @@ pub async fn reach(
         match connector.open_link(owner).await {
             Ok(stream) => return stream,
             Err(_) if failures < QUIET_FAILURES => failures += 1,
-            Err(error) => _ = warnings.set(None, TOPIC, Some(error.to_string())),
+            Err(error) => {
+                warnings.set(None, TOPIC, Some(error.to_string()));
+            }
         }
         sleep(RETRY_PERIOD).await;
     }
 }
 
-/// Ends when either side does, or the owner falls silent.
+/// Relays frames both ways, until either side ends or the owner falls silent.
 pub async fn relay<S: AsyncRead + AsyncWrite + Unpin>(
     frames: Frames<S>,
     hello: Hello,

@@ -1,4 +1,4 @@
-//! What goes into the planner and what comes out.
+//! Events go into the planner, and actions come out.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -15,34 +15,36 @@ use crate::capacity::Appetite;
 
 #[derive(Clone, Debug)]
 pub enum Event {
-    /// The whole configuration. A service that is not in it is removed.
+    /// This is the whole configuration. A service that is not in it is removed.
     Configured(Limits, Vec<Service>),
-    /// One service more, or a change to one.
+    /// This adds one service, or changes it.
     Added(Box<Service>),
     Removed(ServiceId),
-    /// Comes before the adoption of a function's instance.
+    /// This comes before the adoption of a function's instance.
     Found(Arc<Function>),
     /// What is running at the start comes after the first configuration, and before the first plan.
     Adopted(Adopted),
     Observed(ServiceId, InstanceId, Observation),
-    /// The answer to [`Action::Measure`].
+    /// This answers [`Action::Measure`].
     Measured(ServiceId, HashMap<InstanceId, Usage>),
-    /// The other answer: the platform has no such figures.
+    /// This answers [`Action::Measure`] when the platform has no such figures.
     Unmeasurable(ServiceId),
-    /// The output that goes with the service's last failure, where fetching it takes a while.
+    /// This is the output that goes with the service's last failure, where fetching it takes a
+    /// while.
     LastLines(ServiceId, Vec<String>),
-    /// The answer to [`Action::Bid`], whenever it changes. `None` if the room sets it no limit.
+    /// This answers [`Action::Bid`] whenever the answer changes. It has `None` if the room sets the
+    /// service no limit.
     Allowed(ServiceId, Option<Allowance>),
     ProxyJoined(Hello),
     ProxyDraining(ProxyId),
-    /// Its link is cut, but it may still be serving.
+    /// The proxy's link is cut, but it may still be serving.
     ProxyLost(ProxyId),
-    /// It has exited.
+    /// The proxy has exited.
     ProxyLeft(ProxyId),
     Demand(ProxyId, Demand),
 }
 
-/// An instance that this planner did not ask for.
+/// This is an instance that this planner did not ask for.
 #[derive(Clone, Debug)]
 pub struct Adopted {
     pub service: ServiceId,
@@ -56,14 +58,14 @@ pub struct Adopted {
     pub host_port: Option<u16>,
 }
 
-/// What an instance uses, as far as that could be read.
+/// This is what an instance uses, as far as that could be read.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
     pub cpu_milli: Option<f64>,
     pub memory_mib: Option<f64>,
 }
 
-/// What a platform sees of an instance.
+/// An observation is what a platform sees of an instance.
 #[derive(Clone, Debug)]
 pub enum Observation {
     Launched {
@@ -71,35 +73,36 @@ pub enum Observation {
         pid: Option<i32>,
     },
     Placed(Placement),
-    /// What the proxies are to know it by, which every owner would say alike. It comes before it is ready.
+    /// The proxies are to know the instance by this id, which every owner would choose alike. It
+    /// comes before `Ready`.
     KnownAs(InstanceId),
-    /// Instances that have one can only be stopped from the highest down.
+    /// Instances that have a number can only be stopped from the highest down.
     Numbered(u32),
-    /// What keeps it from starting has changed. The platform goes on trying.
+    /// What keeps the instance from starting has changed. The platform goes on trying.
     Obstructed(Option<Obstacle>),
     Ready,
-    /// It runs, but no longer serves.
+    /// The instance runs, but no longer serves.
     Unhealthy(Failure),
-    /// It ended, whether asked to or not, or could not be launched.
+    /// The instance ended, whether asked to or not, or could not be launched.
     Exited(Failure),
-    /// It is ending unasked, and the platform is starting this one in its place.
+    /// The instance is ending unasked, and the platform is starting this one in its place.
     ReplacedBy(InstanceId),
-    /// A function's: its pool has moved on to another release.
+    /// The instance is a function's, and its pool has moved on to another release.
     Stale,
-    /// A pool's: it is a function's now. As final as `Gone`.
+    /// The instance was a pool's, and is a function's now. This is as final as `Gone`.
     Claimed,
-    /// Nothing of it is left. Always the last word on an instance.
+    /// Nothing of the instance is left. This is always the last observation of it.
     Gone,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Start(ServiceId, InstanceId, Arc<Release>),
-    /// Find out whether it still serves.
+    /// The platform is to find out whether the instance still serves.
     Check(InstanceId),
     Measure(ServiceId, Vec<InstanceId>),
     Freeze(InstanceId),
-    /// Comes before the snapshot that has the instance again.
+    /// This comes before the snapshot that has the instance again.
     Thaw(InstanceId),
     Stop(InstanceId),
     Publish(Box<Snapshot>),
@@ -110,21 +113,21 @@ pub enum Action {
     Note(ServiceId, Note),
 }
 
-/// What a service asks of the room.
+/// A bid is what a service asks of the room.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bid {
     pub appetite: Appetite,
     /// The service is a pool, which shares its room with its functions.
     pub is_pool: bool,
     pub most: u32,
-    /// How many of those it wants are to prove a release beside the ones that serve.
+    /// This many of the wanted instances are to prove a release beside the ones that serve.
     pub surge: u32,
     /// These are the names of its instances that are not draining.
     pub serving: Vec<String>,
 }
 
-/// What a service may have of the room. With a ceiling of 0 that is not a refusal, room may be made
-/// for it once it asks.
+/// An allowance is what a service may have of the room. With a ceiling of 0 that is not a refusal,
+/// room may be made for the service once it asks.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Allowance {
     pub ceiling: u32,
@@ -133,7 +136,7 @@ pub struct Allowance {
     pub displaced: Vec<String>,
 }
 
-/// Worth a line in the log, or a count.
+/// A note tells of something that is worth a line in the log, or a count.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Note {
     Waking { reason: String },

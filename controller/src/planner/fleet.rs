@@ -1,4 +1,5 @@
-//! All services together: which of them an event concerns, and which must be planned again and when.
+//! The planner routes each event to the services that it concerns, and knows which must be planned
+//! again and when.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -18,20 +19,20 @@ use super::proxies::Proxies;
 use super::service::{Lifecycle, PlanContext};
 use super::status::{Explanation, Headcount, ServiceStatus};
 
-/// With a fixed seed, so that the same events give the same plans.
+/// The map has a fixed seed, so that the same events give the same plans.
 type ByName<T> = HashMap<ServiceId, T, FixedState>;
 
 /// An event or a deadline costs one service's plan, however many services there are.
 pub struct Planner {
     services: ByName<Box<Lifecycle>>,
-    /// Of services that are not configured at present.
+    /// These belong to services that are not configured at present.
     memories: HashMap<ServiceId, Memory>,
     limits: Limits,
     drain_limit: Duration,
     proxies: Proxies,
     coordinator: Coordinator,
     pools: Option<Arc<Pools>>,
-    /// Functions that a proxy knows, and nothing is needed for.
+    /// A proxy knows these functions, and nothing is needed for them.
     strays: Vec<ServiceId>,
     changed: BTreeSet<ServiceId>,
     deadlines: BTreeSet<(Instant, ServiceId)>,
@@ -71,14 +72,14 @@ impl Planner {
         }
     }
 
-    /// Without this, it knows no functions.
+    /// Gives the planner the pools' settings. Without them, it knows no functions.
     pub fn with_pools(mut self, pools: Option<Pools>) -> Self {
         self.coordinator
             .set_max_replacements(pools.as_ref().map_or(0, |pools| pools.max_replacements));
         Self { pools: pools.map(Arc::new), ..self }
     }
 
-    /// For an owner that other gateways' proxies report to as well.
+    /// Makes this an owner that other gateways' proxies report to as well.
     pub fn among_gateways(self, now: Instant) -> Self {
         Self { proxies: Proxies::among_gateways(now), ..self }
     }
@@ -148,7 +149,7 @@ impl Planner {
         let mut actions: Vec<Action> = self
             .strays
             .drain(..)
-            .filter(|it| !self.services.contains_key(it))
+            .filter(|id| !self.services.contains_key(id))
             .map(Action::Forget)
             .collect();
         for id in others.iter().chain(&removed) {
@@ -169,7 +170,7 @@ impl Planner {
             .min()
     }
 
-    /// Every proxy that may be serving.
+    /// Returns every proxy that may be serving.
     pub fn roster(&self) -> BTreeSet<ProxyId> {
         self.proxies.roster()
     }
@@ -178,7 +179,7 @@ impl Planner {
         self.limits
     }
 
-    /// What has been published, for a proxy that has just connected.
+    /// Returns what has been published, for a proxy that has just connected.
     pub fn snapshots(&self) -> impl Iterator<Item = &Snapshot> {
         self.services.values().filter_map(|service| service.published())
     }

@@ -24,7 +24,7 @@ pub struct Placement {
     pub node: Option<String>,
 }
 
-/// A failure says how an instance came to a bad end.
+/// A failure says how an instance ended when it should not have.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Failure {
     /// The message is worded to follow "it".

@@ -1,4 +1,4 @@
-//! Which proxies there are, and what is assumed of one that cannot be heard.
+//! This tracks which proxies there are, and what is assumed of one that cannot be heard.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use rouse_shared::link::{ABSENCE, Hello};
 use rouse_shared::name::ProxyId;
 
-/// How long an absent proxy keeps its slots, for which the others' requests may be waiting.
+/// An absent proxy keeps its slots this long, although the others' requests may be waiting for
+/// them.
 const SLOTS_KEPT: Duration = Duration::from_secs(10);
 /// A proxy that lives finds a new controller beside it within a tenth of a second.
 const FOR_THE_ONLY_ONE: Duration = Duration::from_secs(5);
-/// And a new owner within half a second.
+/// A proxy that lives finds a new owner within half a second.
 const FOR_STRANGERS: Duration = Duration::from_secs(2);
 
 /// In a roster, this stands for any proxies that the owner could not learn of. It tells the next owner
@@ -18,19 +19,19 @@ const FOR_STRANGERS: Duration = Duration::from_secs(2);
 const UNNAMED: ProxyId = ProxyId(u64::MAX);
 
 pub struct Proxies {
-    /// With whether each is draining.
+    /// Each value says whether that proxy is draining.
     connected: BTreeMap<ProxyId, bool>,
     /// These may be alive, and serving from their last snapshots.
     absent: BTreeMap<ProxyId, Absence>,
-    /// Until then, so may one that nobody has named.
+    /// Until then, a proxy that nobody has named may be serving too.
     strangers_until: Option<Instant>,
     are_several: bool,
-    /// One that served under an earlier owner has connected.
+    /// A proxy that served under an earlier owner has connected.
     has_witness: bool,
     /// A proxy has named all that served under the earlier owner.
     has_full_roster: bool,
     began: Instant,
-    /// Those that have exited, for as long as another's roster is believed.
+    /// These have exited. They are kept for as long as another's roster is believed.
     departed: BTreeSet<ProxyId>,
 }
 
@@ -41,7 +42,7 @@ struct Absence {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Slots {
-    /// It was an earlier owner's, and has not said what that gave it.
+    /// The proxy was an earlier owner's, and has not said what that gave it.
     Unknown,
     Kept,
     Forfeited,
@@ -70,7 +71,9 @@ impl Proxies {
         self.connected.insert(hello.proxy, hello.is_draining);
         self.absent.remove(&hello.proxy);
         self.has_witness |= hello.roster.contains(&hello.proxy);
-        self.strangers_until.take_if(|_| !self.are_several);
+        if !self.are_several {
+            self.strangers_until = None;
+        }
         if !hello.roster.is_empty() && !hello.roster.contains(&UNNAMED) {
             self.has_full_roster = true;
             self.absent.remove(&UNNAMED);
@@ -108,7 +111,9 @@ impl Proxies {
     pub fn forget(&mut self, proxy: ProxyId, now: Instant) {
         self.connected.remove(&proxy);
         self.absent.remove(&proxy);
-        self.departed.extend((now < self.began + ABSENCE).then_some(proxy));
+        if now < self.began + ABSENCE {
+            self.departed.insert(proxy);
+        }
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -117,12 +122,13 @@ impl Proxies {
 
     /// Ends the waits that are over, and says whether there were any.
     pub fn expire(&mut self, now: Instant) -> bool {
-        let is_due = self.next_deadline().is_some_and(|it| it <= now);
+        let is_due = self.next_deadline().is_some_and(|deadline| deadline <= now);
         self.strangers_until.take_if(|until| *until <= now);
-        for absence in self.absent.values_mut().filter(|it| it.since + SLOTS_KEPT <= now) {
+        for absence in self.absent.values_mut().filter(|absence| absence.since + SLOTS_KEPT <= now)
+        {
             absence.slots = Slots::Forfeited;
         }
-        self.absent.retain(|_, it| now < it.deadline());
+        self.absent.retain(|_, absence| now < absence.deadline());
         is_due
     }
 
@@ -130,39 +136,41 @@ impl Proxies {
         self.connected.keys().chain(self.absent.keys()).copied().collect()
     }
 
-    /// Each with whether it is draining, beginning at `first` and going round.
+    /// Returns each connected proxy with whether it is draining, beginning at `first` and going
+    /// round.
     pub fn connected(&self, first: ProxyId) -> impl Iterator<Item = (ProxyId, bool)> {
         self.connected
             .range(first..)
             .chain(self.connected.range(..first))
-            .map(|(id, it)| (*id, *it))
+            .map(|(id, is_draining)| (*id, *is_draining))
     }
 
     pub fn is_any_absent(&self) -> bool {
         self.strangers_until.is_some() || !self.absent.is_empty()
     }
 
-    /// Whether there may be requests that are not reported.
+    /// Says whether there may be requests that are not reported.
     pub fn is_blind(&self) -> bool {
         self.connected.is_empty() || self.is_any_absent()
     }
 
     pub fn may_hold_slots(&self, proxy: ProxyId) -> bool {
         self.connected.contains_key(&proxy)
-            || self.absent.get(&proxy).is_some_and(|it| it.slots == Slots::Kept)
+            || self.absent.get(&proxy).is_some_and(|absence| absence.slots == Slots::Kept)
     }
 
-    /// From when an instance that no proxy has named is taken never to have been in a snapshot. All
-    /// are sent the same, but one may have got further than the others.
+    /// Returns from when an instance that no proxy has named is taken never to have been in a
+    /// snapshot. All proxies are sent the same, but one may have got further than the others.
     pub fn heard_enough_at(&self) -> Option<Instant> {
-        let is_any_unheard = self.absent.values().any(|it| it.slots == Slots::Unknown);
+        let is_any_unheard = self.absent.values().any(|absence| absence.slots == Slots::Unknown);
         self.has_witness
             .then(|| self.began + if is_any_unheard { FOR_STRANGERS / 2 } else { Duration::ZERO })
     }
 
-    /// Whether every slot that an earlier owner gave out is accounted for, or forfeited.
+    /// Says whether every slot that an earlier owner gave out is accounted for, or forfeited.
     pub fn have_all_declared(&self) -> bool {
-        self.strangers_until.is_none() && self.absent.values().all(|it| it.slots != Slots::Unknown)
+        self.strangers_until.is_none()
+            && self.absent.values().all(|absence| absence.slots != Slots::Unknown)
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the planner can tell of a service.
+//! These types are what the planner can tell of a service.
 
 use rouse_shared::config::{ReleaseId, Service};
 

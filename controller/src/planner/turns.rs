@@ -1,17 +1,18 @@
-//! `max_starts`: which services may be waking at once.
+//! The start queue decides which services may be waking at once, under `max_starts`.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use rouse_shared::name::ServiceId;
 
-/// In the order in which turns are given.
+/// Turns are given in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
     /// A request or an operator is waiting.
     Awaited,
-    /// A proof, or `min_replicas`.
+    /// The start is for a proof, or for `min_replicas`.
     Background,
-    /// The same after a failure. These never take the last turn, unless it is the only one.
+    /// The start is a background one that follows a failure. These never take the last turn, unless
+    /// it is the only one.
     Retry,
 }
 
@@ -52,7 +53,9 @@ impl Turns {
         self.holders.remove(service);
         match turn {
             Turn::Unneeded => {}
-            Turn::InUse => drop(self.holders.insert(service.clone())),
+            Turn::InUse => {
+                self.holders.insert(service.clone());
+            }
             Turn::Wanted(urgency) => {
                 self.arrivals += 1;
                 self.places.insert(service.clone(), (urgency, self.arrivals));

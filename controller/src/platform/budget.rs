@@ -200,7 +200,7 @@ impl RoomSource for Budget {
     }
 }
 
-/// The lowest limit of this process's control group and those above it.
+/// Returns the lowest limit of this process's control group and those above it.
 fn group_memory() -> Option<u64> {
     let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
     let own = groups.lines().find_map(|line| line.strip_prefix("0::/"))?;

@@ -1,4 +1,4 @@
-//! `$(NAME)` in a service's arguments and variables.
+//! This expands `$(NAME)` in a service's arguments and variables.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -20,7 +20,8 @@ pub fn expand(text: &str, variables: &Variables) -> OsString {
     values.collect()
 }
 
-/// What a kubelet expands to the same. Left alone, it would also halve every `$$`.
+/// Returns text that a kubelet expands to the same as [`expand`] does. Left alone, the kubelet
+/// would also halve every `$$`.
 pub fn for_kubelet(text: &str, is_known: impl Fn(&str) -> bool) -> String {
     let spell = |piece| match piece {
         Piece::Text(text) => text.replace('$', "$$"),

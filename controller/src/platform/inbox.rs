@@ -1,4 +1,4 @@
-//! How a platform reaches the driver.
+//! A platform reaches the driver through its inbox.
 
 use std::sync::Arc;
 

@@ -70,7 +70,7 @@ pub struct Connection {
 pub enum Owner {
     Unknown,
     This,
-    /// Another controller is, which listens for its peers at this address.
+    /// Another controller is the owner, and listens for its peers at this address.
     Other(SocketAddr),
 }
 
@@ -113,7 +113,7 @@ pub struct Context {
     pub config: Config,
     pub inbox: Inbox,
     pub allotter: Allotter,
-    /// It is there if pools are.
+    /// There is an assigner if there are pools.
     pub assigner: Option<Assigner>,
 }
 

@@ -29,11 +29,11 @@ const CHECK_PERIOD: Duration = Duration::from_secs(5);
 const RECHECK_PERIOD: Duration = Duration::from_secs(1);
 const CHECK_PATIENCE: Duration = Duration::from_secs(5);
 const MOST_MISSES: u32 = 3;
-/// How long a program may refuse connections, as some do while they reload.
+/// A program may refuse connections for this long, as some do while they reload.
 const REFUSING_LIMIT: Duration = Duration::from_secs(1);
 
-/// gRPC's standard health check. A message is a flag byte, a length and protobuf; in the answer,
-/// field 1 is the status, and 1 is SERVING.
+/// This is gRPC's standard health check. A message is a flag byte, a length and protobuf; in the
+/// answer, field 1 is the status, and 1 is SERVING.
 pub const GRPC_CHECK: &str = "/grpc.health.v1.Health/Check";
 const GRPC_EMPTY_MESSAGE: &[u8] = &[0, 0, 0, 0, 0];
 const GRPC_SERVING: &[u8] = &[0, 0, 0, 0, 2, 0x08, 1];
@@ -88,8 +88,9 @@ impl Probe {
         }
     }
 
-    /// For a port that was open before its program ran, so that connecting proves nothing. Returns when
-    /// the program has taken a connection that has nothing to say, and has closed or answered it.
+    /// Returns when the program has accepted a connection that sends nothing, and has closed or
+    /// answered it. This is for a port that was open before its program ran, so that connecting
+    /// proves nothing.
     pub async fn until_accepted(&self) {
         let knock = async || {
             let mut stream = TcpStream::connect(self.address).await?;
@@ -101,7 +102,7 @@ impl Probe {
         }
     }
 
-    /// Returns when it was suspected of refusing connections, and goes on doing so.
+    /// Returns when the instance was suspected of refusing connections, and goes on doing so.
     pub async fn until_deaf(&self, suspected: &Notify) {
         let port_only = Self { healthcheck: None, ..self.clone() };
         loop {
@@ -146,7 +147,7 @@ impl Probe {
         if self.is_grpc() {
             return body
                 .await
-                .is_ok_and(|it| it.to_bytes() == GRPC_SERVING)
+                .is_ok_and(|body| body.to_bytes() == GRPC_SERVING)
                 .then_some(())
                 .ok_or(Miss::NotServing);
         }

@@ -1,4 +1,4 @@
-//! Telling an instance whose it is.
+//! This tells an instance which function it has been assigned to.
 
 use std::error::Error;
 use std::net::SocketAddr;

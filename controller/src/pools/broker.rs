@@ -55,7 +55,7 @@ enum Claim {
 }
 
 impl Broker {
-    /// `memories` give the good release of each pool that the planner fills.
+    /// `persisted_states` give the good release of each pool that the planner fills.
     pub fn new(memories: &HashMap<ServiceId, Memory>, warnings: Warnings) -> Self {
         let mut broker = Self { warnings, ..Self::default() };
         for (service, memory) in memories {
@@ -337,7 +337,7 @@ impl Broker {
         self.on_reports(staleness, now);
     }
 
-    /// The claim did not happen, so the instance keeps its place at the head of the line.
+    /// The claim did not happen, so the instance keeps its place at the head of the queue.
     fn put_back(&mut self, member: InstanceId, want: Want) {
         self.claims.remove(&member);
         self.instances.insert(want.instance, (want.function.clone(), None));

@@ -11,7 +11,7 @@ use pasetors::{version2, version4};
 use rouse_shared::config::{KeySource, Server, TokenVersion};
 use rouse_shared::state_dir::create_private;
 
-/// It has no `Debug`, so that it cannot end up in a log.
+/// The key has no `Debug`, so that it cannot end up in a log.
 #[derive(Clone)]
 pub struct Key(KeyPair);
 
@@ -37,7 +37,7 @@ impl Key {
         Self(KeyPair::generate())
     }
 
-    /// `None` without pools. Locally, a key is made in the state directory if none is set.
+    /// Returns `None` without pools. Locally, a key is made in the state directory if none is set.
     pub fn for_server(
         server: &Server,
         source: Option<&KeySource>,
@@ -70,18 +70,18 @@ impl Key {
         KeyPair::from_pem(&text.replace("\\n", "\n")).map(Self).or(Err(KeyError::Format(place)))
     }
 
-    /// For this user only. It overwrites nothing.
+    /// Saves the key for this user only, and overwrites nothing.
     pub fn save(&self, path: &Path) -> io::Result<()> {
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
         file.write_all(self.0.sk.to_pem().as_bytes()).and_then(|()| file.sync_all())
     }
 
-    /// As SPKI.
+    /// Returns the public key as SPKI.
     pub fn public_pem(&self) -> String {
         self.0.pk.to_pem()
     }
 
-    /// A public token without a footer.
+    /// Returns a public token without a footer.
     pub fn sign(
         &self,
         version: TokenVersion,

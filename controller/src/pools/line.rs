@@ -11,17 +11,18 @@ use rouse_shared::name::{InstanceId, ServiceId};
 
 use crate::planner::{Event, Failure, Observation, Obstacle};
 
-/// How many of a pool's instances may fail one assignment before the function is said to have.
+/// This many of a pool's instances may fail one assignment before the function is said to have
+/// failed.
 const MOST_ATTEMPTS: u32 = 6;
 
-/// An instance that the planner has asked for.
+/// This is an instance that the planner has asked for.
 #[derive(Clone)]
 pub struct Want {
     pub function: ServiceId,
     pub instance: InstanceId,
     pub description: Arc<Function>,
     failures: u32,
-    /// What the planner was last told of why it waits.
+    /// This is what the planner was last told of why the instance waits.
     obstacle: Option<Obstacle>,
 }
 
@@ -40,7 +41,7 @@ pub struct Line {
     order: VecDeque<ServiceId>,
     wants: BTreeMap<ServiceId, VecDeque<Want>>,
     length: usize,
-    /// Whether every want has been told this.
+    /// Every waiter has been told of this obstacle.
     obstacle: Option<Obstacle>,
 }
 
@@ -58,16 +59,16 @@ impl Line {
         self.wants.entry(want.function.clone()).or_default().push_back(want);
     }
 
-    /// For a want that had its turn and got nothing by it.
+    /// Puts back a waiter that had its turn and got nothing by it.
     pub fn put_back(&mut self, want: Want) {
-        self.order.retain(|it| *it != want.function);
+        self.order.retain(|function| *function != want.function);
         self.order.push_front(want.function.clone());
         self.length += 1;
         self.obstacle = None;
         self.wants.entry(want.function.clone()).or_default().push_front(want);
     }
 
-    /// Puts it back for another instance, or returns the events that end it.
+    /// Puts a waiter back to try another member, or returns the events that end it.
     pub fn retry(&mut self, mut want: Want, failure: Failure) -> Vec<Event> {
         want.failures += 1;
         if want.failures < MOST_ATTEMPTS {
@@ -91,22 +92,25 @@ impl Line {
 
     pub fn leave(&mut self, function: &ServiceId, instance: InstanceId) -> Option<Want> {
         let wants = self.wants.get_mut(function)?;
-        let want = wants.remove(wants.iter().position(|it| it.instance == instance)?);
+        let want = wants.remove(wants.iter().position(|want| want.instance == instance)?);
         self.length -= 1;
         if wants.is_empty() {
             self.wants.remove(function);
-            self.order.retain(|it| it != function);
+            self.order.retain(|waiting| waiting != function);
         }
         want
     }
 
-    /// The events that tell those who wait why, if they do not know.
+    /// Returns the events that tell those who wait why, if they do not know.
     pub fn obstruct(&mut self, obstacle: Obstacle) -> Vec<Event> {
         if self.obstacle.replace(obstacle.clone()).as_ref() == Some(&obstacle) {
             return Vec::new();
         }
-        let untold =
-            self.wants.values_mut().flatten().filter(|it| it.obstacle.as_ref() != Some(&obstacle));
+        let untold = self
+            .wants
+            .values_mut()
+            .flatten()
+            .filter(|want| want.obstacle.as_ref() != Some(&obstacle));
         untold
             .map(|want| {
                 want.obstacle = Some(obstacle.clone());
@@ -115,7 +119,7 @@ impl Line {
             .collect()
     }
 
-    /// The same, for a pool that is merely empty.
+    /// Does as [`Self::obstruct`] does, for a pool that is merely empty.
     pub fn wait(&mut self) -> Vec<Event> {
         self.obstruct(Obstacle::passing("waits for its pool, which has no instance ready"))
     }
@@ -138,7 +142,7 @@ mod tests {
         let first = line.next().unwrap();
         line.put_back(first);
         assert_eq!(
-            std::iter::from_fn(|| line.next()).map(|it| it.instance.0).collect::<Vec<_>>(),
+            std::iter::from_fn(|| line.next()).map(|want| want.instance.0).collect::<Vec<_>>(),
             [1, 5, 6, 2, 3]
         );
     }

@@ -1,7 +1,7 @@
 //! Pools: instances that wait to be claimed, one by one, for functions.
 //!
 //! The planner starts and stops a function's instances like any others. The [`Broker`] turns each such
-//! start into a claim on a pool's member, and passes on what is seen of the member as news of the
+//! start into a claim on a pool's member, and passes on what is seen of the member as observations of the
 //! instance. A platform only has to claim and release.
 
 mod assign;

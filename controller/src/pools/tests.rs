@@ -17,7 +17,8 @@ pub fn function(tenant: &str) -> Arc<Function> {
     Function::parse(json.to_string().as_bytes()).unwrap().into()
 }
 
-/// One instance is wanted of a pool whose members 1 to 9 are ranked in that order.
+/// Returns a broker that wants one instance of a pool whose members 1 to 9 are ranked in that
+/// order.
 fn broker(now: Instant) -> Broker {
     let mut broker = Broker::default();
     broker.on_report(PoolReport::Added("a/b".into()), now);

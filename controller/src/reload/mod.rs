@@ -19,8 +19,8 @@ use crate::store::{self, Outlast};
 use crate::task::unblock;
 use watcher::Watcher;
 
-/// The configuration that was last in force, for a controller that is restarted while the files
-/// have a mistake in them.
+/// Returns the configuration that was last in force, for a controller that is restarted while the
+/// files have a mistake in them.
 pub fn load_last_good(state_dir: &StateDir, overrides: &Overrides) -> Option<Loaded> {
     Loaded::check(store::read(&last_good(state_dir)).ok()??, overrides).ok()
 }
@@ -33,15 +33,15 @@ fn last_good(state_dir: &StateDir) -> PathBuf {
     state_dir.path().join("last-good-config.json")
 }
 
-/// What the files were last found to say.
+/// This is what the files were last found to say.
 #[derive(Clone)]
 struct Verdict {
     in_force: Arc<Loaded>,
     rejected: Option<Invalid>,
 }
 
-/// The configuration, kept current from the start, so that a controller which has long waited for
-/// the Lease does not take over with an old one.
+/// This is the configuration, kept current from the start, so that a controller which has long
+/// waited for the Lease does not take over with an old one.
 pub struct Latest(watch::Receiver<Verdict>);
 
 impl Latest {
@@ -54,7 +54,7 @@ impl Latest {
         Self(latest)
     }
 
-    /// The configuration as it is now. The driver is told of every change from here on.
+    /// Returns the configuration as it is now. The driver is told of every change from here on.
     pub fn hand_to(mut self, driver: DriverHandle) -> Config {
         let mut told = self.0.borrow().in_force.clone();
         let config = told.config.clone();
@@ -106,7 +106,7 @@ impl Reloader {
         }
     }
 
-    /// Says whether there is a new configuration.
+    /// Reads the files, and says whether there is a new configuration.
     async fn reload(&mut self, is_asked: bool) -> bool {
         let in_force = self.in_force.clone();
         let loaded = unblock(move || in_force.read_again()).await;
@@ -145,7 +145,8 @@ impl Reloader {
 
     fn accept(&mut self, new: Loaded) {
         let config = &new.config;
-        for remark in config.remarks.iter().filter(|it| !self.in_force.config.remarks.contains(it))
+        for remark in
+            config.remarks.iter().filter(|remark| !self.in_force.config.remarks.contains(remark))
         {
             match remark.severity {
                 Severity::Notice => info!("{remark}"),
@@ -166,7 +167,7 @@ impl Reloader {
         for problem in &invalid.0 {
             error!(%problem, "configuration not reloaded; the last good one stays in force");
         }
-        self.verdicts.send_modify(|it| it.rejected = Some(invalid.clone()));
+        self.verdicts.send_modify(|verdict| verdict.rejected = Some(invalid.clone()));
         self.rejected = Some(invalid);
     }
 

@@ -6,8 +6,8 @@ use rouse_shared::config::Problem;
 
 use super::Loaded;
 
-/// A file of `new` that is only the beginning of what it was in `old`, and stops where no author
-/// would: in the middle of a line, or of a service that is lost by it.
+/// Finds a file of `new` that is only the beginning of what it was in `old`, and stops where no
+/// author would: in the middle of a line, or of a service that is lost by it.
 pub fn find(old: &Loaded, new: &Loaded) -> Option<Problem> {
     let kept: HashSet<_> = new.config.services.iter().map(|service| &service.id).collect();
     let loses_services = old.config.services.iter().any(|service| !kept.contains(&service.id));

@@ -19,9 +19,9 @@ use tracing::warn;
 
 use super::Loaded;
 
-/// How long the files must be left alone before they are read.
+/// The files must be left alone this long before they are read.
 const QUIET: Duration = Duration::from_millis(150);
-/// The same while a file has been written to and not yet closed.
+/// The wait is this long while a file has been written to and not yet closed.
 const QUIET_WHILE_OPEN: Duration = Duration::from_secs(10);
 /// Where the kernel will not watch, the files are read this often instead.
 const POLL: Duration = Duration::from_secs(2);
@@ -29,11 +29,11 @@ const POLL: Duration = Duration::from_secs(2);
 pub struct Watcher {
     kernel: Option<RecommendedWatcher>,
     interest: Arc<ArcSwap<Interest>>,
-    /// Changes with every event, and holds the files that are being written.
+    /// This changes with every event, and holds the files that are being written.
     open_files: watch::Receiver<HashSet<PathBuf>>,
 }
 
-/// The paths whose change could change the configuration.
+/// These are the paths whose change could change the configuration.
 #[derive(Default)]
 struct Interest {
     paths: HashSet<PathBuf>,
@@ -59,7 +59,7 @@ impl Watcher {
         let Some(kernel) = &mut self.kernel else { return };
         let mut existing = directories.iter().filter(|directory| directory.is_dir());
         if let Err(error) =
-            existing.try_for_each(|it| kernel.watch(it, RecursiveMode::NonRecursive))
+            existing.try_for_each(|directory| kernel.watch(directory, RecursiveMode::NonRecursive))
         {
             fall_back(&error);
             self.kernel = None;
@@ -88,7 +88,7 @@ fn fall_back(error: &notify::Error) {
 }
 
 impl Interest {
-    /// With the directories in which those paths appear.
+    /// Returns the paths of interest, and the directories in which they appear.
     fn of(loaded: &Loaded) -> (Self, HashSet<PathBuf>) {
         let sources =
             loaded.config.services.iter().filter_map(|service| match &service.release.program {
@@ -110,8 +110,9 @@ impl Interest {
                 // Kubernetes updates a mounted ConfigMap by switching this link.
                 interest.paths.insert(path.with_file_name("..data"));
                 interest.paths.extend(path.ancestors().map(PathBuf::from));
-                directories
-                    .extend(path.ancestors().skip(1).find(|it| it.is_dir()).map(PathBuf::from));
+                directories.extend(
+                    path.ancestors().skip(1).find(|ancestor| ancestor.is_dir()).map(PathBuf::from),
+                );
             }
         }
         // Each level of a pattern counts, since its directories may not exist yet.
@@ -140,7 +141,7 @@ impl Interest {
         (interest, directories)
     }
 
-    /// Says whether the event matters.
+    /// Records an event, and says whether it matters.
     fn take_note(&self, event: &Event, open_files: &mut HashSet<PathBuf>) -> bool {
         let options = glob::MatchOptions {
             require_literal_separator: true,
@@ -149,15 +150,19 @@ impl Interest {
         };
         let is_wanted = |path: &&PathBuf| {
             self.paths.contains(*path)
-                || self.patterns.iter().any(|it| it.matches_path_with(path, options))
+                || self.patterns.iter().any(|pattern| pattern.matches_path_with(path, options))
         };
         let mut matters = event.need_rescan();
         for path in event.paths.iter().filter(is_wanted) {
             match event.kind {
-                EventKind::Modify(ModifyKind::Data(_)) => drop(open_files.insert(path.clone())),
+                EventKind::Modify(ModifyKind::Data(_)) => {
+                    open_files.insert(path.clone());
+                }
                 EventKind::Modify(ModifyKind::Metadata(_)) => {}
                 EventKind::Access(kind) if kind != AccessKind::Close(AccessMode::Write) => continue,
-                _ => drop(open_files.remove(path)),
+                _ => {
+                    open_files.remove(path);
+                }
             }
             matters = true;
         }

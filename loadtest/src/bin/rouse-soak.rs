@@ -49,7 +49,8 @@ fn main() -> Result<()> {
     };
     let platforms = if platforms.is_empty() { Platform::value_variants() } else { &platforms };
     std::thread::scope(|scope| {
-        let runs: Vec<_> = platforms.iter().map(|it| scope.spawn(|| run(*it))).collect();
-        runs.into_iter().try_for_each(|it| it.join().ok().context("the run broke down")?)
+        let runs: Vec<_> =
+            platforms.iter().map(|platform| scope.spawn(|| run(*platform))).collect();
+        runs.into_iter().try_for_each(|run| run.join().ok().context("the run broke down")?)
     })
 }

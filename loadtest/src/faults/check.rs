@@ -12,12 +12,12 @@ use super::stage::{POOL, REQUEST_TIMEOUT, SLOTS, STARTUP_TIMEOUT, Target};
 /// A program goes on with the requests of a gateway that has died, for at most this long.
 const ORPHANS_TIME: f64 = 2.0;
 
-/// A request's arrival at a program.
+/// This is a request's arrival at a program.
 struct Run<'a> {
     program: &'a str,
     pid: i64,
     time: f64,
-    /// Every tenant that the process had been assigned by then.
+    /// These are every tenant that the process had been assigned by then.
     tenants: Vec<&'a str>,
     earlier_requests: usize,
     in_flight: u64,
@@ -38,7 +38,9 @@ pub fn compare(
     verdict: &mut Verdict,
 ) {
     let mut runs = runs(journals, verdict);
-    mishaps.iter().for_each(|it| verdict.count(format!("fault {}", it.fault)));
+    for mishap in mishaps {
+        verdict.count(format!("fault {}", mishap.fault));
+    }
     for call in calls {
         let runs = runs.remove(call.path.as_str()).unwrap_or_default();
         match misdelivery(call, &runs, mishaps)
@@ -47,8 +49,8 @@ pub fn compare(
             Ok(ending) => verdict.count(format!("requests {ending}")),
             Err(wrong) => {
                 let Call { path, gateway, began, ended, outcome, target } = call;
-                let before = mishaps.iter().rfind(|it| it.began <= *ended);
-                let pids = Vec::from_iter(runs.iter().map(|it| it.pid));
+                let before = mishaps.iter().rfind(|mishap| mishap.began <= *ended);
+                let pids = Vec::from_iter(runs.iter().map(|run| run.pid));
                 verdict.violations.push(format!(
                     "{wrong}: {path} to {} by gateway {gateway}, {began:.3} to {ended:.3}, {outcome:?}, run by {pids:?}, after {before:?}",
                     target.name()
@@ -95,7 +97,7 @@ fn runs<'a>(
     runs
 }
 
-/// What no fault excuses.
+/// Finds a fault in the delivery that no injected fault excuses.
 fn misdelivery(call: &Call, runs: &[Run<'_>], mishaps: &[Mishap]) -> Option<&'static str> {
     let run = match runs {
         [] => {
@@ -105,9 +107,9 @@ fn misdelivery(call: &Call, runs: &[Run<'_>], mishaps: &[Mishap]) -> Option<&'st
         [run] => run,
         _ => return Some("ran twice"),
     };
-    let has_orphans = |it: &Mishap| {
-        matches!(it.victim, Victim::Gateway(_))
-            && (it.began..it.ended + ORPHANS_TIME).contains(&run.time)
+    let has_orphans = |mishap: &Mishap| {
+        matches!(mishap.victim, Victim::Gateway(_))
+            && (mishap.began..mishap.ended + ORPHANS_TIME).contains(&run.time)
     };
     let wrongs = [
         (run.program != call.target.program(), "reached the wrong service"),
@@ -137,10 +139,10 @@ fn ending(
 ) -> Result<&'static str, &'static str> {
     let mut meanwhile = mishaps
         .iter()
-        .filter(|it| it.began <= call.ended && call.began <= it.ended)
-        .map(|it| &it.victim);
+        .filter(|mishap| mishap.began <= call.ended && call.began <= mishap.ended)
+        .map(|mishap| &mishap.victim);
     // One that was still in the instance's socket is in no journal.
-    let is_own_instance = |victim: &Victim| matches!(victim, Victim::Instance { program, pid } | Victim::Start { program, pid } if program == call.target.program() && run.is_none_or(|it| it.pid == *pid));
+    let is_own_instance = |victim: &Victim| matches!(victim, Victim::Instance { program, pid } | Victim::Start { program, pid } if program == call.target.program() && run.is_none_or(|run| run.pid == *pid));
     let is_own_start = |victim: &Victim| matches!(victim, Victim::Start { program, .. } if program == call.target.program());
     let took = call.ended - call.began;
     let reason = if let Outcome::Refused(reason) = &call.outcome { reason.as_str() } else { "" };
@@ -153,7 +155,7 @@ fn ending(
         (_, "start_timeout") if took >= STARTUP_TIMEOUT => Ok("past a deadline"),
         (_, "request_timeout") if took >= REQUEST_TIMEOUT => Ok("past a deadline"),
         (Outcome::Broken(_), _) | (_, "unavailable")
-            if meanwhile.clone().any(|it| *it == Victim::Gateway(call.gateway)) =>
+            if meanwhile.clone().any(|victim| *victim == Victim::Gateway(call.gateway)) =>
         {
             Ok("lost with their gateway")
         }
@@ -175,7 +177,8 @@ mod tests {
 
     use super::*;
 
-    /// Of one request to `target`, when the program `program` wrote these lines and gateway 1 was killed.
+    /// Returns the violations of one request to `target`, when the program `program` wrote these
+    /// lines and gateway 1 was killed.
     fn wrongs(target: &Target, outcome: Outcome, program: &str, lines: &[&Value]) -> Vec<String> {
         let call = Call {
             path: "/1".into(),
@@ -191,9 +194,14 @@ mod tests {
             ended: 1.6,
             victim: Victim::Gateway(1),
         };
-        let (journal, mut verdict) = (lines.iter().copied().cloned().collect(), Verdict::default());
+        let journal = lines.iter().copied().cloned().collect();
+        let mut verdict = Verdict::default();
         compare(&[call], &[(program.into(), journal)], &[mishap], &mut verdict);
-        verdict.violations.iter().map(|it| it.split(':').next().unwrap().into()).collect()
+        verdict
+            .violations
+            .iter()
+            .map(|violation| violation.split(':').next().unwrap().into())
+            .collect()
     }
 
     #[test]
@@ -221,7 +229,8 @@ mod tests {
         let request = |path, in_flight| json!({ "event": "request", "pid": 7, "path": path, "in_flight": in_flight, "time": 1.1 });
         let assign =
             |tenant| json!({ "event": "assign", "pid": 7, "function": { "tenant": tenant } });
-        let (ran, term) = (&request("/1", 1), &json!({ "event": "term", "pid": 7 }));
+        let ran = &request("/1", 1);
+        let term = &json!({ "event": "term", "pid": 7 });
 
         assert!(wrongs(&service, ok(7), "a", &[ran]).is_empty());
         assert!(wrongs(&oneshot, ok(7), POOL, &[&assign("t"), ran]).is_empty());

@@ -13,12 +13,12 @@ use serde_json::Value;
 use super::now;
 use super::stage::Target;
 
-/// Beyond every deadline and the longest pause together.
+/// This is beyond every deadline and the longest pause together.
 const HUNG_AFTER: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Debug)]
 pub struct Call {
-    /// It is in no other request.
+    /// No other request has this path.
     pub path: String,
     pub target: Target,
     pub gateway: usize,
@@ -29,7 +29,7 @@ pub struct Call {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
-    /// By this process, which says that it was asked for this path.
+    /// This process answered, and says that it was asked for this path.
     Answered {
         pid: i64,
         path: String,
@@ -48,7 +48,8 @@ pub fn call(
 ) -> Vec<Call> {
     let mut calls = Vec::new();
     while !is_over.load(Relaxed) {
-        let (gateway, mut connection) = (random.usize(..doors.len()), None);
+        let gateway = random.usize(..doors.len());
+        let mut connection = None;
         let door = doors[gateway][usize::from(matches!(target, Target::Tenant { .. }))];
         let burst = if matches!(target, Target::Tenant { is_oneshot: true, .. }) { 2 } else { 30 };
         for _ in 0..random.u32(1..=burst) {
@@ -78,7 +79,9 @@ pub fn call(
             if !is_answered {
                 break;
             }
-            connection.take_if(|_| random.u8(..4) == 0);
+            if connection.is_some() && random.u8(..4) == 0 {
+                connection = None;
+            }
         }
         drop(connection);
         // Around the idle period, so that requests cross with going to sleep.
@@ -87,7 +90,7 @@ pub fn call(
     calls
 }
 
-/// It has no body, one of a stated length, or a chunked one.
+/// Returns a request with no body, one of a stated length, or a chunked one.
 fn request(target: &Target, path: &str, random: &mut Rng) -> String {
     let (method, framing, body) = match random.u8(..3) {
         0 => ("GET", "", ""),

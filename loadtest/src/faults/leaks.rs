@@ -13,7 +13,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const MOST_DESCRIPTORS: usize = 64;
 const MOST_GROWTH_KIB: u64 = 8 * 1024;
 
-/// Of one of the gateways' processes.
+/// This measures one of the gateways' processes.
 pub struct Footprint {
     name: String,
     pid: i32,
@@ -69,7 +69,7 @@ pub fn check_exit(mut stage: Stage, verdict: &mut Verdict) {
     }
 }
 
-/// What `find` still finds when it has been given time.
+/// Returns what `find` still finds when it has been given time.
 fn settle(find: impl Fn() -> Vec<String>) -> Vec<String> {
     let began = Instant::now();
     loop {
@@ -83,9 +83,11 @@ fn settle(find: impl Fn() -> Vec<String>) -> Vec<String> {
 fn leftovers(stage: &Stage, before: &[Footprint]) -> Vec<String> {
     let mut found = Vec::new();
     let mut expect = |what: &str, count: usize, wanted: u32| {
-        found.extend((count != wanted as usize).then(|| format!("{count} {what}, not {wanted}")))
+        if count != wanted as usize {
+            found.push(format!("{count} {what}, not {wanted}"));
+        }
     };
-    for site in stage.gateways.iter().map(|it| &it.site) {
+    for site in stage.gateways.iter().map(|gateway| &gateway.site) {
         for gauge in [
             "rouse_requests_in_flight",
             "rouse_requests_held",
@@ -99,7 +101,7 @@ fn leftovers(stage: &Stage, before: &[Footprint]) -> Vec<String> {
             .as_array()
             .into_iter()
             .flatten()
-            .filter(|it| it["state"] == "Sleeping");
+            .filter(|service| service["state"] == "Sleeping");
         expect("services asleep", asleep.count(), stage.apps.len() as u32 - 1);
         expect("functions", status["functions"].as_array().map_or(0, Vec::len), 0);
     }
@@ -122,7 +124,7 @@ fn leftovers(stage: &Stage, before: &[Footprint]) -> Vec<String> {
         found.extend(
             wrongs
                 .into_iter()
-                .filter(|it| it.0)
+                .filter(|check| check.0)
                 .map(|(_, wrong)| format!("{} {wrong}", after.name)),
         );
     }

@@ -21,7 +21,7 @@ pub enum Fault {
     PauseInstance,
     Reload,
     Upgrade,
-    /// Its whole gateway, which comes back once another has taken over.
+    /// This kills the owner's whole gateway, which comes back once another has taken over.
     KillOwner,
     PauseOwner,
     CutApi,
@@ -36,7 +36,7 @@ pub struct Mishap {
     pub victim: Victim,
 }
 
-/// What was killed, and so may lose its requests.
+/// A victim was killed, and so may lose its requests.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Victim {
     Nothing,
@@ -70,11 +70,13 @@ impl Fault {
 
     /// Returns once the gateways have recovered.
     pub fn strike(self, stage: &mut Stage, duration: Duration, random: &mut Rng) -> Mishap {
-        let (any, owner) = (random.usize(..stage.gateways.len()), stage.owner());
-        let (controller, proxy) =
-            (stage.gateways[any].part("controller"), stage.gateways[any].part("proxy"));
+        let any = random.usize(..stage.gateways.len());
+        let owner = stage.owner();
+        let controller = stage.gateways[any].part("controller");
+        let proxy = stage.gateways[any].part("proxy");
         let instance = instance(stage, random);
-        let (began, mut victim) = (now(), Victim::Nothing);
+        let began = now();
+        let mut victim = Victim::Nothing;
         match (self, instance) {
             (Self::KillController, _) => kill(controller),
             (Self::PauseController, _) => pause(controller, duration),
@@ -90,12 +92,16 @@ impl Fault {
             }
             (Self::PauseInstance, (_, pid)) => pause(pid, duration.min(Duration::from_secs(2))),
             (Self::Reload, _) => stage.change_service(random.usize(..)),
-            (Self::Upgrade, _) => _ = stage.gateways[any].site.rouse("upgrade"),
+            (Self::Upgrade, _) => {
+                stage.gateways[any].site.rouse("upgrade");
+            }
             (Self::KillOwner, _) => {
                 let gateway = &mut stage.gateways[owner];
                 let parts = process::children(gateway.up.pid());
                 gateway.up.signal(Signal::STOP);
-                parts.into_iter().for_each(kill);
+                for item in parts {
+                    kill(item);
+                }
                 gateway.up.signal(Signal::KILL);
                 gateway.up.exit_status();
                 stage.owner();
@@ -104,9 +110,13 @@ impl Fault {
             }
             (Self::PauseOwner, _) => pause(stage.gateways[owner].part("controller"), duration),
             (Self::CutApi, _) => {
-                stage.gateways.iter().for_each(|it| it.site.access().set_open(false));
+                for gateway in &stage.gateways {
+                    gateway.site.access().set_open(false);
+                }
                 sleep(duration);
-                stage.gateways.iter().for_each(|it| it.site.access().set_open(true));
+                for gateway in &stage.gateways {
+                    gateway.site.access().set_open(true);
+                }
             }
         }
         stage.await_recovery();
@@ -115,7 +125,8 @@ impl Fault {
 }
 
 impl Gateway {
-    /// Once the ones that an upgrade replaced have gone.
+    /// Returns the id of a gateway's proxy or controller, once the ones that an upgrade replaced
+    /// have gone.
     pub fn part(&self, name: &str) -> i32 {
         let mut found = None;
         eventually("there is one proxy and one controller", || {
@@ -128,14 +139,14 @@ impl Gateway {
     }
 }
 
-/// The one that a random program's latest request went to, if that still runs.
+/// Returns the instance that a random program's latest request went to, if that still runs.
 fn instance(stage: &Stage, random: &mut Rng) -> (String, i32) {
     let mut found = None;
     eventually("an instance is running", || {
         let app = &stage.apps[random.usize(..stage.apps.len())];
-        let latest = app.events("request").pop().and_then(|it| it["pid"].as_i64());
+        let latest = app.events("request").pop().and_then(|request| request["pid"].as_i64());
         found = latest
-            .map(|it| it as i32)
+            .map(|pid| pid as i32)
             .filter(|pid| app.runs_as(*pid))
             .map(|pid| (app.name.clone(), pid));
         found.is_some()

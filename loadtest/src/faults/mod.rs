@@ -30,7 +30,7 @@ const MOST_SHOWN: usize = 30;
 
 pub struct Plan<'a> {
     pub binary: &'a Path,
-    /// With one, there are two gateways.
+    /// With a cluster, there are two gateways.
     pub cluster: Option<Arc<Cluster>>,
     pub seed: u64,
     /// Every fault happens at least once, however short this is.
@@ -40,21 +40,26 @@ pub struct Plan<'a> {
 #[derive(Default)]
 pub struct Verdict {
     pub violations: Vec<String>,
-    /// How many requests ended in each way, how often each fault happened, and so on.
+    /// These say how many requests ended in each way, how often each fault happened, and so on.
     pub counts: BTreeMap<String, usize>,
     pub footprints: Vec<String>,
 }
 
 pub fn run(plan: &Plan<'_>) -> Verdict {
-    let (mut random, mut verdict) = (Rng::with_seed(plan.seed), Verdict::default());
+    let mut random = Rng::with_seed(plan.seed);
+    let mut verdict = Verdict::default();
     let mut stage = Stage::set(plan);
-    let (doors, targets, is_over) = (stage.doors(), stage.targets.clone(), AtomicBool::new(false));
+    let doors = stage.doors();
+    let targets = stage.targets.clone();
+    let is_over = AtomicBool::new(false);
     let mut mishaps = Vec::new();
     let (calls, before) = std::thread::scope(|scope| {
         let ending = EndOnDrop(&is_over);
         let clients: Vec<_> = (targets.iter().chain(&targets).enumerate())
             .map(|(number, target)| {
-                let (random, doors, is_over) = (random.fork(), &doors, &is_over);
+                let random = random.fork();
+                let doors = &doors;
+                let is_over = &is_over;
                 scope.spawn(move || clients::call(number, target, doors, random, is_over))
             })
             .collect();
@@ -65,11 +70,9 @@ pub fn run(plan: &Plan<'_>) -> Verdict {
         mishaps.extend(befall(&mut stage, &Fault::SPARING, plan.length / 3, &mut random));
         drop(ending);
         (
-            Vec::from_iter(
-                clients
-                    .into_iter()
-                    .flat_map(|it| it.join().unwrap_or_else(|it| std::panic::resume_unwind(it))),
-            ),
+            Vec::from_iter(clients.into_iter().flat_map(|client| {
+                client.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })),
             before,
         )
     });
@@ -83,9 +86,11 @@ pub fn run(plan: &Plan<'_>) -> Verdict {
     verdict
 }
 
-/// Each of `faults` in a random order, and again, until `length` has passed.
+/// Injects each of `faults` in a random order, and again, until `length` has passed.
 fn befall(stage: &mut Stage, faults: &[Fault], length: Duration, random: &mut Rng) -> Vec<Mishap> {
-    let (began, mut mishaps, mut deck) = (Instant::now(), Vec::new(), Vec::new());
+    let began = Instant::now();
+    let mut mishaps = Vec::new();
+    let mut deck = Vec::new();
     while mishaps.len() < faults.len() || began.elapsed() < length {
         if deck.is_empty() {
             deck = faults.to_vec();
@@ -101,7 +106,7 @@ fn befall(stage: &mut Stage, faults: &[Fault], length: Duration, random: &mut Rn
     mishaps
 }
 
-/// Also when the run breaks down.
+/// This ends the clients even when the run breaks down.
 struct EndOnDrop<'a>(&'a AtomicBool);
 
 impl Drop for EndOnDrop<'_> {
@@ -110,7 +115,7 @@ impl Drop for EndOnDrop<'_> {
     }
 }
 
-/// In seconds since 1970, as the programs' journals have it.
+/// Returns the time in seconds since 1970, as the programs' journals have it.
 fn now() -> f64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
@@ -124,8 +129,11 @@ impl Verdict {
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.counts.iter().try_for_each(|(what, count)| writeln!(f, "- {what}: {count}"))?;
-        self.footprints.iter().try_for_each(|it| writeln!(f, "- {it}"))?;
+        self.footprints.iter().try_for_each(|footprint| writeln!(f, "- {footprint}"))?;
         writeln!(f, "\n{} violations", self.violations.len())?;
-        self.violations.iter().take(MOST_SHOWN).try_for_each(|it| writeln!(f, "- {it}"))
+        self.violations
+            .iter()
+            .take(MOST_SHOWN)
+            .try_for_each(|violation| writeln!(f, "- {violation}"))
     }
 }

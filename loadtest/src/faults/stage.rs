@@ -21,7 +21,7 @@ const TENANTS: usize = 3;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Target {
     Service(String),
-    /// With the header that names its function.
+    /// A tenant has the header that names its function.
     Tenant {
         name: String,
         is_oneshot: bool,
@@ -37,7 +37,7 @@ pub struct Gateway {
 pub struct Stage {
     pub gateways: Vec<Gateway>,
     pub targets: Vec<Target>,
-    /// The services', and then the pool's.
+    /// These are the services' applications, and then the pool's.
     pub apps: Vec<App>,
     /// A service gets a new release when its number changes.
     versions: [u32; SERVICES],
@@ -47,25 +47,33 @@ pub struct Stage {
 impl Stage {
     pub fn set(plan: &Plan<'_>) -> Self {
         let values = json!({ "pools": { "enabled": true, "keySecret": "key" } });
-        let installation = plan.cluster.clone().map(|it| Installation::new(it, values));
+        let installation = plan.cluster.clone().map(|cluster| Installation::new(cluster, values));
         let sites = match &installation {
             None => vec![Site::new(plan.binary)],
-            Some(it) => {
-                [(); 2].map(|()| Site::new(plan.binary).on(it.clone()).with_peers("s")).into()
-            }
+            Some(installation) => [(); 2]
+                .map(|()| Site::new(plan.binary).on(installation.clone()).with_peers("s"))
+                .into(),
         };
-        let names = (0..SERVICES).map(|it| format!("s{it}"));
+        let names = (0..SERVICES).map(|number| format!("s{number}"));
         let apps: Vec<App> =
-            names.clone().chain([POOL.into()]).map(|it| sites[0].app(&it)).collect();
+            names.clone().chain([POOL.into()]).map(|name| sites[0].app(&name)).collect();
         sites[0].rouse("keygen");
-        sites[1..].iter().for_each(|it| it.write("key.pem", sites[0].read("key.pem")));
-        installation.iter().for_each(|it| {
-            it.cluster.apply(&apps[SERVICES].pool(&it.shop, POOL_SIZE, POOL_SIZE, "1"))
-        });
+        for site in &sites[1..] {
+            site.write("key.pem", sites[0].read("key.pem"));
+        }
+        if let Some(installation) = &installation {
+            installation.cluster.apply(&apps[SERVICES].pool(
+                &installation.shop,
+                POOL_SIZE,
+                POOL_SIZE,
+                "1",
+            ));
+        }
 
-        let namespace = installation.as_ref().map_or("default", |it| &it.shop);
+        let namespace = installation.as_ref().map_or("default", |installation| &installation.shop);
         let tenant = |number| {
-            let (name, is_oneshot) = (format!("t{number}"), number == TENANTS);
+            let name = format!("t{number}");
+            let is_oneshot = number == TENANTS;
             let header = json!({ "namespace": namespace, "deployment": POOL, "tenant": name, "oneshot": is_oneshot, "scale": { "max_instances": 2 } });
             Target::Tenant { name, is_oneshot, header: header.to_string() }
         };
@@ -108,16 +116,21 @@ impl Stage {
     /// Gives one service a new release, in every gateway's file.
     pub fn change_service(&mut self, index: usize) {
         self.versions[index % SERVICES] += 1;
-        self.gateways.iter().for_each(|it| it.site.configure(&self.configuration()));
+        for gateway in &self.gateways {
+            gateway.site.configure(&self.configuration());
+        }
     }
 
-    /// Each gateway's listeners for services and for pools.
+    /// Returns each gateway's listeners for services and for pools.
     pub fn doors(&self) -> Vec<[SocketAddr; 2]> {
-        self.gateways.iter().map(|it| [it.site.listen, it.site.pools_listen]).collect()
+        self.gateways
+            .iter()
+            .map(|gateway| [gateway.site.listen, gateway.site.pools_listen])
+            .collect()
     }
 
     pub fn owner(&self) -> usize {
-        let find = || self.gateways.iter().position(|it| it.site.is_owner());
+        let find = || self.gateways.iter().position(|gateway| gateway.site.is_owner());
         eventually("there is an owner", || find().is_some());
         find().unwrap_or_default()
     }
@@ -125,19 +138,19 @@ impl Stage {
     /// One fault is over before the next begins.
     pub fn await_recovery(&self) {
         eventually("there is one owner, and every gateway has its link", || {
-            let sites = || self.gateways.iter().map(|it| &it.site);
-            sites().filter(|it| it.is_owner()).count() == 1
-                && sites().all(|it| {
-                    it.metric("rouse_link_up", &[]) == 1.0 && it.api("status").is_object()
+            let sites = || self.gateways.iter().map(|gateway| &gateway.site);
+            sites().filter(|site| site.is_owner()).count() == 1
+                && sites().all(|site| {
+                    site.metric("rouse_link_up", &[]) == 1.0 && site.api("status").is_object()
                 })
         });
     }
 
     pub fn journals(&self) -> Vec<(String, Vec<Value>)> {
-        self.apps.iter().map(|it| (it.name.clone(), it.journal())).collect()
+        self.apps.iter().map(|app| (app.name.clone(), app.journal())).collect()
     }
 
-    /// In a directory that outlives the run.
+    /// Keeps the logs in a directory that outlives the run.
     pub fn keep_logs(&self, mishaps: &[Mishap], verdict: &mut Verdict) {
         let directory =
             std::env::temp_dir().join(format!("rouse-faults-{:08x}", fastrand::u32(..)));
@@ -145,12 +158,13 @@ impl Stage {
             .gateways
             .iter()
             .enumerate()
-            .map(|(index, it)| (format!("gateway{index}"), it.site.read("log")));
+            .map(|(index, gateway)| (format!("gateway{index}"), gateway.site.read("log")));
         let programs = self
             .journals()
             .into_iter()
-            .map(|(name, lines)| (name, lines.iter().map(|it| format!("{it}\n")).collect()));
-        let faults = ("faults".into(), mishaps.iter().map(|it| format!("{it:?}\n")).collect());
+            .map(|(name, lines)| (name, lines.iter().map(|line| format!("{line}\n")).collect()));
+        let faults =
+            ("faults".into(), mishaps.iter().map(|mishap| format!("{mishap:?}\n")).collect());
         let mut files = gateways.chain(programs).chain([faults]);
         if std::fs::create_dir(&directory)
             .and_then(|()| {
@@ -164,7 +178,7 @@ impl Stage {
 }
 
 impl Target {
-    /// The name of the journal that its instances write.
+    /// Returns the name of the journal that the target's instances write.
     pub fn program(&self) -> &str {
         match self {
             Self::Service(name) => name,

@@ -49,8 +49,8 @@ pub fn serve((services, are_sleepy, backend): (u32, bool, SocketAddr)) -> Result
     };
     let services: Vec<Service> = (0..services).map(service).collect::<Result<_>>()?;
     let proven = Memory { good: Some(Arc::new(model.release.clone())), ..Memory::default() };
-    let (memories, now) =
-        (services.iter().map(|it| (it.id.clone(), proven.clone())).collect(), Instant::now());
+    let memories = services.iter().map(|service| (service.id.clone(), proven.clone())).collect();
+    let now = Instant::now();
     let mut planner = Planner::new(memories, Duration::from_secs(60), 0, now, now);
     planner.handle(Event::Configured(limits, services), now);
 
@@ -130,9 +130,10 @@ impl Controller {
                     }
                     _ => continue,
                 };
-                seen.into_iter().for_each(|it| {
-                    self.planner.handle(Event::Observed(service.clone(), instance, it), now)
-                });
+                for observation in seen {
+                    self.planner
+                        .handle(Event::Observed(service.clone(), instance, observation), now);
+                }
             }
         }
         Ok(SinkExt::<Down>::flush(&mut self.link).await?)

@@ -15,10 +15,12 @@ use crate::report::{self, Sample};
 use crate::stage::{self, Round, SMALL_BODY};
 use crate::{Effort, machine};
 
+const ALWAYS_AWAKE: bool = false;
+const SLEEPY: bool = true;
 const FEW: u32 = 10;
 const MANY: u32 = 10_000;
 
-/// The real proxy, linked to the real planner on a platform that starts nothing.
+/// This is the real proxy, linked to the real planner on a platform that starts nothing.
 struct Fleet {
     running: [Running; 2],
     site: Site,
@@ -26,7 +28,8 @@ struct Fleet {
 
 impl Fleet {
     fn start(services: u32, are_sleepy: bool, backend: SocketAddr) -> Result<Self> {
-        let (site, mut controller) = (crate::site()?, Command::new(std::env::current_exe()?));
+        let site = crate::site()?;
+        let mut controller = Command::new(std::env::current_exe()?);
         site.configure("schema_version = 1");
         site.write(".rouse/unused", "");
         controller
@@ -41,7 +44,7 @@ impl Fleet {
         Ok(Self { running, site })
     }
 
-    /// To the first `services` in turn.
+    /// Sends requests to the first `services` in turn.
     fn measure(&self, services: u32, connections: usize, seconds: f64) -> Result<Round> {
         let requests = (0..services)
             .map(|number| head("GET", &controller::host(number), "/", "").into())
@@ -61,7 +64,8 @@ pub fn run(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
     let _backend = machine::on_core(machine::two_cores()?[1], || site.spawn(&mut nginx))?;
     eventually("the backend answers", || rouse_testkit::http::get(backend, "/").is_some());
 
-    let (few, many) = (Fleet::start(FEW, false, backend)?, Fleet::start(MANY, false, backend)?);
+    let few = Fleet::start(FEW, ALWAYS_AWAKE, backend)?;
+    let many = Fleet::start(MANY, ALWAYS_AWAKE, backend)?;
     let requests = machine::interleave(2, 2 * rounds + 1, |side| {
         [&few, &many][side].measure(FEW, 64, seconds)
     })?;
@@ -69,21 +73,22 @@ pub fn run(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
         [&few, &many][side].measure([FEW, MANY][side], 64, seconds)
     })?;
     drop((few, many));
-    let (few, many) = (Fleet::start(FEW, true, backend)?, Fleet::start(MANY, true, backend)?);
+    let few = Fleet::start(FEW, SLEEPY, backend)?;
+    let many = Fleet::start(MANY, SLEEPY, backend)?;
     let changes = machine::interleave(2, rounds, |side| {
         [&few, &many][side].measure([FEW, MANY][side], 2, seconds)
     })?;
     let wakes = machine::interleave(1, rounds, |_| many.measure(MANY, 64, seconds))?.remove(0);
     ensure!(
-        wakes.iter().all(|it| it.load.held == it.load.requests),
+        wakes.iter().all(|round| round.load.held == round.load.requests),
         "not every request was a wake"
     );
 
-    let per_wake = |it: &Round| it.cpu_seconds * 1e6 / it.load.held;
+    let per_wake = |round: &Round| round.cpu_seconds * 1e6 / round.load.held;
     let compare = |title: &str, sides: &[Vec<Round>], cost: &dyn Fn(&Round) -> f64| {
         let ratio: Sample =
             sides[0].iter().zip(&sides[1]).map(|(few, many)| cost(many) / cost(few)).collect();
-        let side = |it: usize| Sample::from_iter(sides[it].iter().map(cost)).with_range(1);
+        let side = |index: usize| Sample::from_iter(sides[index].iter().map(cost)).with_range(1);
         ([title.into(), side(0), side(1), ratio.with_range(2)], ratio.median())
     };
     let rows = [
@@ -91,15 +96,15 @@ pub fn run(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
         compare("A request, to each in turn", &spread, &Round::cpu_micros),
         compare("One service's wake and sleep", &changes, &per_wake),
     ];
-    let [request, _, change] = rows.each_ref().map(|it| it.1);
+    let [request, _, change] = rows.each_ref().map(|row| row.1);
     report::table(
         "CPU µs of proxy and planner: median (range)",
         ["", "10 services", "10,000 services", "Ratio"],
-        rows.map(|it| it.0),
+        rows.map(|row| row.0),
     );
     report::goal("a request within 5%", format!("{request:.2} times"), request <= 1.05);
     report::goal("a change within 2 times", format!("{change:.2} times"), change <= 2.0);
-    let rate: Sample = wakes.iter().map(|it| it.load.per_second()).collect();
+    let rate: Sample = wakes.iter().map(|round| round.load.per_second()).collect();
     let measured = format!(
         "{}, at {} CPU µs each",
         rate.with_range(0),

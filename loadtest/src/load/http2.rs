@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::Outcome;
 
-/// GETs, one at a time on each connection. Fails unless all succeed and their bodies add up.
+/// Sends GETs, one at a time on each connection. It fails unless all succeed and their bodies add
+/// up.
 pub fn run(
     address: SocketAddr,
     host: &str,
@@ -24,8 +25,9 @@ pub fn run(
     ]);
     let began = Instant::now();
     let output = h2load.arg(format!("http://{address}/")).output().context("cannot run h2load")?;
-    let (seconds, text) = (began.elapsed().as_secs_f64(), String::from_utf8_lossy(&output.stdout));
+    let seconds = began.elapsed().as_secs_f64();
+    let text = String::from_utf8_lossy(&output.stdout);
     let signs = [format!("status codes: {requests} 2xx"), format!("({}) data", requests * length)];
-    ensure!(signs.iter().all(|it| text.contains(it)), "requests failed:\n{text}");
+    ensure!(signs.iter().all(|sign| text.contains(sign)), "requests failed:\n{text}");
     Ok(Outcome { requests: requests as f64, seconds, ..Outcome::default() })
 }

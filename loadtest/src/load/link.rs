@@ -14,13 +14,13 @@ use crate::streams;
 pub struct Link {
     socket: TcpStream,
     token: Token,
-    /// What a message comes back as, if this is a WebSocket.
+    /// A message comes back as this, if the connection is a WebSocket.
     echo: Option<Vec<u8>>,
-    /// The part of a request that the socket has not taken yet.
+    /// This is the part of a request that the socket has not taken yet.
     unsent: Vec<u8>,
-    /// Of the request that is out.
+    /// The request that is out was due then.
     due: Option<Instant>,
-    /// With how much of its body has come.
+    /// This is the response so far, with how much of its body has come.
     reply: Option<(Reply, usize)>,
 }
 
@@ -78,7 +78,7 @@ impl Link {
         Ok(())
     }
 
-    /// The response, once it is whole and, if it says so, the connection has been closed.
+    /// Returns the response, once it is whole and, if it says so, the connection has been closed.
     pub fn receive(&mut self, scratch: &mut [u8], is_closed: bool) -> Result<Option<Reply>> {
         loop {
             let count = match self.socket.read(scratch) {
@@ -118,7 +118,8 @@ fn parse_echo(bytes: &[u8], echo: &[u8], due: Instant) -> Result<(Reply, usize)>
     Ok((Reply { due, status: 200, length, closes: false, was_held: false }, length))
 }
 
-/// With how much of the body came with it. Every server here writes a head at once.
+/// Parses a head, and says how much of the body came with it. Every server here writes a head at
+/// once.
 fn parse(bytes: &[u8], due: Instant) -> Result<(Reply, usize)> {
     let mut headers = [httparse::EMPTY_HEADER; 16];
     let mut response = httparse::Response::new(&mut headers);
@@ -126,14 +127,18 @@ fn parse(bytes: &[u8], due: Instant) -> Result<(Reply, usize)> {
         bail!("a request got no whole head")
     };
     let value = |name: &str| {
-        response.headers.iter().find(|it| it.name.eq_ignore_ascii_case(name)).map(|it| it.value)
+        response
+            .headers
+            .iter()
+            .find(|header| header.name.eq_ignore_ascii_case(name))
+            .map(|header| header.value)
     };
     let reply = Reply {
         due,
         status: response.code.unwrap_or_default(),
         length: str::from_utf8(value("content-length").context("a response has no length")?)?
             .parse()?,
-        closes: value("connection").is_some_and(|it| it.eq_ignore_ascii_case(b"close")),
+        closes: value("connection").is_some_and(|value| value.eq_ignore_ascii_case(b"close")),
         was_held: value("server-timing").is_some(),
     };
     Ok((reply, bytes.len() - head))

@@ -24,13 +24,13 @@ const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub struct Load {
-    /// Sent in turn. One that says `Connection: close` is followed by a new connection.
+    /// These are sent in turn. One that says `Connection: close` is followed by a new connection.
     pub requests: Vec<Vec<u8>>,
     pub connections: usize,
-    /// Per second, whether or not earlier ones have been answered. Without it, each connection sends
-    /// its next request when it has an answer.
+    /// This many requests are sent per second, whether or not earlier ones have been answered.
+    /// Without it, each connection sends its next request when it has an answer.
     pub rate: Option<f64>,
-    /// Of every response, but for 429s if `may_be_busy`.
+    /// Every response must have this status, but for 429s if `may_be_busy`.
     pub status: u16,
     pub length: usize,
     pub may_be_busy: bool,
@@ -40,12 +40,13 @@ pub struct Load {
 
 #[derive(Default)]
 pub struct Outcome {
-    /// With those that were answered 429, and those that were held.
+    /// This counts all requests, with those that were answered 429 and those that were held.
     pub requests: f64,
     pub busy: f64,
     pub held: f64,
     pub seconds: f64,
-    /// Of those that were not answered 429, from when each was due rather than sent. Open loops only.
+    /// An open loop measures these for the requests that were not answered 429, from when each was
+    /// due rather than sent.
     pub latencies_ms: Sample,
 }
 
@@ -71,8 +72,11 @@ impl Load {
         let mut links: Vec<Link> =
             (0..self.connections).map(|number| open(&poll, number)).collect::<Result<_>>()?;
         let mut free: Vec<usize> = (0..self.connections).collect();
-        let (mut events, mut scratch) = (Events::with_capacity(1024), vec![0; 256 * 1024]);
-        let (mut outcome, mut latencies, mut sent) = (Outcome::default(), Vec::new(), 0);
+        let mut events = Events::with_capacity(1024);
+        let mut scratch = vec![0; 256 * 1024];
+        let mut outcome = Outcome::default();
+        let mut latencies = Vec::new();
+        let mut sent = 0;
         let began = Instant::now();
         let timer = self.rate.map(|_| ticker(&poll)).transpose()?;
         loop {
@@ -129,10 +133,10 @@ impl Load {
         })
     }
 
-    /// Says whether it was served.
+    /// Counts a response, and says whether its request was served.
     fn count(&self, reply: &Reply, outcome: &mut Outcome) -> Result<bool> {
-        let (found, is_busy) =
-            ((reply.status, reply.length), self.may_be_busy && reply.status == 429);
+        let found = (reply.status, reply.length);
+        let is_busy = self.may_be_busy && reply.status == 429;
         ensure!(
             is_busy || found == (self.status, self.length),
             "a response's status and length were {found:?}"
@@ -151,8 +155,8 @@ impl Outcome {
 }
 
 fn ticker(poll: &Poll) -> Result<OwnedFd> {
-    let (timer, tick) =
-        (timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK)?, TICK.try_into()?);
+    let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK)?;
+    let tick = TICK.try_into()?;
     timerfd_settime(
         &timer,
         TimerfdTimerFlags::empty(),

@@ -21,10 +21,8 @@ pub fn run() -> Result<()> {
         let default = total(traffic, DEFAULT, SEEDS)?;
         for policy in ["idle_seconds = 60", DEFAULT, "idle_seconds = 1800", PREWARM] {
             let cost = total(traffic, policy, SEEDS)?;
-            let (cold, time) = (
-                cost.cold as f64 / default.cold as f64,
-                cost.instance_seconds / default.instance_seconds,
-            );
+            let cold = cost.cold as f64 / default.cold as f64;
+            let time = cost.instance_seconds / default.instance_seconds;
 
             rows.push([
                 traffic.name().into(),
@@ -33,7 +31,9 @@ pub fn run() -> Result<()> {
                 format!("{} ({cold:.2})", cost.cold),
                 format!("{:.0} ({time:.2})", cost.instance_seconds),
             ]);
-            shares.extend((policy == PREWARM).then_some((traffic, cold, time)));
+            if policy == PREWARM {
+                shares.push((traffic, cold, time));
+            }
         }
     }
     let title = format!(

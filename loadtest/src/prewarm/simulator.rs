@@ -16,7 +16,7 @@ const PROXY: ProxyId = ProxyId(0);
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Cost {
     pub requests: u64,
-    /// Requests that found no instance ready.
+    /// This many requests found no instance ready.
     pub cold: u64,
     pub instance_seconds: f64,
 }
@@ -33,7 +33,7 @@ struct Simulator {
     cost: Cost,
 }
 
-/// What a service with these `serverless` keys costs under requests that take no time.
+/// Returns what a service with these `serverless` keys costs under requests that take no time.
 pub fn simulate(serverless: &str, arrivals: &[f64], length: f64) -> Result<Cost> {
     let text = format!(
         "name = \"sim\"\n[services.api]\ncommand = [\"app\"]\n[services.api.serverless]\n{serverless}"
@@ -91,7 +91,9 @@ impl Simulator {
         while let actions = self.planner.plan(self.now)
             && !actions.is_empty()
         {
-            actions.into_iter().for_each(|action| self.carry_out(action));
+            for action in actions {
+                self.carry_out(action);
+            }
         }
     }
 
@@ -112,8 +114,8 @@ impl Simulator {
                 self.observe(instance, Observation::Gone);
             }
             Action::Publish(snapshot) => {
-                (self.generation, self.is_routed) =
-                    (snapshot.generation, !snapshot.endpoints.is_empty());
+                self.generation = snapshot.generation;
+                self.is_routed = !snapshot.endpoints.is_empty();
                 self.serve_and_report();
             }
             _ => {}

@@ -26,7 +26,8 @@ impl Traffic {
     pub fn arrivals(self, seed: u64, length: f64) -> Vec<f64> {
         let mut rng = Rng::with_seed(seed);
         let minutes = |choices: [f64; 4]| 60.0 * choices[seed as usize % 4];
-        let (mut arrivals, mut beat) = (Vec::new(), 0.0);
+        let mut arrivals = Vec::new();
+        let mut beat = 0.0;
         while beat < length {
             beat += match self {
                 Self::Periodic => minutes([15.0, 30.0, 60.0, 240.0]),

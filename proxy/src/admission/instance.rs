@@ -8,27 +8,27 @@ use rouse_shared::link::Endpoint;
 use super::sync::AtomicU64;
 use crate::transport::ConnectionPool;
 
-/// Not in the snapshot in force.
+/// The instance is not in the snapshot in force.
 const RETIRED: u64 = 1 << 31;
-/// Left alone for a moment, because connecting to it failed.
+/// The instance is left alone for a moment, because connecting to it failed.
 const RESTING: u64 = 1 << 30;
-/// Never to be used again, whatever a snapshot says.
+/// The instance is never to be used again, whatever a snapshot says.
 const SPENT: u64 = 1 << 29;
 const COUNT: u64 = SPENT - 1;
 /// Above the count and the flags is this proxy's share of the slots.
 const SHARE_SHIFT: u32 = 32;
 const BELOW_SHARE: u64 = (1 << SHARE_SHIFT) - 1;
 
-/// It outlives snapshots, so that a swap cannot lose its count.
+/// An instance outlives snapshots, so that a swap cannot lose its count.
 ///
 /// The flags and the share are in one word with the count. A request that still reads the previous
-/// snapshot therefore either took its slot before the instance was retired or the share lowered, and
-/// shows in the count that is reported afterwards, or fails to take one.
+/// snapshot therefore either took its slot before the instance was retired or the share lowered,
+/// and shows in the count that is reported afterwards, or fails to take one.
 pub struct Instance {
     pub endpoint: Endpoint,
     pub pool: Arc<ConnectionPool>,
     word: AtomicU64,
-    /// What taking a slot adds to the word.
+    /// Taking a slot adds this to the word.
     taken: u64,
 }
 
@@ -56,8 +56,8 @@ impl Instance {
         self.word.fetch_update(SeqCst, SeqCst, taken).is_ok()
     }
 
-    /// Whether the controller waits to hear of it: that was a retired instance's last request, or the
-    /// slot is no longer this proxy's.
+    /// Frees a slot, and says whether the controller waits to hear of it: that was a retired
+    /// instance's last request, or the slot is no longer this proxy's.
     pub fn give_back(&self) -> bool {
         let word = self.word.fetch_sub(1, SeqCst);
         if word & RETIRED == 0 { word & COUNT > word >> SHARE_SHIFT } else { word & COUNT == 1 }
@@ -75,7 +75,7 @@ impl Instance {
         self.word.fetch_or(SPENT, SeqCst);
     }
 
-    /// It is in the snapshot, which gives this proxy so many of its slots.
+    /// Notes that the instance is in the snapshot, which gives this proxy so many of its slots.
     pub fn allow(&self, slots: u32) {
         self.set_share(u64::from(slots).min(COUNT), 0);
     }
@@ -85,7 +85,7 @@ impl Instance {
         self.pool.clear();
     }
 
-    /// Whether this changed anything.
+    /// Says whether this changed anything.
     pub fn set_resting(&self, resting: bool) -> bool {
         let word = &self.word;
         let before =

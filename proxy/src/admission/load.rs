@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::sync::AtomicU64;
 
-/// Enough for the largest `max_requests`.
+/// This is enough for the largest `max_requests`.
 const COUNT_BITS: u32 = 22;
 const COUNT_MASK: u64 = (1 << COUNT_BITS) - 1;
 
@@ -14,7 +14,7 @@ const COUNT_MASK: u64 = (1 << COUNT_BITS) - 1;
 #[derive(Default)]
 pub struct Load(AtomicU64);
 
-/// A reading of the integral. It wraps; only the difference between two has meaning.
+/// This is a reading of the integral. It wraps; only the difference between two has meaning.
 #[derive(Clone, Copy, Default)]
 pub struct Integral(u64);
 
@@ -27,7 +27,7 @@ impl Load {
             .is_ok()
     }
 
-    /// Says whether that was the last request.
+    /// Counts a request out, and says whether it was the last.
     pub fn leave(&self, now: u64) -> bool {
         count(self.0.fetch_add((now << COUNT_BITS).wrapping_sub(1), SeqCst)) == 1
     }
@@ -44,8 +44,8 @@ impl Load {
 }
 
 impl Integral {
-    /// In request-microseconds. A request reads the clock just before it updates the word, so the
-    /// integral can step back by that moment; this counts as nothing.
+    /// Returns the difference in request-microseconds. A request reads the clock just before it
+    /// updates the word, so the integral can step back by that moment; this counts as nothing.
     pub fn since(self, earlier: Self) -> u64 {
         u64::try_from(self.0.wrapping_sub(earlier.0).cast_signed() >> COUNT_BITS).unwrap_or(0)
     }

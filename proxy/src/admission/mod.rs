@@ -19,7 +19,7 @@ mod service;
 mod tests;
 mod view;
 
-/// What threads meet at. The model check puts its own in their place.
+/// Threads meet at these types. The model check puts its own in their place.
 mod sync {
     pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 

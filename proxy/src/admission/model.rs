@@ -70,7 +70,7 @@ use service::Service;
 const SCHEDULES: usize = 3000;
 const FIRST: InstanceId = InstanceId(1);
 
-/// One service, with the test in the place of the link.
+/// This is one service, with the test in the place of the link.
 struct Bench {
     service: Arc<Service>,
     gateway_load: Arc<GatewayLoad>,
@@ -88,7 +88,8 @@ fn check(first: Snapshot, scenario: fn(Bench)) {
     };
     let config = || {
         let mut config = Config::new();
-        (config.stack_size, config.silence_warnings) = (1 << 20, true);
+        config.stack_size = 1 << 20;
+        config.silence_warnings = true;
         config
     };
     Runner::new(RandomScheduler::new_from_seed(1, SCHEDULES), config()).run(run.clone());
@@ -100,14 +101,14 @@ impl Bench {
         self.service.admit(&self.gateway_load, 100, true).unwrap()
     }
 
-    /// Threads that each try for a slot, and keep it.
+    /// Starts threads that each try for a slot, and keep it.
     fn racers(&self, count: usize) -> impl FnOnce() -> Vec<Slot> + use<> {
         let spawn = |permit: Permit| thread::spawn(move || permit.free_slot());
         let threads: Vec<_> = (0..count).map(|_| spawn(self.permit())).collect();
-        || threads.into_iter().filter_map(|it| it.join().unwrap()).collect()
+        || threads.into_iter().filter_map(|thread| thread.join().unwrap()).collect()
     }
 
-    /// The last of those that the service has asked to have sent at once.
+    /// Returns the last of the reports that the service has asked to have sent at once.
     fn report(&mut self) -> Option<Demand> {
         let report_requests = std::iter::from_fn(|| self.requested_reports.try_recv().ok());
         report_requests
@@ -130,7 +131,7 @@ fn once_a_snapshot_is_reported_no_request_gets_an_instance_that_it_leaves_out_un
         let finish = bench.racers(2);
         bench.service.apply(snapshot(&[2]));
         let reported = bench.report().unwrap().in_flight_on(FIRST);
-        let on_first = finish().iter().filter(|it| it.endpoint().instance == FIRST).count();
+        let on_first = finish().iter().filter(|slot| slot.endpoint().instance == FIRST).count();
         assert_eq!(on_first as u32, reported);
     });
 }
@@ -152,7 +153,9 @@ fn the_end_of_a_drain_or_of_a_recalled_slots_request_is_always_reported() {
         let requests = passes.map(|permit| thread::spawn(move || drop(permit.free_slot())));
         bench.service.apply(next);
         let first = bench.report();
-        requests.into_iter().for_each(|it| it.join().unwrap());
+        for request in requests {
+            request.join().unwrap();
+        }
         assert_eq!(bench.report().or(first).unwrap().busy, []);
         assert_eq!(bench.service.requests(), (0, 0));
     }
@@ -168,7 +171,7 @@ fn a_oneshot_instance_takes_one_request_and_a_recall_says_whether_it_has() {
         bench.service.apply(Snapshot { is_oneshot: true, ..with_share(0) });
         let spent = bench.report().unwrap().spent.len();
         assert_eq!(
-            requests.into_iter().map(|it| usize::from(it.join().unwrap())).sum::<usize>(),
+            requests.into_iter().map(|request| usize::from(request.join().unwrap())).sum::<usize>(),
             spent
         );
     });

@@ -19,19 +19,19 @@ use super::view::View;
 use crate::admission::Rejection;
 use crate::clock;
 
-/// How long an instance is passed over after connecting to it failed.
+/// An instance is passed over for this long after connecting to it failed.
 const REST: Duration = Duration::from_millis(50);
 
-/// The number of requests in the whole gateway.
+/// This is the number of requests in the whole gateway.
 #[derive(Default)]
 pub struct GatewayLoad(AtomicU32);
 
-/// A request's place within the gateway's and the service's limits.
+/// A permit is a request's place within the gateway's and the service's limits.
 #[must_use]
 pub struct Permit {
     service: Arc<Service>,
     gateway_load: Arc<GatewayLoad>,
-    /// Whether it is in the service's load, and so keeps the service awake.
+    /// The request is in the service's load, and so keeps the service awake.
     counts: bool,
     pub key: Key,
     admitted: Instant,
@@ -40,7 +40,7 @@ pub struct Permit {
     has_woken: bool,
 }
 
-/// The right to have one request in flight on one instance.
+/// A slot is the right to have one request in flight on one instance.
 #[must_use]
 pub struct Slot {
     service: Arc<Service>,
@@ -88,27 +88,27 @@ impl Permit {
         &self.service
     }
 
-    /// How long the request waited for its slot, if it had to.
+    /// Returns how long the request waited for its slot, if it had to.
     pub fn held(&self) -> Option<Duration> {
         self.held
     }
 
-    /// Whether that wait began with no instance.
+    /// Says whether that wait began with no instance.
     pub fn has_woken(&self) -> bool {
         self.has_woken
     }
 
-    /// When the request has waited as long as it may.
+    /// Returns when the request has waited as long as it may.
     pub fn hold_deadline(&self) -> Instant {
         self.admitted + self.service.view().snapshot.policy.startup_timeout
     }
 
-    /// A slot, if one is free and nobody is ahead.
+    /// Returns a slot, if one is free and nobody is ahead.
     pub fn free_slot(&self) -> Option<Slot> {
         self.service.free_slot(self.key.as_deref())
     }
 
-    /// A free slot, or the next one in turn. Dropping the future leaves the queue.
+    /// Returns a free slot, or the next one in turn. Dropping the future leaves the queue.
     pub async fn slot(&mut self) -> Result<Slot, Rejection> {
         if let Some(slot) = self.free_slot() {
             return Ok(slot);
@@ -195,7 +195,8 @@ impl Slot {
         if !self.instance.set_resting(true) {
             return;
         }
-        let (service, instance) = (self.service.clone(), self.instance.clone());
+        let service = self.service.clone();
+        let instance = self.instance.clone();
         let mut unreported = self.service.unreported.refused.lock();
         if refused && !unreported.contains(&instance.endpoint.instance) {
             unreported.push(instance.endpoint.instance);

@@ -8,22 +8,22 @@ use tokio::sync::oneshot;
 
 use super::sync::{AtomicU32, AtomicU64, Mutex};
 
-/// A request's turn. It keeps it if it has to wait a second time.
+/// A ticket is a request's turn, which the request keeps if it has to wait a second time.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(u64);
 
-/// What chooses a request's instance, where there is affinity.
+/// A key chooses a request's instance, where there is affinity.
 pub type Key = Option<Arc<[u8]>>;
 
 /// Each waiter is handed one `T`. The queue's depth is bounded by admission, not here.
 pub struct Queue<T> {
     waiters: Mutex<BTreeMap<Ticket, (Key, oneshot::Sender<T>)>>,
-    /// The map's length, for the warm path to read without the lock.
+    /// This is the map's length, for the warm path to read without the lock.
     length: AtomicU32,
     tickets: AtomicU64,
 }
 
-/// A place in the queue, given up on drop.
+/// A place in the queue is given up on drop.
 pub struct Place<'a, T> {
     queue: &'a Queue<T>,
     ticket: Ticket,

@@ -10,26 +10,27 @@ use super::load::Integral;
 use super::service::Service;
 use super::sync::{AtomicBool, AtomicU32, AtomicU64, Mutex};
 
-/// Unbounded in type only: a service is in the channel at most once for each trigger.
+/// The channel is unbounded in type only: a service is in it at most once for each trigger.
 pub type ReportRequests = mpsc::UnboundedSender<(ReportTrigger, Arc<Service>)>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ReportTrigger {
     /// The controller is waiting for this, or should be acting on it.
     Now,
-    /// With the next periodic report.
+    /// This can wait for the next periodic report.
     Soon,
 }
 
-/// What has happened to a service since its last report.
+/// This is what has happened to a service since its last report.
 pub(super) struct Unreported {
     report_requests: ReportRequests,
     is_requested: [AtomicBool; 2],
-    /// When the last request ended, or 0.
+    /// The last request ended then. It is 0 if none has.
     pub ended: AtomicU64,
     pub ended_count: AtomicU32,
     pub refused: Mutex<Vec<InstanceId>>,
-    /// The last report's reading of the integral, and its number of requests if any was held.
+    /// These are the last report's reading of the integral, and its number of requests if any was
+    /// held.
     pub integral: Mutex<Integral>,
     pub told_while_holding: AtomicU32,
     /// A report has told of held requests, and none has yet told that they are all over.
@@ -58,7 +59,8 @@ impl Unreported {
         }
     }
 
-    /// To be called before reading the service, so that a change during the reading asks for another report.
+    /// This must be called before reading the service, so that a change during the reading asks for
+    /// another report.
     pub fn begin_report(&self, kind: ReportTrigger) {
         self.is_requested[kind as usize].store(false, SeqCst);
     }

@@ -23,15 +23,15 @@ use crate::telemetry::metrics::ServiceMetrics;
 pub struct Service {
     pub id: ServiceId,
     pub metrics: Arc<ServiceMetrics>,
-    /// Whose shares of a snapshot are this one's.
+    /// This proxy's shares of a snapshot are under this id.
     proxy: ProxyId,
-    /// What the latest request said of the function, if this is one.
+    /// This is what the latest request said of the function, if this is one.
     described: ArcSwapOption<Function>,
     view: ArcSwap<View>,
     pub(super) load: Load,
     pub(super) queue: Queue<Result<Slot, Rejection>>,
     pub(super) unreported: Unreported,
-    /// Those in the snapshot, and those out of it that may still have requests.
+    /// These are the instances in the snapshot, and those out of it that may still have requests.
     instances: Mutex<HashMap<InstanceId, Arc<Instance>>>,
 }
 
@@ -64,13 +64,13 @@ impl Service {
         self.view.load()
     }
 
-    /// How many requests are in flight, and how many are held.
+    /// Returns how many requests are in flight, and how many are held.
     pub fn requests(&self) -> (u32, u32) {
         let held = self.queue.len();
         (self.load.count().saturating_sub(held), held)
     }
 
-    /// It goes out with the next report, which a request always leads to.
+    /// Sets the description, which goes out with the next report. A request always leads to one.
     pub fn describe_as(&self, function: &Arc<Function>) {
         if self
             .described
@@ -98,8 +98,9 @@ impl Service {
     pub fn apply(self: &Arc<Self>, snapshot: Snapshot) {
         let mut known = self.instances.lock();
         let mut leaving = known.clone();
-        let own = snapshot.shares.iter().filter(|it| it.proxy == self.proxy);
-        let shares: HashMap<InstanceId, u32> = own.map(|it| (it.instance, it.slots)).collect();
+        let own = snapshot.shares.iter().filter(|share| share.proxy == self.proxy);
+        let shares: HashMap<InstanceId, u32> =
+            own.map(|share| (share.instance, share.slots)).collect();
         let instances = (snapshot.endpoints.iter())
             .map(|endpoint| {
                 leaving.remove(&endpoint.instance);
@@ -130,23 +131,23 @@ impl Service {
         self.apply(Snapshot { gate: Gate::Removed, endpoints: Vec::new(), ..last });
     }
 
-    /// What a controller must know before it gives any slot to another proxy.
+    /// Returns what a controller must know before it gives any slot to another proxy.
     pub fn holdings(&self) -> Vec<Holding> {
-        let holding = |it: &Arc<Instance>| Holding {
+        let holding = |instance: &Arc<Instance>| Holding {
             service: self.id.clone(),
-            instance: it.endpoint.instance,
-            slots: it.share(),
-            busy: it.in_flight(),
+            instance: instance.endpoint.instance,
+            slots: instance.share(),
+            busy: instance.in_flight(),
         };
         self.instances
             .lock()
             .values()
-            .filter(|it| it.takes_more() || it.in_flight() > 0)
+            .filter(|instance| instance.takes_more() || instance.in_flight() > 0)
             .map(holding)
             .collect()
     }
 
-    /// The report that answers this trigger.
+    /// Returns the report that answers this trigger.
     pub fn demand(self: &Arc<Self>, answering: ReportTrigger) -> Demand {
         let unreported = &self.unreported;
         unreported.begin_report(answering);
@@ -181,8 +182,8 @@ impl Service {
                 .view()
                 .instances
                 .iter()
-                .filter(|it| it.is_spent())
-                .map(|it| it.endpoint.instance)
+                .filter(|instance| instance.is_spent())
+                .map(|instance| instance.endpoint.instance)
                 .collect(),
             function: self.described.load_full(),
         }
@@ -192,8 +193,8 @@ impl Service {
         self.unreported.request_report(kind, self);
     }
 
-    /// Called when a request has to wait. The controller hears at once if it could do something
-    /// and does not already know of this many.
+    /// This is called when a request has to wait. The controller hears at once if it could do
+    /// something and does not already know of this many.
     pub(super) fn ask_for_room(self: &Arc<Self>) {
         if self.load.count() > self.unreported.told_while_holding.load(SeqCst)
             && self.view().could_have_more()
@@ -202,7 +203,7 @@ impl Service {
         }
     }
 
-    /// A slot, if one is free and nobody is ahead.
+    /// Returns a slot, if one is free and nobody is ahead.
     pub(super) fn free_slot(self: &Arc<Self>, key: Option<&[u8]>) -> Option<Slot> {
         if self.queue.len() > 0 {
             return None;

@@ -21,7 +21,8 @@ struct Bench {
     requested_reports: mpsc::UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
 }
 
-/// Two instances at most, with two slots each, and room for ten more requests to wait.
+/// Returns a snapshot of two instances at most, with two slots each, and room for ten more requests
+/// to wait.
 pub fn snapshot(instances: &[u64]) -> Snapshot {
     let endpoint = |&id| Endpoint {
         instance: InstanceId(id),
@@ -105,7 +106,8 @@ async fn held_requests_count_towards_both_limits_and_leave_no_trace() {
 #[tokio::test]
 async fn slots_go_to_held_requests_in_order_skipping_those_who_left() {
     let bench = Bench::new(&[1]);
-    let (first, second) = (bench.warm_request(), bench.warm_request());
+    let first = bench.warm_request();
+    let second = bench.warm_request();
     let mut held: Vec<_> = (0..4).map(|_| Box::pin(bench.request())).collect();
     for request in &mut held {
         assert!(poll!(request).is_pending());
@@ -199,7 +201,7 @@ async fn a_key_keeps_its_instance_while_others_come_and_go_and_spills_only_when_
     apply(&[1, 3]);
     assert!(before.iter().zip(homes()).all(|(&then, now)| then == 2 || then == now));
 
-    let [first, second, third] = [slot(7), slot(7), slot(7)].map(|it| it.endpoint());
+    let [first, second, third] = [slot(7), slot(7), slot(7)].map(|slot| slot.endpoint());
     assert!(first == second && second != third);
 }
 
@@ -219,7 +221,8 @@ async fn under_racing_requests_and_snapshots_no_slot_is_exceeded_and_no_request_
     let bench = Arc::new(Bench::new(&[0, 1]));
     let in_flight: Arc<[AtomicU32; 2]> = Arc::default();
     let client = |_| {
-        let (bench, in_flight) = (bench.clone(), in_flight.clone());
+        let bench = bench.clone();
+        let in_flight = in_flight.clone();
         tokio::spawn(async move {
             for _ in 0..2000 {
                 let (slot, _pass) = bench.request().await.unwrap();

@@ -11,7 +11,7 @@ use rouse_shared::link::{Gate, Snapshot};
 use super::instance::Instance;
 use crate::admission::Rejection;
 
-/// How far along the ring a request goes while instances are full, before it takes any.
+/// A request goes this far along the ring while instances are full, before it takes any.
 const MOST_RING_STEPS: usize = 32;
 
 pub struct View {
@@ -20,7 +20,8 @@ pub struct View {
     ring: Option<Ring>,
 }
 
-/// Consistent hashing, so that when an instance comes or goes only its own share of keys moves.
+/// A ring hashes consistently, so that when an instance comes or goes only its own share of keys
+/// moves.
 struct Ring {
     points: Arc<Consistent>,
     instances: HashMap<SocketAddr, Arc<Instance>>,
@@ -33,19 +34,20 @@ impl View {
         Self { snapshot, instances, ring }
     }
 
-    /// Whether a request would have to wait for a wake.
+    /// Says whether a request would have to wait for a wake.
     pub fn is_cold(&self) -> bool {
         self.instances.is_empty()
     }
 
-    /// Whether the controller could find this proxy more slots: a new instance's, or another proxy's.
+    /// Says whether the controller could find this proxy more slots: a new instance's, or another
+    /// proxy's.
     pub(super) fn could_have_more(&self) -> bool {
         let Snapshot { ceiling, policy, .. } = &self.snapshot;
         self.instances.len() < (*ceiling).max(1) as usize
-            || self.instances.iter().any(|it| it.share() < policy.max_concurrency)
+            || self.instances.iter().any(|instance| instance.share() < policy.max_concurrency)
     }
 
-    /// Why waiting is of no use, if it is not.
+    /// Says why waiting is of no use, if it is not.
     pub(super) fn rejection(&self) -> Option<Rejection> {
         match self.snapshot.gate {
             Gate::Open => None,
@@ -80,7 +82,9 @@ impl View {
 
 impl Ring {
     fn of(instances: &[Arc<Instance>]) -> Self {
-        let by_address = |it: &Arc<Instance>| (SocketAddr::Inet(it.endpoint.address), it.clone());
+        let by_address = |instance: &Arc<Instance>| {
+            (SocketAddr::Inet(instance.endpoint.address), instance.clone())
+        };
         let instances: HashMap<_, _> = instances.iter().map(by_address).collect();
         let backend =
             |addr: &SocketAddr| Backend { addr: addr.clone(), weight: 1, ext: Default::default() };
@@ -96,6 +100,6 @@ impl Ring {
         let mut onward = self.points.iter(key);
         std::iter::from_fn(|| self.instances.get(&onward.next()?.addr))
             .take(MOST_RING_STEPS)
-            .find(|it| it.take())
+            .find(|instance| instance.take())
     }
 }

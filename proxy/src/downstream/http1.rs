@@ -27,7 +27,8 @@ use crate::transport::{BodyStream, Hangup, HangupWatch, ReadError, Reservation, 
 
 /// A connection that begins with this line speaks HTTP/2.
 const HTTP2_PREFACE_LINE: &[u8] = b"PRI * HTTP/2.0\r\n";
-/// How far a client is read ahead to see it leave. Past this, watching it takes a second descriptor.
+/// A client is read this far ahead to see it leave. Past this, watching it takes a second
+/// descriptor.
 const READ_AHEAD_BYTES: usize = 16 * 1024;
 /// A connection that has carried this many requests is likely to carry many more.
 const REQUESTS_BEFORE_UNWRAPPING: u64 = 32;
@@ -35,9 +36,10 @@ const REQUESTS_BEFORE_UNWRAPPING: u64 = 32;
 pub struct Http1Client {
     gateway: &'static Gateway,
     wire: Wire,
-    /// When the next request must have begun, or the rest of its head must have come.
+    /// The next request must have begun by then, or the rest of its head must have come.
     deadline: Instant,
-    /// It ends when the gateway begins to drain. One wait serves all requests, since starting one takes a lock.
+    /// This future ends when the gateway begins to drain. One wait serves all requests, since
+    /// starting one takes a lock.
     drain: Option<BoxFuture<'static, Duration>>,
     /// This covers the unread bytes that no admitted request does.
     buffered: Reservation,
@@ -46,7 +48,7 @@ pub struct Http1Client {
     request: Request,
 }
 
-/// What is known of the request that is being served.
+/// This is what is known of the request that is being served.
 #[derive(Default)]
 struct Request {
     method: Method,
@@ -99,7 +101,8 @@ impl Http1Client {
     }
 
     pub async fn next_request(&mut self, mut timer: Pin<&mut Sleep>) -> Incoming {
-        let (mut decoder, mut has_begun) = (RequestDecoder::default(), false);
+        let mut decoder = RequestDecoder::default();
+        let mut has_begun = false;
         let incoming =
             poll_fn(|cx| self.poll_request(&mut decoder, &mut has_begun, timer.as_mut(), cx)).await;
         self.may_be_http2 = false;
@@ -229,7 +232,8 @@ impl Http1Client {
         }
     }
 
-    /// Is ready once the client has closed its sending side. What it sent before that stays unread.
+    /// This is ready once the client has closed its sending side. What it sent before that stays
+    /// unread.
     fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while self.wire.unread.len() < READ_AHEAD_BYTES {
             if ready!(self.wire.poll_fill(cx, SMALL_HEAD_BYTES))? == 0 {

@@ -12,8 +12,9 @@ pub use http2::Http2Connection;
 use crate::message::ResponseHead;
 use crate::transport::BodyStream;
 
-/// The request's body is read from it, and the response is written to it. Dropping it, or closing
-/// its connection, cuts a response that has not been flushed whole in a way that the client can tell.
+/// The request's body is read from the downstream, and the response is written to it. Dropping it,
+/// or closing its connection, cuts a response that has not been flushed whole in a way that the
+/// client can tell.
 pub trait Downstream: BodyStream {
     /// Queues an interim head, or the final one. It goes out with the next flush.
     fn write_head(&mut self, head: &ResponseHead);
@@ -34,7 +35,7 @@ pub trait Downstream: BodyStream {
     /// Throws away what has come of the request's body, since nobody will read it.
     fn discard_body(&mut self);
 
-    /// Is ready when the client has left. It is for the times when its body is not being read.
+    /// This is ready when the client has left. It is for the times when its body is not being read.
     fn poll_disconnect(&mut self, cx: &mut Context<'_>, phase: Phase) -> Poll<()>;
 }
 

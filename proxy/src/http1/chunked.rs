@@ -8,20 +8,20 @@ use bytes::BytesMut;
 use super::request::parse_fields;
 use crate::message::{Malformed, Piece};
 
-/// The most bytes of one chunk's size line, and of all trailers together.
+/// One chunk's size line may have this many bytes, and so may all trailers together.
 const MAX_OVERHEAD_BYTES: u32 = 8 * 1024;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ChunkDecoder {
     state: State,
-    /// The size that is being read, and then what is left of the chunk.
+    /// This is the size that is being read, and then what is left of the chunk.
     size: u64,
-    /// The bytes of framing since the last content.
+    /// This counts the bytes of framing since the last content.
     overhead: u32,
     trailers: Vec<u8>,
 }
 
-/// What the next byte is expected to be.
+/// This says what the next byte is expected to be.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum State {
     #[default]
@@ -51,7 +51,8 @@ impl ChunkDecoder {
     pub fn decode(&mut self, unread: &mut BytesMut) -> Result<Piece, Malformed> {
         let mut bytes = std::mem::take(unread);
         // The content is moved to the front of the same buffer, over its framing.
-        let (mut used, mut content) = (0, 0);
+        let mut used = 0;
+        let mut content = 0;
         while used < bytes.len() && !matches!(self.state, State::Complete | State::Failed(_)) {
             if self.state == State::Data {
                 let count = self.take_data(bytes.len() - used);
@@ -175,40 +176,42 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+            #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
-        #[test]
-        fn the_content_the_trailers_and_the_end_of_a_body_are_found_however_it_is_split(
-            chunks in vec((vec(any::<u8>(), 1..40), "(;[a-z=]{0,5})?"), 0..5),
-            trailers in vec(("[A-Z]{1,4}", "[a-z]{0,4}"), 0..3),
-            step in 1..30usize,
-        ) {
-            const NEXT: &[u8] = b"GET /next HTTP/1.1\r\n";
-            let mut wire = Vec::new();
-            for (data, extension) in &chunks {
-                wire.extend(format!("{:X}{extension}\r\n", data.len()).bytes());
-                wire.extend(data.iter().chain(b"\r\n"));
-            }
-            wire.extend(b"0\r\n");
-            for (name, value) in &trailers {
-                wire.extend(format!("{name}: {value}\r\n").bytes());
-            }
-            wire.extend(b"\r\n".iter().chain(NEXT));
-
-            let (mut decoder, mut unread) = (ChunkDecoder::default(), BytesMut::new());
-            let (mut content, mut found) = (Vec::new(), Vec::new());
-            for part in wire.chunks(step) {
-                unread.extend_from_slice(part);
-                let piece = decoder.decode(&mut unread).unwrap();
-                content.extend(piece.data);
-                for (name, value) in piece.trailers.iter().flat_map(|fields| fields.iter()) {
-                    found.push((name.escape_ascii().to_string(), value.escape_ascii().to_string()));
+            #[test]
+            fn the_content_the_trailers_and_the_end_of_a_body_are_found_however_it_is_split(
+                chunks in vec((vec(any::<u8>(), 1..40), "(;[a-z=]{0,5})?"), 0..5),
+                trailers in vec(("[A-Z]{1,4}", "[a-z]{0,4}"), 0..3),
+                step in 1..30usize,
+            ) {
+                const NEXT: &[u8] = b"GET /next HTTP/1.1\r\n";
+                let mut wire = Vec::new();
+                for (data, extension) in &chunks {
+                    wire.extend(format!("{:X}{extension}\r\n", data.len()).bytes());
+                    wire.extend(data.iter().chain(b"\r\n"));
                 }
+                wire.extend(b"0\r\n");
+                for (name, value) in &trailers {
+                    wire.extend(format!("{name}: {value}\r\n").bytes());
+                }
+                wire.extend(b"\r\n".iter().chain(NEXT));
+
+                let mut decoder = ChunkDecoder::default();
+    let mut unread = BytesMut::new();
+                let mut content = Vec::new();
+    let mut found = Vec::new();
+                for part in wire.chunks(step) {
+                    unread.extend_from_slice(part);
+                    let piece = decoder.decode(&mut unread).unwrap();
+                    content.extend(piece.data);
+                    for (name, value) in piece.trailers.iter().flat_map(|fields| fields.iter()) {
+                        found.push((name.escape_ascii().to_string(), value.escape_ascii().to_string()));
+                    }
+                }
+                prop_assert!(decoder.is_complete());
+                prop_assert_eq!(content, Vec::from_iter(chunks.into_iter().flat_map(|(data, _)| data)));
+                prop_assert_eq!(found, trailers);
+                prop_assert_eq!(&unread[..], NEXT);
             }
-            prop_assert!(decoder.is_complete());
-            prop_assert_eq!(content, Vec::from_iter(chunks.into_iter().flat_map(|(data, _)| data)));
-            prop_assert_eq!(found, trailers);
-            prop_assert_eq!(&unread[..], NEXT);
         }
-    }
 }

@@ -6,8 +6,8 @@ use crate::message::Fields;
 
 pub const MAX_HEADERS: usize = 256;
 
-/// Finds the end of a head as its bytes arrive, looking at each byte once. A head is parsed only
-/// when it is whole, so a peer that trickles one costs no more than a peer that does not.
+/// This finds the end of a head as its bytes arrive, looking at each byte once. A head is parsed
+/// only when it is whole, so a peer that trickles one costs no more than a peer that does not.
 #[derive(Default)]
 pub struct HeadScanner {
     scanned: usize,

@@ -14,15 +14,15 @@ const MAX_HEAD_BYTES: usize = 64 * 1024;
 const USUAL_HEADERS: usize = 32;
 /// A TLS handshake begins with this byte.
 const TLS_HANDSHAKE: u8 = 0x16;
-/// The room that is reserved beside a head's fields, for its framing and a short body.
+/// This much room is reserved beside a head's fields, for its framing and a short body.
 const SPARE_BYTES: usize = 128;
 
 #[derive(Default)]
 pub struct RequestDecoder {
     scanner: HeadScanner,
-    /// How much of an unfinished request line has been searched for its end.
+    /// This much of an unfinished request line has been searched for its end.
     line_scanned: usize,
-    /// The request line, once it is whole.
+    /// This is the request line, once it is whole.
     line: Option<RequestLine>,
 }
 
@@ -55,7 +55,7 @@ impl RequestDecoder {
         RequestHead::new(line.method, target, line.version, fields, body).map(Some)
     }
 
-    /// The line is judged as soon as it is there, so that another protocol is refused at once.
+    /// The line is checked as soon as it is there, so that another protocol is refused at once.
     fn decode_line(&mut self, unread: &mut BytesMut) -> Result<Option<RequestLine>, Malformed> {
         // Some clients send a line end after a body. It begins no request.
         let blanks = unread.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
@@ -213,7 +213,8 @@ mod tests {
     fn a_head_that_arrives_byte_by_byte_is_found_at_its_last_byte() {
         for head in [head_of(40), "\r\nGET / HTTP/1.0\r\n\r\n".into(), "GET / HTTP/1.1\n\n".into()]
         {
-            let (mut decoder, mut unread) = (RequestDecoder::default(), BytesMut::new());
+            let mut decoder = RequestDecoder::default();
+            let mut unread = BytesMut::new();
             for (byte, count) in head.bytes().zip(1..) {
                 unread.extend_from_slice(&[byte]);
                 assert_eq!(decoder.decode(&mut unread).unwrap().is_some(), count == head.len());

@@ -11,9 +11,9 @@ use super::body::{BodyDecoder, BodyEncoder};
 use super::head::{HeadScanner, MAX_HEADERS, encode_field, encode_fields};
 use crate::message::{BadResponse, Fields, ResponseHead, is};
 
-/// The same as Pingora takes.
+/// Pingora has the same limit.
 const MAX_HEAD_BYTES: usize = 1 << 20;
-/// The room that is reserved beside a head's fields, for its framing and a short body.
+/// This much room is reserved beside a head's fields, for its framing and a short body.
 const SPARE_BYTES: usize = 256;
 const MALFORMED: BadResponse = BadResponse("a malformed head");
 

@@ -12,7 +12,7 @@ use crate::policy::memory::{SMALL_HEAD_BYTES, TLS_SESSION_BYTES};
 use crate::policy::{Gateway, Peer, Refusal};
 use crate::transport::{Reservation, Socket, Wire};
 
-/// The most that rustls keeps of what the socket has not taken. Its own default is twice this.
+/// rustls keeps at most this much of what the socket has not taken. Its own default is twice this.
 const TLS_SEND_BUFFER_BYTES: usize = 32 * 1024;
 
 pub struct Established {

@@ -31,7 +31,7 @@ use crate::transport::{Socket, Wire};
 /// A refused connection lingers so that its client can read the answer. Past this many, it is only closed.
 const MAX_BEING_REFUSED: u64 = 256;
 
-/// What all of a listener's connections share.
+/// All of a listener's connections share this.
 pub struct ListenerContext {
     pub dispatcher: Dispatcher,
     pub front: Front,
@@ -44,7 +44,7 @@ struct App {
     _in_use: oneshot::Sender<()>,
 }
 
-/// Counts a connection until it is dropped.
+/// This counts a connection until it is dropped.
 struct OpenConnection(&'static Gateway);
 
 impl OpenConnection {
@@ -73,7 +73,8 @@ fn connection_limits(gateway: &Gateway) -> (u64, u64) {
 #[async_trait]
 impl ServerApp for App {
     async fn process_new(self: &Arc<Self>, stream: Stream, _: &ShutdownWatch) -> Option<Stream> {
-        let (listener, gateway) = (&self.listener, self.listener.dispatcher.gateway);
+        let listener = &self.listener;
+        let gateway = self.listener.dispatcher.gateway;
         let (may_be_served, may_be_refused) = connection_limits(gateway);
         let others = gateway.metrics.connections.get().unsigned_abs();
         let _open = OpenConnection::new(gateway);

@@ -50,8 +50,12 @@ impl ProxyHeader {
 
     fn of_binary(header: &v2::Header<'_>) -> Self {
         let source = match (header.command, header.addresses) {
-            (v2::Command::Proxy, v2::Addresses::IPv4(it)) => Some(it.source_address.into()),
-            (v2::Command::Proxy, v2::Addresses::IPv6(it)) => Some(it.source_address.into()),
+            (v2::Command::Proxy, v2::Addresses::IPv4(addresses)) => {
+                Some(addresses.source_address.into())
+            }
+            (v2::Command::Proxy, v2::Addresses::IPv6(addresses)) => {
+                Some(addresses.source_address.into())
+            }
             _ => None,
         };
         let ssl =
@@ -79,11 +83,12 @@ mod tests {
             (b"PROXY UNKNOWN\r\n", None, false),
             (&binary, Some("192.0.2.1"), true),
         ] {
-            (0..header.len())
-                .for_each(|length| assert_eq!(ProxyHeader::find(&header[..length]), Ok(None)));
+            for length in 0..header.len() {
+                assert_eq!(ProxyHeader::find(&header[..length]), Ok(None));
+            }
             let found = ProxyHeader {
                 length: header.len(),
-                source: source.map(|it| it.parse().unwrap()),
+                source: source.map(|text| text.parse().unwrap()),
                 is_secure,
             };
             assert_eq!(ProxyHeader::find(&[header, b"GET /"].concat()), Ok(Some(found)));

@@ -4,7 +4,7 @@ use std::fmt;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-/// Names and values in the order and the case in which they came.
+/// Fields are names and values, in the order and the case in which they came.
 ///
 /// They share one buffer, in the form of HTTP/1's lines, so a head costs two allocations however
 /// many headers it has, and is written with a few copies.
@@ -12,11 +12,12 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 pub struct Fields {
     text: Vec<u8>,
     lines: Vec<Line>,
-    /// A Bloom filter of the names. Most that are looked for are absent, which it shows without a search.
+    /// This is a Bloom filter of the names. Most that are looked for are absent, which it shows
+    /// without a search.
     names: u64,
 }
 
-/// Where one field's line is in the buffer.
+/// This says where one field's line is in the buffer.
 #[derive(Clone, Copy)]
 struct Line {
     start: usize,
@@ -26,7 +27,7 @@ struct Line {
 
 const SEPARATOR: &[u8] = b": ";
 const LINE_END: &[u8] = b"\r\n";
-/// The room that is left for the headers which the gateway adds.
+/// This much room is left for the headers which the gateway adds.
 const SPARE_BYTES: usize = 160;
 const SPARE_FIELDS: usize = 4;
 
@@ -38,7 +39,8 @@ fn name_bit(name: &[u8]) -> u64 {
 }
 
 impl Fields {
-    /// Has room for `count` fields whose lines have `bytes` in all, and for the gateway's own.
+    /// Returns fields with room for `count` fields whose lines have `bytes` in all, and for the
+    /// gateway's own.
     pub fn with_capacity(count: usize, bytes: usize) -> Self {
         Self {
             text: Vec::with_capacity(bytes + SPARE_BYTES),
@@ -48,7 +50,8 @@ impl Fields {
     }
 
     pub fn push(&mut self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
-        let (name, start) = (name.as_ref(), self.text.len());
+        let name = name.as_ref();
+        let start = self.text.len();
         self.text.extend_from_slice(name);
         self.text.extend_from_slice(SEPARATOR);
         self.text.extend_from_slice(value.as_ref());

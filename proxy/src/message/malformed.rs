@@ -1,6 +1,6 @@
 //! What can be wrong with a message.
 
-/// Why a request cannot be understood.
+/// This says why a request cannot be understood.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Malformed {
     RequestLine,
@@ -48,6 +48,6 @@ impl Malformed {
     }
 }
 
-/// Why a response cannot be passed on. The text is fixed, so it is safe to log.
+/// This says why a response cannot be passed on. The text is fixed, so it is safe to log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BadResponse(pub &'static str);

@@ -15,7 +15,7 @@ pub use malformed::{BadResponse, Malformed};
 pub use request::{BodyLength, RequestHead};
 pub use response::ResponseHead;
 
-/// A part of a body. Only the last one may be empty.
+/// A piece is a part of a body. Only the last one may be empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Piece {
     pub data: Bytes,
@@ -27,6 +27,10 @@ pub struct Piece {
 impl Piece {
     pub fn new(data: Bytes, is_last: bool) -> Self {
         Self { data, is_last, trailers: None }
+    }
+
+    pub fn partial(data: Bytes) -> Self {
+        Self { data, is_last: false, trailers: None }
     }
 
     pub fn last(data: Bytes, trailers: Option<Fields>) -> Self {

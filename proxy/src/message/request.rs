@@ -4,7 +4,7 @@ use http::{Method, Version};
 
 use super::{Fields, Malformed};
 
-/// What a head says of its request's body.
+/// This is what a head says of its request's body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BodyLength {
     /// There is no body, and the head states no length.
@@ -17,18 +17,18 @@ pub enum BodyLength {
 #[derive(Clone, Debug, PartialEq)]
 pub struct RequestHead {
     pub method: Method,
-    /// The path and the query as they came, or `*`.
+    /// This is the path and the query as they came, or `*`.
     pub target: Vec<u8>,
-    /// The version that the client speaks.
+    /// The client speaks this version.
     pub version: Version,
-    /// They hold at most one `Host`, which in HTTP/2 is made from `:authority`.
+    /// The fields hold at most one `Host`, which in HTTP/2 is made from `:authority`.
     pub fields: Fields,
     pub body: BodyLength,
     /// The client waits for `100 Continue` before it sends the body.
     pub expects_continue: bool,
     /// The client has sent `TE: trailers`, without which a gRPC server refuses a call.
     pub accepts_trailers: bool,
-    /// The protocols that the instance may switch to. The header rules set it.
+    /// The instance may switch to these protocols. The header rules set them.
     pub upgrade: Option<Vec<u8>>,
 }
 

@@ -9,9 +9,10 @@ use super::{BadResponse, Fields, is, parse_decimal};
 pub struct ResponseHead {
     pub status: StatusCode,
     pub reason: CompactString,
-    /// They hold a `Transfer-Encoding` only for codings other than `chunked`, such as `gzip`.
+    /// The fields hold a `Transfer-Encoding` only for codings other than `chunked`, such as `gzip`.
     pub fields: Fields,
-    /// The stated length. A response to HEAD, or a 304, states that of a body which it does not have.
+    /// This is the stated length. A response to HEAD, or a 304, states that of a body which it does
+    /// not have.
     pub length: Option<u64>,
 }
 

@@ -16,13 +16,13 @@ pub type SharedChannel = Arc<Mutex<Channel>>;
 
 #[derive(Default)]
 pub struct Channel {
-    /// The piece of the request's body that Pingora is to take next.
+    /// Pingora is to take this piece of the request's body next.
     pub request_piece: Option<Piece>,
-    /// What Pingora has read of the response, and the exchange has yet to take.
+    /// Pingora has read these heads of the response, and the exchange has yet to take them.
     pub heads: VecDeque<ResponseHead>,
     pub pieces: VecDeque<Piece>,
     pub has_response_ended: bool,
-    /// It is reported once all that came before it has been taken.
+    /// The error is reported once all that came before it has been taken.
     pub error: Option<UpstreamError>,
     /// There is none if the instance speaks HTTP/2, for Pingora pools those connections itself.
     pub connection: Option<Http1Connection>,

@@ -31,9 +31,10 @@ use crate::message::{BadResponse, BodyLength, RequestHead};
 use crate::relay::UpstreamError;
 use crate::transport::{self, Budget, Wire};
 
-/// Idle connections to all HTTP/2 instances together. Past this the oldest is closed.
+/// All HTTP/2 instances together may have this many idle connections. Past this the oldest is
+/// closed.
 const POOL_SIZE: usize = 4096;
-/// How much of a response an HTTP/2 instance may send before the client takes it.
+/// An HTTP/2 instance may send this much of a response before the client takes it.
 const WINDOW_BYTES: u32 = 256 * 1024;
 /// Pingora takes nothing of a response while it waits to send more of the request. Where both may
 /// be long, a wide window lets the instance go on answering meanwhile, and so go on reading.
@@ -41,7 +42,7 @@ const WIDE_WINDOW_BYTES: u32 = 8 << 20;
 
 pub struct ProxyHttpEngine(Arc<HttpProxy<Hooks>>);
 
-/// It reaches the hooks in the extensions of the request's head.
+/// A route reaches the hooks in the extensions of the request's head.
 #[derive(Clone)]
 struct Route {
     peer: HttpPeer,
@@ -110,7 +111,8 @@ impl ProxyHttpEngine {
         request: &RequestHead,
         route: Route,
     ) -> ProxyHttpUpstream {
-        let (proxy, channel) = (self.0.clone(), route.channel.clone());
+        let proxy = self.0.clone();
+        let channel = route.channel.clone();
         let session = header.map(|mut header| {
             header.extensions_mut().insert(route);
             ChannelSession::new(header, request.body.is_empty(), channel.clone())

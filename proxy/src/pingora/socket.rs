@@ -115,7 +115,7 @@ impl Http1Connection {
     }
 }
 
-/// It is both the way to connect, and the socket that comes of that.
+/// This is both the way to connect, and the socket that comes of that.
 #[derive(Clone)]
 pub struct ChannelSocket(pub SharedChannel);
 
@@ -133,8 +133,8 @@ impl AsyncRead for ChannelSocket {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let mut channel = self.0.lock();
-        let (has_ended, is_held_back) =
-            (channel.has_response_ended, channel.has_untaken_response());
+        let has_ended = channel.has_response_ended;
+        let is_held_back = channel.has_untaken_response();
         let connection = channel.connection.as_mut().ok_or(ErrorKind::NotConnected)?;
         if has_ended {
             // Pingora reads after a response only to check a connection that it would pool. It is

@@ -29,7 +29,7 @@ use crate::message::{BodyLength, Fields, Piece, RequestHead};
 use crate::relay::Upstream;
 use crate::transport::{BodyStream, Budget, Socket, Wire};
 
-/// It only decides how soon a failure is reported.
+/// This only decides how soon a failure is reported.
 const PATIENCE: Duration = Duration::from_secs(40);
 
 async fn soon<T>(future: impl Future<Output = T>) -> T {
@@ -90,7 +90,7 @@ async fn a_request_is_written_as_it_was_given_with_one_last_chunk_and_without_it
     let (mut upstream, mut instance) = http1(&request("/?a=\"b\"", BodyLength::Unknown)).await;
     let mut trailers = Fields::default();
     trailers.push("X-Sum", "1");
-    send(&mut upstream, Piece::new("hi".into(), false)).await;
+    send(&mut upstream, Piece::partial("hi".into())).await;
     send(&mut upstream, Piece::last(Bytes::new(), Some(trailers))).await;
     answer(&mut upstream, &mut instance, "HTTP/1.1 204 No Content\r\n\r\n").await;
     drop(upstream);

@@ -12,7 +12,8 @@ use crate::relay::{Upstream, UpstreamError};
 use crate::transport::{BodyStream, ReadError, Reservation, Wire};
 
 pub struct ProxyHttpUpstream {
-    /// Pingora's work on the request, until that has ended. Dropping it cancels the request.
+    /// This is Pingora's work on the request, until that has ended. Dropping it cancels the
+    /// request.
     forwarding: Option<BoxFuture<'static, ()>>,
     channel: SharedChannel,
     is_body_empty: bool,

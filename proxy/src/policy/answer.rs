@@ -71,8 +71,8 @@ impl Answer {
 
     /// This answers `GET /healthz` on the pool listener.
     pub fn healthy() -> Self {
-        let (content_type, body) =
-            ("text/plain; charset=utf-8".into(), Bytes::from_static(b"ok\n"));
+        let content_type = "text/plain; charset=utf-8".into();
+        let body = Bytes::from_static(b"ok\n");
         Self { status: 200, reason: "healthy", refusal: None, content_type, body }
     }
 

@@ -5,18 +5,18 @@ use rouse_shared::config::{Affinity, Monitor, Policy};
 
 use crate::message::RequestHead;
 
-/// What the waiting page sends to learn when the service is ready.
+/// The waiting page sends this header to learn when the service is ready.
 const WAITING: &str = "x-rouse-waiting";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Caller<'a> {
-    /// Wakes the service, and is held until it is served.
+    /// A client wakes the service, and is held until it is served.
     Client,
-    /// Does not count, and gets the rule's answer unless an instance is free.
+    /// A monitor does not count, and gets the rule's answer unless an instance is free.
     Monitor(&'a Monitor),
-    /// Wakes the service, and gets the waiting page if that takes a while.
+    /// A browser wakes the service, and gets the waiting page if that takes a while.
     Browser,
-    /// Is held like a client, but is then answered by the gateway, not forwarded.
+    /// The waiting page is held like a client, but is then answered by the gateway, not forwarded.
     WaitingPage,
 }
 
@@ -38,10 +38,9 @@ fn matches(rule: &Monitor, request: &RequestHead) -> bool {
         None => request.path() == wanted.as_bytes(),
     };
     rule.path.as_ref().is_none_or(is_path)
-        && rule
-            .user_agent
-            .as_ref()
-            .is_none_or(|part| request.fields.values("user-agent").any(|it| contains(it, part)))
+        && rule.user_agent.as_ref().is_none_or(|part| {
+            request.fields.values("user-agent").any(|agent| contains(agent, part))
+        })
         && rule.header.as_ref().is_none_or(|(name, wanted)| {
             request
                 .fields
@@ -62,7 +61,7 @@ fn contains(text: &[u8], part: &str) -> bool {
     text.windows(part.len().max(1)).any(|window| window.eq_ignore_ascii_case(part.as_bytes()))
 }
 
-/// The value that chooses the request's instance, if it has one.
+/// Returns the value that chooses the request's instance, if it has one.
 pub fn affinity_key<'h>(request: &'h RequestHead, affinity: &Affinity) -> Option<&'h [u8]> {
     match affinity {
         Affinity::Header(name) => request.fields.values(name).next(),

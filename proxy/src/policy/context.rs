@@ -13,18 +13,19 @@ use super::{Answer, Gateway, ListenerKind, Peer, Refusal, headers, reserved};
 use crate::admission::{Service, Slot};
 use crate::message::{Malformed, RequestHead};
 
-/// How often a request is offered that instances turn away unprocessed, and to how many instances
-/// a function's request is offered. A service's goes on trying to connect until its deadline.
+/// This limits how often a request is offered that instances turn away unprocessed, and to how many
+/// instances a function's request is offered. A service's goes on trying to connect until its
+/// deadline.
 const MAX_ATTEMPTS: u8 = 6;
 /// An instance that turns a request away may only be retiring one connection. It is asked this often in a row.
 const ATTEMPTS_IN_A_ROW: u8 = 2;
 
-/// Dropping it, at whatever point, settles the request.
+/// Dropping the context, at whatever point, settles the request.
 pub struct RequestContext {
     pub gateway: &'static Gateway,
     pub(super) listener: ListenerKind,
     pub(super) ids: RequestIds,
-    /// It is taken when the request is settled.
+    /// The record is taken when the request is settled.
     record: Option<RequestRecord>,
     slot: Option<Slot>,
     admitted: Option<Admitted>,
@@ -66,7 +67,8 @@ impl RequestContext {
         service: &mut Option<Arc<Service>>,
     ) -> Result<Admitted, Answer> {
         headers::check_request(request).map_err(Refusal::Malformed)?;
-        let (gateway, path) = (self.gateway, request.path());
+        let gateway = self.gateway;
+        let path = request.path();
         let functions = gateway.functions.as_ref().filter(|_| self.listener == ListenerKind::Pools);
         let Some(functions) = functions else {
             let service = service.insert(gateway.route(request.authority(), path)?);

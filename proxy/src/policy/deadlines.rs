@@ -8,24 +8,24 @@ use tokio::time::Instant;
 use super::{Refusal, RequestContext};
 use crate::message::{BodyLength, RequestHead};
 
-/// Longer than the usual load balancers keep an idle connection (60 to 600 s), so that they are the
-/// ones to close it, and no request is sent just as it closes.
+/// This is longer than the usual load balancers keep an idle connection (60 to 600 s), so that they
+/// are the ones to close it, and no request is sent just as it closes.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(620);
 
-/// How long the rest of a request that has been answered is read and thrown away.
+/// The rest of a request that has been answered is read and thrown away for this long.
 pub const LINGER: Duration = Duration::from_secs(2);
 
 /// A client that closes its sending side has usually left, but tools such as netcat do so and then
 /// wait for the answer. The instance gets this long to give one.
 pub const HALF_CLOSE_GRACE: Duration = Duration::from_millis(250);
 
-/// How long a client may be quiet in a tunnel that the instance has closed.
+/// A client may be quiet for this long in a tunnel that the instance has closed.
 pub const CLOSED_TUNNEL_GRACE: Duration = Duration::from_secs(5);
 
-/// The deadlines of a request that is being forwarded.
+/// These are the deadlines of a request that is being forwarded.
 pub struct ExchangeDeadlines {
     response_ends_by: Option<Instant>,
-    /// How long the client may send nothing of its body.
+    /// The client may send nothing of its body for this long.
     stall_timeout: Option<Duration>,
     body_resumes_by: Option<Instant>,
 }

@@ -9,7 +9,7 @@ const FORWARDED: &str = "Forwarded";
 pub const FORWARDED_FOR: &str = "X-Forwarded-For";
 pub const FORWARDED_HOST: &str = "X-Forwarded-Host";
 pub const FORWARDED_PROTO: &str = "X-Forwarded-Proto";
-/// What a proxy writes for a client that has no address, as on a Unix socket.
+/// A proxy writes this for a client that has no address, as on a Unix socket.
 const UNKNOWN: &str = "unknown";
 const MAX_CHAIN_ENTRIES: usize = 8;
 const MAX_CHAIN_BYTES: usize = 512;

@@ -17,7 +17,8 @@ use crate::admission::{ReportRequests, Service};
 use crate::message::RequestHead;
 use crate::telemetry::metrics::{Metrics, ServiceMetrics};
 
-/// The most bytes of headers that are remembered, with what they say. Past this, all are forgotten.
+/// At most this many bytes of headers are remembered, with what they say. Past this, all are
+/// forgotten.
 const CACHE_BYTES: usize = 8 << 20;
 const BYTES_PER_ENTRY: usize = 256;
 
@@ -36,7 +37,7 @@ pub struct Functions {
     report_requests: ReportRequests,
 }
 
-/// What one header says.
+/// This is what one header says.
 #[derive(Clone)]
 pub struct Described {
     id: ServiceId,
@@ -114,11 +115,15 @@ impl Functions {
         admit: impl FnOnce(&Arc<Service>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         if let Some(service) = self.live.get(id) {
-            return admit(&service).inspect(|_| service.describe_as(function));
+            let admitted = admit(&service)?;
+            service.describe_as(function);
+            return Ok(admitted);
         }
         let vacancy = match self.live.entry(id.clone()) {
             Entry::Occupied(service) => {
-                return admit(service.get()).inspect(|_| service.get().describe_as(function));
+                let admitted = admit(service.get())?;
+                service.get().describe_as(function);
+                return Ok(admitted);
             }
             Entry::Vacant(vacancy) => vacancy,
         };
@@ -133,7 +138,9 @@ impl Functions {
             &self.report_requests,
         );
         service.describe_as(function);
-        let admitted = admit(&service).inspect_err(|_| _ = self.count.fetch_sub(1, Relaxed))?;
+        let admitted = admit(&service).inspect_err(|_| {
+            self.count.fetch_sub(1, Relaxed);
+        })?;
         vacancy.insert(service);
         Ok(admitted)
     }
@@ -174,7 +181,8 @@ impl Functions {
         }
     }
 
-    /// What requests are admitted by until the controller has heard of their function.
+    /// Returns the snapshot by which requests are admitted until the controller has heard of their
+    /// function.
     fn unplanned(&self, function: &Function) -> Snapshot {
         let spec = self.settings.service(function);
         Snapshot {

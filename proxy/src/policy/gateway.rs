@@ -26,14 +26,14 @@ use crate::telemetry::trace::Tracer;
 
 pub struct Gateway {
     pub metrics: Arc<Metrics>,
-    /// Where requests that belong to no service are counted.
+    /// Requests that belong to no service are counted here.
     pub unrouted: ServiceMetrics,
     pub access_log: Option<AccessLog>,
     pub tracer: Option<Tracer>,
     pub recent: RecentRequests,
     pub peer_proxies: PeerProxies,
     pub memory: MemoryBudgets,
-    /// They exist if there is a pool listener.
+    /// Functions exist if there is a pool listener.
     pub functions: Option<Functions>,
     services: DashMap<ServiceId, Arc<Service>>,
     routes: Routes<Service>,
@@ -41,9 +41,9 @@ pub struct Gateway {
     pub limits_changed: Notify,
     gateway_load: Arc<GatewayLoad>,
     report_requests: ReportRequests,
-    /// Whether the whole state has arrived at least once.
+    /// This is set when the whole state has arrived at least once.
     synced: SetOnce<()>,
-    /// Set when it begins to drain, to how long a connection may then stay idle.
+    /// When the gateway begins to drain, this is set to how long a connection may then stay idle.
     pub drain: SetOnce<Duration>,
 }
 
@@ -59,8 +59,8 @@ impl Gateway {
         let metrics = Arc::new(metrics);
         Self {
             unrouted: metrics.of(""),
-            functions: pools.map(|it| {
-                Functions::new(it, metrics.clone(), peer_proxies.own, report_requests.clone())
+            functions: pools.map(|settings| {
+                Functions::new(settings, metrics.clone(), peer_proxies.own, report_requests.clone())
             }),
             metrics,
             access_log,
@@ -91,7 +91,7 @@ impl Gateway {
         Duration::from_secs(self.limits().stall_timeout_seconds.into())
     }
 
-    /// While it drains, each response says that it is its connection's last.
+    /// While the gateway drains, each response says that it is its connection's last.
     pub fn is_draining(&self) -> bool {
         self.drain.initialized()
     }
@@ -118,7 +118,7 @@ impl Gateway {
         known.is_some_and(|known| Arc::ptr_eq(&known, service))
     }
 
-    /// The service for a `Host` header or an authority, and a path.
+    /// Returns the service for a `Host` header or an authority, and a path.
     pub fn route(&self, authority: &[u8], path: &[u8]) -> Result<Arc<Service>, Refusal> {
         let host = host::of_authority(authority).ok_or(Refusal::Malformed(Malformed::Host))?;
         // Read first: once it is set, the table is known to be whole.

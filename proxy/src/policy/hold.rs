@@ -21,13 +21,13 @@ pub struct Admitted {
     patience: Patience,
 }
 
-/// What becomes of a request that gets a slot, or does not get one soon.
+/// This says what becomes of a request that gets a slot, or does not get one soon.
 enum Patience {
     Full,
     /// No slot at once means this answer.
     None(Box<Answer>),
     UntilWaitingPage,
-    /// It only wants to know that there is one.
+    /// The request only wants to know that there is a slot.
     UntilAwake,
 }
 
@@ -55,7 +55,7 @@ impl Admitted {
         permit.key = policy
             .affinity
             .as_ref()
-            .and_then(|it| caller::affinity_key(request, it))
+            .and_then(|affinity| caller::affinity_key(request, affinity))
             .map(Arc::from);
         Ok(Self { permit, max_body_bytes, patience })
     }

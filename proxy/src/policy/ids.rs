@@ -12,7 +12,7 @@ const MAX_ID_BYTES: usize = 128;
 #[derive(Default)]
 pub struct RequestIds {
     pub request_id: CompactString,
-    /// Without one, the caller's trace headers are passed on as they are.
+    /// Without a trace, the caller's trace headers are passed on as they are.
     pub trace: Option<Box<trace::Context>>,
 }
 

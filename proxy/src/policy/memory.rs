@@ -12,24 +12,25 @@ use crate::transport::Budget;
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
 
-/// What a connection takes before TLS or HTTP/2. That is its own state, a small unfinished head in a
-/// buffer of up to twice its size, and a copy of the request line.
+/// A connection takes this much before TLS or HTTP/2. That is its own state, a small unfinished
+/// head in a buffer of up to twice its size, and a copy of the request line.
 const CONNECTION_BYTES: usize = 8 * KIB + 3 * SMALL_HEAD_BYTES;
 /// An unfinished head up to this size needs no reservation, so ordinary requests are always read.
 pub const SMALL_HEAD_BYTES: usize = 4 * KIB;
-/// The buffers of rustls, at their largest.
+/// This covers the buffers of rustls, at their largest.
 pub const TLS_SESSION_BYTES: usize = 96 * KIB;
-/// What the task that delivers the end of a response takes, beside those bytes.
+/// The task that delivers the end of a response takes this much, beside those bytes.
 pub const DELIVERY_BYTES: usize = 4 * KIB;
 
 pub struct MemoryBudgets {
-    /// Heads that have begun to arrive and are not small.
+    /// This covers heads that have begun to arrive and are not small.
     pub heads: Budget,
-    /// The ends of responses, and the gateway's own answers, that a client has yet to take.
+    /// This covers the ends of responses, and the gateway's own answers, that a client has yet to
+    /// take.
     pub deliveries: Budget,
-    /// The state of TLS sessions and HTTP/2 connections.
+    /// This covers the state of TLS sessions and HTTP/2 connections.
     pub sessions: Budget,
-    /// The wide receive windows of two-way streams to HTTP/2 instances.
+    /// This covers the wide receive windows of two-way streams to HTTP/2 instances.
     pub windows: Budget,
 }
 

@@ -4,21 +4,22 @@ use std::net::IpAddr;
 
 use rouse_shared::config::Front;
 
-/// Which listener a request came in by. Only the pools' one lets a header choose a tenant.
+/// This says which listener a request came in by. Only the pools' one lets a header choose a
+/// tenant.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ListenerKind {
     Services,
     Pools,
 }
 
-/// The other end of a client's connection, or the client that a PROXY header names.
+/// A peer is the other end of a client's connection, or the client that a PROXY header names.
 pub struct Peer {
     pub address: Option<IpAddr>,
-    /// The address, spelled out once for all the connection's requests.
+    /// This is the address, spelled out once for all the connection's requests.
     pub text: String,
-    /// What its headers say of the client is believed.
+    /// What the peer's headers say of the client is believed.
     pub is_trusted: bool,
-    /// It came by TLS.
+    /// The peer came by TLS.
     pub is_secure: bool,
 }
 

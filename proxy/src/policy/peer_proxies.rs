@@ -15,7 +15,7 @@ use crate::clock;
 pub struct PeerProxies {
     pub own: ProxyId,
     roster: ArcSwap<BTreeSet<ProxyId>>,
-    /// When, on [`clock`], it said the last thing that the owner has answered.
+    /// The proxy said the last thing that the owner has answered at this time on [`clock`].
     answered: AtomicU64,
 }
 
@@ -41,12 +41,13 @@ impl PeerProxies {
         self.answered.store(said_at, Relaxed);
     }
 
-    /// Whether the others may have gone on without it, so that its snapshots are no longer true.
+    /// Says whether the other proxies may have gone on without this one, so that its snapshots are
+    /// no longer true.
     pub fn may_be_left_behind(&self) -> bool {
         self.roster.load().len() > 1 && self.silence() > TRUST
     }
 
-    /// Returns how long ago it said the last thing that the owner has answered.
+    /// Returns how long ago the proxy said the last thing that the owner has answered.
     pub fn silence(&self) -> Duration {
         Duration::from_micros(clock::now().saturating_sub(self.answered.load(Relaxed)))
     }

@@ -16,18 +16,18 @@ use crate::message::RequestHead;
 use crate::telemetry::access_log::{LogLine, RequestSummary};
 use crate::telemetry::trace::Trace;
 
-/// nginx's status for a client that left before any answer.
+/// This is nginx's status for a client that left before any answer.
 const CLIENT_LEFT: u16 = 499;
 const MOST_RECENT_CHARACTERS: usize = 200;
 
 pub struct RequestRecord {
     began: Instant,
     service: Option<Arc<Service>>,
-    /// Filled in only if something besides the metrics wants the request.
+    /// This is filled in only if something besides the metrics wants the request.
     summary: Option<Box<RequestSummary>>,
     is_recent: bool,
     trace: Option<Box<Trace>>,
-    /// The status that an instance answered with.
+    /// An instance answered with this status.
     pub status: Option<u16>,
     pub bytes: u64,
     pub held: Option<Duration>,
@@ -96,17 +96,18 @@ impl RequestRecord {
         if self.summary.is_none() && gateway.access_log.is_none() {
             return;
         }
-        let (now, id) = (Timestamp::now(), self.service.as_ref().map(|it| &it.id));
+        let now = Timestamp::now();
+        let id = self.service.as_ref().map(|service| &service.id);
         let milliseconds = |duration: Duration| duration.as_micros() as f64 / 1000.0;
         let line = LogLine {
             time: format!("{now:.3}"),
-            service: id.map(|it| it.as_str()),
-            label: id.map(|it| it.label()),
+            service: id.map(|id| id.as_str()),
+            label: id.map(|id| id.label()),
             request_id,
-            trace_id: self.trace.as_ref().map(|it| format!("{:032x}", it.context.trace)),
+            trace_id: self.trace.as_ref().map(|trace| format!("{:032x}", trace.context.trace)),
             summary: self.summary.map(|summary| *summary).unwrap_or_default(),
             status,
-            reason: answer.map(|it| it.reason),
+            reason: answer.map(|answer| answer.reason),
             bytes: self.bytes,
             duration_ms: milliseconds(duration),
             held_ms: self.held.map(milliseconds),
@@ -119,11 +120,9 @@ impl RequestRecord {
         }
         if let Some(id) = id.filter(|_| self.is_recent) {
             let short = |text: &str| text.chars().take(MOST_RECENT_CHARACTERS).collect();
-            let (method, path, reason) = (
-                short(&line.summary.method),
-                short(&line.summary.path),
-                line.reason.map(String::from),
-            );
+            let method = short(&line.summary.method);
+            let path = short(&line.summary.path);
+            let reason = line.reason.map(String::from);
             let LogLine { duration_ms, held_ms, .. } = line;
             gateway.recent.add(
                 id.clone(),

@@ -48,8 +48,8 @@ impl From<Rejection> for Refusal {
 }
 
 impl Refusal {
-    /// The status, the reason for headers, metrics and logs, and the body. The public reads the
-    /// body, so it says nothing about the service itself.
+    /// Returns the status, the reason for headers, metrics and logs, and the body. The public reads
+    /// the body, so it says nothing about the service itself.
     #[rustfmt::skip]
     pub fn describe(self) -> (u16, &'static str, &'static str) {
         match self {

@@ -8,9 +8,10 @@
 const MOST_DECODINGS: usize = 4;
 
 pub fn could_mean(path: &[u8], reserved: &str) -> bool {
-    let wanted = || reserved.split('/').filter(|it| !it.is_empty()).map(str::as_bytes);
+    let wanted = || reserved.split('/').filter(|segment| !segment.is_empty()).map(str::as_bytes);
     let last = wanted().next_back().unwrap_or_default();
-    let mentions_it = || path.windows(last.len().max(1)).any(|it| it.eq_ignore_ascii_case(last));
+    let mentions_it =
+        || path.windows(last.len().max(1)).any(|window| window.eq_ignore_ascii_case(last));
     if !path.contains(&b'%') && !mentions_it() {
         return false;
     }
@@ -38,7 +39,9 @@ fn passes_through(path: &[u8], wanted: &[&[u8]]) -> bool {
         match segment.split(|byte| b";?#\0".contains(byte)).next().unwrap_or_default().trim_ascii()
         {
             b"" | b"." => {}
-            b".." => drop(walked.pop()),
+            b".." => {
+                walked.pop();
+            }
             name => walked.push(name),
         }
         let is_there =

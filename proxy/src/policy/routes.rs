@@ -6,13 +6,13 @@ use arc_swap::ArcSwap;
 use rouse_shared::route::{MAX_PREFIX_BYTES, Route};
 use rpds::HashTrieMap;
 
-/// A persistent map: a changed copy shares nearly all of the old one, so changing one service's
-/// routes costs the same however many services there are.
+/// This is a persistent map: a changed copy shares nearly all of the old one, so changing one
+/// service's routes costs the same however many services there are.
 type Map<V> = HashTrieMap<Box<[u8]>, V, archery::ArcTK, foldhash::fast::RandomState>;
 
 pub struct Routes<S>(ArcSwap<Map<Host<S>>>);
 
-/// Keyed by its name, or for a wildcard by what follows the `*`, which begins with a dot.
+/// A host is keyed by its name, or for a wildcard by what follows the `*`, which begins with a dot.
 struct Host<S> {
     every_path: Option<Arc<S>>,
     prefixes: Map<Arc<S>>,
@@ -86,7 +86,9 @@ impl<S> Host<S> {
         match service {
             service if prefix.is_empty() => self.every_path = service,
             Some(service) => self.prefixes.insert_mut(prefix.into(), service),
-            None => _ = self.prefixes.remove_mut(prefix),
+            None => {
+                self.prefixes.remove_mut(prefix);
+            }
         }
     }
 }
@@ -133,7 +135,9 @@ mod tests {
 
     #[test]
     fn a_route_that_has_moved_is_not_taken_away_by_its_previous_owner() {
-        let (routes, old, new) = (Routes::new(), Arc::new("old"), Arc::new("new"));
+        let routes = Routes::new();
+        let old = Arc::new("old");
+        let new = Arc::new("new");
         routes.change(&old, &[], &route("a.test/x"));
         routes.change(&new, &[], &route("a.test/x"));
         routes.change(&old, &route("a.test/x"), &[]);

@@ -17,7 +17,7 @@ pub struct Download {
     needs_flush: bool,
     /// The response is one after which the rest of the request is still to be delivered.
     pub wants_rest_of_request: bool,
-    /// About how many bytes were last queued for the client.
+    /// About this many bytes were last queued for the client.
     pub queued_bytes: usize,
 }
 

@@ -27,11 +27,11 @@ pub struct Exchange<'a, Client> {
     timer: Pin<&'a mut Sleep>,
 }
 
-/// How the instance's part in an exchange has ended.
+/// This says how the instance's part in an exchange has ended.
 enum Ending {
-    /// It has taken the whole request, and has given the whole response.
+    /// The instance has taken the whole request, and has given the whole response.
     Whole,
-    /// It has given the whole response, and will not get the rest of the request.
+    /// The instance has given the whole response, and will not get the rest of the request.
     AnsweredEarly,
     Upgraded,
 }

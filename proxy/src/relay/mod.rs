@@ -24,7 +24,7 @@ pub use upstream::{Upstream, UpstreamError};
 
 use crate::policy::Refusal;
 
-/// Why an exchange has not ended with a whole response.
+/// This says why an exchange has not ended with a whole response.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Failure {
     ClientLeft,

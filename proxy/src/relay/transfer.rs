@@ -8,10 +8,11 @@ use tokio::task::coop;
 use crate::message::Piece;
 use crate::transport::{BodyStream, ReadError};
 
-/// A part of a body, whose piece is yet to be written to the sink.
+/// A transfer is a part of a body, whose piece is yet to be written to the sink.
 pub struct Transfer {
     pub piece: Piece,
-    /// How many bytes of content it is. They are not in the piece if the kernel has moved them.
+    /// The part has this many bytes of content. They are not in the piece if the kernel has moved
+    /// them.
     pub length: usize,
 }
 

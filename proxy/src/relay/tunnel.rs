@@ -16,7 +16,7 @@ use crate::policy::RequestContext;
 use crate::policy::deadlines::CLOSED_TUNNEL_GRACE;
 use crate::transport::{BodyStream, Wire};
 
-/// A request whose instance has switched protocols. It keeps its permit and its slot.
+/// A tunnel is a request whose instance has switched protocols. It keeps its permit and its slot.
 pub struct Tunnel {
     context: Box<RequestContext>,
     instance: Box<Wire>,
@@ -24,10 +24,10 @@ pub struct Tunnel {
 
 #[derive(Default)]
 struct Direction {
-    /// The bytes that have been read since this was last taken.
+    /// This many bytes have been read since the count was last taken.
     moved: usize,
     has_ended: bool,
-    /// Its source has broken, which is passed on like a close.
+    /// The source has broken, which is passed on like a close.
     has_failed: bool,
 }
 
@@ -79,8 +79,10 @@ impl Tunnel {
         let Self { context, instance } = self;
         client.wire_mut().become_tunnel();
         instance.become_tunnel();
-        let (mut up, mut down) = (Direction::default(), Direction::default());
-        let (mut quiet_since, mut timer) = (None, pin!(sleep(CLOSED_TUNNEL_GRACE)));
+        let mut up = Direction::default();
+        let mut down = Direction::default();
+        let mut quiet_since = None;
+        let mut timer = pin!(sleep(CLOSED_TUNNEL_GRACE));
         poll_fn(|cx| {
             let up_status = up.poll(client.wire_mut(), instance, cx);
             let down_status = down.poll(instance, client.wire_mut(), cx);

@@ -12,11 +12,11 @@ use crate::policy::deadlines::ExchangeDeadlines;
 use crate::policy::{Refusal, RequestContext, headers};
 use crate::transport::ReadError;
 
-/// The most of a body that is kept in case the instance turns the request away unprocessed. It is
-/// more than an instance's usual window lets through before that has looked at the head.
+/// At most this much of a body is kept in case the instance turns the request away unprocessed. It
+/// is more than an instance's usual window lets through before that has looked at the head.
 const MAX_REPLAY_BYTES: usize = 384 * 1024;
 
-/// It outlives an attempt, so that a request which was not delivered can be offered again.
+/// An upload outlives an attempt, so that a request which was not delivered can be offered again.
 pub struct Upload {
     bytes: u64,
     /// The client has been read to the end of its body.
@@ -27,7 +27,7 @@ pub struct Upload {
     attempt: Attempt,
 }
 
-/// What has been read of the body, for another attempt.
+/// This keeps what has been read of the body, for another attempt.
 enum Replay {
     Nothing,
     Kept(BytesMut, Box<Piece>),

@@ -5,13 +5,14 @@ use std::task::{Context, Poll};
 use crate::message::{BadResponse, ResponseHead};
 use crate::transport::{BodyStream, Wire};
 
-/// It is made with the request's head queued. The request's body is written to it, and after the
-/// final head the response's body is read from it.
+/// An upstream is made with the request's head queued. The request's body is written to it, and
+/// after the final head the response's body is read from it.
 pub trait Upstream: BodyStream {
     /// Reads the next head: any number of interim ones, and then the final one.
     fn poll_head(&mut self, cx: &mut Context<'_>) -> Poll<Result<ResponseHead, UpstreamError>>;
 
-    /// Is ready when an instance that has sent its whole response takes no more of the request.
+    /// This is ready when an instance that has sent its whole response takes no more of the
+    /// request.
     fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 
     /// Says whether the request could come back undelivered after a part of its body has been written.

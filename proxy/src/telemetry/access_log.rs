@@ -10,12 +10,12 @@ use std::time::Duration;
 use prometheus::IntCounter;
 use serde::Serialize;
 
-/// Lines that may wait for the writer. More are dropped and counted.
+/// This many lines may wait for the writer. More are dropped and counted.
 const BACKLOG: usize = 8192;
-/// How much of a field that the client chose is kept, which bounds the backlog's size.
+/// This much is kept of a field that the client chose, which bounds the backlog's size.
 const MAX_FIELD_BYTES: usize = 1024;
 
-/// What a request asked for. The query, the other headers and the body are never copied.
+/// This says what a request asked for. The query, the other headers and the body are never copied.
 #[derive(Default, Serialize)]
 pub struct RequestSummary {
     pub client: Option<IpAddr>,
@@ -28,7 +28,7 @@ pub struct RequestSummary {
 pub struct LogLine<'a> {
     pub time: String,
     pub service: Option<&'a str>,
-    /// A function's pool, or else the service.
+    /// This names a function's pool, or else the service.
     #[serde(skip)]
     pub label: Option<&'a str>,
     #[serde(skip_serializing_if = "str::is_empty")]
@@ -84,7 +84,7 @@ impl AccessLog {
         }
     }
 
-    /// For log rotation. Blocks while the backlog is full.
+    /// Opens the file again, for log rotation. It blocks while the backlog is full.
     pub fn reopen(&self) {
         let _ = self.messages.send(Message::Reopen);
     }

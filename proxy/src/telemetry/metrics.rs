@@ -134,8 +134,8 @@ impl Metrics {
     }
 }
 
-/// One service's series. Each is looked up once, because a lookup takes a lock that all services
-/// share.
+/// These are one service's series. Each is looked up once, because a lookup takes a lock that all
+/// services share.
 pub struct ServiceMetrics {
     all: Arc<Metrics>,
     service: String,
@@ -175,7 +175,7 @@ impl ServiceMetrics {
     }
 }
 
-/// The few counters that one service has in a family, by their second label.
+/// These are the few counters that one service has in a family, by their second label.
 #[derive(Default)]
 struct Counters<Label>(ArcSwap<Vec<(Label, IntCounter)>>);
 

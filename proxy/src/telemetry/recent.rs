@@ -6,10 +6,10 @@ use parking_lot::Mutex;
 use rouse_shared::link::Served;
 use rouse_shared::name::ServiceId;
 
-/// How many requests are kept between two beats of the link.
+/// This many requests are kept between two beats of the link.
 const PER_SERVICE: u8 = 10;
 const IN_ALL: u8 = 200;
-/// Services that fall into the same one share its count.
+/// Services that fall into the same bucket share its count.
 const BUCKETS: usize = 251;
 
 pub struct RecentRequests {
@@ -29,11 +29,11 @@ impl Default for RecentRequests {
 }
 
 impl RecentRequests {
-    /// Whether a request that is beginning should be [added](Self::add) when it ends. `service` is any
-    /// number that tells its service from most others.
+    /// Says whether a request that is beginning should be [added](Self::add) when it ends.
+    /// `service` is any number that tells its service from most others.
     pub fn wants(&self, service: usize) -> bool {
         let take = |count: &AtomicU8, most| {
-            count.fetch_update(Relaxed, Relaxed, |it| (it < most).then(|| it + 1)).is_ok()
+            count.fetch_update(Relaxed, Relaxed, |seen| (seen < most).then(|| seen + 1)).is_ok()
         };
         take(&self.by_service[service % BUCKETS], PER_SERVICE) && take(&self.in_all, IN_ALL)
     }
@@ -43,7 +43,9 @@ impl RecentRequests {
     }
 
     pub fn take(&self) -> Vec<(ServiceId, Served)> {
-        self.by_service.iter().chain([&self.in_all]).for_each(|it| it.store(0, Relaxed));
+        for count in self.by_service.iter().chain([&self.in_all]) {
+            count.store(0, Relaxed);
+        }
         std::mem::take(&mut self.served.lock())
     }
 }

@@ -7,7 +7,7 @@ pub struct Budget {
     used: AtomicUsize,
 }
 
-/// A share of a budget, given back on drop.
+/// A reservation is a share of a budget, which is given back on drop.
 #[must_use]
 pub struct Reservation {
     budget: &'static Budget,
@@ -41,7 +41,8 @@ impl Reservation {
         if bytes <= self.bytes {
             return true;
         }
-        let (more, capacity) = (bytes - self.bytes, self.budget.capacity.load(Relaxed));
+        let more = bytes - self.bytes;
+        let capacity = self.budget.capacity.load(Relaxed);
         let grown = |used: usize| used.checked_add(more).filter(|used| *used <= capacity);
         let has_grown = self.budget.used.fetch_update(Relaxed, Relaxed, grown).is_ok();
         if has_grown {

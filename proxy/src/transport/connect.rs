@@ -8,13 +8,13 @@ use rouse_shared::listen::set_keepalive;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-/// How long each attempt gets, in milliseconds.
+/// Each attempt gets this long, in milliseconds.
 ///
 /// On loopback a handshake ends at once, unless the instance's backlog is full, as Python's five
 /// places are when held requests are released together. The kernel would try again only after a
 /// whole second.
 const LOOPBACK_TIMEOUTS: &[u64] = &[5, 10, 20, 40, 80, 160, 320, 640];
-/// The same where a round trip takes time of its own.
+/// These apply where a round trip takes time of its own.
 const NETWORK_TIMEOUTS: &[u64] = &[100, 200, 400, 800, 1600];
 
 /// A connection to an instance whose machine has vanished fails after about this long.

@@ -18,7 +18,8 @@ pub enum Hangup {
     Failed,
 }
 
-/// Watches a second descriptor of a socket, on which the kernel reports a hangup even behind unread bytes.
+/// This watches a second descriptor of a socket, on which the kernel reports a hangup even behind
+/// unread bytes.
 #[derive(Default)]
 pub struct HangupWatch(Option<(Hangup, Fuse<BoxFuture<'static, ()>>)>);
 

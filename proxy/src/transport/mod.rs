@@ -20,7 +20,7 @@ pub use wire::Wire;
 
 use crate::message::{Malformed, Piece};
 
-/// One end of an exchange, from which one body is read while another is written.
+/// This is one end of an exchange, from which one body is read while another is written.
 ///
 /// The two directions never wait for each other: a write only queues its piece, and whoever feeds
 /// the stream reads no more until a flush is ready. So each direction holds one piece at most.

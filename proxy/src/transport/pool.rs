@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until};
 
-/// How often those that the instance has closed are looked for, if none expires sooner.
+/// Connections that the instance has closed are looked for this often, if none expires sooner.
 const SWEEP_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
@@ -45,7 +45,8 @@ impl ConnectionPool {
 async fn sweep(pool: Weak<ConnectionPool>, mut next_expiry: Instant) -> Option<()> {
     loop {
         sleep_until(next_expiry.min(Instant::now() + SWEEP_PERIOD)).await;
-        let (pool, now) = (pool.upgrade()?, Instant::now());
+        let pool = pool.upgrade()?;
+        let now = Instant::now();
         let mut idle = pool.0.lock();
         idle.connections.retain(|entry| is_usable(entry, now));
         idle.has_sweeper = !idle.connections.is_empty();

@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 use tokio_util::io::poll_read_buf;
 
-/// The most that one read takes, and so the most that one direction of a request holds.
+/// This is the most that one read takes, and so the most that one direction of a request holds.
 pub const MAX_READ_BYTES: usize = 64 * 1024;
 /// A shorter read is copied out of the thread's buffer, so that it does not keep all of that alive.
 const HAND_OVER_BYTES: usize = 16 * 1024;
@@ -25,13 +25,14 @@ thread_local! {
     static READ_BUFFER: RefCell<BytesMut> = RefCell::new(BytesMut::new());
 }
 
-/// A connection that Pingora has accepted.
+/// This is a connection that Pingora has accepted.
 pub type Accepted = Box<pingora::protocols::l4::stream::Stream>;
 
 pub enum Socket {
     Client(Accepted),
     TlsClient(Box<TlsStream<Accepted>>),
-    /// A connection to an instance, or a client's that has been [unwrapped](Self::unwrap_client).
+    /// This is a connection to an instance, or a client's that has been
+    /// [unwrapped](Self::unwrap_client).
     Tcp(TcpStream),
 }
 

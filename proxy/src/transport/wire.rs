@@ -20,17 +20,17 @@ const MIN_SPLICE_BYTES: u64 = 32 * 1024;
 
 pub struct Wire {
     pub socket: Socket,
-    /// Bytes that have been read from the socket and not yet decoded.
+    /// These bytes have been read from the socket and not yet decoded.
     pub unread: BytesMut,
     pub decoder: BodyDecoder,
     pub encoder: BodyEncoder,
     unsent: Unsent,
 }
 
-/// What is queued for the socket, in the order in which it goes.
+/// This is what is queued for the socket, in the order in which it goes.
 #[derive(Default)]
 struct Unsent {
-    /// Heads, framing and short content.
+    /// This holds heads, framing and short content.
     before: BytesMut,
     content: Bytes,
     after: BytesMut,

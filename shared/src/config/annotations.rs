@@ -17,10 +17,10 @@ use super::service::Service;
 use super::workload::Workload;
 use crate::name::is_name;
 
-/// Of every label and annotation that is Rouse's.
+/// Every label and annotation that is Rouse's begins with this.
 pub const PREFIX: &str = "rouse/";
 
-/// Those of `[services.NAME]`. Any other key is taken for one of `serverless`.
+/// These are the keys of `[services.NAME]`. Any other key is taken for one of `serverless`.
 const SERVICE_KEYS: [&str; 6] =
     ["hosts", "path_prefix", "port", "healthcheck", "backend_http2", "suspended"];
 
@@ -32,9 +32,12 @@ impl Service {
         server: &Server,
     ) -> Result<Self, String> {
         let document = Document { path: "/".into(), text: as_file(workload, annotations)? };
-        let (findings, limits) = (Findings::default(), Limits::default());
+        let findings = Findings::default();
+        let limits = Limits::default();
         let mut catalog = Catalog::new(server, &limits);
-        File::parse(&document, &findings).inspect(|file| catalog.add_app(&file.root()));
+        if let Some(file) = File::parse(&document, &findings) {
+            catalog.add_app(&file.root());
+        }
         let service = catalog.into_services().pop();
         findings.finish().map_err(|Invalid(problems)| {
             let lines = problems.iter().map(|problem| {
@@ -52,7 +55,8 @@ impl Service {
 }
 
 fn as_file(workload: &Workload, annotations: &BTreeMap<String, String>) -> Result<String, String> {
-    let (mut service, mut serverless) = (Table::new(), Table::new());
+    let mut service = Table::new();
+    let mut serverless = Table::new();
     for (name, text) in annotations {
         let key = key_of(name);
         let value = value_of(&key, text.trim());
@@ -86,7 +90,8 @@ fn key_of(annotation: &str) -> String {
     annotation.strip_prefix(PREFIX).unwrap_or(annotation).replace('-', "_")
 }
 
-/// A TOML value, or else the text itself, so that text needs no quotes and hosts no brackets.
+/// Returns a TOML value, or else the text itself, so that text needs no quotes and hosts no
+/// brackets.
 fn value_of(key: &str, text: &str) -> Value {
     if key == "hosts" && !text.starts_with('[') {
         let hosts = text.split([',', ' ', '\n', '\r']).filter(|host| !host.is_empty());

@@ -53,7 +53,7 @@ pub(super) fn keys() -> Vec<Key> {
     AppSettings::keys().into_iter().chain(EnvironmentKeys::keys()).chain(ignored).collect()
 }
 
-/// The services of every application read so far.
+/// This holds the services of every application read so far.
 pub(super) struct Catalog<'a> {
     server: &'a Server,
     limits: &'a Limits,
@@ -127,7 +127,8 @@ impl<'a> Catalog<'a> {
         root.finish();
     }
 
-    /// `[pools.local]`. Each is a service without routes, whose instances are there to be claimed.
+    /// Reads `[pools.local]`. Each is a service without routes, whose instances are there to be
+    /// claimed.
     pub fn add_pools(&mut self, root: &Table<'_>) {
         let local = Pools::table(root).and_then(|pools| PoolsSettings::local(&pools)?.table());
         let (Some(local), Some(settings)) = (local, &self.server.pools) else {
@@ -142,15 +143,15 @@ impl<'a> Catalog<'a> {
         for (name, entry) in local.entries() {
             match (ServiceId::new("default", name), entry.table()) {
                 (Err(_), _) => entry.refuse("not a valid pool name", format!("use {NAME_RULE}")),
-                (Ok(id), _) if self.services.iter().any(|it| it.id == id) => {
+                (Ok(id), _) if self.services.iter().any(|service| service.id == id) => {
                     entry.refuse(
                         format!("the service {id} has the same name"),
                         "rename one of the two",
                     );
                 }
-                (Ok(id), table) => self
-                    .services
-                    .extend(table.map(|it| Service::read_pool(id, &it, settings.size_window))),
+                (Ok(id), table) => self.services.extend(
+                    table.map(|table| Service::read_pool(id, &table, settings.size_window)),
+                ),
             }
         }
     }
@@ -170,8 +171,8 @@ impl<'a> Catalog<'a> {
         Some(name)
     }
 
-    /// The service's own host, for every path; then its `hosts` and its entries in `[domains]`,
-    /// each for its `path_prefix`.
+    /// Claims the service's own host, for every path; then its `hosts` and its entries in
+    /// `[domains]`, each for its `path_prefix`.
     fn claim_routes(
         &mut self,
         id: &ServiceId,
@@ -260,7 +261,7 @@ impl<'a> Catalog<'a> {
     }
 }
 
-/// Without its final slash, so that "/" is every path.
+/// Returns a prefix without its final slash, so that "/" is every path.
 fn path_prefix(text: &str) -> Option<&str> {
     let prefix = text.strip_suffix('/').unwrap_or(text);
     let is_segment = |segment: &str| {
@@ -273,7 +274,7 @@ fn path_prefix(text: &str) -> Option<&str> {
     .then_some(prefix)
 }
 
-/// The top-level `env` and `secrets`, if services inherit them.
+/// Returns the top-level `env` and `secrets`, if services inherit them.
 fn inherited(root: &Table<'_>, platform: &Platform) -> Environment {
     let environment = Environment::read(root, platform);
     if AppSettings::read(Some(root), &Overrides::default()).inject_env {
@@ -286,7 +287,7 @@ fn inherited(root: &Table<'_>, platform: &Platform) -> Environment {
     Environment::default()
 }
 
-/// The entries of `[domains]`, by the service that they name.
+/// Returns the entries of `[domains]`, by the service that they name.
 fn domains<'a>(root: &Table<'a>) -> HashMap<&'a str, Vec<(&'a str, Entry<'a>)>> {
     let mut by_service: HashMap<&str, Vec<_>> = HashMap::new();
     let table = AppSettings::domains(root).and_then(|entry| entry.table());

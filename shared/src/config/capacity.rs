@@ -15,11 +15,11 @@ use crate::quantity::parse_milli;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Capacity {
     pub model: CapacityModel,
-    /// Of each node's CPU and memory, or of the budget.
+    /// This much of each node's CPU and memory, or of the budget, is left unused.
     pub headroom_percent: u8,
     /// One instance more than fits may be asked for, so that a node is added.
     pub cluster_autoscaler: bool,
-    /// The local budget. `None` is the machine's.
+    /// This is the local budget. `None` stands for the machine's.
     pub cpu_milli: Option<u64>,
     pub memory_bytes: Option<u64>,
 }
@@ -51,13 +51,14 @@ settings! {
     }
 }
 
-/// What one local instance counts for.
+/// A footprint is what one local instance counts for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Footprint {
     pub cpu_milli: u64,
     pub memory_bytes: u64,
-    /// The file gives its size, or asks for as many as fit. Otherwise it counts only against a
-    /// budget that the file gives, since a guess would turn away programs that need next to nothing.
+    /// The file gives the instance's size, or asks for as many as fit. Otherwise it counts only
+    /// against a budget that the file gives, since a guess would turn away programs that need next
+    /// to nothing.
     pub is_stated: bool,
 }
 

@@ -12,15 +12,15 @@ use crate::text::{decode, read_limited};
 
 const MAX_FILE_BYTES: u64 = 256 * 1024;
 
-/// One file's text, without a byte order mark and with LF line ends.
+/// A document is one file's text, without a byte order mark and with LF line ends.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Document {
-    /// Absolute.
+    /// The path is absolute.
     pub path: PathBuf,
     pub text: String,
 }
 
-/// The main file and the application files that its `apps` names.
+/// These are the main file and the application files that its `apps` names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Documents {
     pub main: Document,
@@ -48,12 +48,12 @@ impl Document {
         }
     }
 
-    /// Where the relative paths in this file start.
+    /// Returns where the relative paths in this file start.
     pub fn directory(&self) -> &Path {
         self.path.parent().unwrap_or(Path::new("/"))
     }
 
-    /// The entries of `apps`, as absolute glob patterns.
+    /// Returns the entries of `apps`, as absolute glob patterns.
     pub fn app_patterns(&self) -> Vec<PathBuf> {
         // `Config::check` reports what is wrong with the file.
         let unheard = Findings::default();
@@ -83,7 +83,7 @@ impl Documents {
         Ok(Self { main, apps })
     }
 
-    /// Stands for a file that is not there, when flags say where in a cluster to look.
+    /// Returns a stand-in for a file that is not there, when flags say where in a cluster to look.
     pub fn absent(path: &Path) -> Self {
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
         Self {

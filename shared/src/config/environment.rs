@@ -14,11 +14,11 @@ use crate::name::is_object_name;
 
 const SECRET_FIX: &str = "write { ref = \"name\" }, { env = \"VARIABLE\" } or { file = \"path\" }, never the value itself";
 
-/// Where a secret's value is. It is fetched for each start and kept nowhere.
+/// This says where a secret's value is. The value is fetched for each start and kept nowhere.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Secret {
-    /// `NAME` or `NAME/KEY`.
+    /// A reference is `NAME` or `NAME/KEY`.
     Ref(String),
     Env(String),
     File(PathBuf),
@@ -50,7 +50,7 @@ settings! {
 }
 
 impl Secret {
-    /// Of a Kubernetes Secret, where a reference names none.
+    /// This key of a Kubernetes Secret is read where a reference names none.
     const DEFAULT_KEY: &str = "value";
 
     pub(super) fn read(entry: &Entry<'_>, platform: &Platform) -> Option<Self> {
@@ -70,7 +70,7 @@ impl Secret {
                 "run `kubectl create secret generic NAME --from-file value=FILE`, and write { ref = \"NAME\" }",
             ),
             (None, Some(name), None) => {
-                name.parsed(|it| is_variable(it).then(|| Self::Env(it.into())), VARIABLE_FIX)
+                name.parsed(|variable| is_variable(variable).then(|| Self::Env(variable.into())), VARIABLE_FIX)
             }
             (None, None, Some(path)) => path.path().map(Self::File),
             _ => entry.error("needs exactly one of ref, env and file", SECRET_FIX),
@@ -96,7 +96,7 @@ impl Secret {
         entry.parsed(|text| valid(text).then(|| Self::Ref(text.into())), fix)
     }
 
-    /// The Kubernetes Secret that a reference means, and the key in it.
+    /// Returns the Kubernetes Secret that a reference means, and the key in it.
     pub fn name_and_key(reference: &str) -> (&str, &str) {
         reference.split_once('/').unwrap_or((reference, Self::DEFAULT_KEY))
     }
@@ -109,7 +109,7 @@ fn is_variable(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
 }
 
-/// The `env` and `secrets` of an application or of a service.
+/// These are the `env` and `secrets` of an application or of a service.
 #[derive(Clone, Default)]
 pub(super) struct Environment {
     pub env: BTreeMap<String, String>,
@@ -139,7 +139,7 @@ impl Environment {
                 } else {
                     environment
                         .secrets
-                        .extend(Secret::read(&entry, platform).map(|it| (name.into(), it)));
+                        .extend(Secret::read(&entry, platform).map(|secret| (name.into(), secret)));
                 }
             }
         }

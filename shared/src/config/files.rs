@@ -75,10 +75,10 @@ impl MountedFile {
         let fix = "give an absolute path without `..`, such as \"/app/settings.json\"";
         let mount_path = FileKeys::mount_path(table)
             .or_else(|| table.missing("mount_path", fix))
-            .and_then(|it| it.parsed(mount_path, fix));
-        let mode = FileKeys::mode(table).and_then(|it| match it.positive(0o777)? {
+            .and_then(|entry| entry.parsed(mount_path, fix));
+        let mode = FileKeys::mode(table).and_then(|entry| match entry.positive(0o777)? {
             mode @ (0o444 | 0o440) => Some(mode),
-            _ => it.error("must be read-only", "use 292 (0o444) or 288 (0o440)"),
+            _ => entry.error("must be read-only", "use 292 (0o444) or 288 (0o440)"),
         });
         let content = match (FileKeys::content(table), FileKeys::secret(table)) {
             (Some(content), None) => content.text().and_then(|text| match text.len() {

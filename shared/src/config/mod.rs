@@ -95,10 +95,10 @@ fn root_keys() -> Vec<Key> {
 pub struct Config {
     pub server: Server,
     pub limits: Limits,
-    /// The local pools among them.
+    /// The local pools are among these.
     pub services: Vec<Service>,
     pub key: Option<KeySource>,
-    /// Warnings and notices: what works, but perhaps not as its author expects.
+    /// These warnings and notices say what works, but perhaps not as its author expects.
     pub remarks: Vec<Problem>,
 }
 

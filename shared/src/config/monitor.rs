@@ -8,21 +8,21 @@ use super::setting::kinds::{text, token, whole};
 use super::setting::settings;
 use super::values::accept;
 
-/// Each request is compared with every rule.
+/// The rules are limited because each request is compared with every one.
 const MOST_RULES: usize = 32;
 const MAX_BODY_BYTES: usize = 2048;
 
 /// A request matches if it meets every condition that is given. At least one is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Monitor {
-    /// The whole path, or with a final `*` its beginning.
+    /// This is the whole path, or with a final `*` its beginning.
     pub path: Option<String>,
-    /// Part of `User-Agent`, in any case.
+    /// This matches part of `User-Agent`, in any case.
     pub user_agent: Option<String>,
-    /// A header that is present, in lower case, and the value that it must have.
+    /// This names a header that must be present, in lower case, and any value that it must have.
     pub header: Option<(String, Option<String>)>,
 
-    /// The answer while no instance is free.
+    /// The answer has this status while no instance is free.
     pub status: u16,
     pub content_type: String,
     pub body: String,

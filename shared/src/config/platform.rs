@@ -29,18 +29,20 @@ pub enum PlatformName {
     Kubernetes,
 }
 
-/// The configuration is judged by what its platform can do.
+/// The configuration is checked against what its platform can do.
 #[derive(Clone, Copy, Default)]
 pub struct Capabilities {
     /// Instances are containers, each with its own ports and mounts. Otherwise they share the machine's.
     pub runs_images: bool,
-    /// It can pause an instance.
+    /// The platform can pause an instance.
     pub can_freeze: bool,
-    /// It runs other people's workloads, which Rouse only scales.
+    /// The platform runs other people's workloads, which Rouse only scales.
     pub has_workloads: bool,
-    /// It keeps secrets itself, and an instance cannot be given the gateway's variables or files.
+    /// The platform keeps secrets itself, and an instance cannot be given the gateway's variables
+    /// or files.
     pub has_own_secrets: bool,
-    /// It fills pools itself, and Rouse finds them by namespace. Otherwise they are in `[pools.local]`.
+    /// The platform fills pools itself, and Rouse finds them by namespace. Otherwise they are in
+    /// `[pools.local]`.
     pub has_own_pools: bool,
     /// The room is one machine's CPU and memory. Otherwise it is a cluster's, which may grow.
     pub has_machine_budget: bool,
@@ -48,29 +50,30 @@ pub struct Capabilities {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Kubernetes {
-    /// For the Lease and what Rouse creates. `None` is the credentials' own.
+    /// This namespace has the Lease and what Rouse creates. `None` stands for that of the
+    /// credentials.
     pub namespace: Option<String>,
-    /// Where workloads may opt in by label.
+    /// Workloads in these namespaces may opt in by label.
     pub watch_namespaces: Vec<String>,
-    /// Names the Lease, and labels what this installation owns.
+    /// This names the Lease, and labels what this installation owns.
     pub installation: String,
-    /// Where a gateway that is not a pod connects from.
+    /// A gateway that is not a pod connects from these addresses.
     pub gateway_addresses: Vec<IpNet>,
     pub images: Images,
-    /// Of the pods that Rouse creates.
+    /// The pods that Rouse creates have this class.
     pub priority_class: Option<String>,
-    /// For one of several gateways.
+    /// Only one of several gateways has this.
     pub peering: Option<Peering>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Peering {
-    /// Where the others reach this one while it is the owner.
+    /// The other gateways reach this one here while it is the owner.
     pub listen: SocketAddr,
     pub secret_file: PathBuf,
 }
 
-/// What `source` files run in.
+/// `source` files run in these images.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Images {
     pub python: String,
@@ -104,7 +107,7 @@ settings! {
 }
 
 impl Platform {
-    /// The table is judged on either platform, so that one file can serve both.
+    /// The table is checked on either platform, so that one file can serve both.
     pub(super) fn read(name: PlatformName, root: &Table<'_>, flags: &Overrides) -> Self {
         let kubernetes = Table::with(InstallationTables::kubernetes(root), |table| {
             Kubernetes::read(table, root, flags)
@@ -164,7 +167,7 @@ impl Kubernetes {
 }
 
 impl Images {
-    /// The image that has this interpreter.
+    /// Returns the image that has this interpreter.
     pub(super) fn with(&self, program: &str) -> Option<&str> {
         match program {
             "python3" | "python" => Some(&self.python),

@@ -14,7 +14,7 @@ use super::setting::{Shape, settings};
 use super::values::{accept, object_name};
 use crate::quantity::parse_milli;
 
-/// Each size's CPU request and limit, then its memory request and limit.
+/// These are each size's CPU request and limit, then its memory request and limit.
 const SIZES: [(&str, [[&str; 2]; 2]); 4] = [
     ("small", [["120m", "600m"], ["154Mi", "308Mi"]]),
     ("medium", [["300m", "1200m"], ["308Mi", "615Mi"]]),
@@ -22,12 +22,12 @@ const SIZES: [(&str, [[&str; 2]; 2]); 4] = [
     ("compute", [["1200m", "4800m"], ["2458Mi", "4916Mi"]]),
 ];
 const DEFAULT_PORT: u16 = 8080;
-/// Not root, and not an account that an image or a node is likely to have.
+/// This is neither root nor an account that an image or a node is likely to have.
 const DEFAULT_ID: u32 = 10_001;
 const MOST_ID: u32 = i32::MAX.unsigned_abs();
 const ARCHITECTURES: [&str; 6] = ["amd64", "arm64", "arm", "ppc64le", "s390x", "riscv64"];
 
-/// Part of a [`super::Release`], and stored with it.
+/// This is part of a [`super::Release`], and is stored with it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pod {
     pub image: String,
@@ -45,7 +45,7 @@ pub struct Pod {
     pub priority_class: Option<String>,
 }
 
-/// As Kubernetes spells them.
+/// The amounts are spelled as Kubernetes spells them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Amounts {
     pub request: String,
@@ -69,7 +69,7 @@ settings! {
         /// The pod runs in this group.
         run_as_group: u32 = positive(MOST_ID).or(DEFAULT_ID),
         /// The pod's volumes belong to this group. By default it is `run_as_group`.
-        fs_group: Option<u32> = positive(MOST_ID),
+        fs_group: Option<u32> = positive(MOST_ID).showing(&DEFAULT_ID),
         /// The container can write only under `/tmp`.
         read_only_root_filesystem: bool = switch().or(false),
         /// The image is pulled with the Secret of this name.
@@ -142,7 +142,7 @@ impl Pod {
         }
     }
 
-    /// For the local platform.
+    /// Checks the keys on a platform that runs no pods, and returns what an instance counts for.
     pub(super) fn judge(table: &Table<'_>, is_auto: bool) -> Footprint {
         let pod = Self::read(table, String::new(), None);
         static KEYS: LazyLock<Vec<&str>> = LazyLock::new(|| {
@@ -160,7 +160,7 @@ impl Pod {
         Footprint::of(&pod, is_auto || is_sized)
     }
 
-    /// For a local pool, whose `size` is a count.
+    /// Checks the resources of a local pool, whose `size` is a count.
     pub(super) fn judge_resources(table: &Table<'_>, is_auto: bool) -> Footprint {
         let [cpu, memory] = Amounts::read_both(table, SIZES[0].1);
         Footprint::of(
@@ -171,7 +171,7 @@ impl Pod {
 }
 
 impl Amounts {
-    /// CPU and memory.
+    /// Reads CPU and memory.
     fn read_both(table: &Table<'_>, [cpu, memory]: [[&str; 2]; 2]) -> [Self; 2] {
         Table::with(ResourcesTable::resources(table), |resources| {
             [

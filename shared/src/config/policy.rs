@@ -15,26 +15,26 @@ use crate::text::{decode, read_limited};
 pub(super) const MOST_REQUESTS: u32 = 1_000_000;
 const MAX_PAGE_BYTES: u64 = 64 * 1024;
 
-/// How a service's requests are admitted and forwarded.
+/// A policy says how a service's requests are admitted and forwarded.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Policy {
-    /// Per instance.
+    /// This limit applies to each instance.
     pub max_concurrency: u32,
     pub queue_depth: u32,
-    /// The longest that a request is held.
+    /// A request is held for at most this long.
     pub startup_timeout: Duration,
-    /// From forwarding to the end of the response, or to a 101. `None` is no limit.
+    /// This time runs from forwarding to the end of the response, or to a 101. `None` is no limit.
     pub request_timeout: Option<Duration>,
-    /// In place of the installation's.
+    /// This replaces the installation's limit.
     pub max_body_bytes: Option<u64>,
-    /// How long an idle connection to an instance may be used again.
+    /// An idle connection to an instance may be used again for this long.
     pub upstream_idle: Duration,
     pub affinity: Option<Affinity>,
     pub monitors: Vec<Monitor>,
     pub waiting_page: Option<WaitingPage>,
 }
 
-/// The part of a request whose value chooses its instance.
+/// This names the part of a request whose value chooses its instance.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Affinity {
@@ -104,8 +104,8 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// How many requests may be in flight or held when `ceiling` instances are allowed. With none, a
-    /// request still gets in to ask for room.
+    /// Returns how many requests may be in flight or held when `ceiling` instances are allowed.
+    /// With none, a request still gets in to ask for room.
     pub fn most_requests(&self, ceiling: u32) -> u32 {
         self.max_concurrency.saturating_mul(ceiling.max(1)).saturating_add(self.queue_depth)
     }

@@ -28,7 +28,7 @@ const DURATION_FIX: &str = "write a time of up to a week, such as \"90s\", \"1m3
 const PATH_FIX: &str = "use a plain path, such as \"/__skipper/assign\"";
 const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
 
-/// Read when a process starts; a change needs a restart.
+/// These settings are read when a process starts, so a change needs a restart.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pools {
     pub listen: SocketAddr,
@@ -43,7 +43,7 @@ pub struct Pools {
     pub initial_readiness_delay: Duration,
     pub downscale_stabilization: Duration,
     pub max_replacements: u32,
-    /// Per function, whatever its callers ask for.
+    /// This limit applies to each function, whatever its callers ask for.
     pub max_instances: u32,
     pub max_functions: u32,
     /// A pool that sizes itself has as many instances as were claimed within this time.
@@ -59,7 +59,8 @@ pub enum TokenVersion {
     V4,
 }
 
-/// Where the private key is. It is kept apart from the settings, which are passed to children.
+/// This says where the private key is. It is kept apart from the settings, which are passed to
+/// children.
 #[derive(Clone, PartialEq)]
 pub enum KeySource {
     Text(String),
@@ -140,7 +141,8 @@ pub(super) fn keys() -> Vec<Key> {
 }
 
 impl Pools {
-    /// There are none unless the table is there, or namespaces are given by flag.
+    /// Reads the settings. There are none unless the table is there, or namespaces are given by
+    /// flag.
     pub(super) fn read(root: &Table<'_>, flags: &Overrides, platform: &Platform) -> Option<Self> {
         Table::with(InstallationTables::pools(root), |table| {
             let settings = PoolsSettings::read(table, flags);
@@ -191,11 +193,11 @@ impl Pools {
         InstallationTables::pools(root).filter(|entry| entry.raw().is_table())?.table()
     }
 
-    /// A function, as the proxy and the planner take it.
+    /// Returns a function as the service that the proxy and the planner take it for.
     pub fn service(&self, function: &Function) -> Service {
         let scale = function.scale;
         let max_replicas = scale.max_instances.min(self.max_instances);
-        let target = |amount| Some(amount).filter(|it| *it > 0);
+        let target = |amount| Some(amount).filter(|amount| *amount > 0);
         let policy = match self.policy.clone() {
             // What would have had a slot on one instance waits for an instance of its own instead.
             shared if function.oneshot => Policy {
@@ -260,7 +262,7 @@ impl KeySource {
         source(KeySettings::read(None, flags)).or(in_file)
     }
 
-    /// The PEM, however an editor saved it.
+    /// Returns the PEM, however an editor saved it.
     pub fn text(&self) -> std::io::Result<String> {
         match self {
             Self::Text(text) => Ok(text.clone()),
@@ -284,16 +286,19 @@ fn time() -> Optional<Duration> {
 fn duration(text: &str) -> Result<Duration, &'static str> {
     let signed = if text == "0" { Some(jiff::SignedDuration::ZERO) } else { text.parse().ok() };
     signed
-        .and_then(|it| Duration::try_from(it).ok())
-        .filter(|it| it.as_secs() <= 604_800)
+        .and_then(|signed| Duration::try_from(signed).ok())
+        .filter(|time| time.as_secs() <= 604_800)
         .ok_or(DURATION_FIX)
 }
 
 fn assign_path(text: &str) -> Result<String, &'static str> {
-    let is_segment = |it: &str| {
-        !matches!(it, "" | "." | "..")
-            && it.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte))
+    let is_segment = |segment: &str| {
+        !matches!(segment, "" | "." | "..")
+            && segment.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte))
     };
-    let segments = text.strip_prefix('/').map(|it| it.strip_suffix('/').unwrap_or(it));
-    segments.is_some_and(|it| it.split('/').all(is_segment)).then(|| text.into()).ok_or(PATH_FIX)
+    let segments = text.strip_prefix('/').map(|path| path.strip_suffix('/').unwrap_or(path));
+    segments
+        .is_some_and(|path| path.split('/').all(is_segment))
+        .then(|| text.into())
+        .ok_or(PATH_FIX)
 }

@@ -15,7 +15,7 @@ const MOST_PER_SEVERITY: usize = 100;
 pub enum Severity {
     /// The configuration cannot be used.
     Error,
-    /// It can, but part of it will not work well.
+    /// The configuration can be used, but part of it will not work well.
     Warning,
     /// A setting has no effect here.
     Notice,
@@ -26,17 +26,17 @@ pub struct Problem {
     pub severity: Severity,
     #[schema(value_type = String)]
     pub file: PathBuf,
-    /// From 1; absent when the file as a whole is at fault.
+    /// Lines count from 1. There is none when the file as a whole is at fault.
     pub line: Option<usize>,
     pub column: Option<usize>,
-    /// The dotted path, such as `services.api.port`.
+    /// This is the dotted path, such as `services.api.port`.
     pub key: Option<String>,
     pub message: String,
     pub fix: String,
 }
 
 impl Problem {
-    /// An error that concerns a whole file.
+    /// Returns an error that concerns a whole file.
     pub fn of_file(file: impl Into<PathBuf>, message: impl Into<String>, fix: &str) -> Self {
         Self {
             severity: Severity::Error,
@@ -56,7 +56,7 @@ impl Problem {
         Self { line: Some(line), column: Some(column), ..self }
     }
 
-    /// The key and the message.
+    /// Returns the key and the message.
     pub fn headline(&self) -> String {
         match &self.key {
             Some(key) => format!("{key}: {}", self.message),
@@ -75,7 +75,7 @@ impl fmt::Display for Problem {
     }
 }
 
-/// The errors that make a configuration unusable.
+/// These errors make a configuration unusable.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))]
 pub struct Invalid(pub Vec<Problem>);
@@ -86,7 +86,7 @@ impl From<Problem> for Invalid {
     }
 }
 
-/// Collects problems, so that one run reports them all.
+/// This collects problems, so that one run reports them all.
 #[derive(Default)]
 pub(super) struct Findings(RefCell<[Vec<Problem>; 3]>);
 
@@ -104,7 +104,7 @@ impl Findings {
         Invalid(errors)
     }
 
-    /// The warnings and notices, unless there is an error.
+    /// Returns the warnings and notices, unless there is an error.
     pub fn finish(self) -> Result<Vec<Problem>, Invalid> {
         if self.0.borrow()[Severity::Error as usize].is_empty() {
             Ok(self.0.into_inner().concat())

@@ -34,7 +34,7 @@ impl<'a> File<'a> {
         None
     }
 
-    /// As much of a file as can be made out.
+    /// Parses as much of a file as can be made out.
     pub fn salvage(document: &'a Document, findings: &'a Findings) -> Self {
         let root = DeTable::parse_recoverable(&document.text).0.into_inner();
         Self { document, findings, root }
@@ -64,7 +64,7 @@ fn is_bare(key: &str) -> bool {
     !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
-/// A key's position, at which problems can be reported.
+/// A place is a key's position, at which problems can be reported.
 #[derive(Clone)]
 pub(super) struct Place<'a> {
     document: &'a Document,
@@ -74,7 +74,7 @@ pub(super) struct Place<'a> {
 }
 
 impl Place<'_> {
-    /// Always `None`, so that a getter can end with it.
+    /// Reports an error and always returns `None`, so that a getter can end with it.
     pub fn error<T>(&self, message: impl Display, fix: impl Display) -> Option<T> {
         self.report(Severity::Error, message, fix);
         None
@@ -142,7 +142,7 @@ impl<'a> Table<'a> {
         self.place.child(name, self.offset).error("missing", fix)
     }
 
-    /// The entries of a table whose keys are the user's own.
+    /// Returns the entries of a table whose keys are the user's own.
     pub fn entries(&self) -> impl Iterator<Item = (&'a str, Entry<'a>)> {
         self.entries.iter().map(|(key, value)| {
             let name: &str = key.get_ref();
@@ -187,7 +187,7 @@ impl<'a> Deref for Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    /// The value itself, for the few keys that take more than one type.
+    /// Returns the value itself, for the few keys that take more than one type.
     pub fn raw(&self) -> &'a DeValue<'a> {
         self.value
     }
@@ -227,12 +227,12 @@ impl<'a> Entry<'a> {
         Some(self.items()?.iter().filter_map(Entry::text).map(String::from).collect())
     }
 
-    /// Text that `parse` accepts; `fix` says what would be.
+    /// Reads text that `parse` accepts. `fix` says what would be accepted.
     pub fn parsed<T>(&self, parse: impl FnOnce(&'a str) -> Option<T>, fix: &str) -> Option<T> {
         parse(self.text()?).or_else(|| self.error("not a valid value", fix))
     }
 
-    /// The name of a header or a cookie.
+    /// Reads the name of a header or a cookie.
     pub fn token(&self) -> Option<&'a str> {
         let is_allowed =
             |byte: u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte);
@@ -242,7 +242,7 @@ impl<'a> Entry<'a> {
         self.parsed(token, "give the name alone, without spaces, a colon or a value")
     }
 
-    /// A path, made absolute from the file's directory.
+    /// Reads a path, made absolute from the file's directory.
     pub fn path(&self) -> Option<PathBuf> {
         let path = self.parsed(|text| Some(text).filter(|t| !t.is_empty()), "give a path")?;
         Some(self.directory().join(path).components().collect())
@@ -268,7 +268,8 @@ impl<'a> Entry<'a> {
             .or_else(|| self.error("out of range", fix))
     }
 
-    /// From 1 to `most`, or `None` for 0, which in Hakopod's format asks for the default.
+    /// Reads a number from 1 to `most`. It returns `None` for 0, which in Hakopod's format asks for
+    /// the default.
     pub fn positive(&self, most: u32) -> Option<u32> {
         match self.value.as_integer() {
             Some(digits) if digits.as_str() == "0" => None,
@@ -276,7 +277,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// A number that may have a fraction.
+    /// Reads a number that may have a fraction.
     pub fn real(&self, range: RangeInclusive<f64>) -> Option<f64> {
         let fix = format!("use a number from {} to {}", range.start(), range.end());
         let number = match self.value {
@@ -289,7 +290,7 @@ impl<'a> Entry<'a> {
         number.filter(|number| range.contains(number)).or_else(|| self.error("out of range", fix))
     }
 
-    /// Seconds that may have a fraction.
+    /// Reads seconds that may have a fraction.
     pub fn real_seconds(&self, range: RangeInclusive<f64>) -> Option<Duration> {
         Duration::try_from_secs_f64(self.real(range)?).ok()
     }

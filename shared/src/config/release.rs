@@ -22,8 +22,8 @@ use crate::function::Function;
 
 const DEFAULT_GRACE_SECONDS: u32 = 10;
 
-/// This is stored in the state directory and hashed into a [`ReleaseId`]. A field added later must
-/// be left out of the JSON while it has its default, or every service would be released again.
+/// A release is stored in the state directory and hashed into a [`ReleaseId`]. A field added later
+/// must be left out of the JSON while it has its default, or every service would be released again.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Release {
     pub program: Program,
@@ -31,7 +31,7 @@ pub struct Release {
     pub env: BTreeMap<String, String>,
     pub secrets: BTreeMap<String, Secret>,
     pub files: Vec<MountedFile>,
-    /// Locally: the directory of the file that defines the service.
+    /// Locally, this is the directory of the file that defines the service.
     pub home: PathBuf,
     pub working_dir: Option<PathBuf>,
     pub healthcheck: Option<String>,
@@ -41,10 +41,10 @@ pub struct Release {
     /// The program speaks cleartext HTTP/2.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub http2: bool,
-    /// Locally: the program is handed its listening socket.
+    /// Locally, the program is handed its listening socket.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub socket_activation: bool,
-    /// On Kubernetes, unless the program is a workload.
+    /// A release has this on Kubernetes, unless its program is a workload.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<Pod>,
 }
@@ -54,15 +54,15 @@ pub struct Release {
 pub enum Program {
     Command(Vec<String>),
     Source(Source),
-    /// Whatever the image starts, which only a container runtime could find out.
+    /// The program is whatever the image starts, which only a container runtime could find out.
     #[default]
     Image,
-    /// Without a port, its pods' first one.
+    /// Someone else's workload runs. Without a port, its pods' first one is used.
     Workload {
         workload: Workload,
         port: Option<Port>,
     },
-    /// Whatever its pool runs.
+    /// The program is whatever the function's pool runs.
     Function(Function),
 }
 
@@ -70,7 +70,7 @@ pub enum Program {
 pub struct Source {
     pub path: PathBuf,
     pub interpreter: String,
-    /// `None` if the file could not be read.
+    /// This is `None` if the file could not be read.
     pub text: Option<String>,
 }
 
@@ -167,12 +167,12 @@ impl Release {
         }
     }
 
-    /// Between SIGTERM and SIGKILL.
+    /// Returns the time between SIGTERM and SIGKILL.
     pub fn grace_seconds(&self) -> u32 {
         self.termination_grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS)
     }
 
-    /// If someone else owns what runs.
+    /// Returns the workload, if someone else owns what runs.
     pub fn workload(&self) -> Option<&Workload> {
         match &self.program {
             Program::Workload { workload, .. } => Some(workload),
@@ -211,7 +211,7 @@ impl Release {
         let working_dir = ProgramSettings::working_dir(table);
         match platform {
             Platform::Local => {
-                let working_dir = working_dir.and_then(|it| it.path());
+                let working_dir = working_dir.and_then(|entry| entry.path());
                 Self {
                     home: table.directory(),
                     working_dir,
@@ -230,9 +230,9 @@ impl Release {
                     );
                 }
                 let image = anywhere.program.image(table, images).unwrap_or_default();
-                let working_dir = working_dir.and_then(|it| {
+                let working_dir = working_dir.and_then(|entry| {
                     let fix = "give an absolute path in the container, such as \"/app\"";
-                    it.parsed(|text| text.starts_with('/').then(|| text.into()), fix)
+                    entry.parsed(|text| text.starts_with('/').then(|| text.into()), fix)
                 });
                 let pod = Pod {
                     priority_class: priority_class.clone(),
@@ -252,7 +252,7 @@ fn healthcheck(text: &str) -> Result<String, &'static str> {
 }
 
 impl Program {
-    /// Why [`Program::Image`] cannot start.
+    /// This says why [`Program::Image`] cannot start.
     pub const NEEDS_IMAGE: &str =
         "this service needs its image, and platform = \"local\" runs no images";
     pub const NEEDS_IMAGE_FIX: &str =
@@ -261,7 +261,7 @@ impl Program {
     fn read(table: &Table<'_>, platform: &Platform) -> Self {
         let image = table
             .get("image")
-            .filter(|it| platform.capabilities().runs_images || it.text().is_some());
+            .filter(|entry| platform.capabilities().runs_images || entry.text().is_some());
         let program = match (ProgramSettings::source(table), ProgramSettings::command(table), image) {
             (Some(source), None, None) => Source::read(&source).map(Self::Source),
             (Some(source), ..) => {
@@ -293,7 +293,7 @@ impl Program {
                 "set it in the workload's own manifest; Rouse changes only its scale",
             );
         }
-        let port = PodSettings::port(table).and_then(|it| Port::read(&it));
+        let port = PodSettings::port(table).and_then(|entry| Port::read(&entry));
         if !platform.capabilities().has_workloads {
             let fix = "set platform = \"kubernetes\" in [server], or use `command` or `source`";
             return entry.error("the local platform has no workloads", fix);
@@ -301,7 +301,7 @@ impl Program {
         Some(Self::Workload { workload: Workload::read(entry)?, port })
     }
 
-    /// The service's own, or the one that has its interpreter.
+    /// Returns the service's own image, or the one that has its interpreter.
     fn image(&self, table: &Table<'_>, images: &Images) -> Option<String> {
         let fix = "add the `image` that has the program, or use `source`";
         match self {
@@ -327,7 +327,9 @@ impl Program {
             return entry.error("expected a list, found string", fix);
         }
         match entry.texts()? {
-            words if words.first().is_some_and(|it| !it.is_empty()) => Some(Self::Command(words)),
+            words if words.first().is_some_and(|program| !program.is_empty()) => {
+                Some(Self::Command(words))
+            }
             _ => entry.error("names no program", fix),
         }
     }
@@ -338,10 +340,10 @@ impl Source {
         self.path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
     }
 
-    /// The file as it is now.
+    /// Reads the file as it is now.
     fn read(entry: &Entry<'_>) -> Option<Self> {
         let path = entry.path()?;
-        let interpreter = match path.extension().and_then(|it| it.to_str()) {
+        let interpreter = match path.extension().and_then(|extension| extension.to_str()) {
             Some("py") => "python3",
             Some("js" | "mjs" | "cjs") => "node",
             _ => {

@@ -10,38 +10,41 @@ use super::setting::settings;
 
 pub(super) const MOST_REPLICAS: u32 = 1000;
 pub const MOST_WEIGHT: u32 = 1000;
-/// Knative's share of an instance's slots to aim for, which leaves room for a burst.
+/// Like Knative, scaling aims for this share of an instance's slots, which leaves room for a burst.
 const TARGET_UTILIZATION: f64 = 0.7;
 
-/// How many instances a service has, and for how long.
+/// These settings say how many instances a service has, and for how long.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scaling {
     pub min_replicas: u32,
     pub max_replicas: u32,
-    /// As many as fit; `max_replicas` is then the most that any service may have.
+    /// The service may have as many instances as fit. `max_replicas` is then the most that any
+    /// service may have.
     pub is_auto: bool,
-    /// Its part of the room when that is short, against other services' weights.
+    /// When room is short, the service's part of it has this weight against the others'.
     pub weight: u32,
-    /// Started ahead of need while the service is awake, and kept out of routing.
+    /// This many instances are started ahead of need while the service is awake, and kept out of
+    /// routing.
     pub spare: u32,
     pub idle: Duration,
-    /// Shorter than `idle`.
+    /// This is shorter than `idle`.
     pub freeze: Option<Duration>,
     pub prewarm: bool,
 
-    /// Requests per instance, above 0 and at most `max_concurrency`. A function may have none.
+    /// Scaling aims for this many requests per instance, which is above 0 and at most
+    /// `max_concurrency`. A function may have no target.
     pub target_concurrency: Option<f64>,
     pub stable_window: Duration,
     pub scale_down_delay: Duration,
 
     pub target_cpu_milli: Option<u32>,
     pub target_memory_mib: Option<u32>,
-    /// How often CPU and memory are read.
+    /// CPU and memory are read this often.
     pub scale_interval: Duration,
     pub downscale_stabilization: Duration,
     /// Usage this close to its target changes nothing.
     pub tolerance: f64,
-    /// For how long a new instance's CPU is left out.
+    /// A new instance's CPU is left out for this long.
     pub cpu_warm_up: Duration,
 }
 
@@ -115,7 +118,7 @@ impl Scaling {
         scaling
     }
 
-    /// The settings that are each valid, but not together.
+    /// Reports the settings that are each valid, but not together.
     fn judge(&self, table: &Table<'_>, policy: &Policy) {
         let contradictions = [
             (
@@ -138,7 +141,7 @@ impl Scaling {
             ),
             (
                 ScalingSettings::freeze_seconds(table),
-                self.freeze.is_some_and(|it| it >= self.idle),
+                self.freeze.is_some_and(|freeze| freeze >= self.idle),
                 "is not below idle_seconds, so the service would be asleep first",
                 "lower it, or raise idle_seconds",
             ),

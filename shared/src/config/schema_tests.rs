@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Config, Document, Documents, Overrides, reference, schema};
 
-/// One of every table.
+/// These are one of every table.
 const TABLES: [&str; 17] = [
     "",
     "server",
@@ -36,7 +36,7 @@ pub(super) fn note(table: &str, keys: &[&'static str]) {
     KNOWN.with_borrow_mut(|known| known.entry(table.into()).or_default().extend(keys));
 }
 
-/// Whether a file of every table, with `line` in one of them, has a value out of range.
+/// Says whether a file of every table, with `line` in one of them, has a value out of range.
 fn is_out_of_range(table: &str, line: &str) -> bool {
     let section = |name: &str| {
         let heading = match name.strip_suffix("[0]") {
@@ -49,25 +49,28 @@ fn is_out_of_range(table: &str, line: &str) -> bool {
     let main = Document { path: "/rouse.toml".into(), text: TABLES.map(section).concat() };
     let problems =
         Config::check(&Documents { main, apps: Vec::new() }, &Overrides::default()).unwrap_err().0;
-    problems.iter().any(|it| it.message == "out of range")
+    problems.iter().any(|problem| problem.message == "out of range")
 }
 
 fn properties(table: &str) -> serde_json::Map<String, Value> {
     let root = schema();
     let resolve = |schema: &Value| {
-        schema["$ref"].as_str().map_or(schema, |it| root.pointer(&it[1..]).unwrap()).clone()
+        schema["$ref"]
+            .as_str()
+            .map_or(schema, |reference| root.pointer(&reference[1..]).unwrap())
+            .clone()
     };
     let schema =
         table.replace("[0]", ".0").split_terminator('.').fold(root.clone(), |schema, step| {
             let ways =
                 [&schema["properties"][step], &schema["items"], &schema["additionalProperties"]];
-            resolve(ways.into_iter().find(|it| it.is_object()).unwrap())
+            resolve(ways.into_iter().find(|way| way.is_object()).unwrap())
         });
     schema["properties"]
         .as_object()
         .unwrap()
         .iter()
-        .map(|(key, it)| (key.clone(), resolve(it)))
+        .map(|(key, property)| (key.clone(), resolve(property)))
         .collect()
 }
 
@@ -85,8 +88,8 @@ fn the_schema_has_exactly_the_keys_that_are_read_and_their_upper_bounds() {
         );
         for (key, schema) in properties {
             if let Some(most) = schema["maximum"].as_u64() {
-                let verdicts =
-                    [most, most + 1].map(|it| is_out_of_range(&table, &format!("{key} = {it}")));
+                let verdicts = [most, most + 1]
+                    .map(|number| is_out_of_range(&table, &format!("{key} = {number}")));
                 assert_eq!(verdicts, [false, true], "{table}.{key}");
             }
         }

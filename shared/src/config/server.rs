@@ -29,15 +29,15 @@ const DOMAIN_FIX: &str = "use a host name of at most 170 characters, such as app
 const SERVICES_PORT: u16 = 8082;
 const STATE_DIR: &str = ".rouse";
 
-/// Read when a process starts; a change needs a restart.
+/// These settings are read when a process starts, so a change needs a restart.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Server {
     pub listen: SocketAddr,
-    /// Where callers reach `listen`.
+    /// Callers reach `listen` at this address.
     pub advertised: SocketAddr,
     pub metrics_listen: SocketAddr,
     pub admin_listen: SocketAddr,
-    /// `None` is one that is made in the state directory.
+    /// With `None`, a token is made in the state directory.
     pub admin_token_file: Option<PathBuf>,
     pub tls: Option<Tls>,
     pub front: Front,
@@ -48,7 +48,7 @@ pub struct Server {
     pub tracing: Option<Tracing>,
     pub state_dir: StateDir,
     pub secrets_dir: PathBuf,
-    /// 0: one per available core.
+    /// With 0, there is one per available core.
     pub threads: u32,
     pub fast_lane: bool,
     pub drain_seconds: u32,
@@ -175,7 +175,7 @@ impl Server {
     }
 
     pub fn has_tls(&self, listener: Listener) -> bool {
-        self.tls.as_ref().is_some_and(|it| it.listeners.contains(&listener))
+        self.tls.as_ref().is_some_and(|tls| tls.listeners.contains(&listener))
     }
 
     pub fn peering(&self) -> Option<&Peering> {
@@ -185,22 +185,22 @@ impl Server {
         }
     }
 
-    /// Every TCP listener, by its setting.
+    /// Returns every TCP listener, by its setting.
     pub fn listeners(&self) -> Vec<(&'static str, SocketAddr)> {
         let always = [
             ("server.listen", self.listen),
             ("server.metrics_listen", self.metrics_listen),
             ("server.admin_listen", self.admin_listen),
         ];
-        let pools = self.pools.as_ref().map(|it| ("pools.listen", it.listen));
+        let pools = self.pools.as_ref().map(|pools| ("pools.listen", pools.listen));
         always
             .into_iter()
             .chain(pools)
-            .chain(self.peering().map(|it| ("kubernetes.peer_listen", it.listen)))
+            .chain(self.peering().map(|peering| ("kubernetes.peer_listen", peering.listen)))
             .collect()
     }
 
-    /// Whether `next` differs in more than what only goes into the services.
+    /// Says whether `next` differs in more than what only goes into the services.
     pub fn needs_restart_for(&self, next: &Self) -> bool {
         let mut next = Self { domain: self.domain.clone(), ..next.clone() };
         if let (Platform::Kubernetes(now), Platform::Kubernetes(next)) =
@@ -242,7 +242,7 @@ pub fn locate_state_dir(config: &Path) -> Result<StateDir, Invalid> {
     Ok(Server::read(&File::salvage(&document, &unheard).root(), &Overrides::default()).state_dir)
 }
 
-/// The limit leaves room for two names of 40 characters in front.
+/// Parses a domain. Its limit leaves room for two names of 40 characters in front.
 fn domain(text: &str) -> Result<String, &'static str> {
     host::normalize(text)
         .filter(|domain| domain.len() <= 170 && !domain.starts_with('['))

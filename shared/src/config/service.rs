@@ -21,7 +21,8 @@ use crate::route::Route;
 const NO_STORAGE: &str = "a sleeping service keeps no storage; use a database or an object store";
 const ONE_PORT: &str = "the gateway wakes a service for HTTP on one port; serve everything there";
 
-/// Keys of Hakopod's format that Rouse cannot honour and a program would miss, and what to do.
+/// Rouse cannot honour these keys of Hakopod's format, and a program would miss them. Each comes
+/// with what to do instead.
 const REFUSED: [(&str, &str); 13] = [
     ("volume", NO_STORAGE),
     ("mounts", NO_STORAGE),
@@ -38,7 +39,7 @@ const REFUSED: [(&str, &str); 13] = [
     ("temporary_mounts", "Rouse mounts nothing; write temporary files under /tmp"),
 ];
 
-/// Keys for the rest of Hakopod's platform.
+/// These keys are for the rest of Hakopod's platform.
 const WITHOUT_EFFECT: [&str; 6] =
     ["networks", "network_access", "private_egress", "depends_on", "tls", "update_strategy"];
 
@@ -49,12 +50,12 @@ pub struct Service {
     pub is_pool: bool,
     /// `SERVICE.NAME.DOMAIN` comes first.
     pub routes: Vec<Route>,
-    /// Stopped by the file rather than by `rouse stop`.
+    /// The file stops the service, rather than `rouse stop`.
     pub suspended: bool,
     pub policy: Policy,
     pub scaling: Scaling,
     pub release: Release,
-    /// On the local platform.
+    /// Only the local platform has this.
     pub footprint: Option<Footprint>,
 }
 
@@ -130,7 +131,7 @@ impl Service {
     }
 
     pub fn is_oneshot(&self) -> bool {
-        self.release.function().is_some_and(|it| it.oneshot)
+        self.release.function().is_some_and(|function| function.oneshot)
     }
 
     pub(super) fn read_pool(id: ServiceId, table: &Table<'_>, size_window: Duration) -> Self {
@@ -210,7 +211,7 @@ impl Service {
     }
 }
 
-/// The keys that leave a serverless service no choice.
+/// Checks the keys that leave a serverless service no choice.
 fn judge_fixed_keys(table: &Table<'_>) {
     if let Some(entry) = ServiceSettings::public(table)
         && entry.flag() == Some(false)

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-/// For each key, the tables that have it.
+/// For each key, this lists the tables that have it.
 static HOMES: LazyLock<HashMap<String, Vec<String>>> = LazyLock::new(|| {
     let schema = super::schema();
     let mut homes = HashMap::new();
@@ -16,7 +16,8 @@ static HOMES: LazyLock<HashMap<String, Vec<String>>> = LazyLock::new(|| {
 });
 
 fn collect(schema: &Value, node: &Value, table: &str, homes: &mut HashMap<String, Vec<String>>) {
-    let target = node["$ref"].as_str().and_then(|it| schema.pointer(it.strip_prefix('#')?));
+    let target =
+        node["$ref"].as_str().and_then(|reference| schema.pointer(reference.strip_prefix('#')?));
     let node = target.unwrap_or(node);
     for (key, inner) in node["properties"].as_object().into_iter().flatten() {
         homes.entry(key.clone()).or_default().push(format!("[{table}]"));
@@ -27,7 +28,7 @@ fn collect(schema: &Value, node: &Value, table: &str, homes: &mut HashMap<String
     }
 }
 
-/// `known` are the keys of the table that it was found in.
+/// Suggests a fix for an unknown key. `known` are the keys of the table that it was found in.
 pub(super) fn fix(unknown: &str, known: &[&str]) -> String {
     let name: String = unknown.to_lowercase().chars().take(64).collect();
     let nearest = known

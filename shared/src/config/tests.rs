@@ -20,7 +20,7 @@ fn load(path: &Path) -> Result<Config, Invalid> {
     Config::check(&Documents::read(path)?, &Overrides::default())
 }
 
-/// One service, with more keys for its own table and for `serverless`.
+/// Returns one service, with more keys for its own table and for `serverless`.
 fn app(service: &str, serverless: &str) -> String {
     format!(
         "name = \"demo\"\n[services.api]\ncommand = [\"app\"]\n{service}\n\
@@ -141,7 +141,7 @@ fn no_error_quotes_a_value() {
 fn one_run_reports_every_error() {
     let Invalid(errors) =
         check(&app("port = 0\nimgae = \"x\"", "idle_seconds = true")).unwrap_err();
-    assert_eq!(errors.iter().map(|it| it.line.unwrap()).collect::<Vec<_>>(), [4, 5, 7]);
+    assert_eq!(errors.iter().map(|error| error.line.unwrap()).collect::<Vec<_>>(), [4, 5, 7]);
 }
 
 #[test]
@@ -297,7 +297,7 @@ fn what_a_pod_or_a_workload_cannot_do_is_refused_by_its_key() {
     for (service, key) in cases {
         let Invalid(errors) = on_kubernetes(service).unwrap_err();
         assert_eq!(
-            errors.iter().map(|it| it.key.clone().unwrap()).collect::<Vec<_>>(),
+            errors.iter().map(|error| error.key.clone().unwrap()).collect::<Vec<_>>(),
             [format!("services.api{key}")]
         );
     }
@@ -387,7 +387,7 @@ proptest! {
         let at = at % text.len();
         text.replace_range(at..(at + lost).min(text.len()), &junk);
         if let Err(Invalid(errors)) = check(&text) {
-            prop_assert!(!errors.is_empty() && errors.iter().all(|it| !it.fix.is_empty()));
+            prop_assert!(!errors.is_empty() && errors.iter().all(|error| !error.fix.is_empty()));
         }
     }
 }

@@ -12,9 +12,9 @@ const PATH: &str = "/v1/traces";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tracing {
-    /// With its path.
+    /// The URL includes its path.
     pub url: String,
-    /// Of the requests whose caller has not decided.
+    /// This share is sampled of the requests whose caller has not decided.
     pub sample_ratio: f64,
     pub service_name: String,
 }
@@ -34,7 +34,7 @@ settings! {
 }
 
 impl Tracing {
-    /// There is none without an endpoint.
+    /// Reads the settings. There are none without an endpoint.
     pub(super) fn read(root: &Table<'_>, flags: &Overrides) -> Option<Self> {
         let TracingSettings { endpoint, sample_ratio, service_name } =
             Table::with(InstallationTables::tracing(root), |table| {
@@ -47,8 +47,8 @@ impl Tracing {
 fn url(text: &str) -> Result<String, &'static str> {
     let base = text.trim_end_matches('/');
     let url = format!("{}{PATH}", base.strip_suffix(PATH).unwrap_or(base));
-    let is_web = |it: http::Uri| {
-        matches!(it.scheme_str(), Some("http" | "https")) && it.path().ends_with(PATH)
+    let is_web = |uri: http::Uri| {
+        matches!(uri.scheme_str(), Some("http" | "https")) && uri.path().ends_with(PATH)
     };
     (url.parse().is_ok_and(is_web) && !url.contains(['@', '?', '#']))
         .then_some(url)

@@ -21,7 +21,7 @@ pub enum WorkloadKind {
     StatefulSet,
 }
 
-/// A container's port.
+/// This names a container's port.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Port {

@@ -31,7 +31,7 @@ pub enum LinkError {
     Malformed(#[from] serde_json::Error),
 }
 
-/// Writes any message and reads messages of type `In`.
+/// This writes any message and reads messages of type `In`.
 pub struct Codec<In> {
     frames: LengthDelimitedCodec,
     incoming: PhantomData<fn() -> In>,

@@ -20,68 +20,70 @@ use crate::function::Function;
 use crate::name::{InstanceId, ProxyId, ServiceId};
 use crate::route::Route;
 
-/// How often a service that has requests is reported: half the shortest idle period, so that steady
-/// traffic never looks like idleness.
+/// A service that has requests is reported this often. It is half the shortest idle period, so that
+/// steady traffic never looks like idleness.
 pub const REPORT_PERIOD: Duration = Duration::from_millis(500);
 
 pub const BEAT_PERIOD: Duration = Duration::from_secs(1);
 /// A link that carries nothing for this long counts as cut.
 pub const SILENCE: Duration = Duration::from_secs(5);
-/// How long the owner stops no instance for the sake of a proxy whose link is cut.
+/// For this long the owner stops no instance, for the sake of a proxy whose link is cut.
 pub const ABSENCE: Duration = Duration::from_secs(30);
-/// How long after its last answered beat one of several proxies goes on using functions' instances.
-/// It is shorter than [`ABSENCE`], after which their addresses may be other tenants', and longer than
-/// a change of owner takes.
+/// For this long after its last answered beat one of several proxies goes on using functions'
+/// instances. It is shorter than [`ABSENCE`], after which their addresses may be other tenants',
+/// and longer than a change of owner takes.
 pub const TRUST: Duration = Duration::from_secs(25);
 
-/// From the controller. It answers `Hello` with `Roster`, `Limits`, `Pools`, every service's `Snapshot`,
-/// and `Synced`.
+/// These messages come from the controller. It answers `Hello` with `Roster`, `Limits`, `Pools`,
+/// every service's `Snapshot`, and `Synced`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Down {
-    /// Every proxy that may be serving. If the owner dies, the next learns from this whom to wait for.
+    /// This lists every proxy that may be serving. If the owner dies, the next learns from this
+    /// whom to wait for.
     Roster(BTreeSet<ProxyId>),
     Limits(Limits),
-    /// All that are served, as `NAMESPACE/POOL`.
+    /// This lists all the pools that are served, as `NAMESPACE/POOL`.
     Pools(BTreeSet<String>),
     Snapshot(Box<Snapshot>),
     /// The service is gone, and its last instance with it.
     Removed(ServiceId),
     /// The whole state has been sent. A service that was not in it is gone.
     Synced,
-    /// The proxy's own, sent back.
+    /// This is the proxy's own beat, sent back.
     Beat(u64),
 }
 
-/// From the proxy, which opens with `Hello` and then says nothing but `Beat` and `Draining` before `Synced`.
+/// These messages come from the proxy, which opens with `Hello` and then says nothing but `Beat`
+/// and `Draining` before `Synced`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Up {
     Hello(Hello),
-    /// It has applied everything up to the controller's `Synced`.
+    /// The proxy has applied everything up to the controller's `Synced`.
     Synced,
     Demand(Demand),
-    /// Some of the requests that have ended since the last beat.
+    /// These are some of the requests that have ended since the last beat.
     Served(Vec<(ServiceId, Served)>),
     /// The proxy accepts no more connections, and will exit when its requests have ended.
     Draining,
-    /// With the time on the proxy's clock.
+    /// A beat carries the time on the proxy's clock.
     Beat(u64),
     /// The proxy has exited. The controller beside it says this for it.
     Gone,
 }
 
-/// Who a proxy is, and what it has from earlier connections.
+/// This says who a proxy is, and what it has from earlier connections.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
     pub proxy: ProxyId,
     pub is_draining: bool,
-    /// The last that it was sent, or else that of the proxy that it replaces.
+    /// This is the last roster that the proxy was sent, or else that of the proxy that it replaces.
     pub roster: BTreeSet<ProxyId>,
     pub holdings: Vec<Holding>,
 }
 
-/// An instance that is in a proxy's snapshot, or has requests from it.
+/// A holding is an instance that is in a proxy's snapshot, or has requests from it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Holding {
     pub service: ServiceId,
@@ -90,27 +92,27 @@ pub struct Holding {
     pub busy: u32,
 }
 
-/// All that a proxy needs to know about one service.
+/// A snapshot is all that a proxy needs to know about one service.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub service: ServiceId,
-    /// Grows with each snapshot from this controller.
+    /// This grows with each snapshot from this controller.
     pub generation: u64,
     pub routes: Vec<Route>,
     pub policy: Policy,
-    /// The most instances that the service may have.
+    /// This is the most instances that the service may have.
     pub ceiling: u32,
     pub gate: Gate,
-    /// The instances that may be sent requests.
+    /// These instances may be sent requests.
     pub endpoints: Vec<Endpoint>,
-    /// How their slots are divided. A proxy has none but these.
+    /// These say how the instances' slots are divided. A proxy has none but these.
     pub shares: Vec<Share>,
-    /// Each of them takes one request.
+    /// Each instance takes one request.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_oneshot: bool,
 }
 
-/// Whether waiting can help a request, and if not, why.
+/// A gate says whether waiting can help a request, and if not, why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Gate {
@@ -118,11 +120,11 @@ pub enum Gate {
     Stopped,
     /// A release that has worked before failed to start, and its back-off is running.
     StartFailed,
-    /// The same for a service that has never started.
+    /// A service that has never started failed to, and its back-off is running.
     NoGoodRelease,
     /// There is no room for even one instance.
     NoCapacity,
-    /// No longer in the configuration; its instances are draining.
+    /// The service is no longer in the configuration, and its instances are draining.
     Removed,
 }
 
@@ -130,11 +132,11 @@ pub enum Gate {
 pub struct Endpoint {
     pub instance: InstanceId,
     pub address: SocketAddr,
-    /// Per instance, because a rollout may change it.
+    /// Each instance has its own protocol, because a rollout may change it.
     pub http2: bool,
 }
 
-/// How many requests one proxy may have in flight on one instance.
+/// A share says how many requests one proxy may have in flight on one instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Share {
     pub instance: InstanceId,
@@ -142,35 +144,37 @@ pub struct Share {
     pub slots: u32,
 }
 
-/// One service as one proxy sees it. Sent for every snapshot, at once when a request finds no
-/// room, and twice a second while the service has requests.
+/// This describes one service as one proxy sees it. It is sent for every snapshot, at once when a
+/// request finds no room, and twice a second while the service has requests.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Demand {
     pub service: ServiceId,
-    /// The snapshot in force: no request will be sent to an instance that it leaves out.
+    /// This snapshot is in force, so no request will be sent to an instance that it leaves out.
     pub generation: u64,
-    /// Requests in flight or held.
+    /// This many requests are in flight or held.
     pub requests: u32,
     pub held: u32,
-    /// When it was made, on the proxy's clock. When it arrives says little: reports can bunch up.
+    /// The report was made then, on the proxy's clock. When it arrives says little, since reports
+    /// can bunch up.
     pub at_micros: u64,
-    /// The integral of `requests` over time since the previous message, which counts requests that
-    /// began and ended in between.
+    /// This is the integral of `requests` over time since the previous message, which counts
+    /// requests that began and ended in between.
     pub request_micros: u64,
-    /// How many requests have ended since the last report.
+    /// This many requests have ended since the last report.
     #[serde(default)]
     pub ended: u32,
-    /// How long ago the last request ended, if one has since the previous message.
+    /// The last request ended this long ago, if one has since the previous message.
     pub ended_micros_ago: Option<u64>,
-    /// The instances that have requests in flight, in the snapshot or not, and how many.
+    /// These instances have so many requests in flight, whether they are in the snapshot or not.
     pub busy: Vec<(InstanceId, u32)>,
-    /// The instances that refused a connection since the previous message.
+    /// These instances refused a connection since the previous message.
     pub refused: Vec<InstanceId>,
-    /// A function's instances in the snapshot that this proxy will never use again: a oneshot one
-    /// that has had its request, or one that refused a connection and so may have lost its tenant.
+    /// These are a function's instances in the snapshot that this proxy will never use again: a
+    /// oneshot one that has had its request, or one that refused a connection and so may have lost
+    /// its tenant.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub spent: Vec<InstanceId>,
-    /// As the function's latest request described it.
+    /// This is the function as its latest request described it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub function: Option<Arc<Function>>,
 }
@@ -181,15 +185,15 @@ impl Demand {
     }
 }
 
-/// One request, without its query, headers or body.
+/// This describes one request, without its query, headers or body.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Served {
-    /// When it ended, in milliseconds since 1970.
+    /// The request ended then, in milliseconds since 1970.
     pub at: i64,
     pub method: String,
     pub path: String,
     pub status: u16,
-    /// Its `X-Rouse-Reason`, if the gateway answered or cut it.
+    /// This is the request's `X-Rouse-Reason`, if the gateway answered or cut it.
     pub reason: Option<String>,
     pub duration_ms: f64,
     pub held_ms: Option<f64>,

@@ -49,7 +49,7 @@ const ALL: [Fault; 12] = [
     Fault::CutPeers,
 ];
 
-/// Strikes with a fault that the seed chooses, and returns once the installation has recovered.
+/// Injects a fault that the seed chooses, and returns once the installation has recovered.
 pub async fn strike(run: Rc<Run>) {
     let installation = &run.installation;
     let machine = &installation.machine;

@@ -6,8 +6,8 @@ use tokio::signal::unix::{SignalKind, signal};
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listen = |kind| runtime.block_on(async { signal(kind) });
-    let (mut interrupt, mut terminate) =
-        (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let mut interrupt = listen(SignalKind::interrupt())?;
+    let mut terminate = listen(SignalKind::terminate())?;
     let cluster =
         Cluster::start(&["one", "two"]).ok_or("a program is missing; use `make cluster`")?;
     cluster.serve_metrics();

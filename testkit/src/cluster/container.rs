@@ -14,13 +14,13 @@ use super::node::Node;
 use super::pod::Life;
 use super::volumes::{self, CREDENTIALS, real_path};
 
-/// Its whole group is killed on drop.
+/// The process's whole group is killed on drop.
 pub struct Process {
     pub child: Child,
     group: Pid,
 }
 
-/// Why a container is not running: the reason that a kubelet gives, and a message.
+/// This says why a container is not running: the reason that a kubelet gives, and a message.
 pub type Waiting = (&'static str, String);
 
 /// All pods share one network here, so `HOST` is always the pod's own address, and so is 0.0.0.0 in
@@ -30,18 +30,16 @@ pub async fn start(node: &Node, life: &Life, index: usize, start: u32) -> Result
     let container = &life.containers()[index];
     let image = container.image.clone().unwrap_or_default();
     let entry_point =
-        node.images.lock().unwrap().get(&image).map(|it| vec![it.display().to_string()]);
+        node.images.lock().unwrap().get(&image).map(|program| vec![program.display().to_string()]);
     let command = container.command.clone().or(entry_point);
     let command = command.ok_or((
         "ErrImagePull",
         format!("the loopback node has no image {image}; give a command"),
     ))?;
     let is_mounted = |path: &str| {
-        container
-            .volume_mounts
-            .iter()
-            .flatten()
-            .any(|it| it.mount_path != "/tmp" && Path::new(path).starts_with(&it.mount_path))
+        container.volume_mounts.iter().flatten().any(|mount| {
+            mount.mount_path != "/tmp" && Path::new(path).starts_with(&mount.mount_path)
+        })
     };
     let relocate = |word: String| match word.strip_prefix("0.0.0.0:") {
         Some(port) => format!("{}:{port}", life.ip),
@@ -53,11 +51,11 @@ pub async fn start(node: &Node, life: &Life, index: usize, start: u32) -> Result
     if is_mounted(CREDENTIALS) {
         env.insert("KUBECONFIG".into(), relocate(format!("{CREDENTIALS}/kubeconfig")));
     }
-    for variable in container.env.iter().flatten().filter(|it| it.name != "HOST") {
+    for variable in container.env.iter().flatten().filter(|variable| variable.name != "HOST") {
         let value = value(node, life, variable, &env).await;
         env.insert(
             variable.name.clone(),
-            relocate(value.map_err(|it| ("CreateContainerConfigError", it))?),
+            relocate(value.map_err(|cause| ("CreateContainerConfigError", cause))?),
         );
     }
     let mut words = command
@@ -119,11 +117,11 @@ async fn value(
         _ => return Ok(expand(variable.value.as_deref().unwrap_or_default(), env)),
     };
     data.remove(&key)
-        .map(|it| String::from_utf8_lossy(&it).into())
+        .map(|bytes| String::from_utf8_lossy(&bytes).into())
         .ok_or(format!("couldn't find key {key}"))
 }
 
-/// Kubernetes' rule: `$(NAME)` is replaced if NAME is known, and `$$` is always one `$`.
+/// Applies Kubernetes' rule: `$(NAME)` is replaced if NAME is known, and `$$` is always one `$`.
 fn expand(text: &str, env: &BTreeMap<String, String>) -> String {
     let replace = |piece: &str| {
         let mut parts = piece.split("$(");

@@ -16,15 +16,18 @@ pub struct ControlPlane {
     pub address: SocketAddr,
     directory: PathBuf,
     api_server: String,
-    /// In the order in which they are ended: the API server is last but one.
+    /// These are in the order in which they are ended: the API server is last but one.
     programs: Mutex<Vec<Running>>,
 }
 
 impl ControlPlane {
-    /// Its files and each program's log go into `directory`.
+    /// Starts the control plane. Its files and each program's log go into `directory`.
     pub fn start(directory: &Path) -> Self {
-        let (etcd, etcd_peers, address) = (free_address(), free_address(), free_address());
-        let (ip, port) = (address.ip(), address.port());
+        let etcd = free_address();
+        let etcd_peers = free_address();
+        let address = free_address();
+        let ip = address.ip();
+        let port = address.port();
         // With its default reconciler, the API server refuses to advertise a loopback address.
         let api_server = format!(
             "kube-apiserver --etcd-servers=http://{etcd} --bind-address={ip} --advertise-address={ip} \
@@ -55,7 +58,7 @@ impl ControlPlane {
         plane
     }
 
-    /// `admin` is a kubeconfig.
+    /// Returns the path of one of the control plane's files. `admin` is a kubeconfig.
     pub fn file(&self, name: &str) -> PathBuf {
         self.directory.join(name)
     }
@@ -67,7 +70,8 @@ impl ControlPlane {
         command
     }
 
-    /// The new one knows no history, so every older watch position has expired.
+    /// Restarts the API server. The new one knows no history, so every older watch position has
+    /// expired.
     pub fn restart_api_server(&self) {
         let mut programs = self.programs.lock().unwrap();
         let index = programs.len() - 2;
@@ -121,14 +125,14 @@ impl ControlPlane {
     }
 }
 
-/// The same cluster with someone else's token.
+/// Returns a kubeconfig for the same cluster with someone else's token.
 pub fn kubeconfig_like(model: &Path, token: &str) -> Value {
     let mut kubeconfig: Value = serde_json::from_slice(&fs::read(model).unwrap()).unwrap();
     kubeconfig["users"][0]["user"]["token"] = token.into();
     kubeconfig
 }
 
-/// In a group of its own, so that Ctrl-C leaves the order of ending to the owner.
+/// Starts a program in a group of its own, so that Ctrl-C leaves the order of ending to the owner.
 fn spawn(directory: &Path, line: &str) -> Running {
     let mut words = line.split_whitespace();
     let name = words.next().unwrap();

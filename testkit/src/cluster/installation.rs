@@ -13,18 +13,20 @@ use super::{Cluster, chart, control_plane, relay};
 use crate::eventually;
 use crate::process::free_listener;
 
-/// The workloads in its namespaces are deleted when it is dropped.
+/// The workloads in an installation's namespaces are deleted when it is dropped.
 pub struct Installation {
     pub cluster: Arc<Cluster>,
-    /// It enforces the `restricted` Pod Security Standard.
+    /// This namespace enforces the `restricted` Pod Security Standard.
     pub namespace: String,
-    /// A second one, which the chart is told to watch: for pools if those are enabled, or else for workloads.
+    /// The chart is told to watch this second namespace: for pools if those are enabled, or else
+    /// for workloads.
     pub shop: String,
     pub has_pools: bool,
     pub has_ceilings: bool,
 }
 
-/// The credentials of one of the chart's service accounts, for a Rouse outside the cluster.
+/// These are the credentials of one of the chart's service accounts, for a Rouse outside the
+/// cluster.
 pub struct Access {
     pub kubeconfig: PathBuf,
     is_open: watch::Sender<bool>,
@@ -92,7 +94,8 @@ impl Installation {
             &self.cluster.kubeconfig(),
             &self.cluster.token(&self.namespace, account),
         );
-        let (api, cluster) = (self.cluster.address(), &mut kubeconfig["clusters"][0]["cluster"]);
+        let api = self.cluster.address();
+        let cluster = &mut kubeconfig["clusters"][0]["cluster"];
         cluster["server"] = format!("https://{}", listener.local_addr().unwrap()).into();
         cluster["tls-server-name"] = api.ip().to_string().into();
         kubeconfig["contexts"][0]["context"]["namespace"] = self.namespace.as_str().into();
@@ -111,7 +114,7 @@ impl Installation {
         access
     }
 
-    /// As an administrator, in Rouse's namespace unless the arguments name another.
+    /// Runs `kubectl` as an administrator, in Rouse's namespace unless the arguments name another.
     #[track_caller]
     pub fn kubectl(&self, arguments: &str) -> String {
         self.cluster.kubectl(&format!("--namespace {} {arguments}", self.namespace), "")
@@ -159,29 +162,31 @@ impl Installation {
         });
     }
 
-    /// The service account, as the API server knows it.
+    /// Returns the service account, as the API server knows it.
     pub fn user(&self) -> String {
         format!("system:serviceaccount:{}:rouse", self.namespace)
     }
 
-    /// Every call that Rouse has made, from the audit log.
+    /// Returns every call that Rouse has made, from the audit log.
     pub fn calls(&self) -> Vec<Value> {
         self.cluster.calls_by(&self.user())
     }
 
-    /// Its writes but those of the Lease, as `VERB RESOURCE[/SUBRESOURCE]`.
+    /// Returns Rouse's writes but those of the Lease, as `VERB RESOURCE[/SUBRESOURCE]`.
     pub fn writes(&self) -> Vec<String> {
         let name = |call: &Value| {
             let object = &call["objectRef"];
-            let part =
-                object["subresource"].as_str().map(|it| format!("/{it}")).unwrap_or_default();
+            let part = object["subresource"]
+                .as_str()
+                .map(|subresource| format!("/{subresource}"))
+                .unwrap_or_default();
             Some(format!("{} {}{part}", call["verb"].as_str()?, object["resource"].as_str()?))
         };
         let is_other = |name: &String| {
-            ["get ", "list ", "watch "].iter().any(|it| name.starts_with(it))
+            ["get ", "list ", "watch "].iter().any(|verb| name.starts_with(verb))
                 || name.ends_with("leases")
         };
-        self.calls().iter().filter_map(name).filter(|it| !is_other(it)).collect()
+        self.calls().iter().filter_map(name).filter(|write| !is_other(write)).collect()
     }
 }
 
@@ -201,7 +206,7 @@ impl Drop for Installation {
 }
 
 impl Access {
-    /// For a benchmark, which should not measure the relay. The way can then not be cut.
+    /// Bypasses the relay, which a benchmark should not measure. The way can then not be cut.
     pub fn make_direct(&self, cluster: &Cluster) {
         let mut kubeconfig: Value =
             serde_json::from_slice(&fs::read(&self.kubeconfig).unwrap()).unwrap();
@@ -215,7 +220,7 @@ impl Access {
         self.is_delayed.send_replace(is_delayed);
     }
 
-    /// Cutting it drops the connections that are open.
+    /// Opens or cuts the way to the API server. Cutting it drops the connections that are open.
     pub fn set_open(&self, is_open: bool) {
         self.is_open.send_replace(is_open);
     }

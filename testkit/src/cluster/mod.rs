@@ -186,19 +186,19 @@ impl Cluster {
         self.node.images.lock().unwrap().insert(image.into(), entry_point.into());
     }
 
-    /// Where a path in one of a pod's volumes is.
+    /// Returns where a path in one of a pod's volumes is.
     pub fn path_in(&self, pod: &Value, path: &str) -> PathBuf {
         let [namespace, name] =
             ["namespace", "name"].map(|key| pod["metadata"][key].as_str().unwrap().to_owned());
         volumes::real_path(&self.node.lives.lock().unwrap()[&(namespace, name)], path)
     }
 
-    /// An administrator's.
+    /// Returns an administrator's kubeconfig.
     pub fn kubeconfig(&self) -> PathBuf {
         self.control_plane.file("admin")
     }
 
-    /// The API server's.
+    /// Returns the API server's address.
     pub fn address(&self) -> SocketAddr {
         self.control_plane.address
     }
@@ -207,15 +207,17 @@ impl Cluster {
         self.control_plane.restart_api_server();
     }
 
-    /// When a watcher that does nothing else is told of a pod of the namespace that has an address.
+    /// Reports when a watcher that does nothing else is told of a pod of the namespace that has an
+    /// address.
     pub fn watch_addresses(&self, namespace: &str) -> Receiver<Timestamp> {
-        let (kubeconfig, namespace, (times, received)) =
-            (self.kubeconfig(), namespace.to_owned(), channel());
+        let kubeconfig = self.kubeconfig();
+        let namespace = namespace.to_owned();
+        let (times, received) = channel();
         let watch = async move {
             let pods = kube::Api::<Pod>::namespaced(connect(&kubeconfig).await, &namespace);
             let mut pods = pin!(watcher(pods, Default::default()).applied_objects());
             while let Some(Ok(pod)) = pods.next().await {
-                if pod.status.is_some_and(|it| it.pod_ip.is_some())
+                if pod.status.is_some_and(|status| status.pod_ip.is_some())
                     && times.send(Timestamp::now()).is_err()
                 {
                     return;

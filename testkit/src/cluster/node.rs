@@ -16,16 +16,16 @@ use tokio::sync::watch;
 
 use super::pod::{self, Life};
 
-/// It stands in for the kubelets of all the Nodes.
+/// This stands in for the kubelets of all the Nodes.
 pub struct Node {
     pub client: Client,
-    /// Each pod has a directory in it, named by its uid.
+    /// Each pod has a directory in this one, named by its uid.
     pub directory: PathBuf,
-    /// Whose server a pod with a service account's token is pointed to.
+    /// A pod with a service account's token is pointed to this kubeconfig's server.
     pub kubeconfig: PathBuf,
-    /// What each image starts. A pod with a `command` needs none.
+    /// This says what each image starts. A pod with a `command` needs none.
     pub images: Mutex<HashMap<String, PathBuf>>,
-    /// By namespace and name.
+    /// These are keyed by namespace and name.
     pub lives: Mutex<HashMap<(String, String), Arc<Life>>>,
 }
 
@@ -58,16 +58,18 @@ impl Node {
                 Ok(Event::Apply(pod) | Event::InitApply(pod)) => {
                     let uid = pod.uid().unwrap();
                     listed.insert(uid.clone());
-                    let node = pod.spec.as_ref().and_then(|it| it.node_name.as_ref());
+                    let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
                     if let Some(known) = pods.get(&uid) {
                         known.send_replace(pod);
-                    } else if node.is_some_and(|it| names.contains(it)) {
+                    } else if node.is_some_and(|name| names.contains(name)) {
                         let (changes, changed) = watch::channel(pod);
                         tokio::spawn(pod::run(self.clone(), changed));
                         pods.insert(uid, changes);
                     }
                 }
-                Ok(Event::Delete(pod)) => drop(pods.remove(&pod.uid().unwrap())),
+                Ok(Event::Delete(pod)) => {
+                    pods.remove(&pod.uid().unwrap());
+                }
                 Ok(Event::Init) => listed.clear(),
                 Ok(Event::InitDone) => pods.retain(|uid, _| listed.contains(uid)),
                 // The watcher tries again by itself.

@@ -30,16 +30,16 @@ pub struct Life {
     pub pod: Pod,
     pub ip: IpAddr,
     pub directory: PathBuf,
-    /// In the order of the containers.
+    /// These are in the order of the containers.
     pub states: Mutex<Vec<State>>,
     changed: watch::Receiver<Pod>,
-    /// So that reports arrive in order.
+    /// This lock makes reports arrive in order.
     reporting: tokio::sync::Mutex<()>,
 }
 
 #[derive(Clone, Default)]
 pub struct State {
-    /// Of its process, while that runs.
+    /// This is the group of the container's process, while that runs.
     pub group: Option<i32>,
     pub starts: u32,
     started_at: Option<String>,
@@ -68,7 +68,7 @@ pub async fn run(node: Arc<Node>, changed: watch::Receiver<Pod>) {
     if is_mounted {
         join_all((0..life.containers().len()).map(|index| life.run_container(&node, index))).await;
     }
-    node.lives.lock().unwrap().retain(|other, it| *other != key || !Arc::ptr_eq(it, &life));
+    node.lives.lock().unwrap().retain(|other, known| *other != key || !Arc::ptr_eq(known, &life));
     // A StatefulSet's next pod has the same name.
     let this_one = Preconditions { uid: life.pod.uid(), resource_version: None };
     let at_once = DeleteParams::default().grace_period(0).preconditions(this_one);
@@ -88,7 +88,7 @@ impl Life {
         self.changed.borrow().labels().clone()
     }
 
-    /// What a container printed after one of its starts, which count from 1.
+    /// Returns the file of what a container printed after one of its starts, which count from 1.
     pub fn log(&self, index: usize, start: u32) -> PathBuf {
         self.directory.join(format!("{}.{start}.log", self.containers()[index].name))
     }
@@ -100,11 +100,12 @@ impl Life {
         Api::namespaced(node.client.clone(), &self.pod.namespace().unwrap())
     }
 
-    /// The grace that it was deleted with, which is none if it is gone already.
+    /// Waits for the pod's deletion and returns its grace, which is none if the pod is gone
+    /// already.
     async fn deletion(&self) -> Duration {
         let mut changed = self.changed.clone();
-        let deleted = changed.wait_for(|it| it.metadata.deletion_timestamp.is_some()).await;
-        let grace = deleted.ok().and_then(|it| it.metadata.deletion_grace_period_seconds);
+        let deleted = changed.wait_for(|pod| pod.metadata.deletion_timestamp.is_some()).await;
+        let grace = deleted.ok().and_then(|pod| pod.metadata.deletion_grace_period_seconds);
         Duration::from_secs(grace.unwrap_or(0).unsigned_abs())
     }
 
@@ -136,9 +137,13 @@ impl Life {
             never = self.keep_running(node, index, &mut process) => match never {},
         };
         if let Some(mut process) = process {
-            let hook = self.containers()[index].lifecycle.clone().and_then(|it| it.pre_stop?.sleep);
+            let hook = self.containers()[index]
+                .lifecycle
+                .clone()
+                .and_then(|lifecycle| lifecycle.pre_stop?.sleep);
             let end = async {
-                sleep(Duration::from_secs(hook.map_or(0, |it| it.seconds.unsigned_abs()))).await;
+                sleep(Duration::from_secs(hook.map_or(0, |action| action.seconds.unsigned_abs())))
+                    .await;
                 process.signal(Signal::TERM);
                 process.child.wait().await
             };
@@ -157,7 +162,11 @@ impl Life {
         process: &mut Option<Process>,
     ) -> Infallible {
         if self.pod.annotations().contains_key(HOLLOW) {
-            self.report(node, index, |it| (it.starts, it.is_ready) = (1, true)).await;
+            self.report(node, index, |state| {
+                state.starts = 1;
+                state.is_ready = true;
+            })
+            .await;
             return pending().await;
         }
         loop {
@@ -173,11 +182,11 @@ impl Life {
                         last_exit: Some(exit),
                         ..State::default()
                     };
-                    self.report(node, index, |it| *it = ended).await;
+                    self.report(node, index, |state| *state = ended).await;
                 }
                 Err((reason, message)) => {
-                    self.report(node, index, |it| {
-                        it.waiting = Some(json!({ "reason": reason, "message": message }))
+                    self.report(node, index, |state| {
+                        state.waiting = Some(json!({ "reason": reason, "message": message }))
                     })
                     .await;
                 }
@@ -188,16 +197,17 @@ impl Life {
 
     /// Reports readiness until the process exits, and says how it did.
     async fn attend(&self, node: &Node, index: usize, process: &mut Process) -> Value {
-        let (container, group) = (&self.containers()[index], Some(process.id()));
+        let container = &self.containers()[index];
+        let group = Some(process.id());
         let is_ready = container.readiness_probe.is_none();
-        self.report(node, index, |it| {
-            *it = State {
+        self.report(node, index, |state| {
+            *state = State {
                 group,
-                starts: it.starts + 1,
+                starts: state.starts + 1,
                 started_at: Some(format!("{:.0}", jiff::Timestamp::now())),
                 is_ready,
                 waiting: None,
-                ..it.clone()
+                ..state.clone()
             }
         })
         .await;
@@ -206,7 +216,7 @@ impl Life {
             loop {
                 probe::until_not(is_ready, container, self.ip).await;
                 is_ready = !is_ready;
-                self.report(node, index, |it| it.is_ready = is_ready).await;
+                self.report(node, index, |state| state.is_ready = is_ready).await;
             }
         };
         let status = tokio::select! {
@@ -235,7 +245,7 @@ impl Life {
 
     fn status(&self) -> Value {
         let states = self.states.lock().unwrap().clone();
-        let is_ready = if states.iter().all(|it| it.is_ready) { "True" } else { "False" };
+        let is_ready = if states.iter().all(|state| state.is_ready) { "True" } else { "False" };
         let of_container = |(container, state): (&Container, &State)| {
             let creating = (state.starts == 0).then(|| json!({ "reason": "ContainerCreating" }));
             json!({
@@ -244,12 +254,12 @@ impl Life {
                 "imageID": "",
                 "ready": state.is_ready,
                 "restartCount": state.starts.saturating_sub(1),
-                "state": state.waiting.clone().or(creating).map_or(json!({ "running": { "startedAt": state.started_at } }), |it| json!({ "waiting": it })),
+                "state": state.waiting.clone().or(creating).map_or(json!({ "running": { "startedAt": state.started_at } }), |waiting| json!({ "waiting": waiting })),
                 "lastState": { "terminated": state.last_exit },
             })
         };
         json!({
-            "phase": if states.iter().all(|it| it.starts > 0) { "Running" } else { "Pending" },
+            "phase": if states.iter().all(|state| state.starts > 0) { "Running" } else { "Pending" },
             "podIP": self.ip,
             "podIPs": [{ "ip": self.ip }],
             "conditions": [{ "type": "ContainersReady", "status": is_ready }, { "type": "Ready", "status": is_ready }],
@@ -258,7 +268,7 @@ impl Life {
     }
 }
 
-/// Anything else means that the pod is gone.
+/// Says whether an error is temporary. Anything else means that the pod is gone.
 fn is_passing(error: &kube::Error) -> bool {
     !matches!(error, kube::Error::Api(status) if (400..500).contains(&status.code))
 }

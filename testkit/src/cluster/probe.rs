@@ -17,8 +17,9 @@ pub async fn until_not(is_ready: bool, container: &Container, ip: IpAddr) {
     let seconds =
         |field: Option<i32>| Duration::from_secs(field.unwrap_or(0).unsigned_abs().into());
     let needed = if is_ready { probe.failure_threshold } else { probe.success_threshold };
-    let (mut in_a_row, mut pause) =
-        (0, seconds(if is_ready { probe.period_seconds } else { probe.initial_delay_seconds }));
+    let mut in_a_row = 0;
+    let mut pause =
+        seconds(if is_ready { probe.period_seconds } else { probe.initial_delay_seconds });
     while in_a_row < needed.unwrap_or(1) {
         sleep(pause).await;
         let passes =
@@ -31,28 +32,30 @@ pub async fn until_not(is_ready: bool, container: &Container, ip: IpAddr) {
 /// A gRPC probe only connects.
 async fn ask(probe: &Probe, container: &Container, ip: IpAddr) -> bool {
     let Probe { exec, http_get, tcp_socket, grpc, .. } = probe.clone();
-    if let Some(words) = exec.and_then(|it| it.command) {
+    if let Some(words) = exec.and_then(|exec| exec.command) {
         return Command::new(&words[0])
             .args(&words[1..])
             .kill_on_drop(true)
             .status()
             .await
-            .is_ok_and(|it| it.success());
+            .is_ok_and(|status| status.success());
     }
-    let path = http_get.as_ref().map(|it| it.path.clone().unwrap_or("/".into()));
-    let port = match http_get.map(|it| it.port).or(tcp_socket.map(|it| it.port)) {
+    let path = http_get.as_ref().map(|get| get.path.clone().unwrap_or("/".into()));
+    let port = match http_get.map(|get| get.port).or(tcp_socket.map(|socket| socket.port)) {
         Some(IntOrString::Int(number)) => Some(number),
         Some(IntOrString::String(name)) => container
             .ports
             .iter()
             .flatten()
-            .find(|it| it.name.as_ref() == Some(&name))
-            .map(|it| it.container_port),
-        None => grpc.map(|it| it.port),
+            .find(|port| port.name.as_ref() == Some(&name))
+            .map(|port| port.container_port),
+        None => grpc.map(|grpc| grpc.port),
     };
     let Some(address) = port.map(|port| (ip, port as u16).into()) else { return false };
     let ask = tokio::task::spawn_blocking(move || match path {
-        Some(path) => http::get(address, &path).is_some_and(|it| (200..400).contains(&it.status)),
+        Some(path) => {
+            http::get(address, &path).is_some_and(|response| (200..400).contains(&response.status))
+        }
         None => Connection::try_open(address).is_ok(),
     });
     ask.await.unwrap_or(false)

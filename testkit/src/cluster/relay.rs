@@ -45,7 +45,7 @@ pub async fn run(
             };
             tokio::select! {
                 biased;
-                _ = is_open.wait_for(|it| !it) => {}
+                _ = is_open.wait_for(|is_open| !is_open) => {}
                 _ = pass_on => {}
             }
         });

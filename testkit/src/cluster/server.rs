@@ -28,7 +28,8 @@ const CPU_WINDOW: Duration = Duration::from_millis(300);
 
 type Options = Query<HashMap<String, String>>;
 
-/// It has the API server's own certificate, and so must be on that one's IP address.
+/// Serves the kubelet's API. It has the API server's own certificate, and so must be on that one's
+/// IP address.
 pub async fn serve(node: Arc<Node>, address: SocketAddr, certificate: std::path::PathBuf) {
     let chain = CertificateDer::pem_file_iter(&certificate).unwrap().flatten().collect();
     let key = PrivateKeyDer::from_pem_file(certificate.with_extension("key")).unwrap();
@@ -64,18 +65,19 @@ async fn logs(
     let index = life
         .containers()
         .iter()
-        .position(|it| it.name == container)
+        .position(|candidate| candidate.name == container)
         .ok_or(StatusCode::NOT_FOUND)?;
     let state = life.states.lock().unwrap()[index].clone();
     let start = state.starts - u32::from(options.contains_key("previous") && state.group.is_some());
     let path = life.log(index, start);
     let text = std::fs::read(&path).or(Err(StatusCode::BAD_REQUEST))?;
-    let tail = options.get("tailLines").map_or(usize::MAX, |it| it.parse().unwrap());
+    let tail = options.get("tailLines").map_or(usize::MAX, |lines| lines.parse().unwrap());
     let kept: usize =
         text.split_inclusive(|&byte| byte == b'\n').rev().take(tail).map(<[u8]>::len).sum();
     let follows = options.contains_key("follow");
     let pieces = futures_util::stream::unfold(Some(text.len() - kept), move |offset| {
-        let (life, path) = (life.clone(), path.clone());
+        let life = life.clone();
+        let path = path.clone();
         async move {
             let offset = offset?;
             sleep(Duration::from_millis(20)).await;
@@ -96,15 +98,16 @@ async fn usage(
     let selector = options.get("labelSelector").map_or("", String::as_str);
     let mut lives = node.lives.lock().unwrap().clone();
     lives.retain(|key, life| {
-        let mut wanted = selector.split(',').filter_map(|it| it.split_once('='));
+        let mut wanted = selector.split(',').filter_map(|term| term.split_once('='));
         key.0 == namespace
-            && wanted.all(|(key, value)| life.labels().get(key).is_some_and(|it| it == value))
+            && wanted.all(|(key, value)| life.labels().get(key).is_some_and(|label| label == value))
     });
     let before = totals();
     sleep(CPU_WINDOW).await;
     let after = totals();
     let of_group = |group: i32| {
-        let ((earlier, _), (ticks, pages)) = (before.get(&group)?, after.get(&group)?);
+        let (earlier, _) = before.get(&group)?;
+        let (ticks, pages) = after.get(&group)?;
         let seconds = ticks.saturating_sub(*earlier) as f64 / procfs::ticks_per_second() as f64;
         let nanocores = (1e9 * seconds / CPU_WINDOW.as_secs_f64()) as u64;
         Some(
@@ -112,7 +115,7 @@ async fn usage(
         )
     };
     let items = lives.iter().filter_map(|((_, name), life)| {
-        let containers: Option<Vec<Value>> = life.states.lock().unwrap().iter().map(|it| of_group(it.group?)).collect();
+        let containers: Option<Vec<Value>> = life.states.lock().unwrap().iter().map(|state| of_group(state.group?)).collect();
         Some(json!({ "metadata": { "name": name, "namespace": namespace }, "containers": containers? }))
     });
     Json(
@@ -127,10 +130,12 @@ async fn refuse(Path(code): Path<u16>, Json(mut review): Json<Value>) -> Json<Va
     Json(review)
 }
 
-/// Each process group's CPU time in ticks, and its resident pages.
+/// Returns each process group's CPU time in ticks, and its resident pages.
 fn totals() -> HashMap<i32, (u64, u64)> {
     let mut totals: HashMap<i32, (u64, u64)> = HashMap::new();
-    for stat in procfs::process::all_processes().unwrap().flatten().flat_map(|it| it.stat()) {
+    for stat in
+        procfs::process::all_processes().unwrap().flatten().flat_map(|process| process.stat())
+    {
         let total = totals.entry(stat.pgrp).or_default();
         *total = (total.0 + stat.utime + stat.stime, total.1 + stat.rss);
     }

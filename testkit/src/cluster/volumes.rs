@@ -16,10 +16,10 @@ use super::pod::Life;
 
 pub type Data = BTreeMap<String, Vec<u8>>;
 
-/// Where the client libraries look for a pod's credentials.
+/// The client libraries look here for a pod's credentials.
 pub const CREDENTIALS: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// Where a path in a container is.
+/// Returns where a path in a container is.
 pub fn real_path(life: &Life, path: &str) -> PathBuf {
     life.directory.join("root").join(path.trim_start_matches('/'))
 }
@@ -30,8 +30,10 @@ pub async fn write(node: &Node, life: &Life) -> Result<(), String> {
         return Ok(());
     }
     let volumes = life.pod.spec.as_ref().unwrap().volumes.iter().flatten();
-    for mount in life.containers().iter().flat_map(|it| it.volume_mounts.iter().flatten()) {
-        let volume = volumes.clone().find(|it| it.name == mount.name).unwrap();
+    for mount in
+        life.containers().iter().flat_map(|container| container.volume_mounts.iter().flatten())
+    {
+        let volume = volumes.clone().find(|volume| volume.name == mount.name).unwrap();
         let failed =
             |cause| format!("MountVolume.SetUp failed for volume {:?} : {cause}", volume.name);
         let mut data = read(node, life, volume).await.map_err(failed)?;
@@ -74,25 +76,27 @@ pub async fn secret(node: &Node, life: &Life, name: &str) -> Result<Data, String
 }
 
 async fn read(node: &Node, life: &Life, volume: &Volume) -> Result<Data, String> {
-    let mut projected = volume.projected.iter().flat_map(|it| it.sources.iter().flatten());
+    let mut projected =
+        volume.projected.iter().flat_map(|projection| projection.sources.iter().flatten());
     match (&volume.config_map, &volume.secret) {
         (Some(source), _) => config_map(node, life, &source.name).await,
         (_, Some(source)) => {
             secret(node, life, source.secret_name.as_deref().unwrap_or_default()).await
         }
-        _ if projected.any(|it| it.service_account_token.is_some()) => {
+        _ if projected.any(|source| source.service_account_token.is_some()) => {
             credentials(node, life).await
         }
         _ => Ok(Data::new()),
     }
 }
 
-/// As a kubeconfig, because the usual files cannot be put where a program would look for them.
+/// Returns a pod's credentials as a kubeconfig, because the usual files cannot be put where a
+/// program would look for them.
 async fn credentials(node: &Node, life: &Life) -> Result<Data, String> {
     let account =
         life.pod.spec.as_ref().unwrap().service_account_name.as_deref().unwrap_or("default");
-    let (accounts, request) =
-        (life.api::<ServiceAccount>(node), json!({ "spec": { "audiences": [] } }));
+    let accounts = life.api::<ServiceAccount>(node);
+    let request = json!({ "spec": { "audiences": [] } });
     let granted: kube::Result<TokenRequest> =
         accounts.create_subresource("token", account, &PostParams::default(), &request).await;
     let token = json!(granted.map_err(|cause| cause.to_string())?)["status"]["token"].take();

@@ -124,7 +124,7 @@ impl Capacity {
             ValueEnum::from_str(text, true).or(Err("use autofission or scheduler".into()))
         })?;
         let is_in_pod =
-            std::env::var_os("KUBERNETES_SERVICE_HOST").is_some_and(|it| !it.is_empty());
+            std::env::var_os("KUBERNETES_SERVICE_HOST").is_some_and(|host| !host.is_empty());
         Ok(Resolved {
             settings: Settings {
                 model: if model == ModelName::Scheduler {
@@ -198,26 +198,29 @@ fn choose<T>(
     parse: impl Fn(&str) -> Result<T, String>,
 ) -> Result<T, Misuse> {
     let variable = std::env::var(format!("AUTOFISSION_{name}")).unwrap_or_default();
-    let text = Some(variable.trim()).filter(|it| !it.is_empty()).unwrap_or(default);
+    let text = Some(variable.trim()).filter(|text| !text.is_empty()).unwrap_or(default);
     let otherwise =
         parse(text).map_err(|fix| Misuse(format!("AUTOFISSION_{name} is not valid: {fix}")))?;
     Ok(flag.unwrap_or(otherwise))
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
-    let number = text.parse().ok().filter(|it| *it > 0.0 && *it <= 1e8);
+    let number = text.parse().ok().filter(|number| *number > 0.0 && *number <= 1e8);
     number.map(Duration::from_secs_f64).ok_or_else(|| "use a number of seconds above 0".into())
 }
 
 fn attempts(text: &str) -> Result<u32, String> {
     text.parse()
         .ok()
-        .filter(|it| (1..=1000).contains(it))
+        .filter(|number| (1..=1000).contains(number))
         .ok_or_else(|| "use a whole number from 1 to 1000".into())
 }
 
 fn percent(text: &str) -> Result<u8, String> {
-    text.parse().ok().filter(|it| *it < 100).ok_or_else(|| "use a whole number from 0 to 99".into())
+    text.parse()
+        .ok()
+        .filter(|number| *number < 100)
+        .ok_or_else(|| "use a whole number from 0 to 99".into())
 }
 
 fn boolean(text: &str) -> Result<bool, String> {

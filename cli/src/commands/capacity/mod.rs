@@ -47,7 +47,8 @@ pub async fn run(options: &Capacity) -> Result<()> {
             options.format.output,
         );
     }
-    let (mut signals, stop) = (StopSignals::new()?, CancellationToken::new());
+    let mut signals = StopSignals::new()?;
+    let stop = CancellationToken::new();
     let stopper = stop.clone();
     tokio::spawn(async move {
         signals.recv().await;
@@ -66,14 +67,20 @@ fn read(path: &Path) -> Result<View, String> {
 }
 
 fn report(verdicts: &BTreeMap<String, Verdict>, output: Output) -> Result<()> {
-    let errors: Vec<&String> = verdicts.values().filter_map(|it| it.as_ref().err()).collect();
+    let errors: Vec<&String> =
+        verdicts.values().filter_map(|verdict| verdict.as_ref().err()).collect();
     match output {
         Output::Json => {
             let entry = |verdict: &Verdict| {
-                verdict.as_ref().map_or_else(|error| json!({ "error": error }), |it| json!(it))
+                verdict
+                    .as_ref()
+                    .map_or_else(|error| json!({ "error": error }), |ceiling| json!(ceiling))
             };
             terminal::say_json(
-                &verdicts.iter().map(|(name, it)| (name, entry(it))).collect::<BTreeMap<_, _>>(),
+                &verdicts
+                    .iter()
+                    .map(|(name, verdict)| (name, entry(verdict)))
+                    .collect::<BTreeMap<_, _>>(),
             )?;
         }
         Output::Text if verdicts.is_empty() => {
@@ -92,11 +99,13 @@ fn text(verdicts: &BTreeMap<String, Verdict>) -> String {
         match verdict {
             Ok(ceiling) => {
                 rows.push(row(name, ceiling));
-                let left_out = Some(ceiling.not_modelled.join(", ")).filter(|it| !it.is_empty());
-                notes
-                    .extend(left_out.map(|it| {
-                        format!("Fewer of {} may fit. Not modelled: {it}.", plain(name))
-                    }));
+                if !ceiling.not_modelled.is_empty() {
+                    let left_out = ceiling.not_modelled.join(", ");
+                    notes.push(format!(
+                        "Fewer of {} may fit. Not modelled: {left_out}.",
+                        plain(name)
+                    ));
+                }
                 notes.extend(ceiling.nodes.as_deref().map(by_node));
             }
             Err(error) => {

@@ -25,12 +25,13 @@ pub async fn announce(server: &Server, started: &CancellationToken) {
     started.cancel();
     let _ = sd_notify::notify(false, &[NotifyState::Ready]);
     let scheme = |listener| tls::scheme(server.has_tls(listener));
-    let services: Vec<_> = status.services.iter().filter(|it| !it.routes.is_empty()).collect();
-    let pools = server.pools.iter().flat_map(|it| {
+    let services: Vec<_> =
+        status.services.iter().filter(|service| !service.routes.is_empty()).collect();
+    let pools = server.pools.iter().flat_map(|settings| {
         status.pools.iter().map(|pool| {
             [
                 format!("  pool {}", pool.name),
-                format!("{}://{}/", scheme(Listener::Pools), it.listen),
+                format!("{}://{}/", scheme(Listener::Pools), settings.listen),
             ]
         })
     });

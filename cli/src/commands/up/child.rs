@@ -33,16 +33,19 @@ impl Part {
     }
 }
 
-/// To be forgotten once it has been reaped. Until then its id cannot become a stranger's.
+/// A child must be forgotten once it has been reaped. Until then its id cannot become another
+/// process's.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Child(pub i32);
 
 impl Child {
     pub fn signal(self, signal: Signal) {
-        let _ = Pid::from_raw(self.0).map(|pid| kill_process(pid, signal));
+        if let Some(pid) = Pid::from_raw(self.0) {
+            let _ = kill_process(pid, signal);
+        }
     }
 
-    /// `None` while it runs.
+    /// Returns `None` while the child runs.
     pub fn reap(self) -> Option<ExitStatus> {
         match waitpid(Some(Pid::from_raw(self.0)?), WaitOptions::NOHANG) {
             Ok(ended) => ended.map(|(_, status)| ExitStatus::from_raw(status.as_raw())),
@@ -51,25 +54,34 @@ impl Child {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum StartMode {
+    Fresh,
+    /// The child takes over the listeners of one that is running.
+    Upgrade,
+}
+
 pub struct Launcher {
-    /// Where a new release will be found.
+    /// A new release will be found at this path.
     pub program: PathBuf,
     config: PathBuf,
     briefing: String,
-    /// Empty unless it was given as text.
+    /// This is empty unless the key was given as text.
     key: String,
 }
 
-/// As it was invoked, since that may be a link which an upgrade points elsewhere.
+/// Returns the path by which this program was invoked, since that may be a link which an upgrade
+/// points elsewhere.
 pub fn own_path() -> io::Result<PathBuf> {
-    let invoked = std::env::args_os().next().and_then(|it| which::which(it).ok());
+    let invoked = std::env::args_os().next().and_then(|name| which::which(name).ok());
     invoked
-        .filter(|it| is_running_program(it))
+        .filter(|path| is_running_program(path))
         .map_or_else(std::env::current_exe, std::path::absolute)
 }
 
 fn is_running_program(path: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+    let identity =
+        |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
     identity(path) == identity(RUNNING_PROGRAM.as_ref())
 }
 
@@ -91,8 +103,8 @@ impl Launcher {
         })
     }
 
-    /// It is of this release, even if the file has been replaced.
-    pub fn start(&self, part: Part, is_upgrade: bool) -> io::Result<Child> {
+    /// Starts a child of this release, even if the file has been replaced.
+    pub fn start(&self, part: Part, mode: StartMode) -> io::Result<Child> {
         let file = if is_running_program(&self.program) {
             &self.program
         } else {
@@ -103,7 +115,7 @@ impl Launcher {
             .arg0(&self.program)
             .args([part.name(), "--config"])
             .arg(&self.config)
-            .args(is_upgrade.then_some("--upgrade"))
+            .args((mode == StartMode::Upgrade).then_some("--upgrade"))
             .env(Briefing::VARIABLE, &self.briefing)
             .env_remove(KeySource::VARIABLE)
             .env_remove(Succession::VARIABLE)

@@ -54,8 +54,11 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
         tracing::warn!(%cause, "cannot write in the state directory; serving all the same");
     }
 
-    let (started, hurry) = (CancellationToken::new(), CancellationToken::new());
-    let program = succession.as_ref().map_or_else(child::own_path, |it| Ok(it.program.clone()));
+    let started = CancellationToken::new();
+    let hurry = CancellationToken::new();
+    let program = succession
+        .as_ref()
+        .map_or_else(child::own_path, |succession| Ok(succession.program.clone()));
     let launcher = Launcher::new(
         program.context("cannot find this program's file")?,
         path,
@@ -64,8 +67,8 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
     )?;
     let supervisor =
         Supervisor::new(launcher, server.state_dir.clone(), started.clone(), hurry.clone())?;
-    signals::set_blocked(false);
-    let outcome = match succession.and_then(|it| it.children) {
+    signals::unblock();
+    let outcome = match succession.and_then(|succession| succession.children) {
         Some(children) => supervisor.succeed(children, &mut stop).await,
         None => {
             let announcement = async {

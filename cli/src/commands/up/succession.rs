@@ -1,4 +1,4 @@
-//! How `rouse up` becomes a new release: it tries the program, and then executes it in its own place.
+//! `rouse up` becomes a new release by trying the program, and then executing it in its own place.
 //!
 //! Both the variable and the exchange on the socket are between releases, so they only ever gain fields.
 
@@ -19,20 +19,20 @@ use tracing::warn;
 
 use super::child::Child;
 
-/// Answered only if it fails. Otherwise the connection closes with the old release.
+/// This request is answered only if it fails. Otherwise the connection closes with the old release.
 pub const UPGRADE: u8 = b'U';
-/// Asks how the last one ended.
+/// This request asks how the last upgrade ended.
 pub const OUTCOME: u8 = b'?';
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// Either answer, as JSON.
+/// Either request is answered with this, as JSON.
 pub type Outcome = Result<(), String>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Succession {
     pub program: PathBuf,
     pub state_dir: StateDir,
-    /// `None` in the trial.
+    /// This is `None` in the trial.
     pub children: Option<Children>,
 }
 
@@ -48,12 +48,12 @@ pub struct Request(UnixStream, Succession);
 
 impl Succession {
     pub const VARIABLE: &str = "ROUSE_SUCCESSION";
-    /// What a trial that passes prints.
+    /// A trial that passes prints this.
     pub const CONSENT: &str = "ready to take over";
 
     pub fn receive() -> Result<Option<Self>> {
         let text = std::env::var(Self::VARIABLE).ok();
-        text.map(|it| serde_json::from_str(&it))
+        text.map(|json| serde_json::from_str(&json))
             .transpose()
             .context("this release cannot take over from the running one; restart instead")
     }
@@ -69,7 +69,9 @@ impl Succession {
             };
             match timeout(PATIENCE, asker.read_u8()).await {
                 Ok(Ok(UPGRADE)) => match self.try_out().await {
-                    Ok(()) => _ = requests.send(Request(asker, self.clone())).await,
+                    Ok(()) => {
+                        let _ = requests.send(Request(asker, self.clone())).await;
+                    }
                     Err(error) => answer(asker, &Err(format!("{error:#}"))).await,
                 },
                 Ok(Ok(OUTCOME)) => answer(asker, &last).await,
@@ -103,13 +105,13 @@ impl Succession {
 }
 
 impl Request {
-    /// Returns only if it fails.
+    /// Executes the new program, and returns only if that fails.
     pub async fn grant(self, children: Children) {
         let Self(asker, succession) = self;
-        signals::set_blocked(true);
+        signals::block();
         let command = Succession { children: Some(children), ..succession }.command();
-        let error = command.map_or_else(|error| error, |mut it| anyhow!(it.exec()));
-        signals::set_blocked(false);
+        let error = command.map_or_else(|error| error, |mut command| anyhow!(command.exec()));
+        signals::unblock();
         answer(asker, &Err(format!("cannot run the new program: {error:#}"))).await;
     }
 }

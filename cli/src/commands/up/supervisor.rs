@@ -15,22 +15,23 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use super::child::{Child, Launcher, Part};
+use super::child::{Child, Launcher, Part, StartMode};
 use super::succession::{Children, Outcome, Succession};
 
 /// A child that lived this long is restarted at once; otherwise the pauses grow up to it.
 const STABLE_AFTER: Duration = Duration::from_secs(2);
-/// Longer than a successor takes to give up by itself.
+/// This is longer than a successor takes to give up by itself.
 const SUCCESSORS_TIME: Duration = Duration::from_secs(40);
 
 pub struct Supervisor {
     launcher: Launcher,
     state_dir: StateDir,
-    /// In the order in which they are stopped: the proxy's held requests may still need a wake.
+    /// These are in the order in which they are stopped: the proxy's held requests may still need a
+    /// wake.
     posts: [Post; 2],
     /// These have been replaced, and exit when their requests have ended.
     retiring: Vec<Child>,
-    /// What to exit with, once it is stopping.
+    /// Once the supervisor is stopping, it will exit with this.
     ending: Option<Result<()>>,
     /// Both children have come up. Until then, one that gives up would only do so again.
     started: CancellationToken,
@@ -42,7 +43,7 @@ pub struct Supervisor {
 struct Post {
     part: Part,
     child: Option<Child>,
-    /// When the child began, or the next is to.
+    /// The child began then, or the next one is to.
     begins: Instant,
     pause: Duration,
     is_dismissed: bool,
@@ -78,8 +79,9 @@ impl Supervisor {
     /// Replaces the previous release's children, and then runs. One that cannot be replaced stays.
     pub async fn succeed(mut self, children: Children, stop: &mut StopSignals) -> Result<()> {
         let [proxy, controller] = &mut self.posts;
-        (proxy.child, controller.child, self.retiring) =
-            (children.proxy, children.controller, children.retiring);
+        proxy.child = children.proxy;
+        controller.child = children.controller;
+        self.retiring = children.retiring;
         self.started.cancel();
         // A proxy serves without a controller that it understands, so the controller goes first.
         let replaced = match self.replace(Part::Controller).await {
@@ -90,13 +92,13 @@ impl Supervisor {
             Ok(()) => info!(version = env!("CARGO_PKG_VERSION"), "upgraded"),
             Err(error) => error!(%error, "the upgrade is incomplete"),
         }
-        self.run(replaced.map_err(|it| it.to_string()), stop).await
+        self.run(replaced.map_err(|error| error.to_string()), stop).await
     }
 
     async fn replace(&mut self, part: Part) -> Result<()> {
         let post = &mut self.posts[part as usize];
-        let (successor, deadline) =
-            (self.launcher.start(post.part, true)?, Instant::now() + SUCCESSORS_TIME);
+        let successor = self.launcher.start(post.part, StartMode::Upgrade)?;
+        let deadline = Instant::now() + SUCCESSORS_TIME;
         while handover::incumbent(&self.state_dir, post.part.socket()) != Some(successor.0) {
             if let Some(status) = successor.reap() {
                 bail!(
@@ -112,7 +114,7 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Until every child has exited.
+    /// Runs until every child has exited.
     pub async fn run(mut self, last_upgrade: Outcome, stop: &mut StopSignals) -> Result<()> {
         let (requests, mut upgrades) = mpsc::channel(1);
         let succession = Succession {
@@ -125,11 +127,11 @@ impl Supervisor {
             self.reap();
             self.dismiss();
             self.fill_posts();
-            if self.posts.iter().all(|it| it.is_dismissed) && self.children().next().is_none() {
+            if self.posts.iter().all(|post| post.is_dismissed) && self.children().next().is_none() {
                 return self.ending.unwrap_or(Ok(()));
             }
             let next_start =
-                self.posts.iter().filter(|it| it.is_vacant()).map(|it| it.begins).min();
+                self.posts.iter().filter(|post| post.is_vacant()).map(|post| post.begins).min();
             tokio::select! {
                 biased;
                 () = stop.recv() => if self.ending.is_some() {
@@ -141,10 +143,10 @@ impl Supervisor {
                     desk.abort();
                 },
                 _ = self.exits.recv() => {}
-                _ = self.hangups.recv() => self.children().for_each(|it| it.signal(Signal::HUP)),
+                _ = self.hangups.recv() => { for child in self.children() { child.signal(Signal::HUP); } },
                 () = sleep_until(next_start.unwrap_or_else(Instant::now)), if next_start.is_some() => {}
                 Some(request) = upgrades.recv(), if self.ending.is_none() && self.started.is_cancelled() => {
-                    let [proxy, controller] = self.posts.each_ref().map(|it| it.child);
+                    let [proxy, controller] = self.posts.each_ref().map(|post| post.child);
                     request.grant(Children { proxy, controller, retiring: self.retiring.clone() }).await;
                 }
             }
@@ -152,11 +154,11 @@ impl Supervisor {
     }
 
     fn children(&self) -> impl Iterator<Item = Child> {
-        self.posts.iter().filter_map(|it| it.child).chain(self.retiring.iter().copied())
+        self.posts.iter().filter_map(|post| post.child).chain(self.retiring.iter().copied())
     }
 
     fn reap(&mut self) {
-        self.retiring.retain(|it| it.reap().is_none());
+        self.retiring.retain(|child| child.reap().is_none());
         for post in &mut self.posts {
             let Some(status) = post.child.and_then(Child::reap) else { continue };
             post.vacate();
@@ -172,24 +174,31 @@ impl Supervisor {
     fn dismiss(&mut self) {
         let mut is_due = self.ending.is_some();
         for post in &mut self.posts {
-            if is_due && !std::mem::replace(&mut post.is_dismissed, true) {
-                post.child.iter().for_each(|child| {
-                    [Signal::TERM, Signal::CONT].into_iter().for_each(|it| child.signal(it))
-                });
+            if is_due && !post.is_dismissed {
+                post.is_dismissed = true;
+                if let Some(child) = post.child {
+                    child.signal(Signal::TERM);
+                    child.signal(Signal::CONT);
+                }
             }
             is_due &= post.child.is_none() && self.retiring.is_empty();
         }
         if self.hurry.is_cancelled() {
-            self.posts.iter_mut().for_each(|it| it.is_dismissed = true);
-            self.children().for_each(|it| it.signal(Signal::KILL));
+            for post in &mut self.posts {
+                post.is_dismissed = true;
+            }
+            for child in self.children() {
+                child.signal(Signal::KILL);
+            }
         }
     }
 
     fn fill_posts(&mut self) {
-        for post in self.posts.iter_mut().filter(|it| it.is_vacant() && it.begins <= Instant::now())
+        for post in
+            self.posts.iter_mut().filter(|post| post.is_vacant() && post.begins <= Instant::now())
         {
             post.begins = Instant::now();
-            match self.launcher.start(post.part, false) {
+            match self.launcher.start(post.part, StartMode::Fresh) {
                 Ok(child) => post.child = Some(child),
                 Err(cause) => {
                     error!(%cause, "cannot run the {}; trying again", post.part.name());
@@ -210,6 +219,7 @@ impl Post {
             lived if lived >= STABLE_AFTER => Duration::ZERO,
             _ => (self.pause * 2).clamp(Duration::from_millis(20), STABLE_AFTER),
         };
-        (self.child, self.begins) = (None, Instant::now() + self.pause);
+        self.child = None;
+        self.begins = Instant::now() + self.pause;
     }
 }

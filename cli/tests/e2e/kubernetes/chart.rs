@@ -22,7 +22,8 @@ fn the_account_may_do_nothing_with_secrets_nor_anything_but_scale_to_others_work
             .kubectl("create --filename - --output jsonpath={.status.allowed}", &review.to_string())
             == "true"
     };
-    let (own, shop) = (installation.namespace.as_str(), installation.shop.as_str());
+    let own = installation.namespace.as_str();
+    let shop = installation.shop.as_str();
     assert!(may("patch", "apps", "deployments", own) && may("list", "apps", "deployments", shop));
     assert!(
         !may("get", "", "secrets", own)
@@ -84,9 +85,8 @@ fn every_option_gives_objects_that_the_server_accepts_and_a_wrong_value_is_refus
     let scraped = installation.list(&format!("services --selector {}", selector.join(",")));
     assert!(
         scraped.len() == 1
-            && (0..2)
-                .all(|it| scraped[0]["spec"]["ports"][it]["name"]
-                    == monitor["endpoints"][it]["port"])
+            && (0..2).all(|index| scraped[0]["spec"]["ports"][index]["name"]
+                == monitor["endpoints"][index]["port"])
     );
     let pod = installation.list("deployments").remove(0)["spec"]["template"]["spec"].take();
     assert!(
@@ -126,7 +126,7 @@ fn the_dockerfile_agrees_with_the_chart_and_its_base_has_every_library_that_the_
             && settings
                 .into_iter()
                 .chain(ports)
-                .all(|it| chart("templates/deployment.yaml").contains(&it))
+                .all(|text| chart("templates/deployment.yaml").contains(&text))
     );
 
     let linked = String::from_utf8(
@@ -136,11 +136,11 @@ fn the_dockerfile_agrees_with_the_chart_and_its_base_has_every_library_that_the_
     let libraries: Vec<&str> = linked
         .lines()
         .filter_map(|line| Some(line.trim().split_once(".so")?.0))
-        .filter(|it| it.starts_with("lib"))
+        .filter(|name| name.starts_with("lib"))
         .collect();
     assert!(
         libraries.contains(&"libc")
-            && libraries.iter().all(|it| ["libc", "libm", "libgcc_s"].contains(it)),
+            && libraries.iter().all(|name| ["libc", "libm", "libgcc_s"].contains(name)),
         "{linked}"
     );
 }

@@ -7,7 +7,7 @@ use super::{Workload, await_status, site};
 
 const CAUSE: &str = "whenScaled is Delete";
 
-/// One replica, with a claim that is bound to a volume of its own.
+/// Returns a StatefulSet of one replica, with a claim that is bound to a volume of its own.
 fn stateful_set<'a>(site: &'a Site, name: &str, when_scaled: &str) -> Workload<'a> {
     let installation = site.installation();
     let storage = json!({ "storage": "1Mi" });
@@ -37,7 +37,7 @@ fn set_policy(workload: &Workload<'_>, when_scaled: &str) {
     workload.kubectl("patch", &format!("--type merge --patch {}", json!({ "spec": policy })));
 }
 
-/// The claims that exist and are not being deleted.
+/// Returns the claims that exist and are not being deleted.
 fn claims(site: &Site) -> Vec<Value> {
     let installation = site.installation();
     let mut claims =

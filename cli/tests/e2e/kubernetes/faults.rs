@@ -10,7 +10,8 @@ use crate::{Platform, now};
 fn a_403_names_the_verb_and_the_resource_and_affects_only_what_needs_them() {
     let Some(site) = super::confined_site() else { return };
     let installation = site.installation();
-    let (workload, own) = (Workload::new(&site, "Deployment", "api", 0), site.app("own"));
+    let workload = Workload::new(&site, "Deployment", "api", 0);
+    let own = site.app("own");
     workload.apply();
     let role = installation.list(&format!("roles --namespace {}", installation.shop)).remove(0);
     let grant = |keep: fn(&str) -> bool| {
@@ -44,13 +45,14 @@ fn a_wake_that_meets_a_conflict_or_a_429_is_tried_again_with_pauses() {
     let (site, app, _up) = platform.cold("", "");
     let installation = site.installation();
     let refusals = |code| {
-        installation.calls().iter().filter(|it| it["responseStatus"]["code"] == code).count()
+        installation.calls().iter().filter(|call| call["responseStatus"]["code"] == code).count()
     };
     for (code, words, least_pause) in
         [(409, "not now", 0.03), (429, "asks Rouse to slow down", 1.0)]
     {
         installation.refuse("rouse", "deployments/scale", Some(code));
-        let (began, mut held) = (now(), site.begin(&app, "/"));
+        let began = now();
+        let mut held = site.begin(&app, "/");
         await_status(&site, words);
         eventually("it has tried again", || refusals(code) >= 3);
         installation.refuse("rouse", "deployments/scale", None);
@@ -64,10 +66,11 @@ fn a_wake_that_meets_a_conflict_or_a_429_is_tried_again_with_pauses() {
 fn a_second_controller_waits_and_the_first_writes_nothing_once_its_lease_has_run_out() {
     let Some(first) = site() else { return };
     let installation = first.installation();
-    let (second, app) = (crate::site().on(installation.clone()), first.app("api"));
-    [&first, &second]
-        .iter()
-        .for_each(|site| site.configure(&app.service("", "idle_seconds = 3600")));
+    let second = crate::site().on(installation.clone());
+    let app = first.app("api");
+    for site in &[&first, &second] {
+        site.configure(&app.service("", "idle_seconds = 3600"));
+    }
     let [mut owner, _proxy] =
         ["controller", "proxy"].map(|role| first.spawn(&mut first.command(role)));
     first.put_to_sleep("api");

@@ -9,16 +9,20 @@ use rouse_testkit::{App, Site, eventually};
 use super::{await_status, site};
 use crate::{now, under_load};
 
-/// The first is the owner. Both serve `api` with these settings, and `other`; both are asleep.
+/// Starts two gateways, of which the first is the owner. Both serve `api` with these settings, and
+/// `other`. Both services are asleep.
 fn pair(serverless: &str) -> Option<([Site; 2], [App; 2], [Running; 2])> {
     let first = site()?.with_peers("a");
     let second = crate::site().on(first.installation().clone()).with_peers("a");
-    let (apps, sites) = (["api", "other"].map(|it| first.app(it)), [first, second]);
+    let apps = ["api", "other"].map(|name| first.app(name));
+    let sites = [first, second];
     let ups = sites.each_ref().map(|site| {
         site.configure(&(apps[0].service("", serverless) + &apps[1].service("", "")));
         site.up()
     });
-    apps.iter().for_each(|app| sites[1].put_to_sleep(&app.name));
+    for app in &apps {
+        sites[1].put_to_sleep(&app.name);
+    }
     assert!(sites[0].is_owner() && !sites[1].is_owner());
     Some((sites, apps, ups))
 }
@@ -29,7 +33,8 @@ fn either_gateway_wakes_a_service_and_it_sleeps_only_when_it_is_idle_on_both() {
     for (waker, keeper) in [(&sites[0], &sites[1]), (&sites[1], &sites[0])] {
         app.set("busy");
         let mut long = keeper.begin(&app, "/?while=busy");
-        let (pid, began) = (waker.get(&app, "/").pid(), now());
+        let pid = waker.get(&app, "/").pid();
+        let began = now();
         eventually("the idle period has long passed", || now() > began + 3.0);
         assert_eq!(waker.status("api")["state"], "Running");
         app.clear("busy");
@@ -66,7 +71,7 @@ fn a_limit_of_one_holds_across_gateways_and_neither_is_starved() {
     let served = |site: &Site| site.metric("rouse_requests_total", &["200"]);
     let statuses = |site: &Site, meanwhile: &dyn Fn()| {
         let statuses = under_load(3, || site.get(&app, "/?sleep=0.005").status, meanwhile);
-        assert!(statuses.iter().all(|it| *it == 200), "{statuses:?}");
+        assert!(statuses.iter().all(|status| *status == 200), "{statuses:?}");
     };
     statuses(&sites[0], &|| {
         statuses(&sites[1], &|| {
@@ -76,7 +81,7 @@ fn a_limit_of_one_holds_across_gateways_and_neither_is_starved() {
             });
         });
     });
-    assert!(app.events("request").iter().all(|it| it["in_flight"] == 1));
+    assert!(app.events("request").iter().all(|request| request["in_flight"] == 1));
 }
 
 #[test]
@@ -90,16 +95,16 @@ fn however_the_owner_goes_warm_traffic_flows_and_a_wake_completes() {
             || {
                 if signal == Signal::KILL {
                     ups[0].signal(Signal::STOP);
-                    process::children(ups[0].pid())
-                        .into_iter()
-                        .for_each(|it| process::signal(it, signal));
+                    for pid in process::children(ups[0].pid()) {
+                        process::signal(pid, signal);
+                    }
                 }
                 ups[0].signal(signal);
                 ups[0].exit_status();
                 assert!(sites[1].get(&cold, "/").was_held());
             },
         );
-        assert!(sites[1].is_owner() && pids.iter().all(|it| *it == pid));
+        assert!(sites[1].is_owner() && pids.iter().all(|seen| *seen == pid));
     }
 }
 
@@ -109,14 +114,16 @@ fn without_the_secret_nobody_is_heard_or_told_anything() {
     let owner = owner.with_peers("a");
     let stranger = crate::site().on(owner.installation().clone()).with_peers("b");
     let app = owner.app("api");
-    [&owner, &stranger].iter().for_each(|it| it.configure(&app.service("", "")));
+    for site in &[&owner, &stranger] {
+        site.configure(&app.service("", ""));
+    }
     let _up = owner.up();
     owner.put_to_sleep("api");
 
     let _other = stranger.spawn(&mut stranger.command("up"));
     await_status(&stranger, "has another secret");
     eventually("its proxy listens", || {
-        http::get(stranger.metrics_listen, "/readyz").is_some_and(|it| it.status == 503)
+        http::get(stranger.metrics_listen, "/readyz").is_some_and(|response| response.status == 503)
     });
     stranger.get(&app, "/").assert_refusal(503, "unavailable");
 

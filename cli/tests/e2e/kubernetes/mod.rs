@@ -16,16 +16,17 @@ use serde_json::{Value, json};
 use crate::Platform;
 
 fn site() -> Option<Site> {
-    Platform::kubernetes().map(|it| it.site())
+    Platform::kubernetes().map(|platform| platform.site())
 }
 
-/// Without ceilings, for which it reads the whole cluster.
+/// Returns a site without ceilings, for which Rouse would read the whole cluster.
 fn confined_site() -> Option<Site> {
     let Platform::Kubernetes(cluster) = Platform::kubernetes()? else { return None };
     Some(crate::site().on(Installation::new(cluster, json!({ "ceilings": { "enabled": false } }))))
 }
 
-/// Someone else's Deployment or StatefulSet in the watched namespace, which runs the test application.
+/// This is someone else's Deployment or StatefulSet in the watched namespace, which runs the test
+/// application.
 struct Workload<'a> {
     site: &'a Site,
     app: App,
@@ -33,7 +34,7 @@ struct Workload<'a> {
 }
 
 impl<'a> Workload<'a> {
-    /// It is not applied yet.
+    /// Returns a workload that is not applied yet.
     fn new(site: &'a Site, kind: &str, name: &str, replicas: u32) -> Self {
         let (app, labels) = (site.app(name), json!({ "app": name }));
         let container = json!({
@@ -78,16 +79,17 @@ impl<'a> Workload<'a> {
         self.site.installation().cluster.apply(&self.manifest);
     }
 
-    /// The tables of a service that names it.
+    /// Returns the tables of a service that names the workload.
     fn service(&self, serverless: &str) -> String {
-        let (name, shop) = (&self.app.name, &self.site.installation().shop);
+        let name = &self.app.name;
+        let shop = &self.site.installation().shop;
         format!(
             "[services.{name}]\nworkload = \"{shop}/{}\"\n[services.{name}.serverless]\n{serverless}\n",
             self.reference()
         )
     }
 
-    /// Its name as a service that has opted in.
+    /// Returns the workload's name as a service that has opted in.
     fn id(&self) -> String {
         format!("{}/{}", self.site.installation().shop, self.app.name)
     }
@@ -96,7 +98,7 @@ impl<'a> Workload<'a> {
         format!("{}/{}", self.manifest["kind"].as_str().unwrap(), self.app.name)
     }
 
-    /// `kubectl VERB KIND/NAME REST`.
+    /// Runs `kubectl VERB KIND/NAME REST`.
     #[track_caller]
     fn kubectl(&self, verb: &str, rest: &str) -> String {
         let installation = self.site.installation();
@@ -135,7 +137,7 @@ impl<'a> Workload<'a> {
                 "events --namespace {} --field-selector {about}",
                 installation.shop
             ));
-            events.iter().any(|it| it["message"].as_str().unwrap().contains(words))
+            events.iter().any(|event| event["message"].as_str().unwrap().contains(words))
         });
     }
 }

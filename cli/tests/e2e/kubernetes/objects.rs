@@ -18,7 +18,8 @@ fn rendered(site: &Site) -> Vec<Value> {
 #[test]
 fn every_key_reaches_a_pod_that_the_restricted_standard_admits_and_render_prints_the_same() {
     let Some(site) = site() else { return };
-    let (app, installation) = (site.app("api"), site.installation());
+    let app = site.app("api");
+    let installation = site.installation();
     installation
         .kubectl("create secret generic db --from-literal value=hush --from-literal tls.key=pem");
     let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
@@ -57,7 +58,7 @@ fn every_key_reaches_a_pod_that_the_restricted_standard_admits_and_render_prints
     assert_eq!(container["readinessProbe"]["httpGet"]["path"], "/healthz");
     assert_eq!(container["securityContext"]["readOnlyRootFilesystem"], true);
     assert_eq!(
-        ["runAsUser", "runAsGroup", "fsGroup"].map(|it| &pod["securityContext"][it]),
+        ["runAsUser", "runAsGroup", "fsGroup"].map(|key| &pod["securityContext"][key]),
         [1000, 2000, 2000]
     );
     assert_eq!(
@@ -82,9 +83,11 @@ fn every_key_reaches_a_pod_that_the_restricted_standard_admits_and_render_prints
         json!([{ "from": peers, "ports": [{ "port": 9000, "protocol": "TCP" }] }])
     );
     let live = installation.list(&format!("{OWNED},rouse/release --show-managed-fields"));
-    assert!(live.iter().all(|it| it["metadata"]["managedFields"][0]["operation"] == "Apply"));
     assert!(
-        live.iter().any(|it| it["immutable"] == true)
+        live.iter().all(|object| object["metadata"]["managedFields"][0]["operation"] == "Apply")
+    );
+    assert!(
+        live.iter().any(|object| object["immutable"] == true)
             && !json!(installation.list(OWNED)).to_string().contains("hush")
     );
 
@@ -137,7 +140,7 @@ fn old_releases_and_removed_services_are_cleaned_up_even_if_rouse_was_down_and_a
         let names = |objects: Vec<Value>| {
             let mut names: Vec<String> = objects
                 .iter()
-                .map(|it| format!("{} {}", it["kind"], it["metadata"]["name"]))
+                .map(|object| format!("{} {}", object["kind"], object["metadata"]["name"]))
                 .collect();
             names.sort();
             names
@@ -173,7 +176,8 @@ fn old_releases_and_removed_services_are_cleaned_up_even_if_rouse_was_down_and_a
 #[test]
 fn an_object_that_has_the_name_but_is_not_rouses_is_neither_changed_nor_deleted() {
     let Some(site) = site() else { return };
-    let (app, installation) = (site.app("api"), site.installation());
+    let app = site.app("api");
+    let installation = site.installation();
     site.configure(&app.service("", ""));
     let mut stranger = rendered(&site).pop().unwrap();
     stranger["metadata"]["labels"] = json!({ "team": "other" });
@@ -189,7 +193,7 @@ fn an_object_that_has_the_name_but_is_not_rouses_is_neither_changed_nor_deleted(
         installation.list("deployments --selector team=other")[0]["metadata"]["generation"],
         1
     );
-    assert!(!installation.writes().iter().any(|it| it.contains("deployments")));
+    assert!(!installation.writes().iter().any(|write| write.contains("deployments")));
 }
 
 #[test]

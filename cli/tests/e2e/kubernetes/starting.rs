@@ -12,20 +12,22 @@ use crate::Platform;
 fn a_pod_serves_ahead_of_its_ready_condition_unless_only_the_kubelet_can_ask_its_probe() {
     let Some(site) = site() else { return };
     let [mut plain, mut opaque] =
-        ["plain", "opaque"].map(|it| Workload::new(&site, "Deployment", it, 0));
+        ["plain", "opaque"].map(|name| Workload::new(&site, "Deployment", name, 0));
     plain.container()["readinessProbe"]["initialDelaySeconds"] = 3600.into();
     opaque.container()["readinessProbe"] =
         json!({ "exec": { "command": ["test", "-e", site.path("warm")] }, "periodSeconds": 1 });
     plain.app.set("sick");
-    [&plain, &opaque].into_iter().for_each(Workload::apply);
+    for item in [&plain, &opaque] {
+        Workload::apply(item);
+    }
     site.configure(&(plain.service("") + &opaque.service("")));
     let _up = site.up();
-    let mut clients = [&plain, &opaque].map(|it| site.begin(&it.app, "/"));
+    let mut clients = [&plain, &opaque].map(|workload| site.begin(&workload.app, "/"));
     for workload in [&plain, &opaque] {
         eventually("it listens", || {
             let address = site.status(&workload.app.name)["instances"][0]["address"].clone();
-            address.as_str().is_some_and(|it| {
-                rouse_testkit::http::get(it.parse().unwrap(), "/healthz").is_some()
+            address.as_str().is_some_and(|address| {
+                rouse_testkit::http::get(address.parse().unwrap(), "/healthz").is_some()
             })
         });
     }
@@ -69,7 +71,7 @@ fn a_pod_that_cannot_start_shows_why_and_fails_its_waiters_only_if_waiting_canno
     let Some(site) = site() else { return };
     let installation = site.installation();
     let [variable, file, crash, nowhere] =
-        ["variable", "file", "crash", "nowhere"].map(|it| site.app(it));
+        ["variable", "file", "crash", "nowhere"].map(|name| site.app(name));
     crash.set("fail");
     let patient = "startup_timeout_seconds = 3600";
     let hopeful = "capacity.cluster_autoscaler = true\n".to_owned();
@@ -133,7 +135,7 @@ fn a_container_that_crashes_and_a_pod_that_is_deleted_are_replaced_by_kubernetes
     let (site, app, _up) = platform.warm("", "");
     let installation = site.installation();
     site.get(&app, "/print?text=last+words");
-    let scalings = || installation.writes().iter().filter(|it| it.ends_with("scale")).count();
+    let scalings = || installation.writes().iter().filter(|write| write.ends_with("scale")).count();
     process::signal(app.pids()[0], Signal::KILL);
     eventually("the exit shows", || {
         site.rouse("status api").contains("137 while running\n  | last words")
@@ -158,7 +160,8 @@ fn shrinking_waits_while_the_replica_set_would_take_a_busy_pod_that_it_does_not_
     let call_ready = |number: usize| {
         let pod = site.status("api")["instances"][number]["placement"].take();
         let patch = json!({ "status": { "conditions": [{ "type": "Ready", "status": "True" }] } });
-        let [namespace, name] = ["namespace", "pod"].map(|it| pod[it].as_str().unwrap().to_owned());
+        let [namespace, name] =
+            ["namespace", "pod"].map(|key| pod[key].as_str().unwrap().to_owned());
         site.installation().kubectl(&format!(
             "--namespace {namespace} patch pod {name} --subresource status --patch {patch}"
         ));
@@ -177,6 +180,6 @@ fn shrinking_waits_while_the_replica_set_would_take_a_busy_pod_that_it_does_not_
     call_ready(1);
     app.await_count("term", 1);
     app.clear("busy1");
-    assert_eq!(clients.each_mut().map(|it| it.response().pid()), app.pids()[..]);
+    assert_eq!(clients.each_mut().map(|client| client.response().pid()), app.pids()[..]);
     assert_eq!(app.events("term")[0]["pid"], app.pids()[0]);
 }

@@ -20,7 +20,9 @@ fn with_no_file_a_labelled_workload_sleeps_one_idle_period_after_it_is_found_and
     let unmanaged = Workload::new(&site, "Deployment", "other", 1);
     let mut unwatched = Workload::new(&site, "Deployment", "unwatched", 0).opting_in(json!({}));
     unwatched.manifest["metadata"]["namespace"] = "default".into();
-    [&api, &unmanaged, &unwatched].into_iter().for_each(Workload::apply);
+    for item in [&api, &unmanaged, &unwatched] {
+        Workload::apply(item);
+    }
     api.app.await_count("start", 1);
     let mut spec = api.spec();
 
@@ -50,7 +52,7 @@ fn with_no_file_a_labelled_workload_sleeps_one_idle_period_after_it_is_found_and
     let read: HashSet<String> = installation
         .calls()
         .iter()
-        .map(|it| it["objectRef"]["namespace"].as_str().unwrap().into())
+        .map(|call| call["objectRef"]["namespace"].as_str().unwrap().into())
         .collect();
     assert_eq!(read, HashSet::from([installation.namespace.clone(), installation.shop.clone()]));
 }
@@ -63,7 +65,9 @@ fn a_bad_annotation_or_a_taken_host_affects_its_own_workload_only_and_also_after
     let first = Workload::new(&site, "Deployment", "first", 0).opting_in(host.clone());
     let nosy = Workload::new(&site, "Deployment", "nosy", 1)
         .opting_in(json!({ "rouse/waiting-page": site.path("kubeconfig") }));
-    [&older, &first, &nosy].into_iter().for_each(Workload::apply);
+    for item in [&older, &first, &nosy] {
+        Workload::apply(item);
+    }
     let up = site.up();
     nosy.await_event("SettingsRefused", "rouse/waiting-page: an annotation cannot name a file");
     let served = site.get_host("shop.test").pid();
@@ -120,7 +124,7 @@ fn a_stateful_set_shrinks_from_its_highest_pod_once_that_has_finished_its_work()
         ("api-6".into(), 0)
     );
     app.clear("busy1");
-    assert!(clients.iter_mut().all(|it| it.response().status == 200));
+    assert!(clients.iter_mut().all(|client| client.response().status == 200));
     workload.await_replicas(1);
     assert_eq!(site.get(app, "/").pid(), app.pids()[0]);
     site.rouse("stop api");
@@ -136,7 +140,8 @@ fn a_workloads_own_rollout_under_load_fails_no_request_and_is_not_interfered_wit
     site.configure(&workload.service("min_replicas = 2\nmax_replicas = 2"));
     let _up = site.up();
     site.await_ready("api", 2);
-    let (app, old) = (site.app("api"), workload.app.pids());
+    let app = site.app("api");
+    let old = workload.app.pids();
     let request = || site.get(&app, "/?sleep=0.02").status;
     let statuses = under_load(3, request, || {
         workload.set_variable("V", "2");
@@ -154,7 +159,7 @@ fn a_workloads_own_rollout_under_load_fails_no_request_and_is_not_interfered_wit
             .installation()
             .writes()
             .iter()
-            .any(|it| it.ends_with("scale") || it.ends_with("pods"))
+            .any(|write| write.ends_with("scale") || write.ends_with("pods"))
     );
 }
 
@@ -180,14 +185,15 @@ fn another_writer_of_the_replica_count_is_reported_with_the_remedy_and_not_fough
     let mut workload = Workload::new(&site, "Deployment", "api", 1);
     workload.set_variable("EXIT_DELAY", "1");
     workload.apply();
-    let (app, spec) = (&workload.app, workload.spec());
+    let app = &workload.app;
+    let spec = workload.spec();
     site.configure(
         &workload
             .service("idle_seconds = 1\nmax_replicas = 3\nmax_concurrency = 1\nqueue_depth = 3"),
     );
     let _up = site.up();
     let scalings =
-        || site.installation().writes().iter().filter(|it| it.ends_with("scale")).count();
+        || site.installation().writes().iter().filter(|write| write.ends_with("scale")).count();
     let reapply = || {
         workload.apply();
         std::thread::sleep(std::time::Duration::from_millis(300));

@@ -75,8 +75,8 @@ fn the_header_is_removed_forwarding_headers_are_kept_or_filled_in_and_no_limit_a
     };
     let first = send("", &vec![0; 5 << 20]);
     let answer = checked("a", &first);
-    let (seen, client) =
-        (&answer["headers"], answer["headers"]["x-forwarded-for"].as_str().unwrap());
+    let seen = &answer["headers"];
+    let client = answer["headers"]["x-forwarded-for"].as_str().unwrap();
     assert_eq!(
         [&seen["host"], &seen["x-forwarded-host"], &seen["x-forwarded-proto"]],
         ["Shop.test:81", "Shop.test:81", "http"]

@@ -13,7 +13,8 @@ fn a_tenant_that_fills_its_pools_room_makes_way_for_another_and_a_third_is_refus
 ) {
     let pool =
         Pool::new(platform, 1, "max_concurrency = 1\nqueue_depth = 9\n[capacity]\ncpu = \"240m\"");
-    let (site, app) = (&pool.site, &pool.app);
+    let site = &pool.site;
+    let app = &pool.app;
     if !pool.is_local {
         site.installation()
             .kubectl(&format!("create quota room --hard pods=2 --namespace {}", pool.namespace));
@@ -29,14 +30,15 @@ fn a_tenant_that_fills_its_pools_room_makes_way_for_another_and_a_third_is_refus
         [site.call(&greedy, "GET", "/?while=later"), pool.begin("modest", "/?while=later")];
     eventually("an instance is draining", || site.metric("rouse_instances", &["draining"]) == 1.0);
     app.clear("first");
-    first.iter_mut().for_each(|it| _ = checked("greedy", &it.response()));
+    for client in &mut first {
+        checked("greedy", &client.response());
+    }
     app.await_count("request", 4);
 
     pool.begin("third", "/").response().assert_refusal(503, "no_capacity");
     app.clear("later");
-    later
-        .iter_mut()
-        .zip(["greedy", "modest"])
-        .for_each(|(it, tenant)| _ = checked(tenant, &it.response()));
+    for (client, tenant) in later.iter_mut().zip(["greedy", "modest"]) {
+        checked(tenant, &client.response());
+    }
     assert_eq!(pool.assignments(), ["greedy", "greedy", "modest"]);
 }

@@ -30,7 +30,8 @@ fn another_library_accepts_both_kinds_of_token_from_openssls_key_which_reaches_n
                     .success()
             );
         }
-        let (key, began) = (site.read("own.pem"), now());
+        let key = site.read("own.pem");
+        let began = now();
         let up = site
             .up_with(site.command("up --log-level debug").env("SKIPPER_PASETO_PRIVATE_KEY", &key));
         let instance = pool.pid_of("t-42");
@@ -51,11 +52,12 @@ fn another_library_accepts_both_kinds_of_token_from_openssls_key_which_reaches_n
         let claims: Value = serde_json::from_slice(&verify("own.pub").stdout).unwrap();
         assert!(token.starts_with(prefix) && !verify("key.pub.pem").status.success());
         assert_eq!(
-            ["sub", "namespace", "deployment"].map(|it| &claims[it]),
+            ["sub", "namespace", "deployment"].map(|key| &claims[key]),
             ["t-42", "default", "echo"]
         );
-        let [issued, from, until] = ["iat", "nbf", "exp"]
-            .map(|it| claims[it].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_second());
+        let [issued, from, until] = ["iat", "nbf", "exp"].map(|key| {
+            claims[key].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_second()
+        });
         assert!(
             (began.floor()..=now()).contains(&(issued as f64))
                 && from == issued
@@ -66,7 +68,7 @@ fn another_library_accepts_both_kinds_of_token_from_openssls_key_which_reaches_n
         let children = [up.child("proxy").unwrap(), up.child("controller").unwrap(), instance];
         let of_children = children
             .iter()
-            .flat_map(|pid| ["environ", "cmdline"].map(|it| format!("/proc/{pid}/{it}")));
+            .flat_map(|pid| ["environ", "cmdline"].map(|file| format!("/proc/{pid}/{file}")));
         let files =
             of_children.chain(["log", "stdout", ".rouse/last-good-config.json"].map(String::from));
         let help = site
@@ -78,7 +80,7 @@ fn another_library_accepts_both_kinds_of_token_from_openssls_key_which_reaches_n
         let said = [site.rouse("status --output json"), String::from_utf8(help).unwrap()];
         assert!(
             files
-                .map(|it| site.read(&it))
+                .map(|path| site.read(&path))
                 .chain(said)
                 .all(|text| !text.is_empty() && !text.contains(secret))
         );
@@ -88,7 +90,8 @@ fn another_library_accepts_both_kinds_of_token_from_openssls_key_which_reaches_n
 #[test]
 fn a_bad_key_is_refused_at_the_start_with_the_format_and_keygen_overwrites_nothing() {
     let pool = Pool::new(&Platform::Local, 1, "");
-    let (site, key) = (&pool.site, pool.site.read("key.pem"));
+    let site = &pool.site;
+    let key = pool.site.read("key.pem");
     assert_eq!(site.path("key.pem").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert_eq!((site.run("keygen").code, site.read("key.pem")), (2, key.clone()));
     site.write("key.pem", format!("\u{feff}{}", key.replace('\n', "\r\n")));

@@ -24,10 +24,11 @@ impl Pool {
         let mut free = Vec::new();
         eventually("a pod is ready", || {
             free = self.pods("!skipper/tenant");
-            free.retain(|it| it["status"]["containerStatuses"][0]["ready"] == true);
+            free.retain(|pod| pod["status"]["containerStatuses"][0]["ready"] == true);
             !free.is_empty()
         });
-        let (metadata, time) = (&free[0]["metadata"], format!("{:.0}", jiff::Timestamp::now()));
+        let metadata = &free[0]["metadata"];
+        let time = format!("{:.0}", jiff::Timestamp::now());
         let patch = json!({ "metadata": { "labels": { "skipper/tenant": function["tenant"] }, "annotations": {
             "skipper/function": function.to_string(),
             "skipper/replica-set": metadata["ownerReferences"][0]["name"],
@@ -68,7 +69,7 @@ fn a_claim_is_one_write_that_leaves_skippers_marks_and_frees_the_pod_from_its_re
     assert!(
         ["assigned-at", "ready-at"]
             .into_iter()
-            .all(|it| note(it).ends_with('Z') && note(it).parse::<jiff::Timestamp>().is_ok())
+            .all(|key| note(key).ends_with('Z') && note(key).parse::<jiff::Timestamp>().is_ok())
     );
     assert_eq!(
         (note("replica-set"), &pod["ownerReferences"]),
@@ -94,8 +95,8 @@ fn skippers_pods_are_adopted_and_those_that_are_stuck_orphaned_or_restarted_are_
     };
     let restarted = assign("restarted", json!({}), true);
     let kept = assign("kept", json!({}), true);
-    let (stuck, orphan) =
-        (assign("stuck", json!({}), false), assign("orphan", json!({ "oneshot": true }), true));
+    let stuck = assign("stuck", json!({}), false);
+    let orphan = assign("orphan", json!({ "oneshot": true }), true);
     process::signal(restarted, Signal::KILL);
     eventually("it is ready again", || {
         let status = pool.pods("skipper/tenant=restarted").remove(0)["status"]["containerStatuses"]
@@ -111,7 +112,7 @@ fn skippers_pods_are_adopted_and_those_that_are_stuck_orphaned_or_restarted_are_
     pool.pid_of("restarted");
     eventually("only one tenant is left", || pool.pods("skipper/tenant").len() == 1);
     assert!(is_alive(kept) && !is_alive(stuck));
-    let ended = pool.app.events("term").into_iter().find(|it| it["pid"] == orphan).unwrap();
+    let ended = pool.app.events("term").into_iter().find(|event| event["pid"] == orphan).unwrap();
     assert!(ended["time"].as_f64().unwrap() >= found + 3.0);
 }
 
@@ -126,7 +127,9 @@ fn two_controllers_that_race_for_the_same_pods_never_claim_one_twice() {
         installation.namespace
     ));
     let rival = crate::site().on(installation.clone());
-    ["rouse.toml", "key.pem"].into_iter().for_each(|name| rival.write(name, pool.site.read(name)));
+    for name in ["rouse.toml", "key.pem"] {
+        rival.write(name, pool.site.read(name));
+    }
     let _rival = rival.up_with(&mut rival.command("up --installation other"));
 
     // Both wait in line, so both go for each pod the moment that it is ready.
@@ -139,13 +142,13 @@ fn two_controllers_that_race_for_the_same_pods_never_claim_one_twice() {
     let pids: HashSet<Value> = clients
         .collect::<Vec<_>>()
         .iter_mut()
-        .map(|(tenant, it)| checked(tenant, &it.response())["pid"].take())
+        .map(|(tenant, client)| checked(tenant, &client.response())["pid"].take())
         .collect();
     assert_eq!(
         (pids.len(), pool.app.count("assign"), pool.pods("skipper/tenant").len()),
         (8, 8, 8)
     );
-    assert!(installation.calls().iter().any(|it| it["responseStatus"]["code"] == 409));
+    assert!(installation.calls().iter().any(|call| call["responseStatus"]["code"] == 409));
     assert!(
         [&pool.site, &rival].iter().all(|site| site.api("status")["functions"]
             .as_array()
@@ -184,10 +187,11 @@ fn the_charts_gateway_serves_the_example_pool_and_only_its_controller_has_the_ke
     };
     cluster.add_image("built:here", Path::new(env!("CARGO_BIN_EXE_rouse")));
     let values = json!({ "replicaCount": 1, "image": { "repository": "built", "tag": "here" }, "pools": { "enabled": true, "keySecret": "key" } });
-    let (mut site, installation) = (crate::site(), Installation::new(cluster, values));
+    let mut site = crate::site();
+    let installation = Installation::new(cluster, values);
     site.rouse("keygen");
-    let (example, shop) =
-        (concat!(env!("CARGO_MANIFEST_DIR"), "/../conf/pools"), &installation.shop);
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../conf/pools");
+    let shop = &installation.shop;
     installation.kubectl(&format!(
         "create secret generic key --from-file {}",
         site.path("key.pem").display()

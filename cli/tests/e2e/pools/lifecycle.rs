@@ -24,7 +24,8 @@ fn each_tenant_gets_an_instance_of_its_own_the_pool_refills_and_idleness_ends_ev
 ) {
     let (pool, _up) = Pool::up(platform, 2, "heartbeat_timeout = \"3s\"");
     let warm = pool.app.pids();
-    let (a, b) = (pool.pid_of("a"), pool.pid_of("B_2.x"));
+    let a = pool.pid_of("a");
+    let b = pool.pid_of("B_2.x");
     assert_eq!(HashSet::from([a, b]), warm.into_iter().collect());
     assert_eq!((pool.pid_of("a"), &pool.app.events("assign")[0]["method"]), (a, &"POST".into()));
 
@@ -38,7 +39,7 @@ fn each_tenant_gets_an_instance_of_its_own_the_pool_refills_and_idleness_ends_ev
     pool.await_no_functions();
     pool.await_unassigned(2);
     eventually("only the pool's own are left", || {
-        pool.app.pids().into_iter().filter(|&it| is_alive(it)).count() == 2
+        pool.app.pids().into_iter().filter(|&pid| is_alive(pid)).count() == 2
     });
     assert_eq!(
         pool.site.metric("rouse_requests_total", &[&label, "200"]),
@@ -50,7 +51,9 @@ fn each_tenant_gets_an_instance_of_its_own_the_pool_refills_and_idleness_ends_ev
 fn an_instance_that_fails_its_assignment_is_ended_and_another_is_taken(platform: &Platform) {
     let (pool, _up) = Pool::up(platform, 2, "function_assign_timeout = \"2s\"");
     let unwilling = pool.app.pids();
-    unwilling.iter().for_each(|pid| pool.app.set(&format!("refuse-{pid}")));
+    for pid in &unwilling {
+        pool.app.set(&format!("refuse-{pid}"));
+    }
     pool.app.set("hold");
     let mut client = pool.begin("a", "/");
     eventually("both are ended", || !unwilling.iter().copied().any(is_alive));
@@ -63,7 +66,7 @@ fn an_instance_that_fails_its_assignment_is_ended_and_another_is_taken(platform:
 
     pool.app.set("refuse");
     pool.begin("b", "/").response().assert_refusal(503, "start_failed");
-    assert!(pool.assignments().iter().filter(|it| *it == "b").count() >= 6);
+    assert!(pool.assignments().iter().filter(|tenant| *tenant == "b").count() >= 6);
     assert!(pool.site.read("log").contains("answered its assignment with status 500"));
 }
 
@@ -72,7 +75,8 @@ fn an_instance_that_is_restarted_has_lost_its_tenant_and_gets_no_more_requests(
 ) {
     let (pool, _up) = Pool::up(platform, 2, "heartbeat_timeout = 5");
     for asks_at_once in [true, false] {
-        let (killed, starts) = (pool.pid_of("a"), pool.app.count("start"));
+        let killed = pool.pid_of("a");
+        let starts = pool.app.count("start");
         process::signal(killed, Signal::KILL);
         eventually("it is dead", || process::state(killed).is_none());
         if !asks_at_once {
@@ -83,7 +87,7 @@ fn an_instance_that_is_restarted_has_lost_its_tenant_and_gets_no_more_requests(
     pool.await_no_functions();
     pool.await_unassigned(2);
     eventually("there is no orphan", || {
-        pool.app.pids().into_iter().filter(|&it| is_alive(it)).count() == 2
+        pool.app.pids().into_iter().filter(|&pid| is_alive(pid)).count() == 2
     });
 }
 
@@ -97,7 +101,7 @@ fn a_oneshot_instance_gets_exactly_one_request_even_across_restarts(platform: &P
     };
     let metadata = ["x", "y", "x", "x", "x", "y"];
     for (mut client, metadata) in
-        metadata.map(|it| (pool.site.call(&function(it), "GET", "/?sleep=0.05"), it))
+        metadata.map(|text| (pool.site.call(&function(text), "GET", "/?sleep=0.05"), text))
     {
         let answer = checked("a", &client.response());
         assert_eq!(answer["assigned"][0]["metadata"], metadata);
@@ -121,18 +125,26 @@ fn a_oneshot_instance_gets_exactly_one_request_even_across_restarts(platform: &P
             eventually("a heartbeat timeout has passed", || !is_alive(bystander));
         }
         pool.app.clear("busy");
-        assert_eq!(in_flight.try_response().is_ok_and(|it| it.status == 200), role == "controller");
+        assert_eq!(
+            in_flight.try_response().is_ok_and(|response| response.status == 200),
+            role == "controller"
+        );
     }
-    let served: Vec<i32> =
-        pool.app.events("request").iter().map(|it| it["pid"].as_i64().unwrap() as i32).collect();
+    let served: Vec<i32> = pool
+        .app
+        .events("request")
+        .iter()
+        .map(|request| request["pid"].as_i64().unwrap() as i32)
+        .collect();
     assert_eq!((served.len(), served.iter().collect::<HashSet<_>>().len()), (11, 11));
     pool.await_no_functions();
 }
 
 fn a_new_release_of_the_pool_replaces_assigned_instances_a_few_at_a_time(platform: &Platform) {
     let (pool, _up) = Pool::up(platform, 3, "max_concurrent_stale_replacements = 1");
-    let functions = ["a", "b", "c"].map(|it| pool.function(it, json!({})));
-    let versions = || functions.each_ref().map(|it| pool.ask(it, "/")["env"]["V"].take());
+    let functions = ["a", "b", "c"].map(|tenant| pool.function(tenant, json!({})));
+    let versions =
+        || functions.each_ref().map(|function| pool.ask(function, "/")["env"]["V"].take());
     assert_eq!(versions(), ["1"; 3]);
     pool.await_unassigned(3);
     pool.app.set("ponder");
@@ -192,7 +204,7 @@ fn a_function_grows_with_its_requests_or_its_memory_up_to_the_operators_cap(plat
     pool.await_assigned(3);
     pool.app.clear("busy");
     pool.await_assigned(2);
-    assert_eq!(pool.assignments().iter().filter(|it| *it == "busy").count(), 2);
+    assert_eq!(pool.assignments().iter().filter(|tenant| *tenant == "busy").count(), 2);
 
     let large = pool.function(
         "large",
@@ -209,7 +221,9 @@ fn on_kubernetes_a_pool_grows_with_its_claims_and_shrinks_again() {
     pool.release(1, 3, "1");
     let _up = pool.site.up();
     pool.await_unassigned(1);
-    ["a", "b", "c", "d"].into_iter().for_each(|tenant| _ = pool.pid_of(tenant));
+    for tenant in ["a", "b", "c", "d"] {
+        pool.pid_of(tenant);
+    }
     pool.await_unassigned(3);
     pool.await_unassigned(1);
     assert_eq!(pool.app.count("start"), 7);

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::Platform;
 
-/// A gateway with the pool `echo`, of the test application.
+/// This is a gateway with the pool `echo`, of the test application.
 struct Pool {
     site: Site,
     app: App,
@@ -59,7 +59,7 @@ impl Pool {
         (pool, up)
     }
 
-    /// Its instances have `version` in the variable V.
+    /// Gives the pool a release whose instances have `version` in the variable V.
     fn release(&self, size: u32, max_size: u32, version: &str) {
         let command = self.app.command();
         if self.is_local {
@@ -79,7 +79,7 @@ impl Pool {
         ));
     }
 
-    /// The header's JSON, with these keys changed or added.
+    /// Returns the header's JSON, with these keys changed or added.
     fn function(&self, tenant: &str, changes: Value) -> Value {
         let mut function = json!({ "namespace": self.namespace, "deployment": "echo", "tenant": tenant, "scale": { "max_instances": 1 } });
         function.as_object_mut().unwrap().extend(changes.as_object().cloned().unwrap_or_default());
@@ -90,7 +90,8 @@ impl Pool {
         self.site.call(&self.function(tenant, Value::Null), "GET", target)
     }
 
-    /// The answer of an instance, which must have been assigned once, and to this function's tenant.
+    /// Returns the answer of an instance, which must have been assigned once, and to this
+    /// function's tenant.
     #[track_caller]
     fn ask(&self, function: &Value, target: &str) -> Value {
         checked(
@@ -124,12 +125,12 @@ impl Pool {
         eventually("no function is left", || self.site.api("status")["functions"] == json!([]));
     }
 
-    /// The tenant of each assignment so far, in order.
+    /// Returns the tenant of each assignment so far, in order.
     fn assignments(&self) -> Vec<String> {
         self.app
             .events("assign")
             .iter()
-            .map(|it| it["function"]["tenant"].as_str().unwrap().into())
+            .map(|event| event["function"]["tenant"].as_str().unwrap().into())
             .collect()
     }
 }
@@ -138,7 +139,12 @@ impl Pool {
 fn checked(tenant: &str, response: &Response) -> Value {
     let answer = response.json();
     assert_eq!(
-        answer["assigned"].as_array().unwrap().iter().map(|it| &it["tenant"]).collect::<Vec<_>>(),
+        answer["assigned"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|function| &function["tenant"])
+            .collect::<Vec<_>>(),
         [tenant]
     );
     answer

@@ -41,7 +41,8 @@ fn describe(site: &Site, chart: &Path) -> Lines {
     let values = read_json(&chart.join("values.schema.json"));
     add_schema("chart ", &values, &values, &mut lines);
 
-    let (app, pool) = (site.app("api"), site.app("pool"));
+    let app = site.app("api");
+    let pool = site.app("pool");
     site.configure(&format!(
         "{}[pools.local.echo]\ncommand = {:?}",
         app.service("", ""),

@@ -40,7 +40,7 @@ fn pod(name: &str, node: Option<&str>, cpu: u32) -> Value {
     json!({ "kind": "Pod", "metadata": { "namespace": "a", "name": name }, "spec": { "nodeName": node, "containers": containers } })
 }
 
-/// A replica takes one core.
+/// Returns a Function whose replica takes one core.
 fn function(podspec: Value) -> Value {
     json!({
         "kind": "Function",
@@ -61,10 +61,11 @@ fn the_scheduler_model_counts_a_resize_at_its_larger_size_and_seats_pods_of_high
     shrinking["status"] = json!({ "containerStatuses": [{ "name": "c", "resources": { "requests": { "cpu": "3" } } }] });
     let [mut urgent, mut huge, equal] =
         [("urgent", 2), ("huge", 99), ("equal", 1)].map(|(name, cpu)| pod(name, None, cpu));
-    (urgent["spec"]["priority"], huge["spec"]["priority"]) = (1.into(), 1.into());
+    urgent["spec"]["priority"] = 1.into();
+    huge["spec"]["priority"] = 1.into();
     let items = [node("n", 10), shrinking, urgent, huge, equal, function(Value::Null)];
     assert_eq!(
-        [AUTOFISSION, Model::Scheduler].map(|it| judge(&items, &settings(it)).unwrap().fit),
+        [AUTOFISSION, Model::Scheduler].map(|model| judge(&items, &settings(model)).unwrap().fit),
         [9, 5]
     );
     assert_eq!(
@@ -79,7 +80,7 @@ fn what_is_not_modelled_is_named() {
     let quota = json!({ "kind": "ResourceQuota", "metadata": { "namespace": "a", "name": "q" }, "spec": { "scopes": ["BestEffort"] } });
     let items = [node("n", 4), quota, function(spec)];
     let [plain, exact] =
-        [AUTOFISSION, Model::Scheduler].map(|it| judge(&items, &settings(it)).unwrap());
+        [AUTOFISSION, Model::Scheduler].map(|model| judge(&items, &settings(model)).unwrap());
     assert_eq!(exact.not_modelled, ["topologySpreadConstraints", "a ResourceQuota with scopes"]);
     assert_eq!((exact.fit, exact.max_scale, exact.bound_by.as_str()), (0, 1, "nodeSelector"));
     assert!(plain.fit == 4 && plain.not_modelled[2].contains("scheduler model"));
@@ -87,7 +88,8 @@ fn what_is_not_modelled_is_named() {
 
 #[test]
 fn a_malformed_object_is_named_with_its_field_and_only_a_node_or_pod_stops_everything() {
-    let (mut other, mut bad_pod) = (function(Value::Null), pod("p", Some("n"), 1));
+    let mut other = function(Value::Null);
+    let mut bad_pod = pod("p", Some("n"), 1);
     other["spec"]["resources"]["requests"]["cpu"] = "1 core".into();
     let error = judge(&[node("n", 4), other.clone()], &settings(AUTOFISSION)).unwrap_err();
     assert!(
@@ -156,7 +158,8 @@ proptest! {
         }
         items.extend(sizes.iter().enumerate().map(|(number, cpu)| node(&name(number), *cpu)));
         for settings in [AUTOFISSION, Model::Scheduler].map(settings) {
-            let (before, mut changed) = (judge(&items, &settings).unwrap(), items.clone());
+            let before = judge(&items, &settings).unwrap();
+let mut changed = items.clone();
             fastrand::Rng::with_seed(seed).shuffle(&mut changed);
             prop_assert_eq!(&judge(&changed, &settings).unwrap(), &before);
             changed.push(node(&name(grown), sizes.get(grown).unwrap_or(&0) + 3));

@@ -8,12 +8,14 @@ use crate::capacity::*;
 
 const ALL: u32 = u32::MAX;
 
-/// Each service is its CPU, memory, weight and how many it wants.
+/// Shares out one node. Each service is given as its CPU, memory, weight and how many it wants.
 fn share(cpu: u64, memory: u64, slots: u64, services: &[(u64, u64, u32, u32)]) -> Vec<u32> {
     let view = View::of_one_node("n", cpu, memory, slots);
     let room = Room::of(&view, Model::Scheduler, 0);
-    let templates = Vec::from_iter(services.iter().map(|it| Template::of_request(it.0, it.1)));
-    let shapes = Vec::from_iter(templates.iter().map(|it| it.shape(&room, Vec::new()).unwrap()));
+    let templates =
+        Vec::from_iter(services.iter().map(|service| Template::of_request(service.0, service.1)));
+    let shapes =
+        Vec::from_iter(templates.iter().map(|template| template.shape(&room, Vec::new()).unwrap()));
     let appetite = |&(.., weight, wanted): &(u64, u64, u32, u32)| Appetite {
         least: 0,
         needed: wanted,
@@ -37,7 +39,8 @@ fn dominant_shares_are_made_equal_by_weight_and_what_one_leaves_goes_to_the_othe
 
 fn named(name: &str, cpu: u32, podspec: Value) -> Value {
     let mut function = function(podspec);
-    (function["metadata"]["name"], function["metadata"]["uid"]) = (name.into(), name.into());
+    function["metadata"]["name"] = name.into();
+    function["metadata"]["uid"] = name.into();
     function["spec"]["resources"]["requests"]["cpu"] = cpu.into();
     function
 }
@@ -54,7 +57,7 @@ fn verdicts(items: &[Value], settings: &Settings) -> Vec<Verdict> {
 fn fair(items: &[Value], model: Model) -> Vec<u64> {
     verdicts(items, &Settings { fair_share: true, ..settings(model) })
         .into_iter()
-        .map(|it| it.unwrap().fit)
+        .map(|result| result.unwrap().fit)
         .collect()
 }
 
@@ -83,10 +86,10 @@ fn sharers_get_in_each_others_way_by_port_aversion_and_quota_too() {
     let averse = json!({ "affinity": { "podAntiAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [term] } } });
     let quota = json!({ "kind": "ResourceQuota", "metadata": { "namespace": "a", "name": "q" }, "spec": { "hard": { "pods": 6 } } });
     let with = |more: &[Value]| {
-        let mut nodes = ["m", "n"].map(|it| node(it, 4));
-        nodes
-            .iter_mut()
-            .for_each(|it| it["metadata"]["labels"] = json!({ "host": it["metadata"]["name"] }));
+        let mut nodes = ["m", "n"].map(|name| node(name, 4));
+        for node in &mut nodes {
+            node["metadata"]["labels"] = json!({ "host": node["metadata"]["name"] });
+        }
         fair(&[&nodes, more].concat(), Model::Scheduler)
     };
     assert_eq!(with(&[named("f", 1, port.clone()), named("g", 1, port)]), [1, 1]);
@@ -106,21 +109,21 @@ proptest! {
     ) {
         let mut items = Vec::from_iter(sizes.iter().enumerate().map(|(number, cpu)| node(&format!("n{number}"), *cpu)));
         items.extend(requests.iter().enumerate().map(|(number, cpu)| named(&format!("f{number}"), *cpu, Value::Null)));
-        for (number, (node, owner)) in pods.into_iter().enumerate().filter(|(_, it)| it.1 < requests.len()) {
+        for (number, (node, owner)) in pods.into_iter().enumerate().filter(|(_, pod)| pod.1 < requests.len()) {
             let mut pod = pod(&format!("p{number}"), Some(&format!("n{node}")), requests[owner]);
             pod["metadata"]["labels"] = json!({ "functionUid": format!("f{owner}") });
             items.push(pod);
         }
-        let mut left = Vec::from_iter(sizes.iter().map(|it| i64::from(*it)));
+        let mut left = Vec::from_iter(sizes.iter().map(|size| i64::from(*size)));
         for (number, cpu) in requests.iter().enumerate() {
             let settings = Settings { fair_share: true, explain: Some(format!("a/f{number}")), ..settings(Model::Scheduler) };
             let ceiling = verdicts(&items, &settings).remove(number).unwrap();
             let nodes = ceiling.nodes.unwrap();
-            prop_assert_eq!(nodes.iter().map(|it| it.replicas).sum::<u64>(), ceiling.fit);
-            left.iter_mut().zip(nodes).for_each(|(left, it)| *left -= it.replicas as i64 * i64::from(*cpu));
+            prop_assert_eq!(nodes.iter().map(|node| node.replicas).sum::<u64>(), ceiling.fit);
+            for (left, node) in left.iter_mut().zip(nodes) { *left -= node.replicas as i64 * i64::from(*cpu); }
         }
         let smallest = i64::from(*requests.iter().min().unwrap());
-        prop_assert!(left.iter().all(|it| (0..smallest).contains(it)), "{left:?}");
+        prop_assert!(left.iter().all(|free| (0..smallest).contains(free)), "{left:?}");
         let before = fair(&items, Model::Scheduler);
         fastrand::Rng::with_seed(seed).shuffle(&mut items);
         prop_assert_eq!(fair(&items, Model::Scheduler), before);

@@ -1,4 +1,4 @@
-//! What a service asks of the room, and what it may have of it.
+//! The bidder knows what a service asks of the room, and what it may have of it.
 
 use rouse_shared::config::Service;
 

@@ -31,7 +31,7 @@ struct Claimant {
     waiting: u32,
     busy: u32,
     granted: u32,
-    /// How many it should have.
+    /// The proxy should have this many slots.
     due: u32,
 }
 
@@ -143,36 +143,43 @@ fn slots_per_instance(spec: &Service) -> u32 {
 
 /// Sets what each is due: first what it needs, as far as that is fair, and then a part of the rest.
 fn apportion(claimants: &mut [Claimant], ledgers: &[&mut Ledger], limit: u32) {
-    let is_absent = |proxy| claimants.iter().all(|it| it.proxy != proxy);
-    let slots = total(
-        ledgers.iter().map(|it| it.size(limit).saturating_sub(it.sum(is_absent, |it| it.held))),
+    let is_absent = |proxy| claimants.iter().all(|claimant| claimant.proxy != proxy);
+    let slots =
+        total(ledgers.iter().map(|ledger| {
+            ledger.size(limit).saturating_sub(ledger.sum(is_absent, |part| part.held))
+        }));
+    let needs = level(
+        slots,
+        claimants.iter().map(|claimant| (0, claimant.waiting.saturating_add(claimant.busy))),
     );
-    let needs = level(slots, claimants.iter().map(|it| (0, it.waiting.saturating_add(it.busy))));
-    let is_any_staying = claimants.iter().any(|it| !it.is_draining);
+    let is_any_staying = claimants.iter().any(|claimant| !claimant.is_draining);
     // A slot that nobody needs stays where it is.
     let mut by_holding: Vec<_> = claimants.iter_mut().zip(needs).collect();
-    by_holding.sort_by_key(|(it, _)| Reverse(it.granted));
-    let bounds = by_holding
-        .iter()
-        .map(|(it, need)| (*need, if it.is_draining && is_any_staying { *need } else { slots }));
+    by_holding.sort_by_key(|(claimant, _)| Reverse(claimant.granted));
+    let bounds = by_holding.iter().map(|(claimant, need)| {
+        (*need, if claimant.is_draining && is_any_staying { *need } else { slots })
+    });
     for (due, (claimant, _)) in level(slots, bounds).into_iter().zip(by_holding) {
         claimant.due = due;
     }
 }
 
 impl Claimant {
-    /// It keeps the slots that are in use. One that uses more than it is due starts no request at
-    /// all, so that whichever of them ends first frees a slot.
+    /// Lowers the proxy's grants to its due, leaving it the slots that are in use. A proxy that
+    /// uses more than its due starts no request at all, so that whichever of them ends first frees
+    /// a slot.
     fn keep_no_more_than_due(&mut self, ledgers: &mut [&mut Ledger], limit: u32) {
         let bounds = ledgers.iter().map(|ledger| {
-            let (own, others) =
-                (ledger.of(self.proxy), ledger.sum(|it| it != self.proxy, |it| it.granted));
+            let own = ledger.of(self.proxy);
+            let others = ledger.sum(|proxy| proxy != self.proxy, |part| part.granted);
             let most =
                 if self.busy > self.due { 0 } else { own.held.min(limit.saturating_sub(others)) };
             (own.busy.min(most), most)
         });
         let kept = level(self.due, bounds);
-        ledgers.iter_mut().zip(&kept).for_each(|(ledger, slots)| ledger.grant(self.proxy, *slots));
+        for (ledger, slots) in ledgers.iter_mut().zip(&kept) {
+            ledger.grant(self.proxy, *slots);
+        }
         self.granted = total(kept.into_iter());
     }
 
@@ -183,15 +190,17 @@ impl Claimant {
 
 /// Gives an instance's free slots to those that lack some, and says whether there were any.
 fn give_out(ledger: &mut Ledger, claimants: &mut [Claimant], limit: u32) -> bool {
-    let free = ledger.size(limit).saturating_sub(ledger.sum(|_| true, |it| it.held));
+    let free = ledger.size(limit).saturating_sub(ledger.sum(|_| true, |part| part.held));
     if free == 0 {
         return false;
     }
-    let mut takers: Vec<_> =
-        claimants.iter_mut().map(|it| (ledger.of(it.proxy).granted, it)).collect();
-    takers.sort_by_key(|(_, it)| it.waiting == 0);
-    let bounds = takers.iter().map(|(has, it)| (*has, has.saturating_add(it.lacks())));
-    let raised = level(total(takers.iter().map(|it| it.0).chain([free])), bounds);
+    let mut takers: Vec<_> = claimants
+        .iter_mut()
+        .map(|claimant| (ledger.of(claimant.proxy).granted, claimant))
+        .collect();
+    takers.sort_by_key(|(_, taker)| taker.waiting == 0);
+    let bounds = takers.iter().map(|(has, taker)| (*has, has.saturating_add(taker.lacks())));
+    let raised = level(total(takers.iter().map(|(has, _)| *has).chain([free])), bounds);
     let mut gave_any = false;
     for ((had, taker), slots) in
         takers.into_iter().zip(raised).filter(|((had, _), slots)| slots > had)
@@ -207,13 +216,14 @@ fn give_out(ledger: &mut Ledger, claimants: &mut [Claimant], limit: u32) -> bool
 fn level(amount: u32, bounds: impl Iterator<Item = (u32, u32)> + Clone) -> Vec<u32> {
     let at = |level: u32| bounds.clone().map(move |(least, most)| level.min(most).max(least));
     let fits = |level| at(level).map(u64::from).sum::<u64>() <= amount.into();
-    let (mut low, mut high) = (if fits(amount) { amount } else { 0 }, amount);
+    let mut low = if fits(amount) { amount } else { 0 };
+    let mut high = amount;
     while low < high {
         let middle = high - (high - low) / 2;
         (low, high) = if fits(middle) { (middle, high) } else { (low, middle - 1) };
     }
     let mut odd = 0..amount.saturating_sub(total(at(low)));
-    let with_odd = |(part, above)| if above > part && odd.next().is_some() { above } else { part };
+    let with_odd = |(even, above)| if above > even && odd.next().is_some() { above } else { even };
     at(low).zip(at(low.saturating_add(1))).map(with_odd).collect()
 }
 

@@ -1,4 +1,4 @@
-//! Whether a service should be awake.
+//! This decides whether a service should be awake.
 
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
@@ -39,7 +39,7 @@ enum Asked {
     Sleep,
 }
 
-/// A service should be one or the other, for a reason.
+/// A service should be awake or asleep, for a reason.
 #[derive(Clone, Copy)]
 pub enum Activity {
     Awake(Reason),

@@ -10,11 +10,13 @@ use rouse_shared::name::InstanceId;
 use super::ledger::Ledger;
 use crate::planner::model::{InstanceState, Obstacle, Placement};
 
-/// Whether an instance's processes are running. It is in routing only while there is no pause.
+/// This says whether an instance's processes are running. It is in routing only while there is no
+/// pause.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pause {
     None,
-    /// With the first snapshot that is known to leave it out.
+    /// The instance is about to be frozen. This holds the first snapshot that is known to leave it
+    /// out.
     Announced(Option<u64>),
     Frozen,
 }
@@ -22,34 +24,34 @@ pub enum Pause {
 #[derive(Debug)]
 pub struct Instance {
     pub id: InstanceId,
-    /// Its id on the link.
+    /// This is the instance's id on the link.
     pub known_as: InstanceId,
     pub ledger: Ledger,
     pub release: ReleaseId,
     pub state: InstanceState,
-    /// When it entered that state.
+    /// The instance entered its state then.
     pub since: Instant,
-    /// Known once it is launched; a fixed port is known before.
+    /// The address is known once the instance is launched. A fixed port is known before.
     pub address: Option<SocketAddr>,
     pub port: Option<u16>,
     pub pid: Option<i32>,
     pub placement: Option<Box<Placement>>,
     pub ordinal: Option<u32>,
-    /// Only while it is starting.
+    /// An instance has an obstacle only while it is starting.
     pub obstacle: Option<Box<Obstacle>>,
     pub http2: bool,
-    /// Ready, but out of routing until it is needed.
+    /// The instance is ready, but out of routing until it is needed.
     pub is_spare: bool,
-    /// It is not stopped before this.
+    /// The instance is not stopped before this time.
     pub kept_until: Option<Instant>,
     pub pause: Pause,
-    /// Whether any proxy may ever have been told of it.
+    /// Some proxy may have been told of the instance.
     pub exposed: bool,
-    /// It became ready and has not failed, so it can be put back while it drains.
+    /// The instance became ready and has not failed, so it can be put back while it drains.
     pub sound: bool,
     /// The service's last failure is this instance's.
     pub blamed: bool,
-    /// While draining: the first snapshot that is known to leave it out.
+    /// While the instance drains, this is the first snapshot that is known to leave it out.
     pub left_out_of: Option<u64>,
 }
 
@@ -94,7 +96,7 @@ impl Instance {
         }
     }
 
-    /// Takes it out for good, though nothing is wrong with it.
+    /// Takes the instance out for good, though nothing is wrong with it.
     pub fn retire(&mut self, now: Instant) {
         if self.is_up() {
             self.enter(InstanceState::Draining, now);
@@ -106,7 +108,7 @@ impl Instance {
         self.state == InstanceState::Starting
     }
 
-    /// Starting, with nothing in its way.
+    /// Says whether the instance is starting, with nothing in its way.
     pub fn is_underway(&self) -> bool {
         self.is_starting() && self.obstacle.is_none()
     }
@@ -127,7 +129,7 @@ impl Instance {
         self.is_ready() && !self.is_spare
     }
 
-    /// Serving, or about to.
+    /// Says whether the instance is serving, or is about to.
     pub fn is_up(&self) -> bool {
         self.is_starting() || self.is_ready()
     }

@@ -1,6 +1,6 @@
 //! A service's instances: which of them stay, and when the others are frozen or stopped.
 //!
-//! Nothing is frozen or stopped until every proxy has let go of it, so no request is ever left with
+//! Nothing is frozen or stopped until every proxy has reported it drained, so no request is ever left with
 //! a process that cannot answer.
 
 use std::cmp::Reverse;
@@ -147,7 +147,7 @@ impl Instances {
         }
     }
 
-    /// Freezes what was announced and has been let go of. This comes after publishing.
+    /// Freezes what was announced and has drained. This comes after publishing.
     pub fn freeze_announced(&mut self, traffic: &Traffic, proxies: &Proxies, outbox: &mut Outbox) {
         for instance in self.iter_mut().filter(|instance| instance.is_ready()) {
             let Pause::Announced(left_out_of) = &mut instance.pause else { continue };

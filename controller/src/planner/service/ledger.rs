@@ -1,4 +1,4 @@
-//! Which proxy has how many of one instance's slots.
+//! This records which proxy has how many of one instance's slots.
 //!
 //! A slot is given in one step and taken back in two: a snapshot lowers the proxy's share, and the slot
 //! is free only when the proxy has reported that snapshot with no request on it.
@@ -11,7 +11,8 @@ use crate::planner::proxies::Proxies;
 #[derive(Debug, Default)]
 pub struct Ledger {
     parts: Vec<(ProxyId, Part)>,
-    /// While an earlier owner may have given out slots that nobody has declared: how many have been.
+    /// While an earlier owner may have given out slots that nobody has declared, this counts those
+    /// that have been.
     declared: Option<u32>,
     /// A proxy has said that it knows of the instance.
     is_named: bool,
@@ -19,13 +20,13 @@ pub struct Ledger {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Part {
-    /// What the latest snapshot gives it.
+    /// The latest snapshot gives the proxy this many slots.
     pub granted: u32,
-    /// The most requests that it can have in flight, whichever snapshot it has come to.
+    /// The proxy can have at most this many requests in flight, whichever snapshot it has come to.
     pub held: u32,
-    /// As last reported.
+    /// The proxy last reported this many requests in flight.
     pub busy: u32,
-    /// The snapshot that last lowered `granted`; `None` until that is published.
+    /// This snapshot last lowered `granted`. It is `None` until that is published.
     lowered_in: Option<u64>,
 }
 
@@ -49,70 +50,85 @@ impl Ledger {
     }
 
     pub fn of(&self, proxy: ProxyId) -> Part {
-        self.parts().find(|it| it.0 == proxy).map(|it| it.1).unwrap_or_default()
+        self.parts().find(|(holder, _)| *holder == proxy).map(|(_, part)| part).unwrap_or_default()
     }
 
     pub fn parts(&self) -> impl Iterator<Item = (ProxyId, Part)> {
         self.parts.iter().copied()
     }
 
-    /// Of the proxies that `counts` is true of.
+    /// Adds up one amount over the proxies that `counts` is true of.
     pub fn sum(&self, counts: impl Fn(ProxyId) -> bool, amount: fn(Part) -> u32) -> u32 {
-        self.parts().filter(|it| counts(it.0)).map(|it| amount(it.1)).fold(0, u32::saturating_add)
+        self.parts()
+            .filter(|(proxy, _)| counts(*proxy))
+            .map(|(_, part)| amount(part))
+            .fold(0, u32::saturating_add)
     }
 
-    /// How many slots there are to divide, of the instance's `limit`.
+    /// Returns how many slots there are to divide, of the instance's `limit`.
     pub fn size(&self, limit: u32) -> u32 {
         self.declared.map_or(limit, |declared| declared.min(limit))
     }
 
     pub fn grant(&mut self, proxy: ProxyId, slots: u32) {
         self.change(proxy, |part| {
-            part.lowered_in.take_if(|_| slots < part.granted);
-            (part.granted, part.held) = (slots, part.held.max(slots));
+            if slots < part.granted {
+                part.lowered_in = None;
+            }
+            part.granted = slots;
+            part.held = part.held.max(slots);
         });
     }
 
     pub fn recall_all(&mut self) {
-        for (_, part) in self.parts.iter_mut().filter(|it| it.1.granted > 0) {
-            (part.granted, part.lowered_in) = (0, None);
+        for (_, part) in self.parts.iter_mut().filter(|(_, part)| part.granted > 0) {
+            part.granted = 0;
+            part.lowered_in = None;
         }
     }
 
     /// `generation` is the snapshot that has the grants as they are now.
     pub fn note_published(&mut self, generation: u64) {
-        self.parts.iter_mut().for_each(|(_, part)| _ = part.lowered_in.get_or_insert(generation));
+        for (_, part) in &mut self.parts {
+            part.lowered_in.get_or_insert(generation);
+        }
     }
 
     /// The proxy has the snapshot `generation` in force, and `busy` requests on the instance.
     pub fn hear(&mut self, proxy: ProxyId, generation: u64, busy: u32) {
         self.change(proxy, |part| {
-            let is_current = part.lowered_in.is_some_and(|it| it <= generation);
-            (part.held, part.busy) =
-                (if is_current { part.granted } else { part.held }.max(busy), busy);
+            let is_current = part.lowered_in.is_some_and(|lowered_in| lowered_in <= generation);
+            let allowed = if is_current { part.granted } else { part.held };
+            part.held = allowed.max(busy);
+            part.busy = busy;
         });
     }
 
-    /// What a proxy has as it connects. It is not granted again what another has been given meanwhile.
+    /// Records what a proxy has as it connects. It is not granted again what another has been given
+    /// meanwhile.
     pub fn declare(&mut self, proxy: ProxyId, slots: u32, busy: u32, limit: u32) {
-        let free = limit.saturating_sub(self.sum(|it| it != proxy, |it| it.held));
-        let (held, known) = (slots.max(busy), self.of(proxy).held);
+        let free = limit.saturating_sub(self.sum(|other| other != proxy, |part| part.held));
+        let held = slots.max(busy);
+        let known = self.of(proxy).held;
         self.is_named = true;
-        self.declared = self.declared.map(|it| it.saturating_add(held.saturating_sub(known)));
+        self.declared =
+            self.declared.map(|declared| declared.saturating_add(held.saturating_sub(known)));
         self.change(proxy, |part| {
             *part = Part { granted: slots.min(free), held, busy, lowered_in: None }
         });
     }
 
     pub fn retain(&mut self, keep: impl Fn(ProxyId) -> bool) {
-        self.parts.retain(|it| keep(it.0));
+        self.parts.retain(|(proxy, _)| keep(*proxy));
     }
 
     fn change(&mut self, proxy: ProxyId, change: impl FnOnce(&mut Part)) {
         let mut part = self.of(proxy);
         change(&mut part);
-        match self.parts.binary_search_by_key(&proxy, |it| it.0) {
-            Ok(index) if part.held == 0 => _ = self.parts.remove(index),
+        match self.parts.binary_search_by_key(&proxy, |(holder, _)| *holder) {
+            Ok(index) if part.held == 0 => {
+                self.parts.remove(index);
+            }
             Ok(index) => self.parts[index].1 = part,
             Err(index) if part.held > 0 => self.parts.insert(index, (proxy, part)),
             Err(_) => {}

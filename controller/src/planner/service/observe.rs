@@ -1,4 +1,4 @@
-//! How a service takes in what its platform sees of its instances.
+//! A service takes in here what its platform sees of its instances.
 
 use std::time::{Duration, Instant};
 

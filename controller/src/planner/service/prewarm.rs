@@ -17,21 +17,22 @@ const BINS: usize = 240;
 const BIN: f64 = 60.0;
 const RANGE: f64 = BINS as f64 * BIN;
 
-/// When a service is awake while no request comes.
+/// A forecast says when a service is awake while no request comes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Forecast {
-    /// It stays this long, in place of its idle period...
+    /// The service stays awake this long after a request, in place of its idle period.
     pub linger: f64,
-    /// ...and is awake again for this.
+    /// The service is awake again during this interval.
     pub expected: RangeInclusive<f64>,
 }
 
-/// The shortest time that a service with this idle period lingers. Shorter gaps teach nothing.
+/// Returns the shortest time that a service with this idle period lingers. Shorter gaps teach
+/// nothing.
 fn least_linger(idle: Duration) -> f64 {
     (idle.as_secs_f64() / 10.0).clamp(1.0, 30.0)
 }
 
-/// Says whether the gap was worth keeping.
+/// Learns a gap, and says whether it was worth keeping.
 pub fn learn(gaps: &mut Vec<f64>, gap: Duration, idle: Duration) -> bool {
     let is_telling = gap.as_secs_f64() > least_linger(idle);
     if is_telling {
@@ -41,7 +42,8 @@ pub fn learn(gaps: &mut Vec<f64>, gap: Duration, idle: Duration) -> bool {
     is_telling
 }
 
-/// `None` unless it would have done clearly better than the idle period, on the gaps so far.
+/// Returns a forecast only if it would have done clearly better than the idle period, on the gaps
+/// so far.
 pub fn forecast(gaps: &[f64], idle: Duration, start_takes: Duration) -> Option<Forecast> {
     let interval = histogram_interval(gaps);
     let mut usual: Vec<f64> =
@@ -69,16 +71,18 @@ pub fn forecast(gaps: &[f64], idle: Duration, start_takes: Duration) -> Option<F
 }
 
 impl Forecast {
-    /// The cold starts, and the seconds awake without a request, that these gaps would have cost.
+    /// Returns the cold starts, and the seconds awake without a request, that these gaps would have
+    /// cost.
     fn cost(&self, gaps: &[f64]) -> (usize, f64) {
-        let (from, until) = (*self.expected.start(), *self.expected.end());
+        let from = *self.expected.start();
+        let until = *self.expected.end();
         let cold =
             gaps.iter().filter(|&gap| *gap > self.linger && !self.expected.contains(gap)).count();
         (cold, gaps.iter().map(|gap| gap.min(self.linger) + (gap.min(until) - from).max(0.0)).sum())
     }
 }
 
-/// The paper's interval in which to be loaded.
+/// Returns the interval in which the paper would keep the service loaded.
 fn histogram_interval(gaps: &[f64]) -> RangeInclusive<f64> {
     let (mut within, beyond): (Vec<f64>, Vec<f64>) = gaps.iter().partition(|&&gap| gap < RANGE);
     if beyond.len() > within.len() {
@@ -107,14 +111,14 @@ mod tests {
 
     const IDLE: Duration = Duration::from_secs(300);
 
-    /// So many gaps of so many minutes.
+    /// Each group is a number of gaps and their length in minutes.
     fn gaps(groups: &[(usize, f64)]) -> Vec<f64> {
         groups.iter().flat_map(|&(count, minutes)| vec![minutes * 60.0; count]).collect()
     }
 
     fn loaded_minutes(groups: &[(usize, f64)]) -> [f64; 2] {
         <[f64; 2]>::from(histogram_interval(&gaps(groups)).into_inner())
-            .map(|it| (it / 6.0).round() / 10.0)
+            .map(|seconds| (seconds / 6.0).round() / 10.0)
     }
 
     #[test]
@@ -163,7 +167,9 @@ mod tests {
     fn nine_gaps_are_too_few_and_only_the_latest_two_hundred_are_kept() {
         assert_eq!(forecast(&gaps(&[(9, 30.0)]), IDLE, Duration::ZERO), None);
         let mut learned = Vec::new();
-        (1..=300).for_each(|second| _ = learn(&mut learned, Duration::from_secs(second), IDLE));
+        for second in 1..=300 {
+            learn(&mut learned, Duration::from_secs(second), IDLE);
+        }
         assert_eq!((learned.len(), learned[0]), (200, 101.0));
     }
 }

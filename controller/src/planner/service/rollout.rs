@@ -1,4 +1,4 @@
-//! Which of a service's releases should run.
+//! A rollout decides which of a service's releases should run.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

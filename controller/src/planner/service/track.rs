@@ -16,7 +16,7 @@ const STABLE_AFTER: Duration = Duration::from_secs(10);
 pub struct Track {
     pub id: ReleaseId,
     pub release: Arc<Release>,
-    /// In a row.
+    /// This counts the failures in a row.
     pub failures: u32,
     /// The last attempt ended before it was ready.
     pub cannot_start: bool,
@@ -62,7 +62,9 @@ impl Track {
     }
 
     pub fn forgive(&mut self) {
-        (self.failures, self.cannot_start, self.retry_at) = (0, false, None);
+        self.failures = 0;
+        self.cannot_start = false;
+        self.retry_at = None;
     }
 
     fn back_off(&mut self, step: u32, now: Instant) -> Duration {

@@ -1,4 +1,4 @@
-//! What the proxies have said about a service.
+//! This keeps what the proxies have reported about a service.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use rouse_shared::name::{InstanceId, ProxyId};
 use super::scaling::Stretch;
 use crate::planner::proxies::Proxies;
 
-/// Each proxy's latest report.
+/// This holds each proxy's latest report.
 #[derive(Default)]
 pub struct Traffic(BTreeMap<ProxyId, Demand>);
 
@@ -29,7 +29,7 @@ impl Traffic {
         self.0.remove(&proxy);
     }
 
-    /// In flight or held.
+    /// Returns how many requests are in flight or held.
     pub fn requests(&self) -> u32 {
         self.sum(|demand| demand.requests)
     }
@@ -46,10 +46,11 @@ impl Traffic {
         self.sum(|demand| demand.in_flight_on(instance))
     }
 
-    /// Whether no proxy has a request on `instance` or can still send it one, given that the
+    /// Says whether no proxy has a request on `instance` or can still send it one, given that the
     /// snapshots from `generation` on leave it out.
     pub fn has_let_go(&self, instance: InstanceId, generation: u64, proxies: &Proxies) -> bool {
-        let knows = |(proxy, _)| self.0.get(&proxy).is_some_and(|it| it.generation >= generation);
+        let knows =
+            |(proxy, _)| self.0.get(&proxy).is_some_and(|demand| demand.generation >= generation);
         !proxies.is_any_absent()
             && proxies.connected(ProxyId::default()).all(knows)
             && self.in_flight_on(instance) == 0

@@ -32,7 +32,7 @@ struct Cluster {
     limit: usize,
     now: Instant,
     planner: Planner,
-    /// By the id that the present owner knows each by.
+    /// The pods are keyed by the id that the present owner knows each by.
     pods: BTreeMap<InstanceId, SocketAddr>,
     gateways: Vec<Gateway>,
     random: Rng,
@@ -46,18 +46,24 @@ fn known_as(address: SocketAddr) -> Observation {
 
 impl Gateway {
     fn busy(&self, on: Endpoint) -> u32 {
-        self.in_flight.iter().filter(|it| it.instance == on.instance).count() as u32
+        self.in_flight.iter().filter(|endpoint| endpoint.instance == on.instance).count() as u32
     }
 
     fn serve_and_report(&mut self) {
-        while let Some(&(free, _)) =
-            self.shares.iter().find(|it| self.held > 0 && self.busy(it.0) < it.1)
+        while let Some(&(free, _)) = self
+            .shares
+            .iter()
+            .find(|(endpoint, slots)| self.held > 0 && self.busy(*endpoint) < *slots)
         {
             self.in_flight.push(free);
-            (self.held, self.served) = (self.held - 1, self.served + 1);
+            self.held -= 1;
+            self.served += 1;
         }
-        let busy: BTreeMap<_, _> =
-            self.in_flight.iter().map(|it| (it.instance, self.busy(*it))).collect();
+        let busy: BTreeMap<_, _> = self
+            .in_flight
+            .iter()
+            .map(|endpoint| (endpoint.instance, self.busy(*endpoint)))
+            .collect();
         self.up.push_back(Demand {
             service: id("api"),
             generation: self.generation,
@@ -77,10 +83,8 @@ impl Gateway {
 
 impl Cluster {
     fn new(gateways: usize, limit: usize, serverless: &str) -> Self {
-        let (text, now) = (
-            service("api", 1, "", &format!("max_concurrency = {limit}\n{serverless}")),
-            Instant::now(),
-        );
+        let text = service("api", 1, "", &format!("max_concurrency = {limit}\n{serverless}"));
+        let now = Instant::now();
         let planner = Planner::new(HashMap::new(), Duration::ZERO, 0, now, now);
         let gateways = (0..gateways).map(|_| Gateway::default()).collect();
         let mut cluster = Self {
@@ -98,9 +102,10 @@ impl Cluster {
         cluster
     }
 
-    /// As on Kubernetes, it gives the pods new ids.
+    /// As on Kubernetes, the new owner gives the pods new ids.
     fn change_owner(&mut self) {
-        let (config, now) = (check(&self.text), self.now);
+        let config = check(&self.text);
+        let now = self.now;
         let release = config.services[0].release.id();
         self.planner = Planner::new(
             HashMap::new(),
@@ -111,9 +116,11 @@ impl Cluster {
         )
         .among_gateways(now);
         self.planner.handle(Event::Configured(config.limits, config.services), now);
-        self.pods = self.pods.values().map(|it| (InstanceId(self.random.u64(..)), *it)).collect();
+        self.pods =
+            self.pods.values().map(|address| (InstanceId(self.random.u64(..)), *address)).collect();
         for (&instance, &address) in &self.pods {
-            let (state, address) = (InstanceState::Ready, Some(address));
+            let state = InstanceState::Ready;
+            let address = Some(address);
             let adopted = Adopted {
                 service: id("api"),
                 instance,
@@ -128,7 +135,9 @@ impl Cluster {
             self.planner
                 .handle(Event::Observed(id("api"), instance, known_as(self.pods[&instance])), now);
         }
-        self.gateways.iter_mut().for_each(|it| it.is_linked = false);
+        for gateway in &mut self.gateways {
+            gateway.is_linked = false;
+        }
         self.act();
     }
 
@@ -158,15 +167,16 @@ impl Cluster {
                         .handle(Event::Observed(id("api"), instance, Observation::Gone), self.now);
                 }
                 Action::Publish(snapshot) => {
-                    self.gateways.iter_mut().for_each(|it| it.down.push_back(*snapshot.clone()))
+                    for gateway in &mut self.gateways {
+                        gateway.down.push_back(*snapshot.clone());
+                    }
                 }
                 _ => {}
             }
         }
-        self.gateways
-            .iter_mut()
-            .filter(|it| it.is_linked)
-            .for_each(|it| it.roster = self.planner.roster());
+        for gateway in self.gateways.iter_mut().filter(|gateway| gateway.is_linked) {
+            gateway.roster = self.planner.roster();
+        }
     }
 
     fn connect(&mut self, index: usize) {
@@ -174,7 +184,8 @@ impl Cluster {
         if gateway.is_linked {
             return;
         }
-        let all = gateway.in_flight.iter().map(|it| (*it, 0)).chain(gateway.shares.clone());
+        let all =
+            gateway.in_flight.iter().map(|endpoint| (*endpoint, 0)).chain(gateway.shares.clone());
         let holding = |(endpoint, slots): (Endpoint, u32)| {
             (
                 endpoint.instance,
@@ -194,13 +205,17 @@ impl Cluster {
             holdings,
         }));
         let gateway = &mut self.gateways[index];
-        (gateway.is_linked, gateway.roster) = (true, self.planner.roster());
-        (gateway.up, gateway.down) = (VecDeque::new(), self.planner.snapshots().cloned().collect());
+        gateway.is_linked = true;
+        gateway.roster = self.planner.roster();
+        gateway.up = VecDeque::new();
+        gateway.down = self.planner.snapshots().cloned().collect();
         self.deliver_down(index);
     }
 
     fn connect_all(&mut self) {
-        (0..self.gateways.len()).for_each(|it| self.connect(it));
+        for index in 0..self.gateways.len() {
+            self.connect(index);
+        }
     }
 
     fn cut(&mut self, index: usize) {
@@ -218,10 +233,13 @@ impl Cluster {
             snapshot
                 .shares
                 .iter()
-                .find(|it| (it.instance, it.proxy) == (on.instance, ProxyId(index as u64)))
+                .find(|share| (share.instance, share.proxy) == (on.instance, ProxyId(index as u64)))
         };
-        gateway.shares =
-            snapshot.endpoints.iter().map(|it| (*it, own(it).map_or(0, |it| it.slots))).collect();
+        gateway.shares = snapshot
+            .endpoints
+            .iter()
+            .map(|endpoint| (*endpoint, own(endpoint).map_or(0, |share| share.slots)))
+            .collect();
         gateway.generation = snapshot.generation;
         self.serve(index);
         true
@@ -230,24 +248,28 @@ impl Cluster {
     fn deliver_up(&mut self, index: usize) -> bool {
         let gateway = &mut self.gateways[index];
         let demand = gateway.up.pop_front().filter(|_| gateway.is_linked);
-        demand.map(|it| self.tell(Event::Demand(ProxyId(index as u64), it))).is_some()
+        demand.map(|demand| self.tell(Event::Demand(ProxyId(index as u64), demand))).is_some()
     }
 
-    /// The law: no instance ever has more requests than it takes.
+    /// Checks the law that no instance ever has more requests than it takes.
     fn serve(&mut self, index: usize) {
         self.gateways[index].serve_and_report();
         assert!(
-            self.pods.values().all(|it| self.in_flight_at(*it) <= self.limit),
+            self.pods.values().all(|address| self.in_flight_at(*address) <= self.limit),
             "over the limit"
         );
     }
 
     fn in_flight_at(&self, address: SocketAddr) -> usize {
-        self.gateways.iter().flat_map(|it| &it.in_flight).filter(|it| it.address == address).count()
+        self.gateways
+            .iter()
+            .flat_map(|gateway| &gateway.in_flight)
+            .filter(|endpoint| endpoint.address == address)
+            .count()
     }
 
     fn in_flight(&self) -> Vec<usize> {
-        self.gateways.iter().map(|it| it.in_flight.len()).collect()
+        self.gateways.iter().map(|gateway| gateway.in_flight.len()).collect()
     }
 
     fn arrive(&mut self, index: usize, count: u32) {
@@ -255,7 +277,7 @@ impl Cluster {
         self.serve(index);
     }
 
-    /// The latest to have begun.
+    /// Ends the request that began last.
     fn finish(&mut self, index: usize) {
         self.gateways[index].in_flight.pop();
         self.serve(index);
@@ -266,14 +288,14 @@ impl Cluster {
         for _ in 0..100_000 {
             self.act();
             if (0..self.gateways.len())
-                .filter(|&it| self.deliver_down(it) | self.deliver_up(it))
+                .filter(|&index| self.deliver_down(index) | self.deliver_up(index))
                 .count()
                 > 0
             {
             } else if self.now == end {
                 return;
             } else {
-                self.now = self.planner.next_deadline().map_or(end, |it| it.min(end));
+                self.now = self.planner.next_deadline().map_or(end, |deadline| deadline.min(end));
             }
         }
         panic!("the proxies and the owner never stop talking");
@@ -297,13 +319,17 @@ fn a_gateway_borrows_what_the_others_do_not_need_and_gives_it_back_as_its_reques
 #[test]
 fn three_gateways_take_turns_at_one_slot() {
     let mut cluster = Cluster::new(3, 1, "");
-    (0..3).for_each(|it| cluster.arrive(it, 100));
+    for index in 0..3 {
+        cluster.arrive(index, 100);
+    }
     for _ in 0..60 {
         cluster.wait(MOMENT);
         assert_eq!(cluster.in_flight().iter().sum::<usize>(), 1);
-        (0..3).for_each(|it| cluster.finish(it));
+        for index in 0..3 {
+            cluster.finish(index);
+        }
     }
-    assert!(cluster.gateways.iter().all(|it| (19..=21).contains(&it.served)));
+    assert!(cluster.gateways.iter().all(|gateway| (19..=21).contains(&gateway.served)));
 }
 
 #[test]
@@ -328,7 +354,9 @@ fn a_silent_gateway_keeps_its_slots_for_ten_seconds_and_holds_up_a_stop_for_thir
     cluster.wait(MOMENT);
     assert_eq!(cluster.in_flight(), [2, 0]);
 
-    (0..2).for_each(|_| cluster.finish(0));
+    for _ in 0..2 {
+        cluster.finish(0);
+    }
     cluster.planner.command(&id("api"), Command::Sleep, cluster.now).unwrap();
     cluster.wait(ABSENCE - Duration::from_secs(10) - MOMENT);
     assert_eq!(cluster.pods.len(), 1);
@@ -368,7 +396,8 @@ fn a_new_owner_that_only_new_gateways_reach_stops_nothing_that_it_found_for_thir
 fn no_order_of_events_overloads_an_instance_or_stops_it_under_a_request_or_starves_a_gateway() {
     for seed in 0..1500 {
         let mut random = Rng::with_seed(seed);
-        let (count, most) = (random.usize(2..5), random.usize(1..4));
+        let count = random.usize(2..5);
+        let most = random.usize(1..4);
         let mut cluster = Cluster::new(
             count,
             random.usize(1..6),
@@ -379,12 +408,18 @@ fn no_order_of_events_overloads_an_instance_or_stops_it_under_a_request_or_starv
             match random.u8(..100) {
                 0..15 => cluster.arrive(index, random.u32(1..4)),
                 15..40 => cluster.finish(index),
-                40..60 => _ = cluster.deliver_down(index),
-                60..80 => _ = cluster.deliver_up(index),
+                40..60 => {
+                    cluster.deliver_down(index);
+                }
+                60..80 => {
+                    cluster.deliver_up(index);
+                }
                 80..88 => cluster.connect(index),
                 88..90 => cluster.cut(index),
                 90 => cluster.change_owner(),
-                91 => _ = cluster.planner.command(&id("api"), Command::Sleep, cluster.now),
+                91 => {
+                    let _ = cluster.planner.command(&id("api"), Command::Sleep, cluster.now);
+                }
                 92..98 => cluster.wait(MOMENT),
                 _ => {
                     cluster.connect_all();
@@ -396,11 +431,13 @@ fn no_order_of_events_overloads_an_instance_or_stops_it_under_a_request_or_starv
         cluster.connect_all();
         cluster.arrive(0, 1_000_000);
         for _ in 0..500 {
-            if cluster.gateways[1..].iter().any(|it| it.held > 0) {
+            if cluster.gateways[1..].iter().any(|gateway| gateway.held > 0) {
                 cluster.wait(MOMENT);
-                (0..count).for_each(|it| cluster.finish(it));
+                for index in 0..count {
+                    cluster.finish(index);
+                }
             }
         }
-        assert!(cluster.gateways[1..].iter().all(|it| it.held == 0), "seed {seed}");
+        assert!(cluster.gateways[1..].iter().all(|gateway| gateway.held == 0), "seed {seed}");
     }
 }

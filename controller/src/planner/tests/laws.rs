@@ -82,20 +82,32 @@ fn step() -> impl Strategy<Value = Step> {
 fn take(world: &mut World, step: Step, outage: &mut Duration) {
     let pick = |index: Index, among: Vec<_>| (!among.is_empty()).then(|| *index.get(&among));
     let mut on = |index, state, act: fn(&mut World, _)| {
-        pick(index, world.in_state(state)).map(|it| act(world, it))
+        pick(index, world.in_state(state)).map(|instance| act(world, instance))
     };
     match step {
-        Step::BecomeReady(index) => drop(on(index, InstanceState::Starting, World::become_ready)),
-        Step::FinishStopping(index) => drop(on(index, InstanceState::Stopping, World::exit)),
-        Step::FallIll(index) => drop(on(index, InstanceState::Ready, World::fall_ill)),
+        Step::BecomeReady(index) => {
+            on(index, InstanceState::Starting, World::become_ready);
+        }
+        Step::FinishStopping(index) => {
+            on(index, InstanceState::Stopping, World::exit);
+        }
+        Step::FallIll(index) => {
+            on(index, InstanceState::Ready, World::fall_ill);
+        }
         Step::Crash(index) => {
-            _ = pick(index, world.processes.keys().copied().collect()).map(|it| world.exit(it));
+            if let Some(instance) = pick(index, world.processes.keys().copied().collect()) {
+                world.exit(instance);
+            }
         }
         Step::Arrive(name) => world.arrive(name),
         Step::Finish(_) if world.requests.is_empty() => {}
         Step::Finish(index) => world.finish(index.index(world.requests.len())),
-        Step::DeliverDown => drop(world.deliver_down()),
-        Step::DeliverUp => drop(world.deliver_up()),
+        Step::DeliverDown => {
+            world.deliver_down();
+        }
+        Step::DeliverUp => {
+            world.deliver_up();
+        }
         Step::Deliver => world.deliver(),
         Step::Tick(ms) => {
             let period = Duration::from_millis(ms);
@@ -107,7 +119,9 @@ fn take(world: &mut World, step: Step, outage: &mut Duration) {
             world.tick(period);
         }
         Step::Wait(ms) => world.wait(Duration::from_millis(ms)),
-        Step::Command(name, command) => drop(world.command(name, command)),
+        Step::Command(name, command) => {
+            let _ = world.command(name, command);
+        }
         Step::Configure(text) => world.configure(&text),
         Step::CutLink => world.cut_link(),
         Step::Connect => world.connect(),

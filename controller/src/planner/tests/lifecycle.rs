@@ -19,7 +19,7 @@ fn api(serverless: &str) -> String {
     service("api", 1, "", serverless)
 }
 
-/// With one instance, which has just served a request.
+/// Returns a world with one instance, which has just served a request.
 fn awake(serverless: &str) -> World {
     let mut world = World::asleep(&api(serverless));
     world.arrive("api");
@@ -110,7 +110,9 @@ fn one_crash_is_made_good_at_once_but_a_crash_loop_backs_off_and_ends_with_the_i
     assert_eq!(world.in_state(Starting).len(), 1);
     for _ in 0..600 {
         world.run_smoothly(MOMENT);
-        world.in_state(Ready).into_iter().for_each(|instance| world.exit(instance));
+        for instance in world.in_state(Ready) {
+            world.exit(instance);
+        }
     }
     assert!((5..=8).contains(&world.starts), "{}", world.starts);
     assert_eq!(world.status("api").state, ServiceState::Sleeping);
@@ -133,7 +135,9 @@ fn a_start_that_never_ends_gives_up_its_turn_and_is_then_given_up() {
 fn services_that_keep_failing_leave_a_turn_free_for_a_request() {
     let mut world = World::asleep(&service("good", 1, "", ""));
     world.configure(&["good", "x", "y"].map(|name| service(name, 1, "", "")).concat());
-    world.in_state(Starting).into_iter().for_each(|instance| world.exit(instance));
+    for instance in world.in_state(Starting) {
+        world.exit(instance);
+    }
     world.wait(seconds(2));
     assert_eq!(world.in_state(Starting).len(), 1);
     world.arrive("good");

@@ -14,10 +14,12 @@ fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
-/// With this many requests that go on until the test ends them.
+/// Returns a world with this many requests, which go on until the test ends them.
 fn loaded(more: &str, requests: usize) -> World {
     let mut world = World::asleep(&service("api", 1, "", &format!("{ELASTIC}\n{more}")));
-    (0..requests).for_each(|_| world.arrive("api"));
+    for _ in 0..requests {
+        world.arrive("api");
+    }
     world.deliver();
     world
 }
@@ -54,8 +56,12 @@ fn when_load_ends_the_count_falls_to_one_and_only_the_idle_period_takes_it_to_no
 fn the_ceiling_caps_the_count_and_the_explanation_keeps_what_was_asked_for() {
     let world = loaded("", 200);
     let explanation = world.planner.explain(&id("api"), world.now).unwrap();
-    let deciding: Vec<_> =
-        explanation.advice.iter().filter(|it| it.decides).map(|it| it.instances).collect();
+    let deciding: Vec<_> = explanation
+        .advice
+        .iter()
+        .filter(|advice| advice.decides)
+        .map(|advice| advice.instances)
+        .collect();
     assert_eq!((world.starts, explanation.status.wanted, deciding), (10, 10, vec![20]));
 }
 
@@ -65,7 +71,12 @@ fn shrinking_takes_the_idle_instances_whichever_is_busy() {
         let mut world = loaded("stable_window_seconds = 4\ntarget_concurrency = 10", 30);
         world.run_smoothly(seconds(1));
         let survivor = world.in_state(Ready)[busy];
-        let last = world.requests.iter().find(|it| it.on.unwrap().0 == survivor).unwrap().clone();
+        let last = world
+            .requests
+            .iter()
+            .find(|request| request.on.unwrap().0 == survivor)
+            .unwrap()
+            .clone();
         world.requests = vec![last];
         world.run_smoothly(seconds(20));
         assert_eq!(Vec::from_iter(world.processes.keys().copied()), [survivor]);
@@ -76,13 +87,15 @@ fn shrinking_takes_the_idle_instances_whichever_is_busy() {
 fn an_instance_that_must_go_while_busy_drains_and_comes_back_if_it_is_needed_again() {
     let mut world = loaded("stable_window_seconds = 4\ntarget_concurrency = 10", 20);
     world.run_smoothly(seconds(1));
-    world.requests.dedup_by_key(|it| it.on);
+    world.requests.dedup_by_key(|request| request.on);
     world.run_smoothly(seconds(20));
     assert_eq!(
         (world.in_state(Ready).len(), world.status("api").instances[1].state),
         (2, Draining)
     );
-    (0..15).for_each(|_| world.arrive("api"));
+    for _ in 0..15 {
+        world.arrive("api");
+    }
     world.deliver();
     assert_eq!((world.held(), world.starts), (0, 2));
 }
@@ -126,7 +139,7 @@ fn the_highest_metric_wins_and_one_that_cannot_be_read_lets_the_count_grow_but_n
 #[test]
 fn an_idle_instance_is_frozen_resumes_for_a_request_and_in_the_end_sleeps() {
     let mut world = World::asleep(&service("api", 1, "", "freeze_seconds = 5"));
-    let is_frozen = |world: &World| world.processes.values().all(|it| it.is_frozen);
+    let is_frozen = |world: &World| world.processes.values().all(|process| process.is_frozen);
     for _ in 0..2 {
         world.arrive("api");
         world.run_smoothly(Duration::ZERO);
@@ -141,7 +154,7 @@ fn an_idle_instance_is_frozen_resumes_for_a_request_and_in_the_end_sleeps() {
     assert_eq!(world.status("api").state, ServiceState::Sleeping);
 }
 
-/// One request every ten minutes. Returns how many found the service asleep.
+/// Sends one request every ten minutes, and returns how many found the service asleep.
 fn visit(world: &mut World, times: usize) -> usize {
     let visit = |_| {
         world.arrive("api");

@@ -16,7 +16,7 @@ pub fn id(name: &str) -> ServiceId {
     ServiceId::new("test", name).unwrap()
 }
 
-/// A service's tables. A different `version` is a different release.
+/// Returns a service's tables. A different `version` is a different release.
 pub fn service(name: &str, version: u32, keys: &str, serverless: &str) -> String {
     format!(
         "[services.{name}]\ncommand = [\"v{version}\"]\n{keys}\n[services.{name}.serverless]\n{serverless}\n"
@@ -33,7 +33,8 @@ pub struct Process {
 #[derive(Clone)]
 pub struct Request {
     pub service: ServiceId,
-    /// Where it is in flight, and since when; `None` while it is held.
+    /// This says where the request is in flight, and since when. It is `None` while the request is
+    /// held.
     pub on: Option<(InstanceId, Instant)>,
 }
 
@@ -48,7 +49,7 @@ pub struct World {
 
     pub processes: BTreeMap<InstanceId, Process>,
     pub starts: usize,
-    /// What every instance is measured to use; `None` if measuring gets no answer.
+    /// Every instance is measured to use this. It is `None` if measuring gets no answer.
     pub usage: Option<Usage>,
 
     link: Option<ProxyId>,
@@ -58,7 +59,8 @@ pub struct World {
     snapshots: BTreeMap<ServiceId, Snapshot>,
     pub requests: Vec<Request>,
     pub refused: Vec<Gate>,
-    /// Per service with something unreported: when a request last ended, and the time integral.
+    /// For each service with something unreported, this holds when a request last ended, and the
+    /// time integral.
     unreported: BTreeMap<ServiceId, (Option<Instant>, Duration)>,
     report_at: Instant,
 }
@@ -96,7 +98,7 @@ impl World {
         world
     }
 
-    /// Every service proven and asleep.
+    /// Returns a world in which every service is proven and asleep.
     pub fn asleep(text: &str) -> Self {
         let mut world = Self::new(text);
         world.run_smoothly(Duration::from_secs(1));
@@ -129,8 +131,9 @@ impl World {
             .handle(Event::Configured(self.config.limits, self.config.services.clone()), self.now);
         for (&instance, process) in &mut self.processes {
             process.is_frozen = false;
-            let (service, release, state) =
-                (process.service.clone(), process.release.id(), process.state);
+            let service = process.service.clone();
+            let release = process.release.id();
+            let state = process.state;
             let adopted = Adopted {
                 service,
                 instance,
@@ -174,17 +177,22 @@ impl World {
                     self.processes.get_mut(&instance).unwrap().is_frozen = false
                 }
                 Action::Measure(service, instances) => {
-                    let of_each = |usage| instances.into_iter().map(|it| (it, usage)).collect();
+                    let of_each =
+                        |usage| instances.into_iter().map(|instance| (instance, usage)).collect();
                     readings
                         .extend(self.usage.map(|usage| Event::Measured(service, of_each(usage))));
                 }
                 Action::Publish(snapshot) => self.down.extend(self.link.map(|_| *snapshot)),
-                Action::Remember(service, memory) => drop(self.memories.insert(service, memory)),
+                Action::Remember(service, memory) => {
+                    self.memories.insert(service, memory);
+                }
                 Action::Note(_, note) => self.notes.push(note),
                 Action::Check(_) | Action::Forget(_) | Action::Bid(..) => {}
             }
         }
-        readings.into_iter().for_each(|event| self.tell(event));
+        for event in readings {
+            self.tell(event);
+        }
     }
 
     // The platform.
@@ -192,7 +200,8 @@ impl World {
     fn launch(&mut self, service: ServiceId, instance: InstanceId, release: Release) {
         let port = release.local_port;
         assert!(
-            port.is_none() || self.processes.values().all(|it| it.release.local_port != port),
+            port.is_none()
+                || self.processes.values().all(|process| process.release.local_port != port),
             "port taken"
         );
         let process = Process {
@@ -207,19 +216,25 @@ impl World {
         self.starts += 1;
     }
 
-    /// The first law: nothing is stopped or frozen under a request, or while it could be sent one.
+    /// Checks the first law, that nothing is stopped or frozen under a request, or while it could
+    /// be sent one.
     fn signal(&mut self, instance: InstanceId) -> &mut Process {
         assert!(self.in_flight_on(instance) == 0, "stopped under a request");
-        let mut known = self.snapshots.values().chain(&self.down).flat_map(|it| &it.endpoints);
+        let mut known =
+            self.snapshots.values().chain(&self.down).flat_map(|snapshot| &snapshot.endpoints);
         assert!(known.all(|endpoint| endpoint.instance != instance), "stopped while in routing");
         self.processes.get_mut(&instance).unwrap()
     }
 
     pub fn in_state(&self, state: InstanceState) -> Vec<InstanceId> {
-        self.processes.iter().filter(|(_, it)| it.state == state).map(|(id, _)| *id).collect()
+        self.processes
+            .iter()
+            .filter(|(_, process)| process.state == state)
+            .map(|(id, _)| *id)
+            .collect()
     }
 
-    /// The program's name of each instance in that state, oldest first.
+    /// Returns the program's name of each instance in that state, oldest first.
     pub fn versions(&self, state: InstanceState) -> String {
         let version = |id| {
             format!("{:?}", self.processes[id].release.program)
@@ -238,7 +253,7 @@ impl World {
     pub fn exit(&mut self, instance: InstanceId) {
         let service = self.processes.remove(&instance).unwrap().service;
         while let Some(broken) =
-            self.requests.iter().position(|it| it.on.is_some_and(|on| on.0 == instance))
+            self.requests.iter().position(|request| request.on.is_some_and(|on| on.0 == instance))
         {
             self.finish(broken);
         }
@@ -276,12 +291,17 @@ impl World {
             self.down.clear();
             self.up.clear();
             // Those that are not sent again are gone, and acknowledge nothing.
-            self.snapshots
-                .values_mut()
-                .for_each(|it| (it.gate, it.endpoints, it.generation) = (Gate::Removed, vec![], 0));
+            for snapshot in self.snapshots.values_mut() {
+                snapshot.gate = Gate::Removed;
+                snapshot.endpoints = vec![];
+                snapshot.generation = 0;
+            }
             let whole: Vec<Snapshot> = self.planner.snapshots().cloned().collect();
-            self.snapshots.extend(whole.into_iter().map(|it| (it.service.clone(), it)));
-            self.snapshots.clone().into_values().for_each(|snapshot| self.apply(snapshot));
+            self.snapshots
+                .extend(whole.into_iter().map(|snapshot| (snapshot.service.clone(), snapshot)));
+            for snapshot in self.snapshots.clone().into_values() {
+                self.apply(snapshot);
+            }
         }
     }
 
@@ -295,7 +315,7 @@ impl World {
         message.map(|(proxy, demand)| self.tell(Event::Demand(proxy, demand))).is_some()
     }
 
-    /// Everything that either side has to say.
+    /// Delivers everything that either side has to say.
     pub fn deliver(&mut self) {
         self.connect();
         for _ in 0..10_000 {
@@ -333,7 +353,7 @@ impl World {
         if self.of(&service).count() < snapshot.policy.most_requests(snapshot.ceiling) as usize {
             self.requests.push(Request { service: service.clone(), on: None });
             self.serve(&service);
-            if self.of(&service).any(|it| it.on.is_none()) {
+            if self.of(&service).any(|request| request.on.is_none()) {
                 self.report(&service);
             }
         }
@@ -343,8 +363,9 @@ impl World {
         let Request { service, on } = self.requests.remove(index);
         self.unreported.entry(service.clone()).or_default().0 = Some(self.now);
         self.serve(&service);
-        let is_routed =
-            |instance| self.snapshots[&service].endpoints.iter().any(|it| it.instance == instance);
+        let is_routed = |instance| {
+            self.snapshots[&service].endpoints.iter().any(|endpoint| endpoint.instance == instance)
+        };
         if on.is_some_and(|(instance, _)| !is_routed(instance) && self.in_flight_on(instance) == 0)
         {
             self.report(&service);
@@ -352,17 +373,18 @@ impl World {
     }
 
     pub fn finish_in_flight(&mut self) {
-        while let Some(index) = self.requests.iter().position(|it| it.on.is_some()) {
+        while let Some(index) = self.requests.iter().position(|request| request.on.is_some()) {
             self.finish(index);
         }
     }
 
     pub fn held(&self) -> usize {
-        self.requests.iter().filter(|it| it.on.is_none()).count()
+        self.requests.iter().filter(|request| request.on.is_none()).count()
     }
 
     pub fn in_flight_on(&self, instance: InstanceId) -> u32 {
-        self.requests.iter().filter(|it| it.on.is_some_and(|on| on.0 == instance)).count() as u32
+        self.requests.iter().filter(|request| request.on.is_some_and(|on| on.0 == instance)).count()
+            as u32
     }
 
     fn of(&self, service: &ServiceId) -> impl Iterator<Item = &Request> {
@@ -371,8 +393,10 @@ impl World {
 
     fn serve(&mut self, service: &ServiceId) {
         let snapshot = self.snapshots[service].clone();
-        while let Some(index) =
-            self.requests.iter().position(|it| it.service == *service && it.on.is_none())
+        while let Some(index) = self
+            .requests
+            .iter()
+            .position(|request| request.service == *service && request.on.is_none())
         {
             if snapshot.gate != Gate::Open {
                 self.requests.remove(index);
@@ -383,10 +407,11 @@ impl World {
             let listening = snapshot
                 .endpoints
                 .iter()
-                .map(|it| it.instance)
-                .filter(|it| self.processes.contains_key(it));
-            let with_room = listening.filter(|&it| self.in_flight_on(it) < share(&snapshot, it));
-            let Some(free) = with_room.min_by_key(|&it| self.in_flight_on(it)) else {
+                .map(|endpoint| endpoint.instance)
+                .filter(|instance| self.processes.contains_key(instance));
+            let with_room = listening
+                .filter(|&instance| self.in_flight_on(instance) < share(&snapshot, instance));
+            let Some(free) = with_room.min_by_key(|&instance| self.in_flight_on(instance)) else {
                 break;
             };
             assert!(
@@ -401,14 +426,14 @@ impl World {
         let (ended, integral) = self.unreported.remove(service).unwrap_or_default();
         let busy: BTreeMap<_, _> = self
             .of(service)
-            .filter_map(|it| it.on)
+            .filter_map(|request| request.on)
             .map(|(on, _)| (on, self.in_flight_on(on)))
             .collect();
         self.up.push_back(Demand {
             service: service.clone(),
             generation: self.snapshots[service].generation,
             requests: self.of(service).count() as u32,
-            held: self.of(service).filter(|it| it.on.is_none()).count() as u32,
+            held: self.of(service).filter(|request| request.on.is_none()).count() as u32,
             at_micros: (self.now - self.epoch).as_micros() as u64,
             request_micros: integral.as_micros() as u64,
             ended: 0,
@@ -431,34 +456,41 @@ impl World {
                 self.unreported.entry(request.service.clone()).or_default().1 += next - self.now;
             }
             self.now = next;
-            let is_overdue = |it: &Request| {
-                it.on.is_some_and(|(_, since)| {
-                    self.snapshots[&it.service]
+            let is_overdue = |request: &Request| {
+                request.on.is_some_and(|(_, since)| {
+                    self.snapshots[&request.service]
                         .policy
                         .request_timeout
                         .is_some_and(|limit| next - since >= limit)
                 })
             };
-            let overdue: Vec<usize> =
-                (0..self.requests.len()).filter(|&it| is_overdue(&self.requests[it])).collect();
-            overdue.into_iter().rev().for_each(|index| self.finish(index));
+            let overdue: Vec<usize> = (0..self.requests.len())
+                .filter(|&index| is_overdue(&self.requests[index]))
+                .collect();
+            for index in overdue.into_iter().rev() {
+                self.finish(index);
+            }
             if self.now == self.report_at {
                 self.report_at += REPORT_PERIOD;
-                self.unreported.clone().keys().for_each(|service| self.report(service));
+                for service in self.unreported.clone().keys() {
+                    self.report(service);
+                }
             }
             self.act();
         }
     }
 
-    /// Time passes with a working link.
+    /// Lets time pass with a working link.
     pub fn wait(&mut self, period: Duration) {
         self.in_steps(period, |_| {});
     }
 
-    /// The same, while programs start and stop promptly.
+    /// Lets time pass while programs start and stop promptly.
     pub fn run_smoothly(&mut self, period: Duration) {
         self.in_steps(period, |world| {
-            world.in_state(InstanceState::Stopping).into_iter().for_each(|it| world.exit(it));
+            for instance in world.in_state(InstanceState::Stopping) {
+                world.exit(instance);
+            }
             while let Some(&starting) = world.in_state(InstanceState::Starting).first() {
                 world.become_ready(starting);
             }
@@ -480,7 +512,7 @@ impl World {
 }
 
 fn share(snapshot: &Snapshot, instance: InstanceId) -> u32 {
-    snapshot.shares.iter().find(|it| it.instance == instance).map_or(0, |it| it.slots)
+    snapshot.shares.iter().find(|share| share.instance == instance).map_or(0, |share| share.slots)
 }
 
 fn address(instance: InstanceId, process: &Process) -> SocketAddr {

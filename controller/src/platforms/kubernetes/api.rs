@@ -18,11 +18,11 @@ use tokio::time::{Instant, timeout_at};
 use super::lease::Tenure;
 use crate::planner::Obstacle;
 
-/// The name under which the API server records Rouse's fields.
+/// The API server records Rouse's fields under this name.
 pub const MANAGER: &str = "rouse";
 const PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
-/// Short, because a held request may be waiting for the server to come back.
+/// The pause stays short, because a held request may be waiting for the server to come back.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
 
@@ -40,7 +40,7 @@ pub enum Kind {
     Node,
     ResourceQuota,
     LimitRange,
-    /// Fission's.
+    /// This kind and the next are Fission's.
     Environment,
     Function,
 }
@@ -81,11 +81,11 @@ impl From<WorkloadKind> for Kind {
     }
 }
 
-/// The objects of one kind in one namespace, or a subresource of theirs.
+/// A scope is the objects of one kind in one namespace, or a subresource of theirs.
 #[derive(Clone, Copy)]
 pub struct Scope<'a> {
     pub kind: Kind,
-    /// Empty for all of them.
+    /// An empty namespace stands for all of them.
     pub namespace: &'a str,
     pub subresource: Option<&'static str>,
 }
@@ -127,8 +127,9 @@ impl<'a> Scope<'a> {
 
     pub fn fault(self, verb: &str, error: &kube::Error) -> Fault {
         let kube::Error::Api(status) = error else {
-            let causes =
-                std::iter::successors(Some(error as &dyn std::error::Error), |it| it.source());
+            let causes = std::iter::successors(Some(error as &dyn std::error::Error), |cause| {
+                cause.source()
+            });
             let root = causes.last().map(ToString::to_string).unwrap_or_default();
             return Fault::passing(format!("the Kubernetes API is unreachable ({root})"));
         };
@@ -137,7 +138,9 @@ impl<'a> Scope<'a> {
             "" => ("the cluster".into(), "a ClusterRole"),
             namespace => (format!("the namespace {namespace}"), "a Role there"),
         };
-        let resource = self.subresource.map_or(plural.clone(), |it| format!("{plural}/{it}"));
+        let resource = self
+            .subresource
+            .map_or(plural.clone(), |subresource| format!("{plural}/{subresource}"));
         let message = match status.code {
             401 => "the Kubernetes API does not accept Rouse's credentials; renew them".into(),
             // Admission answers 403 as well, for reasons of its own.
@@ -150,16 +153,16 @@ impl<'a> Scope<'a> {
                 format!("cannot {verb} {resource} in {place} ({code}): {:.500}", status.message)
             }
         };
-        let asked = status.details.as_ref().map_or(0, |it| it.retry_after_seconds);
+        let asked = status.details.as_ref().map_or(0, |details| details.retry_after_seconds);
         Fault { message, code: status.code, retry_after: Duration::from_secs(asked.min(30).into()) }
     }
 }
 
-/// Why a call failed, and what to do about it.
+/// This says why a call failed, and what to do about it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
     pub message: String,
-    /// 0 if there was no answer.
+    /// This is the HTTP status, or 0 if there was no answer.
     pub code: u16,
     retry_after: Duration,
 }
@@ -177,22 +180,22 @@ impl Fault {
         Self { code: 403, ..Self::passing(message) }
     }
 
-    /// Someone has to change something first.
+    /// Says whether someone has to change something before the call can succeed.
     pub fn is_refusal(&self) -> bool {
         matches!(self.code, 400 | 403 | 404 | 413 | 422)
     }
 
-    /// The object has changed since the version that the write required.
+    /// Says whether the object has changed since the version that the write required.
     pub fn is_conflict(&self) -> bool {
         self.code == 409
     }
 
-    /// The write is known not to have happened.
+    /// Says whether the write is known not to have happened.
     pub fn had_no_effect(&self) -> bool {
         self.is_refusal() || self.is_conflict()
     }
 
-    /// Before the next attempt, after so many failures in a row.
+    /// Returns the pause before the next attempt, after so many failures in a row.
     pub fn pause(&self, failures: u32) -> Duration {
         let longest = if self.is_refusal() { PAUSE_AFTER_REFUSAL } else { LONGEST_PAUSE };
         let pause = (FIRST_PAUSE * (1 << failures.saturating_sub(1).min(16))).min(longest);
@@ -216,7 +219,7 @@ impl Api {
         Self { client, tenure }
     }
 
-    /// For a writer that is alone, or whose every write has a precondition.
+    /// Returns a client for a writer that is alone, or whose every write has a precondition.
     pub fn without_lease(client: kube::Client) -> Self {
         const FOR_EVER: Duration = Duration::from_hours(24 * 365 * 30);
         Self::new(client, watch::channel(Tenure { until: Instant::now() + FOR_EVER, lapses: 0 }).1)
@@ -260,14 +263,15 @@ impl Api {
         self.write("create", scope, scope.objects(&self.client).create(&params, object)).await
     }
 
-    /// Server-side apply, which takes back any field that someone else has changed.
+    /// Uses server-side apply, which takes back any field that someone else has changed.
     pub(super) async fn apply(
         &self,
         scope: Scope<'_>,
         name: &str,
         object: &Value,
     ) -> Result<DynamicObject, Fault> {
-        let (params, patch) = (PatchParams::apply(MANAGER).force(), Patch::Apply(object));
+        let params = PatchParams::apply(MANAGER).force();
+        let patch = Patch::Apply(object);
         let outcome = self
             .write("patch", scope, scope.objects(&self.client).patch(name, &params, &patch))
             .await;
@@ -290,7 +294,8 @@ impl Api {
         patch: &Value,
     ) -> Result<DynamicObject, Fault> {
         let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
-        let (objects, patch) = (scope.objects(&self.client), Patch::Merge(patch));
+        let objects = scope.objects(&self.client);
+        let patch = Patch::Merge(patch);
         match scope.subresource {
             Some(part) => {
                 self.write("patch", scope, objects.patch_subresource(part, name, &params, &patch))
@@ -300,7 +305,7 @@ impl Api {
         }
     }
 
-    /// Leaves alone another object that has come to have the name.
+    /// Deletes an object, but not another that has come to have its name.
     pub(super) async fn delete(
         &self,
         scope: Scope<'_>,
@@ -315,7 +320,8 @@ impl Api {
         }
     }
 
-    /// No write begins after the tenure has ended, and one that is under way then is broken off.
+    /// No write begins after the Lease's term has ended, and one that is under way then is broken
+    /// off.
     async fn write<T>(
         &self,
         verb: &str,

@@ -1,4 +1,4 @@
-//! Keeping the Functions of a real cluster at their ceilings, once or for good.
+//! This keeps the Functions of a real cluster at their ceilings, for one cycle or continuously.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -26,14 +26,14 @@ const BETWEEN_WRITES: Duration = Duration::from_millis(20);
 
 pub enum Credentials {
     InCluster,
-    /// Each `None` is kubectl's default.
+    /// Each `None` stands for kubectl's default.
     Kubeconfig {
         path: Option<PathBuf>,
         context: Option<String>,
     },
 }
 
-/// A file whose age a probe reads.
+/// A marker is a file whose age a probe reads.
 #[derive(Clone, Copy)]
 pub enum Marker {
     /// A cycle had no errors.
@@ -62,25 +62,27 @@ impl Connection {
             )
         };
         let mut config = match credentials {
-            Credentials::InCluster => kube::Config::incluster().map_err(|it| unusable(&it))?,
+            Credentials::InCluster => {
+                kube::Config::incluster().map_err(|error| unusable(&error))?
+            }
             Credentials::Kubeconfig { path, context } => {
                 let file = path
                     .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
-                    .map_err(|it| unusable(&it))?;
+                    .map_err(|error| unusable(&error))?;
                 let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
                 kube::Config::from_custom_kubeconfig(file, &options)
                     .await
-                    .map_err(|it| unusable(&it))?
+                    .map_err(|error| unusable(&error))?
             }
         };
         config.default_retry = false;
-        let client: kube::Client = config.try_into().map_err(|it| unusable(&it))?;
+        let client: kube::Client = config.try_into().map_err(|error| unusable(&error))?;
         let source =
             ClusterRoom { client: client.clone(), pace, functions: Some(settings.selection()) };
         Ok(Self { client, settings, pace, source, room: LiveView::default() })
     }
 
-    /// One cycle, which takes no Lease. A write that fails becomes its Function's error.
+    /// Runs one cycle, which takes no Lease. A write that fails becomes its Function's error.
     pub async fn once(&self) -> Result<BTreeMap<String, Verdict>, String> {
         self.source
             .read_once(self.settings.model, &self.room)
@@ -92,12 +94,12 @@ impl Connection {
         Ok(verdicts)
     }
 
-    /// Until `stop`. Every copy calculates, and the one that has the Lease writes.
+    /// Runs until `stop`. Every copy calculates, and the one that has the Lease writes.
     pub async fn keep(&self, directory: &Path, stop: &CancellationToken) -> io::Result<()> {
         fs::create_dir_all(directory)?;
         for marker in [Marker::Ready, Marker::Live] {
-            fs::remove_file(marker.path(directory)).or_else(|it| {
-                if it.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(it) }
+            fs::remove_file(marker.path(directory)).or_else(|error| {
+                if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) }
             })?;
         }
         let room = &self.room;
@@ -152,7 +154,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Says whether it had no errors.
+    /// Runs one cycle, and says whether it had no errors.
     async fn cycle(&self, api: &Api) -> bool {
         let mut verdicts = calculate(&self.room.view.borrow(), &self.settings);
         if api.may_write() {
@@ -177,7 +179,7 @@ impl Connection {
     ) {
         for (function, verdict) in verdicts {
             let Some((ceiling, patch)) =
-                verdict.as_ref().ok().and_then(|it| Some((it, it.patch.as_ref()?)))
+                verdict.as_ref().ok().and_then(|ceiling| Some((ceiling, ceiling.patch.as_ref()?)))
             else {
                 continue;
             };
@@ -212,9 +214,9 @@ impl Connection {
 }
 
 impl Marker {
-    /// One from the future is not.
+    /// Says whether the marker is recent. One from the future is not.
     pub fn is_fresh(self, directory: &Path, max_age: Duration) -> bool {
-        let written = fs::metadata(self.path(directory)).and_then(|it| it.modified());
+        let written = fs::metadata(self.path(directory)).and_then(|metadata| metadata.modified());
         written.is_ok_and(|at| SystemTime::now().duration_since(at).is_ok_and(|age| age <= max_age))
     }
 

@@ -12,7 +12,7 @@ use super::pod::Pod;
 use super::watch::{self, News, Sighting, Source};
 use super::workload::Seen;
 
-/// By name.
+/// Pods are keyed by name.
 pub type Pods = BTreeMap<String, Arc<Pod>>;
 
 static NO_PODS: Pods = Pods::new();
@@ -22,7 +22,7 @@ pub struct Cache {
     feeds: HashMap<Source, Feed>,
     workloads: HashMap<Workload, Seen>,
     pods: HashMap<Workload, Pods>,
-    /// Those that have changed, or whose pods have.
+    /// These workloads have changed, or their pods have.
     pub changed: HashSet<Workload>,
 }
 
@@ -30,22 +30,22 @@ struct Feed {
     _watch: AbortOnDropHandle<()>,
     is_listed: bool,
     fault: Option<Fault>,
-    /// The workload that each object is, or belongs to.
+    /// This gives the workload that each object is, or belongs to.
     names: HashMap<String, Workload>,
 }
 
-/// What can be said of one workload.
+/// This is what can be said of one workload.
 pub enum Knowledge<'a> {
-    /// Its namespace has not been read, so it may or may not exist.
-    Nothing(Option<&'a Fault>),
+    /// The workload's namespace has not been read, so it may or may not exist.
+    Unknown(Option<&'a Fault>),
     Known(Option<&'a Seen>, &'a Pods),
 }
 
 impl Cache {
-    /// Reads these and nothing else from now on.
+    /// Reads these sources and no others from now on.
     pub fn follow(&mut self, sources: BTreeSet<Source>, installation: &str, reach: &Reach) {
         let unwanted: Vec<Source> =
-            self.feeds.keys().filter(|it| !sources.contains(it)).cloned().collect();
+            self.feeds.keys().filter(|source| !sources.contains(source)).cloned().collect();
         for source in unwanted {
             self.hear(&source, News::Listed(Vec::new()));
             self.feeds.remove(&source);
@@ -60,22 +60,28 @@ impl Cache {
         }
     }
 
-    /// Says whether the source has become known or failed, which concerns all its workloads.
+    /// Takes in an event, and says whether the source has become known or has failed, which
+    /// concerns all its workloads.
     pub fn hear(&mut self, source: &Source, news: News) -> bool {
         let Some(feed) = self.feeds.get_mut(source) else { return false };
         match news {
             News::Changed(name, sighting) => {
-                self.put(source, name, sighting.map(|it| *it));
+                self.put(source, name, sighting.map(|boxed| *boxed));
                 false
             }
             News::Failed(fault) => feed.fault.replace(fault.clone()) != Some(fault),
             News::Listed(sightings) => {
-                (feed.is_listed, feed.fault) = (true, None);
+                feed.is_listed = true;
+                feed.fault = None;
                 let listed: HashSet<&String> = sightings.iter().map(|(name, _)| name).collect();
                 let gone: Vec<String> =
-                    feed.names.keys().filter(|it| !listed.contains(it)).cloned().collect();
-                gone.into_iter().for_each(|name| self.put(source, name, None));
-                sightings.into_iter().for_each(|(name, it)| self.put(source, name, Some(it)));
+                    feed.names.keys().filter(|name| !listed.contains(name)).cloned().collect();
+                for name in gone {
+                    self.put(source, name, None);
+                }
+                for (name, sighting) in sightings {
+                    self.put(source, name, Some(sighting));
+                }
                 true
             }
         }
@@ -85,7 +91,7 @@ impl Cache {
         for kind in [workload.kind.into(), Kind::Pod] {
             match self.feeds.get(&Source { namespace: workload.namespace.clone(), kind }) {
                 Some(feed) if feed.is_listed => {}
-                feed => return Knowledge::Nothing(feed.and_then(|it| it.fault.as_ref())),
+                feed => return Knowledge::Unknown(feed.and_then(|feed| feed.fault.as_ref())),
             }
         }
         Knowledge::Known(self.workloads.get(workload), self.pods.get(workload).unwrap_or(&NO_PODS))
@@ -99,7 +105,8 @@ impl Cache {
         self.workloads.keys()
     }
 
-    /// A source that is refused holds up only what needs it, unless everything does.
+    /// Says whether every source has been listed. One that is refused holds up only what needs it,
+    /// unless everything does.
     pub fn has_heard_from_all(&self, is_needed_by_all: impl Fn(&Source) -> bool) -> bool {
         self.feeds.iter().all(|(source, feed)| {
             feed.is_listed

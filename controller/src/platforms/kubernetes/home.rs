@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 use rouse_shared::config::{Kubernetes, Server, Workload, WorkloadKind};
 
-/// Where an installation keeps what it creates, and who may reach that.
+/// This says where an installation keeps what it creates, and who may reach that.
 #[derive(Clone, Debug)]
 pub struct Home {
     pub(super) namespace: String,
@@ -13,13 +13,18 @@ pub struct Home {
 }
 
 impl Home {
-    /// Asks no server. Without credentials the namespace is `default`, as it is for kubectl.
+    /// Finds the installation without asking any server. Without credentials the namespace is
+    /// `default`, as it is for kubectl.
     pub async fn find(server: &Server, settings: &Kubernetes) -> Self {
         let credentials = kube::Config::infer().await;
-        Self::new(server, settings, credentials.map_or("default".into(), |it| it.default_namespace))
+        Self::new(
+            server,
+            settings,
+            credentials.map_or("default".into(), |config| config.default_namespace),
+        )
     }
 
-    /// The Deployment of this name.
+    /// Returns the Deployment of this name.
     pub(super) fn workload(&self, name: String) -> Workload {
         Workload { namespace: self.namespace.clone(), kind: WorkloadKind::Deployment, name }
     }
@@ -28,9 +33,9 @@ impl Home {
         let namespace = settings.namespace.clone().unwrap_or(by_default);
         let own_pod = kube::Config::incluster().ok();
         let advertised =
-            Some(server.advertised.ip()).filter(|it| !it.is_loopback() && !it.is_unspecified());
+            Some(server.advertised.ip()).filter(|ip| !ip.is_loopback() && !ip.is_unspecified());
         Self {
-            gateway_namespace: own_pod.map_or(namespace.clone(), |it| it.default_namespace),
+            gateway_namespace: own_pod.map_or(namespace.clone(), |config| config.default_namespace),
             namespace,
             installation: settings.installation.clone(),
             gateway_addresses: settings

@@ -15,7 +15,7 @@ use super::watch::{News, Sighting};
 use super::workload::Role;
 use super::{Home, Reach};
 
-/// Names that are worked on at once, unless a request is waiting for one.
+/// This many names are worked on at once, unless a request is waiting for one.
 const MOST_AT_ONCE: usize = 4;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -36,7 +36,7 @@ pub struct Inventory {
 struct Bundle {
     wanted: Arc<[Object]>,
     existing: BTreeMap<Kind, Existing>,
-    /// Not wanted, but still running instances.
+    /// The objects are not wanted, but still run instances.
     is_spared: bool,
     work: Work,
     failures: u32,
@@ -52,7 +52,7 @@ enum Work {
     Pausing,
 }
 
-/// What a round of work left of each kind that it touched, and why it stopped short.
+/// This says what a round of work left of each kind that it touched, and why it stopped short.
 pub struct Outcome {
     left: Vec<(Kind, Option<Existing>)>,
     fault: Option<Fault>,
@@ -60,15 +60,21 @@ pub struct Outcome {
 
 impl Inventory {
     pub fn want(&mut self, name: &str, objects: Vec<Object>) {
-        self.change(name, |bundle| (bundle.wanted, bundle.is_spared) = (objects.into(), false));
+        self.change(name, |bundle| {
+            bundle.wanted = objects.into();
+            bundle.is_spared = false;
+        });
     }
 
     /// Leaves what there is of this name alone, until something is wanted of it.
     pub fn spare(&mut self, name: &str) {
-        self.change(name, |bundle| (bundle.wanted, bundle.is_spared) = (Arc::default(), true));
+        self.change(name, |bundle| {
+            bundle.wanted = Arc::default();
+            bundle.is_spared = true;
+        });
     }
 
-    /// Takes the news of the installation's own namespace.
+    /// Takes in an event of the installation's own namespace.
     pub fn hear(&mut self, kind: Kind, news: &News) {
         let existing = |sighting: &Sighting| match sighting {
             Sighting::Object(existing) => Some(existing.clone()),
@@ -87,19 +93,25 @@ impl Inventory {
             }
             News::Listed(sightings) => {
                 let known: Vec<String> = self.bundles.keys().cloned().collect();
-                known.iter().for_each(|name| self.see(name, kind, None));
-                sightings.iter().for_each(|(name, it)| self.see(name, kind, existing(it)));
+                for name in &known {
+                    self.see(name, kind, None);
+                }
+                for (name, sighting) in sightings {
+                    self.see(name, kind, existing(sighting));
+                }
             }
             News::Failed(_) => {}
         }
     }
 
     pub fn is_settled(&self, name: &str) -> bool {
-        self.bundles.get(name).is_none_or(|it| it.work != Work::UnderWay && it.is_settled())
+        self.bundles
+            .get(name)
+            .is_none_or(|bundle| bundle.work != Work::UnderWay && bundle.is_settled())
     }
 
     pub fn fault(&self, name: &str) -> Option<&Fault> {
-        self.bundles.get(name).filter(|it| !it.is_settled())?.fault.as_ref()
+        self.bundles.get(name).filter(|bundle| !bundle.is_settled())?.fault.as_ref()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -110,9 +122,10 @@ impl Inventory {
         self.retries.first().map(|(at, _)| *at)
     }
 
-    /// Takes a name out of turn.
+    /// Works on a name now, ahead of the queue.
     pub fn hurry(&mut self, name: &str, home: &Home, reach: &Reach) {
-        let Some(bundle) = self.bundles.get_mut(name).filter(|it| it.work == Work::InLine) else {
+        let Some(bundle) = self.bundles.get_mut(name).filter(|bundle| bundle.work == Work::InLine)
+        else {
             return;
         };
         if bundle.is_settled() {
@@ -151,13 +164,17 @@ impl Inventory {
         self.busy -= 1;
         let mut retry_at = None;
         self.change(name, |bundle| {
-            left.into_iter().for_each(|(kind, existing)| bundle.put(kind, existing));
+            for (kind, existing) in left {
+                bundle.put(kind, existing);
+            }
             bundle.failures = if fault.is_some() { bundle.failures + 1 } else { 0 };
-            retry_at = fault.as_ref().map(|it| Instant::now() + it.pause(bundle.failures));
+            retry_at = fault.as_ref().map(|fault| Instant::now() + fault.pause(bundle.failures));
             bundle.work = if fault.is_some() { Work::Pausing } else { Work::None };
             bundle.fault = fault;
         });
-        self.retries.extend(retry_at.map(|at| (at, name.into())));
+        if let Some(at) = retry_at {
+            self.retries.insert((at, name.into()));
+        }
     }
 
     fn see(&mut self, name: &str, kind: Kind, existing: Option<Existing>) {
@@ -168,7 +185,9 @@ impl Inventory {
         let bundle = self.bundles.entry(name.into()).or_default();
         change(bundle);
         if bundle.work != Work::None {
-        } else if !bundle.is_settled() {
+            return;
+        }
+        if !bundle.is_settled() {
             bundle.work = Work::InLine;
             self.line.push_back(name.into());
         } else if bundle.wanted.is_empty() && !bundle.is_spared {
@@ -179,13 +198,15 @@ impl Inventory {
 
 impl Bundle {
     fn put(&mut self, kind: Kind, existing: Option<Existing>) {
-        self.existing.remove(&kind);
-        self.existing.extend(existing.map(|it| (kind, it)));
+        match existing {
+            Some(existing) => self.existing.insert(kind, existing),
+            None => self.existing.remove(&kind),
+        };
     }
 
     fn is_settled(&self) -> bool {
-        let is_current = |it: &Object| {
-            self.existing.get(&it.kind).is_some_and(|found| found.digest == it.digest)
+        let is_current = |object: &Object| {
+            self.existing.get(&object.kind).is_some_and(|found| found.digest == object.digest)
         };
         self.is_spared
             || (self.existing.len() == self.wanted.len() && self.wanted.iter().all(is_current))
@@ -202,13 +223,13 @@ struct Job {
 impl Job {
     async fn run(&self, api: &Api, left: &mut Vec<(Kind, Option<Existing>)>) -> Result<(), Fault> {
         for object in self.wanted.iter() {
-            if self.existing.get(&object.kind).is_none_or(|it| it.digest != object.digest) {
+            if self.existing.get(&object.kind).is_none_or(|found| found.digest != object.digest) {
                 left.push((object.kind, Some(self.apply(api, object).await?)));
             }
         }
         // The Deployment goes before the policy that guards its pods.
         for (&kind, existing) in self.existing.iter().rev() {
-            if self.wanted.iter().all(|it| it.kind != kind) {
+            if self.wanted.iter().all(|object| object.kind != kind) {
                 api.delete(Scope::of(kind, &self.home.namespace), &self.name, &existing.uid)
                     .await?;
                 left.push((kind, None));
@@ -219,7 +240,8 @@ impl Job {
 
     /// Looks first, because applying would take over an object that is someone else's.
     async fn apply(&self, api: &Api, object: &Object) -> Result<Existing, Fault> {
-        let (Self { name, home, .. }, kind) = (self, object.kind);
+        let Self { name, home, .. } = self;
+        let kind = object.kind;
         let scope = Scope::of(kind, &home.namespace);
         let mut manifest = object.manifest.clone();
         if let Some(found) = api.get(scope, name).await? {

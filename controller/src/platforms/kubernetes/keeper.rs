@@ -1,7 +1,7 @@
-//! The task that stays with one instance that has a pod, and judges whether it serves.
+//! A monitor is a task that follows one instance's pod, and reports whether it serves.
 //!
 //! The kubelet asks every few seconds, and its verdict then has to travel. Where its question is
-//! known, the keeper asks that itself, and takes whichever answer comes first.
+//! known, the monitor asks that itself, and takes whichever answer comes first.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -25,11 +25,11 @@ use crate::platform::probe::{Miss, Probe};
 
 const EVENTS_PERIOD: Duration = Duration::from_secs(2);
 
-/// How a workload's pods are spoken to.
+/// This says how a workload's pods are probed.
 #[derive(Clone, Default)]
 pub struct Manner {
     pub port: Option<Port>,
-    /// Asked by Rouse, besides what the kubelet asks.
+    /// Rouse requests this path, besides what the kubelet requests.
     pub healthcheck: Option<String>,
     pub http2: bool,
 }
@@ -40,14 +40,14 @@ pub enum Verdict {
     Hint(Obstacle),
 }
 
-/// Its task ends when it is dropped.
+/// A monitor's task ends when it is dropped.
 pub struct Keeper {
     pod: watch::Sender<Arc<Pod>>,
     suspected: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
 
-/// What the keepers of one workload share.
+/// The monitors of one workload share this.
 pub struct Charge {
     pub workload: Workload,
     pub manner: Manner,
@@ -72,7 +72,7 @@ impl Keeper {
             .send_if_modified(|known| !Arc::ptr_eq(&std::mem::replace(known, pod.clone()), pod));
     }
 
-    /// A proxy could not connect to it.
+    /// Has the pod checked, because a proxy could not connect to it.
     pub fn check(&self) {
         self.suspected.notify_one();
     }
@@ -85,7 +85,7 @@ struct Watch {
     charge: Arc<Charge>,
 }
 
-// The larger futures are boxed, so that the keeper of a pod that simply runs stays small.
+// The larger futures are boxed, so that the monitor of a pod that simply runs stays small.
 impl Watch {
     async fn run(self, mut is_serving: bool) {
         tokio::select! {
@@ -115,7 +115,7 @@ impl Watch {
             let probes =
                 self.until(|pod| pod.probes().is_some()).await.probes().unwrap_or_default();
             join_all(probes.iter().map(Probe::until_pass)).await;
-            own.healthcheck.is_none() && probes.iter().any(|it| it.address == own.address)
+            own.healthcheck.is_none() && probes.iter().any(|probe| probe.address == own.address)
         };
         let has_answered = tokio::select! {
             biased;
@@ -129,12 +129,13 @@ impl Watch {
 
     /// Until the kubelet has agreed that the pod is ready, it cannot say that it no longer is.
     async fn until_unready(&self) -> String {
-        let probes =
-            Some(self.pod.borrow().clone()).filter(|it| !it.is_ready()).and_then(|it| it.probes());
-        if let Some(probes) = probes.filter(|it| !it.is_empty()) {
+        let probes = Some(self.pod.borrow().clone())
+            .filter(|pod| !pod.is_ready())
+            .and_then(|pod| pod.probes());
+        if let Some(probes) = probes.filter(|probes| !probes.is_empty()) {
             tokio::select! {
                 _ = self.until(Pod::is_ready) => {}
-                (miss, ..) = select_all(probes.iter().map(|it| it.until_sick().boxed())) => return miss.to_string(),
+                (miss, ..) = select_all(probes.iter().map(|probe| probe.until_sick().boxed())) => return miss.to_string(),
             }
         }
         self.until(Pod::is_ready).await;
@@ -142,7 +143,7 @@ impl Watch {
         "no longer passes its readiness probe".into()
     }
 
-    /// Never returns.
+    /// Reports the warnings of a pod that is being created, and never returns.
     async fn read_events(&self) {
         let Charge { workload, reach, .. } = &*self.charge;
         loop {
@@ -153,8 +154,8 @@ impl Watch {
             let events =
                 reach.api.list(Scope::of(Kind::Event, &workload.namespace), &warnings).await;
             let mut events = events.unwrap_or_default();
-            events.retain(|it| it.data["reason"] != "FailedScheduling");
-            let Some(last) = events.iter().max_by_key(|it| it.data["lastTimestamp"].as_str())
+            events.retain(|event| event.data["reason"] != "FailedScheduling");
+            let Some(last) = events.iter().max_by_key(|event| event.data["lastTimestamp"].as_str())
             else {
                 continue;
             };
@@ -180,7 +181,7 @@ impl Watch {
     }
 
     async fn until(&self, holds: impl Fn(&Pod) -> bool) -> Arc<Pod> {
-        let found = self.pod.clone().wait_for(|pod| holds(pod)).await.map(|it| it.clone());
+        let found = self.pod.clone().wait_for(|pod| holds(pod)).await.map(|pod| pod.clone());
         match found {
             Ok(pod) => pod,
             Err(_) => pending().await,

@@ -28,17 +28,19 @@ const TENURE: Duration = Duration::from_secs(10);
 const RENEWAL_PERIOD: Duration = Duration::from_secs(2);
 
 const RETRY_PERIOD: Duration = Duration::from_millis(500);
-/// How often a gateway that could take over looks. It bounds how long wakes wait for a new owner.
+/// A gateway that could take over looks this often, which bounds how long wakes wait for a new
+/// owner.
 const STANDBY_PERIOD: Duration = Duration::from_millis(250);
-/// The annotation that says where the other gateways reach the holder.
+/// This annotation says where the other gateways reach the holder.
 const ADDRESS: &str = "rouse/peer-address";
 const PATIENCE: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy)]
 pub struct Tenure {
-    /// Writes are allowed before this.
+    /// Writes are allowed before this time.
     pub until: Instant,
-    /// How often it has run out and been renewed after all. Watches may have died unnoticed then.
+    /// This counts how often the term has run out and been renewed after all. Watches may have died
+    /// unnoticed then.
     pub lapses: u32,
 }
 
@@ -48,11 +50,12 @@ pub struct Lease {
     name: String,
     identity: String,
     tenure: watch::Sender<Tenure>,
-    /// As this controller last wrote it.
+    /// This is the Lease as this controller last wrote it.
     written: Option<DynamicObject>,
-    /// The version that another holder was last seen at, and since when.
+    /// This is the version that another holder was last seen at, and since when.
     watched: Option<(Option<String>, Instant)>,
-    /// Where this gateway is reached, if it is one of several, and whom it tells of the holder.
+    /// This says where this gateway is reached, if it is one of several, and whom it tells of the
+    /// holder.
     peer: Option<(SocketAddr, watch::Sender<Owner>)>,
     warnings: Warnings,
 }
@@ -79,7 +82,8 @@ impl Lease {
         )
     }
 
-    /// In the credentials' namespace, for the copies of a program that have the same `work`.
+    /// Returns a Lease in the credentials' namespace, for the copies of a program that have the
+    /// same `work`.
     pub fn among_copies(
         client: kube::Client,
         program: &str,
@@ -160,7 +164,8 @@ impl Lease {
         );
     }
 
-    /// Renews it, and returns why once someone else has had it. An outage alone does not end this.
+    /// Keeps renewing the Lease, and returns the cause once someone else has had it. An outage
+    /// alone does not end this.
     pub async fn keep(&mut self) -> String {
         let mut pause = RENEWAL_PERIOD;
         loop {
@@ -173,12 +178,12 @@ impl Lease {
                     return why;
                 }
             };
-            pause = fault.as_ref().map_or(RENEWAL_PERIOD, |it| it.pause(1).max(RETRY_PERIOD));
-            self.warnings.set(None, "lease", fault.map(|it| it.message));
+            pause = fault.as_ref().map_or(RENEWAL_PERIOD, |fault| fault.pause(1).max(RETRY_PERIOD));
+            self.warnings.set(None, "lease", fault.map(|fault| fault.message));
         }
     }
 
-    /// So that the next owner need not wait.
+    /// Gives the Lease up, so that the next owner need not wait.
     pub async fn release(&mut self) {
         self.end_tenure();
         if let Ok(Some(mut lease)) = self.read().await
@@ -197,22 +202,25 @@ impl Lease {
             None => self.watched.is_none(),
         };
         if !is_free {
-            let version = found.as_ref().and_then(|it| it.metadata.resource_version.clone());
+            let version = found.as_ref().and_then(|lease| lease.metadata.resource_version.clone());
             let known = self.watched.take().filter(|(known, _)| *known == version);
             let (_, since) = self.watched.insert(known.unwrap_or((version, Instant::now())));
             if since.elapsed() < DURATION {
-                found.as_ref().inspect(|it| {
-                    self.follow(it.annotations().get(ADDRESS).and_then(|it| it.parse().ok()))
-                });
+                if let Some(lease) = &found {
+                    self.follow(
+                        lease.annotations().get(ADDRESS).and_then(|address| address.parse().ok()),
+                    );
+                }
                 return Err(self.taken(found.as_ref()));
             }
         }
         let mut lease = found.unwrap_or_else(|| self.blank());
         lease.annotations_mut().remove(ADDRESS);
-        lease
-            .annotations_mut()
-            .extend(self.peer.as_ref().map(|(address, _)| (ADDRESS.into(), address.to_string())));
-        let transitions = lease.data["spec"]["leaseTransitions"].as_i64().map_or(0, |it| it + 1);
+        if let Some((address, _)) = &self.peer {
+            lease.annotations_mut().insert(ADDRESS.into(), address.to_string());
+        }
+        let transitions =
+            lease.data["spec"]["leaseTransitions"].as_i64().map_or(0, |count| count + 1);
         lease.data["spec"] = json!({
             "holderIdentity": self.identity,
             "leaseDurationSeconds": DURATION.as_secs(),
@@ -236,7 +244,8 @@ impl Lease {
         }
     }
 
-    /// Succeeds only if nobody has changed the Lease since `lease` was read.
+    /// Writes the renewal, which succeeds only if nobody has changed the Lease since `lease` was
+    /// read.
     async fn stamp(&mut self, mut lease: DynamicObject) -> Result<(), Miss> {
         let began = Instant::now();
         lease.data["spec"]["renewTime"] = now().into();
@@ -249,8 +258,8 @@ impl Lease {
     }
 
     async fn read(&self) -> Result<Option<DynamicObject>, Miss> {
-        let (scope, deadline) =
-            (Scope::of(Kind::Lease, &self.namespace), Instant::now() + PATIENCE);
+        let scope = Scope::of(Kind::Lease, &self.namespace);
+        let deadline = Instant::now() + PATIENCE;
         scope
             .call("get", deadline, scope.objects(&self.client).get_opt(&self.name))
             .await
@@ -258,8 +267,8 @@ impl Lease {
     }
 
     async fn save(&self, lease: &DynamicObject) -> Result<DynamicObject, Miss> {
-        let (scope, deadline) =
-            (Scope::of(Kind::Lease, &self.namespace), Instant::now() + PATIENCE);
+        let scope = Scope::of(Kind::Lease, &self.namespace);
+        let deadline = Instant::now() + PATIENCE;
         let leases = scope.objects(&self.client);
         let params = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
         let saved = match lease.metadata.resource_version {
@@ -285,11 +294,9 @@ impl Lease {
 
     fn follow(&self, holder: Option<SocketAddr>) {
         let found = holder.map_or(Owner::Unknown, Owner::Other);
-        let is_news = |owner: &watch::Sender<Owner>| {
-            owner.send_if_modified(|known| std::mem::replace(known, found) != found)
-        };
-        if let (Some(owner), true) = (holder, self.peer.as_ref().is_some_and(|(_, it)| is_news(it)))
-        {
+        let Some((_, sender)) = &self.peer else { return };
+        let is_news = sender.send_if_modified(|known| std::mem::replace(known, found) != found);
+        if is_news && let Some(owner) = holder {
             info!(%owner, "another gateway is the owner; relaying to it");
         }
     }
@@ -311,13 +318,14 @@ fn now() -> String {
     format!("{:.6}", Timestamp::now())
 }
 
-/// The same for every controller that this state directory has. Its lock proves that the previous
-/// one is dead, so a restarted controller takes its Lease back without waiting.
+/// Returns a name that is the same for every controller of this state directory. The directory's
+/// lock proves that the previous one is dead, so a restarted controller takes its Lease back
+/// without waiting.
 fn identity(state_dir: Option<&StateDir>) -> String {
     let kernel = |name| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok();
     let place = state_dir
-        .and_then(|it| it.path().metadata().ok())
-        .map(|it| (it.dev(), it.ino(), it.created().ok()));
+        .and_then(|directory| directory.path().metadata().ok())
+        .map(|metadata| (metadata.dev(), metadata.ino(), metadata.created().ok()));
     let mark = match kernel("random/boot_id").zip(place) {
         Some(known) => format!("{:x}", Sha256::digest(format!("{known:?}"))),
         None => format!("{:016x}", fastrand::u64(..)),

@@ -26,7 +26,7 @@ impl<'a, K> ListWatch<'a, K>
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    /// `scope` says what `api` reads, for the messages of faults. `labels` is a selector.
+    /// `scope` says what `api` reads, for the messages of errors. `labels` is a selector.
     pub fn new(scope: Scope<'a>, api: kube::Api<K>, labels: Option<&str>) -> Self {
         let config = watcher::Config {
             label_selector: labels.map(String::from),

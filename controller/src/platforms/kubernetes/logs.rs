@@ -1,4 +1,4 @@
-//! What pods have printed, as the kubelet keeps it.
+//! This reads what pods have printed, as the kubelet keeps it.
 
 use std::collections::HashSet;
 
@@ -112,11 +112,9 @@ async fn read(api: Api, placement: Placement, params: LogParams, lines: mpsc::Se
             Err(Fault { code: 400, .. }) if params.follow => tokio::time::sleep(5 * POLL).await,
             Err(Fault { code: 400 | 404, .. }) => return,
             Err(Fault { message, .. }) => {
-                return drop(
-                    lines
-                        .send(format!("rouse: no output of {}: {message}\n", placement.name).into())
-                        .await,
-                );
+                let line = format!("rouse: no output of {}: {message}\n", placement.name);
+                let _ = lines.send(line.into()).await;
+                return;
             }
         }
     });

@@ -173,23 +173,23 @@ impl Takeover for Cluster {
     }
 }
 
-/// How everything else reaches the operator.
+/// Everything else reaches the operator through this.
 #[derive(Clone)]
 struct Orders(mpsc::UnboundedSender<Input>);
 
 impl Orders {
-    /// Lost only when the operator has ended.
+    /// An input is lost only when the operator has ended.
     fn send(&self, input: Input) {
         let _ = self.0.send(input);
     }
 }
 
-/// Whom a task of this platform can talk to.
+/// A task of this platform talks to everything else through these.
 #[derive(Clone)]
 struct Reach {
     api: Api,
     warnings: Warnings,
-    /// The driver's.
+    /// This inbox is the driver's.
     inbox: Inbox,
     allotter: Allotter,
     operator: Orders,

@@ -55,7 +55,7 @@ impl Notices {
             while let Some((namespace, event)) = events.recv().await {
                 let fault =
                     reach.api.create(Scope::of(Kind::Event, &namespace), &event).await.err();
-                let refusal = fault.filter(|it| it.is_refusal()).map(|it| it.message);
+                let refusal = fault.filter(|fault| fault.is_refusal()).map(|fault| fault.message);
                 reach.warnings.set(None, &format!("events in {namespace}"), refusal);
             }
         });
@@ -64,7 +64,8 @@ impl Notices {
 
     pub fn record(&self, workload: &Workload, seen: &Seen, notice: Notice) {
         let Workload { namespace, kind, name } = workload;
-        let (now, resource) = (Timestamp::now(), Kind::from(*kind).resource());
+        let now = Timestamp::now();
+        let resource = Kind::from(*kind).resource();
         let time = format!("{now:.0}");
         let own_name = format!(
             "{}.{:x}",

@@ -14,7 +14,7 @@ use super::workload::{Annotations, DELETES_CLAIMS, Role, Seen};
 
 pub struct OptIns {
     server: Server,
-    /// How many services the files leave room for.
+    /// The files leave room for this many services.
     room: usize,
     claims: HashMap<Claim, Vec<Holder>>,
     accepted: BTreeMap<Workload, (Annotations, Service)>,
@@ -31,21 +31,22 @@ enum Claim {
 
 struct Holder {
     service: ServiceId,
-    /// `None` for a service of the files.
+    /// This is `None` for a service of the files.
     opted_in: Option<Workload>,
-    /// The part of a host that it has.
+    /// The service has this part of a host.
     prefix: String,
 }
 
 pub enum Change {
     Accepted(Box<Service>, Annotations),
     Withdrawn(ServiceId),
-    /// Why, or `None` once there is nothing to complain of.
+    /// This holds the cause, or `None` once there is nothing to complain of.
     Refused(Option<String>),
 }
 
 impl OptIns {
-    /// Keeps as many of the `earlier` ones as the files allow. The rest are refused when next seen.
+    /// Keeps as many of the `earlier` workloads as the files allow. The rest are refused when next
+    /// seen.
     pub fn new(
         config: &Config,
         server: &Server,
@@ -58,7 +59,9 @@ impl OptIns {
             accepted: BTreeMap::new(),
             refused: BTreeMap::new(),
         };
-        config.services.iter().for_each(|service| opt_ins.grant(service, None));
+        for service in &config.services {
+            opt_ins.grant(service, None);
+        }
         for (workload, annotations) in earlier {
             let _ = opt_ins.admit(&workload, &annotations);
         }
@@ -75,10 +78,10 @@ impl OptIns {
         self.refused.keys()
     }
 
-    /// `seen` is `None` only if the workload is known not to exist.
+    /// `observed` is `None` only if the workload is known not to exist.
     pub fn see(&mut self, workload: &Workload, seen: Option<&Seen>) -> Vec<Change> {
         let mut changes = Vec::new();
-        let refusal = match seen.map(|it| &it.role) {
+        let refusal = match seen.map(|seen| &seen.role) {
             Some(Role::OptedIn(value, _)) if value != "true" => {
                 Some(format!("the label {} must be \"true\" or \"false\"", label::ENABLED))
             }
@@ -90,16 +93,20 @@ impl OptIns {
                 Some(DELETES_CLAIMS.into())
             }
             Some(Role::OptedIn(_, annotations))
-                if self.accepted.get(workload).is_some_and(|it| it.0 == *annotations) =>
+                if self
+                    .accepted
+                    .get(workload)
+                    .is_some_and(|(accepted, _)| accepted == annotations) =>
             {
                 None
             }
-            Some(Role::OptedIn(_, annotations)) => {
-                let admitted = self.admit(workload, annotations);
-                admitted
-                    .map(|it| changes.push(Change::Accepted(Box::new(it), annotations.clone())))
-                    .err()
-            }
+            Some(Role::OptedIn(_, annotations)) => match self.admit(workload, annotations) {
+                Ok(service) => {
+                    changes.push(Change::Accepted(Box::new(service), annotations.clone()));
+                    None
+                }
+                Err(why) => Some(why),
+            },
             Some(Role::Stranger | Role::Owned(_)) | None => {
                 changes.extend(self.withdraw(workload).map(Change::Withdrawn));
                 None
@@ -114,7 +121,9 @@ impl OptIns {
         if self.refused.remove(workload) != refusal {
             changes.push(Change::Refused(refusal.clone()));
         }
-        self.refused.extend(refusal.map(|why| (workload.clone(), why)));
+        if let Some(why) = refusal {
+            self.refused.insert(workload.clone(), why);
+        }
         changes
     }
 
@@ -165,18 +174,24 @@ impl OptIns {
         let (_, service) = self.accepted.remove(workload)?;
         for (claim, _) in claims(&service) {
             let mut holders = self.claims.remove(&claim).unwrap_or_default();
-            holders.retain(|it| it.service != service.id);
-            self.claims.extend((!holders.is_empty()).then_some((claim, holders)));
+            holders.retain(|holder| holder.service != service.id);
+            if !holders.is_empty() {
+                self.claims.insert(claim, holders);
+            }
         }
         Some(service.id)
     }
 }
 
-/// Each with the part of it that is claimed; empty for the whole.
+/// Returns what a service claims, each with the part of it that is claimed. An empty part stands
+/// for the whole.
 fn claims(service: &Service) -> impl Iterator<Item = (Claim, &str)> {
     let workload = service.release.workload().cloned().map(Claim::Workload);
-    let whole = workload.into_iter().chain([Claim::Name(service.id.clone())]).map(|it| (it, ""));
-    whole.chain(service.routes.iter().map(|it| (Claim::Host(it.host.clone()), it.prefix.as_str())))
+    let whole =
+        workload.into_iter().chain([Claim::Name(service.id.clone())]).map(|claim| (claim, ""));
+    whole.chain(
+        service.routes.iter().map(|route| (Claim::Host(route.host.clone()), route.prefix.as_str())),
+    )
 }
 
 impl Claim {

@@ -1,4 +1,5 @@
-//! The little of a pod that Rouse reads. A cluster's pods are most of a controller's memory.
+//! Rouse keeps only these few fields of a pod, because a cluster's pods are most of a controller's
+//! memory.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -20,25 +21,25 @@ pub const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 pub struct Pod {
     pub uid: String,
     pub name: String,
-    /// The name of its ReplicaSet or StatefulSet.
+    /// This is the name of the pod's ReplicaSet or StatefulSet.
     pub parent: String,
     pub node: Option<String>,
     pub ip: Option<IpAddr>,
     pub stage: Stage,
-    /// Someone has deleted it.
+    /// Someone has deleted the pod.
     pub is_ending: bool,
     pub deletion_cost: i32,
-    /// Whether anything but its containers' probes decides its readiness.
+    /// Something besides its containers' probes decides the pod's readiness.
     pub has_gates: bool,
-    /// Without its init containers.
+    /// These leave out the init containers.
     pub containers: Vec<Container>,
-    /// Apart from its containers' exits.
+    /// This is what keeps the pod from starting, apart from its containers' exits.
     pub obstacle: Option<Box<Obstacle>>,
-    /// Its volumes or network are being set up. What goes wrong there is told only in events.
+    /// The pod's volumes or network are being set up. What goes wrong there is told only in events.
     pub is_being_created: bool,
 }
 
-/// In the order in which a ReplicaSet that shrinks gives pods up.
+/// A ReplicaSet that shrinks gives pods up in this order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     #[default]
@@ -68,7 +69,7 @@ pub enum Readiness {
         path: Option<String>,
         http2: bool,
     },
-    /// Only the kubelet can tell.
+    /// Only the kubelet can tell whether the container is ready.
     Opaque,
 }
 
@@ -79,7 +80,7 @@ pub struct Exit {
 }
 
 impl Pod {
-    /// `None` for a pod that has no workload, or will never run again.
+    /// Returns `None` for a pod that has no workload, or will never run again.
     pub fn with_workload(pod: core::Pod) -> Option<(Workload, Self)> {
         let metadata = &pod.metadata;
         let parent = parent(metadata)?;
@@ -95,15 +96,21 @@ impl Pod {
         Some((workload, Self::of(pod)?))
     }
 
-    /// `None` for a pod that will never run again.
+    /// Returns `None` for a pod that will never run again.
     pub fn of(pod: core::Pod) -> Option<Self> {
-        let (metadata, spec, status) = (pod.metadata, pod.spec?, pod.status.unwrap_or_default());
-        let parent = parent(&metadata).map(|it| it.name.clone()).unwrap_or_default();
-        let condition = |kind: &str| status.conditions.iter().flatten().find(|it| it.type_ == kind);
+        let metadata = pod.metadata;
+        let spec = pod.spec?;
+        let status = pod.status.unwrap_or_default();
+        let parent = parent(&metadata).map(|owner| owner.name.clone()).unwrap_or_default();
+        let condition = |kind: &str| {
+            status.conditions.iter().flatten().find(|condition| condition.type_ == kind)
+        };
         let stage = match status.phase.as_deref() {
             Some("Succeeded" | "Failed") => return None,
             _ if spec.node_name.is_none() => Stage::Unscheduled,
-            Some("Running") if condition("Ready").is_some_and(|it| it.status == "True") => {
+            Some("Running")
+                if condition("Ready").is_some_and(|condition| condition.status == "True") =>
+            {
                 Stage::Ready
             }
             Some("Running") => Stage::Running,
@@ -111,34 +118,44 @@ impl Pod {
         };
         let statuses =
             || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-        let waits =
-            || statuses().filter_map(|it| Some((&it.name, it.state.as_ref()?.waiting.as_ref()?)));
-        let unscheduled = condition("PodScheduled").filter(|it| it.status == "False").map(|it| {
-            Obstacle::passing(format!(
-                "cannot be scheduled: {:.500}",
-                it.message.as_deref().unwrap_or_default()
-            ))
-        });
-        let has_sidecars =
-            spec.init_containers.iter().flatten().any(|it| it.readiness_probe.is_some());
-        let cost = metadata.annotations.as_ref().and_then(|it| it.get(DELETION_COST)?.parse().ok());
+        let waits = || {
+            statuses()
+                .filter_map(|status| Some((&status.name, status.state.as_ref()?.waiting.as_ref()?)))
+        };
+        let unscheduled = condition("PodScheduled")
+            .filter(|condition| condition.status == "False")
+            .map(|condition| {
+                Obstacle::passing(format!(
+                    "cannot be scheduled: {:.500}",
+                    condition.message.as_deref().unwrap_or_default()
+                ))
+            });
+        let has_sidecars = spec
+            .init_containers
+            .iter()
+            .flatten()
+            .any(|container| container.readiness_probe.is_some());
+        let cost = metadata
+            .annotations
+            .as_ref()
+            .and_then(|annotations| annotations.get(DELETION_COST)?.parse().ok());
         Some(Self {
             uid: metadata.uid?,
             name: metadata.name?,
             parent,
-            ip: status.pod_ip.as_ref().and_then(|it| it.parse().ok()),
+            ip: status.pod_ip.as_ref().and_then(|ip| ip.parse().ok()),
             stage,
             is_ending: metadata.deletion_timestamp.is_some(),
             deletion_cost: cost.unwrap_or(0),
-            has_gates: has_sidecars || spec.readiness_gates.is_some_and(|it| !it.is_empty()),
+            has_gates: has_sidecars || spec.readiness_gates.is_some_and(|gates| !gates.is_empty()),
             containers: (spec.containers.into_iter())
                 .map(|container| {
-                    let status = statuses().find(|it| it.name == container.name);
+                    let status = statuses().find(|status| status.name == container.name);
                     Container::of(container, status)
                 })
                 .collect(),
             obstacle: unscheduled
-                .or_else(|| waits().find_map(|(name, it)| obstacle(name, it)))
+                .or_else(|| waits().find_map(|(name, waiting)| obstacle(name, waiting)))
                 .map(Box::new),
             is_being_created: stage == Stage::Pending && status.pod_ip.is_none(),
             node: spec.node_name,
@@ -149,15 +166,17 @@ impl Pod {
         self.stage == Stage::Ready
     }
 
-    /// Of a StatefulSet's pod.
+    /// Returns the ordinal of a StatefulSet's pod.
     pub fn ordinal(&self) -> Option<u32> {
         self.name.rsplit_once('-')?.1.parse().ok()
     }
 
-    /// The container that serves, and its port. A number need not be declared.
+    /// Returns the container that serves, and its port. A number need not be declared.
     pub fn server(&self, port: Option<&Port>) -> Option<(&Container, u16)> {
-        let mut declared =
-            self.containers.iter().flat_map(|it| it.ports.iter().map(move |port| (it, port)));
+        let mut declared = self
+            .containers
+            .iter()
+            .flat_map(|container| container.ports.iter().map(move |port| (container, port)));
         let found = declared.find(|(_, (name, number))| match port {
             Some(Port::Name(wanted)) => name.as_ref() == Some(wanted),
             Some(Port::Number(wanted)) => number == wanted,
@@ -170,7 +189,8 @@ impl Pod {
         }
     }
 
-    /// What the kubelet will ask before it calls the pod ready; `None` if only it can tell.
+    /// Returns the probes that the kubelet will run before it calls the pod ready, or `None` if
+    /// only it can tell.
     pub fn probes(&self) -> Option<Vec<Probe>> {
         let ip = self.ip.filter(|_| !self.has_gates)?;
         let mut probes = Vec::new();
@@ -192,17 +212,18 @@ impl Pod {
 
 impl Container {
     fn of(spec: core::Container, status: Option<&core::ContainerStatus>) -> Self {
-        let is_tcp =
-            |port: &&core::ContainerPort| port.protocol.as_deref().is_none_or(|it| it == "TCP");
+        let is_tcp = |port: &&core::ContainerPort| {
+            port.protocol.as_deref().is_none_or(|protocol| protocol == "TCP")
+        };
         let ports = spec.ports.iter().flatten().filter(is_tcp);
         let ports: Vec<_> = ports
-            .filter_map(|it| Some((it.name.clone(), it.container_port.try_into().ok()?)))
+            .filter_map(|port| Some((port.name.clone(), port.container_port.try_into().ok()?)))
             .collect();
-        let state = status.and_then(|it| it.state.as_ref());
-        let is_running = state.is_some_and(|it| it.running.is_some());
-        let last_exit = [state, status.and_then(|it| it.last_state.as_ref())]
+        let state = status.and_then(|status| status.state.as_ref());
+        let is_running = state.is_some_and(|state| state.running.is_some());
+        let last_exit = [state, status.and_then(|status| status.last_state.as_ref())]
             .into_iter()
-            .find_map(|it| it?.terminated.as_ref());
+            .find_map(|state| state?.terminated.as_ref());
         let readiness = match (&spec.startup_probe, &spec.readiness_probe) {
             (None, None) => Readiness::WhenRunning,
             (None, Some(probe)) => Readiness::of(probe, &ports).unwrap_or(Readiness::Opaque),
@@ -213,20 +234,21 @@ impl Container {
             ports,
             readiness,
             is_running,
-            started_at: state.and_then(|it| Some(it.running.as_ref()?.started_at.as_ref()?.0)),
+            started_at: state
+                .and_then(|state| Some(state.running.as_ref()?.started_at.as_ref()?.0)),
             // The kubelet counts an exit only when it has started the container again.
-            exits: status.map_or(0, |it| it.restart_count.unsigned_abs())
+            exits: status.map_or(0, |status| status.restart_count.unsigned_abs())
                 + u32::from(!is_running && last_exit.is_some()),
-            last_exit: last_exit.map(|it| Exit {
-                status: it.exit_code,
-                was_out_of_memory: it.reason.as_deref() == Some("OOMKilled"),
+            last_exit: last_exit.map(|terminated| Exit {
+                status: terminated.exit_code,
+                was_out_of_memory: terminated.reason.as_deref() == Some("OOMKilled"),
             }),
         }
     }
 
     pub fn failure(&self, state: InstanceState) -> Failure {
-        let mut failure = Failure::of_exit(self.last_exit.map(|it| it.status), None, state);
-        if self.last_exit.is_some_and(|it| it.was_out_of_memory) {
+        let mut failure = Failure::of_exit(self.last_exit.map(|exit| exit.status), None, state);
+        if self.last_exit.is_some_and(|exit| exit.was_out_of_memory) {
             failure.message += ", out of memory; raise its `size` or memory limit";
         }
         failure
@@ -234,16 +256,16 @@ impl Container {
 }
 
 impl Readiness {
-    /// `None` unless Rouse can ask exactly what the kubelet would, and one pass is enough.
+    /// Returns `None` unless Rouse can ask exactly what the kubelet would, and one pass is enough.
     fn of(probe: &core::Probe, ports: &[(Option<String>, u16)]) -> Option<Self> {
         let number = |port: &IntOrString| match port {
             IntOrString::Int(number) => u16::try_from(*number).ok(),
             IntOrString::String(name) => {
-                Some(ports.iter().find(|it| it.0.as_ref() == Some(name))?.1)
+                Some(ports.iter().find(|(declared, _)| declared.as_ref() == Some(name))?.1)
             }
         };
         let (port, path, http2) = match (&probe.http_get, &probe.tcp_socket, &probe.grpc) {
-            _ if probe.success_threshold.is_some_and(|it| it > 1) => return None,
+            _ if probe.success_threshold.is_some_and(|threshold| threshold > 1) => return None,
             (Some(get), ..)
                 if get.host.is_none()
                     && get.http_headers.is_none()
@@ -262,12 +284,12 @@ impl Readiness {
     }
 }
 
-/// The object that controls another.
+/// Returns the object that controls another.
 pub fn parent(metadata: &ObjectMeta) -> Option<&OwnerReference> {
-    metadata.owner_references.iter().flatten().find(|it| it.controller == Some(true))
+    metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true))
 }
 
-/// From the reason that the kubelet gives for a container that is not running.
+/// Makes an obstacle of the reason that the kubelet gives for a container that is not running.
 fn obstacle(container: &str, waiting: &core::ContainerStateWaiting) -> Option<Obstacle> {
     let reason = waiting.reason.as_deref()?;
     let said = format!("({reason}): {:.500}", waiting.message.as_deref().unwrap_or_default());

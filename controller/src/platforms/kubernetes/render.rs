@@ -18,21 +18,22 @@ use crate::platform::expand::for_kubelet;
 use crate::platform::probe::GRPC_CHECK;
 
 pub(super) mod label {
-    /// With [`MANAGED_BY`], what makes an object an installation's own.
+    /// This label and [`MANAGED_BY`] make an object an installation's own.
     pub const INSTALLATION: &str = "rouse/installation";
     pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
     pub const APP: &str = "rouse/app";
     pub const SERVICE: &str = "rouse/service";
     pub const RELEASE: &str = "rouse/release";
-    /// On the ConfigMaps that hold what is remembered.
+    /// This label is on the ConfigMaps that hold persisted state.
     pub const STATE: &str = "rouse/state";
-    /// On the gateway's own pods, with the installation's name.
+    /// This label is on the gateway's own pods, with the installation's name.
     pub const GATEWAY: &str = "rouse/gateway";
-    /// On workloads that opt in.
+    /// This label is on workloads that opt in.
     pub const ENABLED: &str = "rouse/enabled";
 }
 
-/// Of the object as it was rendered, so that one which is up to date is never written.
+/// This annotation holds the digest of the object as it was rendered, so that one which is up to
+/// date is never written.
 const DIGEST: &str = "rouse/digest";
 pub(super) const HTTP2: &str = "rouse/backend-http2";
 const SOURCE_DIRECTORY: &str = "/rouse";
@@ -53,11 +54,12 @@ impl Object {
         mut manifest: Value,
     ) -> Self {
         let resource = kind.resource();
-        (manifest["apiVersion"], manifest["kind"]) =
-            (resource.api_version.into(), resource.kind.into());
+        manifest["apiVersion"] = resource.api_version.into();
+        manifest["kind"] = resource.kind.into();
         let metadata = &mut manifest["metadata"];
-        (metadata["name"], metadata["namespace"], metadata["labels"]) =
-            (name.into(), home.namespace.as_str().into(), labels);
+        metadata["name"] = name.into();
+        metadata["namespace"] = home.namespace.as_str().into();
+        metadata["labels"] = labels;
         metadata["labels"][label::MANAGED_BY] = "rouse".into();
         prune(&mut manifest);
         let digest = format!("{:.16}", hash(&manifest.to_string()));
@@ -66,17 +68,22 @@ impl Object {
     }
 }
 
-/// `None` unless the object is this installation's.
+/// Returns `None` unless the object is this installation's.
 pub(super) fn digest_of(metadata: &ObjectMeta, installation: &str) -> Option<String> {
     let has = |key, value: &str| {
-        metadata.labels.as_ref().and_then(|it| it.get(key)).is_some_and(|it| it == value)
+        metadata
+            .labels
+            .as_ref()
+            .and_then(|labels| labels.get(key))
+            .is_some_and(|found| found == value)
     };
-    let digest = metadata.annotations.as_ref().and_then(|it| it.get(DIGEST));
+    let digest = metadata.annotations.as_ref().and_then(|annotations| annotations.get(DIGEST));
     (has(label::INSTALLATION, installation) && has(label::MANAGED_BY, "rouse"))
         .then(|| digest.cloned().unwrap_or_default())
 }
 
-/// The hash also keeps `a-b/c` apart from `a/b-c`, and installations from each other.
+/// Returns an object's name. The hash keeps `a-b/c` apart from `a/b-c`, and installations from each
+/// other.
 pub(super) fn name(home: &Home, service: &ServiceId, part: &str) -> String {
     let hash = hash(&format!("{} {service} {part}", home.installation));
     format!("{}-{}-{hash:.8}", service.app(), service.service())
@@ -86,7 +93,8 @@ pub(super) fn labels(home: &Home, service: &ServiceId) -> Value {
     json!({ label::INSTALLATION: home.installation, label::APP: service.app(), label::SERVICE: service.service() })
 }
 
-/// In the order in which they are created, and all of one name. None for someone else's workload.
+/// Returns a release's objects, which all have one name, in the order in which they are created.
+/// Someone else's workload has none.
 pub fn objects(home: &Home, service: &ServiceId, release: &Release) -> Vec<Object> {
     let Some(pod) = &release.pod else { return Vec::new() };
     let id = release.id().to_string();
@@ -120,7 +128,8 @@ fn network_policy(home: &Home, labels: &Value, port: u16) -> Value {
         "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": home.gateway_namespace } },
         "podSelector": { "matchLabels": { label::GATEWAY: home.installation } },
     });
-    let outside = home.gateway_addresses.iter().map(|it| json!({ "ipBlock": { "cidr": it } }));
+    let outside =
+        home.gateway_addresses.iter().map(|network| json!({ "ipBlock": { "cidr": network } }));
     let from: Vec<Value> = [gateway].into_iter().chain(outside).collect();
     json!({ "spec": {
         "podSelector": { "matchLabels": labels },
@@ -129,7 +138,7 @@ fn network_policy(home: &Home, labels: &Value, port: u16) -> Value {
     } })
 }
 
-/// It meets the `restricted` Pod Security Standard.
+/// Returns a spec that meets the `restricted` Pod Security Standard.
 fn pod_spec(release: &Release, pod: &Pod, files: &Files) -> Value {
     // Through the scheduler rather than `nodeName`, so that a full node is reported as one.
     let on_node = pod.node_name.as_ref().map(|node| {
@@ -141,8 +150,8 @@ fn pod_spec(release: &Release, pod: &Pod, files: &Files) -> Value {
         "volumes": files.volumes,
         "affinity": on_node,
         "priorityClassName": pod.priority_class,
-        "nodeSelector": pod.architecture.as_ref().map(|it| json!({ "kubernetes.io/arch": it })),
-        "imagePullSecrets": pod.registry_credential.as_ref().map(|it| json!([{ "name": it }])),
+        "nodeSelector": pod.architecture.as_ref().map(|architecture| json!({ "kubernetes.io/arch": architecture })),
+        "imagePullSecrets": pod.registry_credential.as_ref().map(|secret| json!([{ "name": secret }])),
         "terminationGracePeriodSeconds": release.grace_seconds(),
         "automountServiceAccountToken": false,
         "enableServiceLinks": false,
@@ -162,7 +171,9 @@ fn container(release: &Release, pod: &Pod, files: &Files) -> Value {
     let words = |words: &[String]| -> Vec<String> {
         words
             .iter()
-            .map(|it| for_kubelet(it, |name| is_set_first(name) || release.env.contains_key(name)))
+            .map(|word| {
+                for_kubelet(word, |name| is_set_first(name) || release.env.contains_key(name))
+            })
             .collect()
     };
     let command = match &release.program {
@@ -196,7 +207,8 @@ fn container(release: &Release, pod: &Pod, files: &Files) -> Value {
         Some(GRPC_CHECK) => json!({ "grpc": { "port": pod.port } }),
         _ => json!({ "tcpSocket": { "port": pod.port } }),
     };
-    (probe["periodSeconds"], probe["timeoutSeconds"]) = (2.into(), 5.into());
+    probe["periodSeconds"] = 2.into();
+    probe["timeoutSeconds"] = 5.into();
     json!({
         "name": "main",
         "image": pod.image,
@@ -224,10 +236,10 @@ pub(super) fn is_beyond_kubelet(release: &Release) -> bool {
     release.pod.is_none() || (release.http2 && release.healthcheck.as_deref() != Some(GRPC_CHECK))
 }
 
-/// What is mounted into the container.
+/// This is what is mounted into the container.
 #[derive(Default)]
 struct Files {
-    /// The ConfigMap's data.
+    /// This is the ConfigMap's data.
     texts: BTreeMap<String, String>,
     volumes: Vec<Value>,
     mounts: Vec<Value>,
@@ -273,7 +285,8 @@ impl Files {
     }
 }
 
-/// The configuration allows no other kind of secret on this platform.
+/// Returns a Secret's name and key. The configuration allows no other kind of secret on this
+/// platform.
 fn reference(secret: &Secret) -> Option<(&str, &str)> {
     match secret {
         Secret::Ref(reference) => Some(Secret::name_and_key(reference)),
@@ -285,10 +298,18 @@ fn reference(secret: &Secret) -> Option<(&str, &str)> {
 fn prune(value: &mut Value) {
     match value {
         Value::Object(fields) => {
-            fields.retain(|_, it| !it.is_null() && it.as_array().is_none_or(|it| !it.is_empty()));
-            fields.values_mut().for_each(prune);
+            fields.retain(|_, field| {
+                !field.is_null() && field.as_array().is_none_or(|items| !items.is_empty())
+            });
+            for item in fields.values_mut() {
+                prune(item);
+            }
         }
-        Value::Array(items) => items.iter_mut().for_each(prune),
+        Value::Array(items) => {
+            for item in items.iter_mut() {
+                prune(item);
+            }
+        }
         _ => {}
     }
 }

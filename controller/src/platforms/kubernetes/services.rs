@@ -20,17 +20,17 @@ pub struct Services {
     records: HashMap<ServiceId, Record>,
     pub targets: HashMap<Workload, Target>,
     pub inventory: Inventory,
-    /// Targets that have to be settled.
+    /// These targets have to be settled.
     pub changed: HashSet<Workload>,
-    /// Services whose pods may have become different.
+    /// These services' pods may have become different.
     pub reshaped: HashSet<ServiceId>,
-    /// For the planner, in order.
+    /// These are for the planner, in order.
     pub events: Vec<Event>,
 }
 
 #[derive(Default)]
 pub struct Record {
-    /// `None` once the service is removed.
+    /// This is `None` once the service is removed.
     pub configured: Option<Arc<Release>>,
     pub state: State,
     workloads: BTreeSet<Workload>,
@@ -38,15 +38,23 @@ pub struct Record {
 
 impl Services {
     pub fn new(home: Home, reach: Reach) -> Self {
-        let (records, targets, inventory, changed, reshaped, events) = Default::default();
-        Self { home, reach, records, targets, inventory, changed, reshaped, events }
+        Self {
+            home,
+            reach,
+            records: HashMap::new(),
+            targets: HashMap::new(),
+            inventory: Inventory::default(),
+            changed: HashSet::new(),
+            reshaped: HashSet::new(),
+            events: Vec::new(),
+        }
     }
 
     pub fn records(&self) -> impl Iterator<Item = (&ServiceId, &Record)> {
         self.records.iter()
     }
 
-    /// Changes what is known of a service, and draws the consequences.
+    /// Changes what is known of a service, and brings its workloads into line.
     pub fn change(&mut self, service: &ServiceId, change: impl FnOnce(&mut Record)) {
         let record = self.records.entry(service.clone()).or_default();
         change(record);
@@ -56,27 +64,25 @@ impl Services {
 
         // The last good release is woken until the configured one has proved itself.
         let configured = record.configured.clone();
-        let needs_proof = configured.as_ref().is_some_and(|it| it.workload().is_none());
+        let needs_proof = configured.as_ref().is_some_and(|release| release.workload().is_none());
         let good = record.state.memory.good.clone().filter(|_| needs_proof);
         let known = record.workloads.clone();
         let needed: Vec<Workload> = [(configured, true), (good, false)]
             .into_iter()
             .filter_map(|(release, is_configured)| self.need(service, &*release?, is_configured))
             .collect();
-        known.iter().filter(|it| !needed.contains(it)).for_each(|it| self.retire(service, it));
+        for workload in known.iter().filter(|workload| !needed.contains(workload)) {
+            self.retire(service, workload);
+        }
         self.tidy(service);
     }
 
     /// Takes on a Deployment of this installation's that no release accounts for, to drain it.
     pub fn inherit(&mut self, workload: &Workload, Owned { service, release, http2, .. }: &Owned) {
         if !self.targets.contains_key(workload) {
-            self.add(
-                workload,
-                service,
-                *release,
-                Manner { http2: *http2, ..Manner::default() },
-                true,
-            );
+            let manner = Manner { http2: *http2, ..Manner::default() };
+            let is_owned = true;
+            self.add(workload, service, *release, manner, is_owned);
             self.retire(service, workload);
         }
     }
@@ -87,9 +93,9 @@ impl Services {
         release: ReleaseId,
     ) -> Option<(&Workload, &mut Target)> {
         let workloads = &self.records.get(service)?.workloads;
-        let workload = workloads
-            .iter()
-            .find(|it| self.targets.get(it).is_some_and(|it| it.release == release))?;
+        let workload = workloads.iter().find(|workload| {
+            self.targets.get(workload).is_some_and(|target| target.release == release)
+        })?;
         self.changed.insert(workload.clone());
         Some((workload, self.targets.get_mut(workload)?))
     }
@@ -98,7 +104,8 @@ impl Services {
         Some(self.records.get(service)?.state.memory.good.as_ref()?.id())
     }
 
-    /// The workload by which a service's room is judged: its good release's, or else its new one's.
+    /// Returns the workload by which a service's room is judged: its good release's, or else its
+    /// new one's.
     pub fn measure_of(&self, service: &ServiceId) -> Option<(&Workload, &Target)> {
         let good = self.good_release(service);
         let targets = self
@@ -106,8 +113,10 @@ impl Services {
             .get(service)?
             .workloads
             .iter()
-            .filter_map(|it| self.targets.get_key_value(it));
-        targets.filter(|(_, it)| !it.is_retired).max_by_key(|(_, it)| Some(it.release) == good)
+            .filter_map(|workload| self.targets.get_key_value(workload));
+        targets
+            .filter(|(_, target)| !target.is_retired)
+            .max_by_key(|(_, target)| Some(target.release) == good)
     }
 
     /// Forgets a target, and has what Rouse made for it deleted.
@@ -134,9 +143,10 @@ impl Services {
         });
         match self.targets.get_mut(&workload) {
             Some(target) if target.service == *service && target.release == id => {
-                if !std::mem::take(&mut target.is_retired) {
+                if !target.is_retired {
                     return Some(workload);
                 }
+                target.is_retired = false;
             }
             // Another service names it now, or it is one of Rouse's own.
             Some(target) if !is_configured || target.is_owned => return None,
@@ -181,7 +191,7 @@ impl Services {
 
     /// Rouse's own pods drain first. Someone else's are left running, as they were found.
     fn retire(&mut self, service: &ServiceId, workload: &Workload) {
-        match self.targets.get_mut(workload).filter(|it| it.service == *service) {
+        match self.targets.get_mut(workload).filter(|target| target.service == *service) {
             Some(target) if target.is_owned => {
                 target.is_retired = true;
                 self.inventory.spare(&workload.name);
@@ -193,8 +203,10 @@ impl Services {
     }
 
     fn tidy(&mut self, service: &ServiceId) {
-        let is_blank = |it: &Record| {
-            it.configured.is_none() && it.workloads.is_empty() && it.state == State::default()
+        let is_blank = |record: &Record| {
+            record.configured.is_none()
+                && record.workloads.is_empty()
+                && record.state == State::default()
         };
         if self.records.get(service).is_some_and(is_blank) {
             self.records.remove(service);

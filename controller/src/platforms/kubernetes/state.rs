@@ -1,4 +1,4 @@
-//! What is remembered of each service, in a ConfigMap of its own.
+//! Each service's persisted state is kept in a ConfigMap of its own.
 
 use std::collections::HashMap;
 
@@ -21,9 +21,9 @@ const KEY: &str = "state.json";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
-    #[serde(with = "MemoryFormat")]
+    #[serde(rename = "memory", with = "MemoryFormat")]
     pub memory: Memory,
-    /// The annotations in force, by which a workload keeps its hosts across a restart.
+    /// These are the annotations in force, by which a workload keeps its hosts across a restart.
     pub opt_in: Option<(Workload, Annotations)>,
 }
 
@@ -32,7 +32,7 @@ pub fn name(home: &Home, service: &ServiceId) -> String {
 }
 
 impl State {
-    /// None while there is nothing to remember.
+    /// Returns the ConfigMap, or nothing while there is nothing to persist.
     pub fn objects(&self, home: &Home, service: &ServiceId) -> Vec<Object> {
         let mut labels = render::labels(home, service);
         labels[label::STATE] = "true".into();
@@ -50,7 +50,7 @@ impl State {
     }
 }
 
-/// Waits for the API server if need be.
+/// Reads every service's state, waiting for the API server if need be.
 pub async fn recall(reach: &Reach, home: &Home) -> Result<HashMap<ServiceId, State>, Error> {
     let ours = format!("{}={},{}", label::INSTALLATION, home.installation, label::STATE);
     let mut failures = 0;
@@ -59,7 +59,7 @@ pub async fn recall(reach: &Reach, home: &Home) -> Result<HashMap<ServiceId, Sta
             .api
             .list(Scope::of(Kind::ConfigMap, &home.namespace), &ListParams::default().labels(&ours))
             .await;
-        reach.warnings.set(None, "state", listed.as_ref().err().map(|it| it.message.clone()));
+        reach.warnings.set(None, "state", listed.as_ref().err().map(|fault| fault.message.clone()));
         failures += 1;
         match listed {
             Ok(found) => break found,
@@ -71,7 +71,9 @@ pub async fn recall(reach: &Reach, home: &Home) -> Result<HashMap<ServiceId, Sta
         let part = |key| object.labels().get(key).map_or("", String::as_str);
         let Ok(service) = ServiceId::new(part(label::APP), part(label::SERVICE)) else { continue };
         match store::decode(object.data["data"][KEY].as_str().unwrap_or_default().as_bytes()) {
-            Ok(state) => drop(states.insert(service, state)),
+            Ok(state) => {
+                states.insert(service, state);
+            }
             Err(Unreadable::OfLaterRelease) => return Err(Error::LaterRelease(object.name_any())),
             Err(Unreadable::Damaged) => {
                 warn!(%service, config_map = object.name_any(), "what was remembered is damaged; going on without it")

@@ -12,14 +12,14 @@ use super::Reach;
 use super::api::{Fault, Kind, Scope};
 use crate::planner::{Event, Usage};
 
-/// Of the warning that there are no figures.
+/// This is the topic of the warning that there are no figures.
 pub const TOPIC: &str = "usage";
 
-/// The pods of one workload that are to be measured.
+/// A batch is the pods of one workload that are to be measured.
 pub struct Batch {
     pub namespace: String,
     pub selector: String,
-    /// By the pod's name.
+    /// These are keyed by the pod's name.
     pub instances: HashMap<String, InstanceId>,
 }
 
@@ -45,7 +45,7 @@ async fn read(reach: &Reach, batch: &Batch) -> Result<Vec<(InstanceId, Usage)>, 
     let pods = reach.api.list(scope, &ListParams::default().labels(&batch.selector)).await?;
     let usage = |pod: &DynamicObject| Usage {
         cpu_milli: total_milli(pod, "cpu"),
-        memory_mib: total_milli(pod, "memory").map(|it| it / 1000.0 / f64::from(1 << 20)),
+        memory_mib: total_milli(pod, "memory").map(|milli| milli / 1000.0 / f64::from(1 << 20)),
     };
     Ok(pods
         .iter()
@@ -53,8 +53,10 @@ async fn read(reach: &Reach, batch: &Batch) -> Result<Vec<(InstanceId, Usage)>, 
         .collect())
 }
 
-/// Over all the pod's containers.
+/// Adds up a resource over all the pod's containers.
 fn total_milli(pod: &DynamicObject, resource: &str) -> Option<f64> {
     let containers = pod.data["containers"].as_array()?.iter();
-    containers.map(|it| Some(parse_milli(it["usage"][resource].as_str()?)? as f64)).sum()
+    containers
+        .map(|container| Some(parse_milli(container["usage"][resource].as_str()?)? as f64))
+        .sum()
 }

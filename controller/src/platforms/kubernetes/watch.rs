@@ -34,47 +34,49 @@ pub struct Source {
     pub kind: Kind,
 }
 
-/// What matters of an object.
+/// This is what matters of an object.
 pub enum Sighting {
     Pod(Workload, Pod),
     Workload(Workload, Seen),
-    /// A ConfigMap or NetworkPolicy of this installation's.
+    /// This is a ConfigMap or NetworkPolicy of this installation's.
     Object(Existing),
 }
 
 /// Objects are known by name.
 pub enum News<T = Sighting> {
     Listed(Vec<(String, T)>),
-    /// `None` if it is gone, or no longer matters.
+    /// The object is `None` if it is gone, or no longer matters.
     Changed(String, Option<Box<T>>),
     Failed(Fault),
 }
 
-/// Tells the operator, until the result is dropped.
+/// Starts a watch that reports to the operator, until the result is dropped.
 pub fn start(source: Source, installation: String, reach: Reach) -> AbortOnDropHandle<()> {
     AbortOnDropHandle::new(tokio::spawn(async move {
-        let (client, namespace) = (reach.api.client.clone(), source.namespace.as_str());
+        let client = reach.api.client.clone();
+        let namespace = source.namespace.as_str();
         let workload = |(workload, seen)| Sighting::Workload(workload, seen);
         let tell = |news| reach.operator.send(Input::News(source.clone(), news));
         let watch = Watch { source: &source, labels: None, reach: &reach, tell: &tell };
         match source.kind {
             Kind::Pod => {
-                let slim =
-                    |it| Pod::with_workload(it).map(|(workload, pod)| Sighting::Pod(workload, pod));
+                let slim = |object| {
+                    Pod::with_workload(object).map(|(workload, pod)| Sighting::Pod(workload, pod))
+                };
                 watch.follow(kube::Api::<core::Pod>::namespaced(client, namespace), slim).await
             }
             Kind::Deployment => {
-                let slim = |it| Seen::of_deployment(it, &installation).map(workload);
+                let slim = |object| Seen::of_deployment(object, &installation).map(workload);
                 watch.follow(kube::Api::<Deployment>::namespaced(client, namespace), slim).await
             }
             Kind::StatefulSet => {
-                let slim = |it| Seen::of_stateful_set(it, &installation).map(workload);
+                let slim = |object| Seen::of_stateful_set(object, &installation).map(workload);
                 watch.follow(kube::Api::<StatefulSet>::namespaced(client, namespace), slim).await
             }
             kind => {
-                let slim = |it: PartialObjectMeta<DynamicObject>| {
-                    let digest = render::digest_of(&it.metadata, &installation)?;
-                    Some(Sighting::Object(Existing { digest, uid: it.metadata.uid? }))
+                let slim = |object: PartialObjectMeta<DynamicObject>| {
+                    let digest = render::digest_of(&object.metadata, &installation)?;
+                    Some(Sighting::Object(Existing { digest, uid: object.metadata.uid? }))
                 };
                 let ours = format!("{}={installation}", label::INSTALLATION);
                 let watch = Watch { labels: Some(&ours), ..watch };
@@ -88,14 +90,14 @@ pub fn start(source: Source, installation: String, reach: Reach) -> AbortOnDropH
 
 pub struct Watch<'a, T> {
     pub source: &'a Source,
-    /// A selector.
+    /// This is a label selector.
     pub labels: Option<&'a str>,
     pub reach: &'a Reach,
     pub tell: &'a (dyn Fn(News<T>) + Sync),
 }
 
 impl<T> Watch<'_, T> {
-    /// Never returns.
+    /// Lists and watches the objects, and never returns.
     pub async fn follow<K>(&self, api: kube::Api<K>, slim: impl Fn(K) -> Option<T>)
     where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
@@ -110,7 +112,7 @@ impl<T> Watch<'_, T> {
             let fault = tokio::select! {
                 fault = self.until_failure(&mut objects, &slim, &mut failures) => fault,
                 // A connection that a network fault cut without a word would stay silent for minutes.
-                true = async { tenure.wait_for(|it| it.lapses != lapses).await.is_ok() } => continue,
+                true = async { tenure.wait_for(|current| current.lapses != lapses).await.is_ok() } => continue,
             };
             failures += 1;
             // An expired watch is routine.

@@ -1,4 +1,4 @@
-//! The little of a Deployment or StatefulSet that Rouse reads.
+//! Rouse keeps only these few fields of a Deployment or StatefulSet.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use super::render::{self, label};
 use crate::capacity::Template;
 use crate::planner::Obstacle;
 
-/// Why a workload that [deletes its claims](Seen::deletes_claims) is refused, and what to do about it.
+/// This says why a workload that [deletes its claims](Seen::deletes_claims) is refused, and what to
+/// do about it.
 pub const DELETES_CLAIMS: &str = "persistentVolumeClaimRetentionPolicy.whenScaled is Delete, so \
     scaling down would delete its volumes' data; set it to Retain";
 
@@ -26,14 +27,14 @@ pub struct Seen {
     pub version: u64,
     pub created: Option<Time>,
     pub replicas: u32,
-    /// Who else has a say in `replicas`.
+    /// This names whoever else has a say in `replicas`.
     pub rival: Option<String>,
     pub first_ordinal: u32,
     /// Kubernetes deletes the PersistentVolumeClaims of any pod that is scaled away.
     pub deletes_claims: bool,
-    /// Matches its pods, and perhaps more.
+    /// This matches the workload's pods, and perhaps more.
     pub selector: String,
-    /// Why its pods cannot be created.
+    /// This says why the workload's pods cannot be created.
     pub obstacle: Option<Obstacle>,
     pub role: Role,
     pub template: Option<Arc<Template>>,
@@ -43,12 +44,12 @@ pub struct Seen {
 pub enum Role {
     #[default]
     Stranger,
-    /// With the label's value.
+    /// The workload has the label, with this value.
     OptedIn(String, Annotations),
     Owned(Owned),
 }
 
-/// A release of this installation's.
+/// This is a release of this installation's.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Owned {
     pub service: ServiceId,
@@ -60,10 +61,11 @@ pub struct Owned {
 impl Seen {
     pub fn of_deployment(deployment: Deployment, installation: &str) -> Option<(Workload, Self)> {
         let spec = deployment.spec?;
-        let conditions = deployment.status.and_then(|it| it.conditions).unwrap_or_default();
-        let refusal =
-            conditions.into_iter().find(|it| it.type_ == "ReplicaFailure" && it.status == "True");
-        let obstacle = refusal.and_then(|it| it.message).map(|cause| {
+        let conditions = deployment.status.and_then(|status| status.conditions).unwrap_or_default();
+        let refusal = conditions
+            .into_iter()
+            .find(|condition| condition.type_ == "ReplicaFailure" && condition.status == "True");
+        let obstacle = refusal.and_then(|condition| condition.message).map(|cause| {
             let message = format!("cannot be created: {cause:.500}");
             if cause.contains("exceeded quota") {
                 Obstacle::passing(message)
@@ -84,7 +86,8 @@ impl Seen {
 
     pub fn of_stateful_set(set: StatefulSet, installation: &str) -> Option<(Workload, Self)> {
         let spec = set.spec?;
-        let first_ordinal = spec.ordinals.and_then(|it| it.start).unwrap_or(0).unsigned_abs();
+        let first_ordinal =
+            spec.ordinals.and_then(|ordinals| ordinals.start).unwrap_or(0).unsigned_abs();
         let deletes_claims = spec
             .persistent_volume_claim_retention_policy
             .is_some_and(|policy| policy.when_scaled.as_deref() == Some("Delete"));
@@ -118,7 +121,7 @@ impl Seen {
             let has_replicas = entry
                 .fields_v1
                 .as_ref()
-                .is_some_and(|it| it.0["f:spec"].get("f:replicas").is_some());
+                .is_some_and(|fields| fields.0["f:spec"].get("f:replicas").is_some());
             has_replicas && entry.manager.as_deref() != Some(MANAGER)
         });
         let seen = Self {
@@ -140,9 +143,9 @@ impl Seen {
     }
 }
 
-/// Later changes to an object have higher ones.
+/// Returns the resource version as a number. Later changes to an object have higher ones.
 pub fn version(metadata: &ObjectMeta) -> u64 {
-    metadata.resource_version.as_ref().and_then(|it| it.parse().ok()).unwrap_or(0)
+    metadata.resource_version.as_ref().and_then(|text| text.parse().ok()).unwrap_or(0)
 }
 
 impl Role {

@@ -11,11 +11,12 @@ use tokio::process::Command;
 
 const FIRST_DESCRIPTOR: RawFd = 3;
 const OWN_PID: &str = "LISTEN_PID=";
-/// The kernel cuts it down to its own limit.
+/// The kernel cuts the backlog down to its own limit.
 const BACKLOG: i32 = 65_535;
 
-/// To be called last, on a command whose environment was cleared. The socket is closed here when the
-/// command is dropped, so that the port closes with the program.
+/// Makes the program inherit a listening socket. This must be called last, on a command whose
+/// environment was cleared. The socket is closed here when the command is dropped, so that the port
+/// closes with the program.
 ///
 /// A pid is known only after the fork, and by then the standard library has fixed the environment.
 /// So this makes the `exec` itself, from lists that it has prepared.
@@ -29,20 +30,20 @@ pub fn hand_socket_to(command: &mut Command, address: SocketAddr) -> io::Result<
         .as_std();
     let text = |parts: &[&OsStr]| CString::new(parts.join(OsStr::new("=")).as_bytes());
     let words = std::iter::once(plain.get_program()).chain(plain.get_args());
-    let words: Vec<CString> = words.map(|it| text(&[it])).collect::<Result<_, _>>()?;
+    let words: Vec<CString> = words.map(|word| text(&[word])).collect::<Result<_, _>>()?;
     let variables = plain.get_envs().filter_map(|(name, value)| Some(text(&[name, value?])));
     let variables: Vec<CString> = variables.collect::<Result<_, _>>()?;
     // As numbers, because pointers may not be sent to another thread. Each ends in a null.
-    let (mut word_list, mut variable_list) =
-        (vec![0; words.len() + 1], vec![0; variables.len() + 2]);
+    let mut word_list = vec![0; words.len() + 1];
+    let mut variable_list = vec![0; variables.len() + 2];
 
     let exec = move || {
         let mut own_pid = [0; 32];
         write!(&mut own_pid[..], "{OWN_PID}{}", std::process::id())?;
-        point_to(&mut word_list, words.iter().map(|it| it.as_ptr().cast()));
+        point_to(&mut word_list, words.iter().map(|word| word.as_ptr().cast()));
         point_to(
             &mut variable_list,
-            variables.iter().map(|it| it.as_ptr().cast()).chain([own_pid.as_ptr()]),
+            variables.iter().map(|variable| variable.as_ptr().cast()).chain([own_pid.as_ptr()]),
         );
         #[expect(unsafe_code, reason = "the standard library cannot give a child its own pid")]
         // SAFETY: both lists end in a null, and point to texts that end in one and outlive the call. What
@@ -69,5 +70,7 @@ pub fn hand_socket_to(command: &mut Command, address: SocketAddr) -> io::Result<
 }
 
 fn point_to(list: &mut [usize], texts: impl Iterator<Item = *const u8>) {
-    list.iter_mut().zip(texts).for_each(|(place, text)| *place = text.expose_provenance());
+    for (place, text) in list.iter_mut().zip(texts) {
+        *place = text.expose_provenance();
+    }
 }

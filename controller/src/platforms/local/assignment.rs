@@ -1,4 +1,4 @@
-//! What the state directory holds about a pool's process that has been claimed.
+//! The state directory holds this about a pool's process that has been claimed.
 
 use std::path::Path;
 
@@ -15,7 +15,7 @@ pub struct AssignmentRecord {
     pub is_complete: bool,
 }
 
-/// An earlier controller left a process like this.
+/// This is the state in which an earlier controller left a process.
 pub enum FoundClaim {
     None,
     Assigned(Function),

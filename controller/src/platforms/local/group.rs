@@ -1,4 +1,4 @@
-//! A process group, and the care it takes never to signal a stranger.
+//! This finds and signals an instance's process group, and never another's.
 
 use std::ffi::OsStr;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use crate::task::unblock;
 
-/// The variable that holds an instance's id in each of its processes.
+/// This variable holds an instance's id in each of its processes.
 pub const MARK: &str = "ROUSE_INSTANCE";
 
 /// A pid is used again; together with its start time and the boot it names one process for ever.
@@ -36,7 +36,7 @@ impl Leader {
         Self::of(self.pid).as_ref() == Some(self)
     }
 
-    /// For a process that is not this one's child, and so cannot be waited for.
+    /// Waits for a process that is not this one's child, and so cannot be reaped here.
     pub async fn exited(&self) {
         // A pidfd becomes readable at the exit, and Tokio waits for that as it would on a pipe.
         let pidfd =
@@ -64,10 +64,10 @@ impl Group {
         Some(pid).filter(|&pid| pid > 1).and_then(Pid::from_raw).map(Self)
     }
 
-    /// The group of a recorded instance, if it still has one.
+    /// Returns the group of a recorded instance, if it still has one.
     ///
-    /// Where the leader is gone, or a crash came before it was recorded, the group is recognised
-    /// by the mark in a member's environment.
+    /// Where the leader is gone, or a crash came before it was recorded, the group is recognised by
+    /// the mark in a member's environment.
     pub fn find(leader: Option<&Leader>, instance: InstanceId) -> Option<Self> {
         if let Some(leader) = leader.filter(|leader| leader.is_alive()) {
             return Self::led_by(leader.pid);
@@ -108,8 +108,11 @@ impl Group {
     /// does. Only a look at every process tells, so that is not the first thing to try.
     fn has_only_zombies(self) -> bool {
         let is_member = |stat: &Stat| stat.pgrp == self.id() && is_alive(stat);
-        let leader_lives =
-            || Process::new(self.id()).and_then(|it| it.stat()).is_ok_and(|stat| is_member(&stat));
+        let leader_lives = || {
+            Process::new(self.id())
+                .and_then(|leader| leader.stat())
+                .is_ok_and(|stat| is_member(&stat))
+        };
         !leader_lives() && !living().any(|(_, stat)| is_member(&stat))
     }
 }

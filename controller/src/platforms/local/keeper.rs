@@ -1,4 +1,4 @@
-//! The task that stays with one instance from its launch to the end of its last process.
+//! A monitor is the task that follows one instance from its launch to the end of its last process.
 
 use std::future::pending;
 use std::net::SocketAddr;
@@ -42,7 +42,7 @@ pub struct Process {
     pub address: SocketAddr,
     pub group: Group,
     pub meter: Arc<Meter>,
-    /// Its files in the state directory are written through this, and so in order.
+    /// The instance's files in the state directory are written through this, and so in order.
     pub disk: BlockingQueue,
 }
 

@@ -25,7 +25,8 @@ use crate::planner::InstanceState;
 use crate::platform::expand::{Variables, expand};
 use crate::platform::probe::Probe;
 
-/// All that an instance inherits from Rouse's own environment, which holds other services' secrets.
+/// This is all that an instance inherits from Rouse's own environment, which holds other services'
+/// secrets.
 const INHERITED: [&str; 16] = [
     "PATH",
     "HOME",
@@ -51,7 +52,7 @@ pub struct Launch {
     pub release: Arc<Release>,
     pub state_dir: StateDir,
     pub secrets_dir: PathBuf,
-    /// For a pool's instance: the key by which it checks its token, as PEM.
+    /// A pool's instance checks its token with this key, which is in PEM.
     pub public_key: Option<String>,
     /// This release of a service has been ready before.
     pub is_proven: bool,
@@ -146,7 +147,7 @@ impl Launch {
         })
     }
 
-    /// The service's own variables, which `$(NAME)` can refer to.
+    /// Returns the service's own variables, which `$(NAME)` can refer to.
     fn variables(&self, address: SocketAddr, files: &Path) -> Result<Variables, String> {
         let mut known = Variables::from([
             ("HOST".into(), address.ip().to_string().into()),
@@ -179,8 +180,8 @@ impl Launch {
         }
     }
 
-    /// The file itself, so that it finds its neighbours; or if that has changed since this release
-    /// was made, a copy of what it was.
+    /// Returns the file itself, so that it finds the files beside it. If that has changed since
+    /// this release was made, it returns a copy of what it was.
     fn script(&self, source: &Source, files: &Path) -> Result<PathBuf, String> {
         match (rouse_shared::text::read(&source.path), &source.text) {
             (Ok(now), then) if then.as_ref().is_none_or(|then| *then == now) => {
@@ -226,8 +227,9 @@ impl Launch {
     }
 }
 
-/// A session rather than only a group: when the controller dies, the kernel sends SIGHUP to every
-/// group of its session that it leaves behind with a stopped member, as a frozen instance is.
+/// Gives the program a session, and not only a group. When the controller dies, the kernel sends
+/// SIGHUP to every group of its session that it leaves behind with a stopped member, as a frozen
+/// instance is.
 fn in_own_session(command: &mut Command) -> &mut Command {
     #[expect(unsafe_code, reason = "the standard library has no stable way to ask for a session")]
     // SAFETY: between fork and exec this makes one system call, and neither allocates nor locks.
@@ -236,7 +238,7 @@ fn in_own_session(command: &mut Command) -> &mut Command {
     }
 }
 
-/// Why a release's program would not be found if it were started now.
+/// Says why a release's program would not be found if it were started now.
 pub fn missing_program(release: &Release) -> Option<String> {
     let name = program_name(release);
     let directory = release.working_dir.as_ref().unwrap_or(&release.home);
@@ -254,7 +256,7 @@ fn find_program(
     which::which_in(name, search.cloned().or_else(|| env::var_os("PATH")), directory)
 }
 
-/// As the file spells it, because what `$(NAME)` expands to may be a secret.
+/// Returns the name as the file spells it, because what `$(NAME)` expands to may be a secret.
 fn program_name(release: &Release) -> &str {
     match &release.program {
         Program::Command(words) => words.first().map_or("", String::as_str),
@@ -276,6 +278,8 @@ fn mounted(files: &Path, path: &Path) -> PathBuf {
 }
 
 fn write_file(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
-    path.parent().map(create_private).transpose()?;
+    if let Some(directory) = path.parent() {
+        create_private(directory)?;
+    }
     OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?.write_all(content)
 }

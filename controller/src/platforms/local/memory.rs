@@ -1,4 +1,5 @@
-//! Keeping each service's [`Memory`] on disk, without making the planner wait for the disk.
+//! This keeps each service's [`PersistedState`] on disk, without making the planner wait for the
+//! disk.
 
 use std::collections::HashMap;
 use std::io;
@@ -27,7 +28,7 @@ pub fn recall(state_dir: &StateDir) -> io::Result<HashMap<ServiceId, Memory>> {
     Ok(memories)
 }
 
-/// Writes memories in order, on a thread of its own.
+/// This writes services' states in order, on a thread of its own.
 #[derive(Clone)]
 pub struct Scribe(mpsc::Sender<Job>);
 
@@ -39,7 +40,9 @@ enum Job {
 impl Scribe {
     pub fn start(state_dir: StateDir) -> io::Result<Self> {
         let (jobs, inbox) = mpsc::channel();
-        std::thread::Builder::new().name("scribe".into()).spawn(move || work(&state_dir, inbox))?;
+        std::thread::Builder::new()
+            .name("state-writer".into())
+            .spawn(move || work(&state_dir, inbox))?;
         Ok(Self(jobs))
     }
 

@@ -12,8 +12,8 @@ use crate::planner::Usage;
 
 pub struct Meter {
     group: Group,
-    /// The previous reading of CPU seconds. The first reading has no rate, which also leaves out
-    /// what starting cost.
+    /// This is the previous reading of CPU seconds. The first reading has no rate, which also
+    /// leaves out what starting cost.
     previous: Mutex<Option<(Instant, f64)>>,
 }
 
@@ -23,10 +23,11 @@ struct Total {
     bytes: u64,
 }
 
-/// Blocks for one look at every process, since nothing else lists a group's members.
+/// Measures the instances. It blocks for one look at every process, since nothing else lists a
+/// group's members.
 pub fn read_all(meters: Vec<(InstanceId, Arc<Meter>)>) -> HashMap<InstanceId, Usage> {
     let mut totals: HashMap<i32, Option<Total>> =
-        meters.iter().map(|(_, it)| (it.group.id(), None)).collect();
+        meters.iter().map(|(_, meter)| (meter.group.id(), None)).collect();
     for (process, stat) in living() {
         if let Some(total) = totals.get_mut(&stat.pgrp) {
             total.get_or_insert_default().add(&process, &stat);
@@ -45,8 +46,11 @@ impl Meter {
 
     fn usage(&self, total: &Total) -> Usage {
         let now = Instant::now();
-        let previous =
-            self.previous.lock().ok().and_then(|mut it| it.replace((now, total.cpu_seconds)));
+        let previous = self
+            .previous
+            .lock()
+            .ok()
+            .and_then(|mut previous| previous.replace((now, total.cpu_seconds)));
         let rate = previous
             .map(|(then, before)| (total.cpu_seconds - before) / (now - then).as_secs_f64());
         // The total falls when a member ends that none of the others waits for.

@@ -1,4 +1,4 @@
-//! What a service's instances print. They all append to one file, which is kept to a size.
+//! A service's instances all append what they print to one file, which is kept to a size.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -17,7 +17,7 @@ use crate::platform::{InstanceList, Logs};
 use crate::task::unblock;
 use crate::timer;
 
-/// For each of the two files.
+/// Each of the two files may be this large.
 const CAP_BYTES: u64 = 1 << 20;
 const LOOKS_AFTER_FLOOD: u32 = 50;
 const LAST_LINES: usize = 20;
@@ -27,9 +27,9 @@ const LAST_BYTES: u64 = 8 * 1024;
 pub struct Output {
     older: PathBuf,
     current: PathBuf,
-    /// Where this instance's part begins.
+    /// This instance's part of the file begins here.
     start: u64,
-    /// The values of its secrets, if they are known.
+    /// These are the values of the instance's secrets, if they are known.
     pub hidden: Vec<String>,
 }
 
@@ -56,14 +56,14 @@ impl Logs for OutputFiles {
     }
 }
 
-/// The last `lines` lines that are kept, as far as they lie within a quarter of a megabyte.
+/// Returns the last `lines` lines that are kept, as far as they lie within a quarter of a megabyte.
 fn tail(service: &ServiceId, state_dir: &StateDir, lines: usize) -> Vec<u8> {
     let mut kept = Vec::new();
     for path in state_dir.output(service).iter().rev() {
         let mut end = Vec::new();
         let most = TAIL_BYTES - kept.len() as u64;
-        let _ = path.metadata().and_then(|it| {
-            read_from(path, it.len().saturating_sub(most), most)?.read_to_end(&mut end)
+        let _ = path.metadata().and_then(|metadata| {
+            read_from(path, metadata.len().saturating_sub(most), most)?.read_to_end(&mut end)
         });
         kept = [end, kept].concat();
     }
@@ -86,17 +86,22 @@ impl Output {
     }
 
     pub fn open(&self) -> io::Result<File> {
-        self.current.parent().map(create_private).transpose()?;
+        if let Some(directory) = self.current.parent() {
+            create_private(directory)?;
+        }
         OpenOptions::new().create(true).append(true).mode(0o600).open(&self.current)
     }
 
-    /// Never returns. Looks once a second, and far more often while the program prints a lot.
+    /// Keeps the file within its cap, and never returns. It looks once a second, and far more often
+    /// while the program prints a lot.
     pub async fn keep_capped(self: &Arc<Self>) -> std::convert::Infallible {
         // The kernel knows the size of an open file without asking the disk.
         let path = self.current.clone();
         let file = unblock(move || File::open(path).ok()).await;
-        let is_over =
-            || file.as_ref().is_none_or(|it| it.metadata().is_ok_and(|it| it.len() > CAP_BYTES));
+        let is_over = || {
+            file.as_ref()
+                .is_none_or(|file| file.metadata().is_ok_and(|metadata| metadata.len() > CAP_BYTES))
+        };
         loop {
             timer::next(Duration::from_secs(1)).await;
             let mut calm_looks = if is_over() { 0 } else { LOOKS_AFTER_FLOOD };

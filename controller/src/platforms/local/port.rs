@@ -11,17 +11,18 @@ use std::os::unix::net::{self, UnixDatagram};
 use parking_lot::Mutex;
 use tokio::net::TcpSocket;
 
-/// Above the ports that Linux hands to sockets which ask for any, and assigned to no protocol.
+/// These are above the ports that Linux hands to sockets which ask for any, and are assigned to no
+/// protocol.
 const QUIET_PORTS: RangeInclusive<u16> = 61_000..=65_535;
 
 /// This is held while a port is bound, and while a child is forked. A child has a copy of every open
 /// socket until it runs its program, which could make another program's `bind` fail.
 pub static BINDING: Mutex<()> = Mutex::new(());
 
-/// A port that no Rouse on this machine will give to another instance until this is dropped.
+/// No Rouse on this machine will give the port to another instance until this is dropped.
 pub struct PortReservation {
     pub address: SocketAddr,
-    /// A name in the abstract namespace, which the kernel keeps unique and frees at exit.
+    /// This is a name in the abstract namespace, which the kernel keeps unique and frees at exit.
     _claim: UnixDatagram,
 }
 
@@ -37,7 +38,7 @@ impl PortReservation {
         // Claimed before it is tried: trying a promised port could make its program's bind fail.
         let quiet = || {
             Self::claim(fastrand::u16(QUIET_PORTS))
-                .and_then(|it| bind(it.address.port()).map(|_| it))
+                .and_then(|reserved| bind(reserved.address.port()).map(|_| reserved))
         };
         let kernels_choice = || Self::claim(bind(0)?.port());
         (repeat_with(quiet).take(50).chain(repeat_with(kernels_choice).take(50)))
@@ -47,14 +48,16 @@ impl PortReservation {
 
     pub fn fixed(port: u16) -> Result<Self, String> {
         let _binding = BINDING.lock();
-        Self::claim(port).and_then(|it| TcpListener::bind(it.address).map(|_| it)).map_err(|_| {
-            format!(
-                "local_port {port} is not free; stop the program that has it, or choose another"
-            )
-        })
+        Self::claim(port)
+            .and_then(|reserved| TcpListener::bind(reserved.address).map(|_| reserved))
+            .map_err(|_| {
+                format!(
+                    "local_port {port} is not free; stop the program that has it, or choose another"
+                )
+            })
     }
 
-    /// For a port that an instance already has.
+    /// Reserves a port that an instance already has.
     pub fn claim(port: u16) -> io::Result<Self> {
         let name = net::SocketAddr::from_abstract_name(format!("rouse-port-{port}"))?;
         Ok(Self { address: loopback(port), _claim: UnixDatagram::bind_addr(&name)? })
@@ -74,7 +77,7 @@ mod tests {
         let promised: Vec<PortReservation> =
             (0..300).map(|_| PortReservation::any().unwrap()).collect();
         let ports: std::collections::HashSet<u16> =
-            promised.iter().map(|it| it.address.port()).collect();
+            promised.iter().map(|reservation| reservation.address.port()).collect();
         assert_eq!(ports.len(), 300);
         assert!(PortReservation::fixed(promised[0].address.port()).is_err());
     }

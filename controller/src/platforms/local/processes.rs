@@ -117,7 +117,8 @@ impl Processes {
         Event::Configured(config.limits, config.services)
     }
 
-    /// A process whose assignment is in doubt is nobody's. It is not reported, and its keeper ends it.
+    /// A process whose assignment is in doubt is nobody's. It is not reported, and its monitor ends
+    /// it.
     fn describe_survivor(&self, keeper: &mut Keeper, claim: FoundClaim) -> Option<Report> {
         let pid = keeper.group.id();
         let record = &mut keeper.file.record;

@@ -1,4 +1,4 @@
-//! What the state directory holds about one instance: enough to adopt it, or to end it.
+//! A record is what the state directory holds about one instance: enough to adopt it, or to end it.
 
 use std::fs;
 use std::io;
@@ -31,19 +31,19 @@ pub struct Record {
     #[serde(default)]
     pub readiness: Readiness,
     pub grace_seconds: u32,
-    /// Absent in the first version, which is written before the program is started so that no
-    /// crash can leave a process without a record.
+    /// This is absent at first, because the record is written before the program is started, so
+    /// that no crash can leave a process without one.
     pub leader: Option<Leader>,
 }
 
-/// When a new instance counts as ready.
+/// This says when a new instance counts as ready.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Readiness {
     #[default]
     Probed,
-    /// The other two are for a program that is handed its socket: when it takes a connection; or at once,
-    /// since the socket keeps requests until it does.
+    /// This and the next are for a program that is handed its socket. It is ready when it takes a
+    /// connection; or at once, since the socket keeps requests until it does.
     Accepts,
     Presumed,
 }
@@ -103,11 +103,14 @@ impl RecordFile {
 }
 
 impl Record {
-    /// The recorded instances that still have processes. The other records are removed.
+    /// Returns the recorded instances that still have processes. The other records are removed.
     pub fn survivors(state_dir: &StateDir) -> io::Result<Vec<(Self, Group)>> {
         let mut survivors = Vec::new();
         let files = state_dir::list(&directory(state_dir))?;
-        for path in files.iter().filter(|path| path.extension().is_some_and(|it| it == "json")) {
+        for path in files
+            .iter()
+            .filter(|path| path.extension().is_some_and(|extension| extension == "json"))
+        {
             let Some(mut record) = store::read::<Self>(path)? else { continue };
             let Some(group) = Group::find(record.leader.as_ref(), record.instance) else {
                 record.remove(state_dir);
@@ -133,12 +136,12 @@ impl Record {
         let _ = fs::remove_file(Self::assignment_of(self.instance, state_dir));
     }
 
-    /// Where the files that the instance was given are.
+    /// Returns the directory of the files that the instance was given.
     pub fn files(&self, state_dir: &StateDir) -> PathBuf {
         directory(state_dir).join(self.instance.to_string())
     }
 
-    /// Where it is noted that an instance of a pool has been claimed.
+    /// Returns the file that notes that an instance of a pool has been claimed.
     pub fn assignment_of(instance: InstanceId, state_dir: &StateDir) -> PathBuf {
         directory(state_dir).join(format!("{instance}.function"))
     }

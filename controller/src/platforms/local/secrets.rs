@@ -8,7 +8,7 @@ use std::path::Path;
 
 use rouse_shared::config::Secret;
 
-/// The value exactly as it is stored. The error names where it was looked for.
+/// Returns the value exactly as it is stored. The error names where it was looked for.
 pub fn fetch(secret: &Secret, secrets_dir: &Path) -> Result<Vec<u8>, String> {
     let variable = |name: &str| env::var_os(name).map(OsString::into_vec);
     match secret {
@@ -31,14 +31,15 @@ pub fn fetch(secret: &Secret, secrets_dir: &Path) -> Result<Vec<u8>, String> {
     }
 }
 
-/// The value for a variable: without the mark and the last line end that an editor adds to a file.
+/// Returns the value for a variable, without the byte order mark and the last line end that an
+/// editor adds to a file.
 pub fn as_variable(stored: &[u8]) -> OsString {
     let value = stored.strip_prefix("\u{feff}".as_bytes()).unwrap_or(stored);
     let value = value.strip_suffix(b"\r\n").or(value.strip_suffix(b"\n")).unwrap_or(value);
     OsString::from_vec(value.into())
 }
 
-/// A pipe or a device could block the controller for ever.
+/// Reads a regular file. A pipe or a device could block the controller for ever.
 fn read(path: &Path) -> std::io::Result<Vec<u8>> {
     match fs::metadata(path)? {
         file if file.is_file() && file.len() <= 1 << 20 => fs::read(path),

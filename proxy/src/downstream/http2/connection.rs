@@ -26,22 +26,22 @@ use crate::policy::{Gateway, Refusal};
 use crate::transport::{Reservation, Socket};
 
 const MAX_STREAMS: u32 = 256;
-/// The most of a request's body that waits in memory to be read.
+/// At most this much of a request's body waits in memory to be read.
 const STREAM_WINDOW_BYTES: u32 = 128 * 1024;
 /// A connection may have this many streams reset, and after those one per period.
 const RESETS_AT_ONCE: u32 = 500;
 const RESET_PERIOD: Duration = Duration::from_millis(10);
-/// How long a client with no streams gets to acknowledge a GOAWAY.
+/// A client with no streams gets this long to acknowledge a GOAWAY.
 const CLOSING_GRACE: Duration = Duration::from_secs(1);
 
-/// The `h2` crate's buffers and header tables.
+/// This covers the `h2` crate's buffers and header tables.
 const CONNECTION_BYTES: usize = 64 * 1024;
-/// It keeps a stream's state, and the room for a frame, in tables that never shrink.
+/// The `h2` crate keeps a stream's state, and the room for a frame, in tables that never shrink.
 const BYTES_PER_STREAM: usize = 1024;
 const BYTES_PER_FRAME: usize = 512;
-/// It remembers twice as many streams that were reset as may be open.
+/// The `h2` crate remembers twice as many streams that were reset as may be open.
 const MAX_REMEMBERED_STREAMS: usize = 3 * MAX_STREAMS as usize;
-/// A head of 64 KiB, when it is decoded into as many headers as it can hold.
+/// This covers a head of 64 KiB, when it is decoded into as many headers as it can hold.
 const LARGE_HEAD_BYTES: usize = 384 * 1024;
 
 pub struct Http2Connection {
@@ -55,20 +55,21 @@ pub struct Http2Connection {
     has_unattended_frames: bool,
     open_streams: usize,
     whole_streams: usize,
-    /// When the resets so far will no longer count against it.
+    /// From then on, the resets so far no longer count against the connection.
     resets_forgiven_at: Instant,
     has_reset_too_many: bool,
-    /// When it is sent away, or closed if that has been done, unless it has a stream by then.
+    /// Unless it has a stream by then, the connection is sent away, or closed if that has been
+    /// done.
     idle_deadline: Instant,
-    /// Which of the meter's units is an unfinished head, and when that must have come.
+    /// This says which of the meter's units is an unfinished head, and when that must have come.
     head_deadline: Option<(usize, Instant)>,
-    /// It ends when the gateway begins to drain, and is gone once a GOAWAY has been sent.
+    /// This future ends when the gateway begins to drain, and is gone once a GOAWAY has been sent.
     drain: Option<BoxFuture<'static, ()>>,
     session_memory: Reservation,
     head_memory: Reservation,
 }
 
-/// A stream, with its head or the reason why that cannot be routed.
+/// This is a stream, with its head or the reason why that cannot be routed.
 type Accepted = (Result<Box<RequestHead>, Refusal>, Http2Stream);
 
 impl Http2Connection {
@@ -206,8 +207,8 @@ impl Http2Connection {
         }
     }
 
-    /// Draws the consequences of what has just been read and written. The error is why the
-    /// connection cannot be kept.
+    /// Accounts for what has just been read and written. The error is why the connection cannot be
+    /// kept.
     fn account(&mut self) -> Result<(), Refusal> {
         let meter = self.meter.lock();
         if !meter.is_congested {

@@ -27,7 +27,7 @@ pub struct MeteredSocket {
 pub struct Meter {
     /// The last write or flush had to wait.
     pub is_congested: bool,
-    /// The frames that have been read since the connection's task last began its turn.
+    /// This many frames have been read since the connection's task last began its turn.
     pub frames_this_turn: usize,
     pub heads_begun: usize,
     /// This changes whenever a whole head, or a whole frame of another kind, has come.

@@ -21,7 +21,7 @@ use crate::downstream::{Downstream, Phase};
 use crate::message::{Fields, Piece, ResponseHead};
 use crate::transport::{BodyStream, ReadError, Wire};
 
-/// What a stream tells its connection.
+/// A stream tells its connection these things.
 pub enum StreamEvent {
     /// Frames have been queued. The connection answers once it has written them.
     Queued(oneshot::Sender<()>),
@@ -43,7 +43,7 @@ pub struct Http2Stream {
     method: Method,
     body: RequestBody,
     respond: SendResponse<Bytes>,
-    /// It exists once the final head has been sent.
+    /// The sender exists once the final head has been sent.
     sender: Option<SendStream<Bytes>>,
     /// The final head waits for the first piece, so that it can end the stream if there is no body.
     head: Option<Response<()>>,
@@ -60,7 +60,7 @@ pub struct Http2Stream {
 }
 
 struct RequestBody {
-    /// Dropping it frees whatever else the client sends.
+    /// Dropping this frees whatever else the client sends.
     stream: Option<RecvStream>,
     /// Frames are copied here as they come, since `h2` spends far more on a small one than its size.
     /// The window is opened only when they are read, so this holds one window at most.
@@ -221,7 +221,7 @@ impl Downstream for Http2Stream {
             if room > 0 {
                 let part = self.piece.as_mut().map(|piece| piece.data.split_to(room));
                 self.stall = None;
-                self.send(Piece::new(part.unwrap_or_default(), false))?;
+                self.send(Piece::partial(part.unwrap_or_default()))?;
             } else if let Poll::Ready(opened) = sender.poll_capacity(cx) {
                 opened.ok_or(ErrorKind::ConnectionReset)?.map_err(broken)?;
             } else {

@@ -7,9 +7,9 @@ const SAMPLED: u8 = 1;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Context {
     pub trace: u128,
-    /// The caller's span.
+    /// This is the caller's span.
     pub parent: Option<u64>,
-    /// The one for forwarding, which is the instance's parent.
+    /// This span is for forwarding, and is the instance's parent.
     pub span: u64,
 }
 
@@ -17,7 +17,8 @@ impl Context {
     /// Returns nothing if a request with this `traceparent` is not sampled.
     /// A caller's decision to sample stands only if it is trusted.
     pub fn of(parent: Option<&[u8]>, is_trusted: bool, ratio: f64) -> Option<Self> {
-        let (said, span) = (parent.and_then(parse), fastrand::u64(1..));
+        let said = parent.and_then(parse);
+        let span = fastrand::u64(1..);
         match said {
             Some((.., flags)) if flags & SAMPLED == 0 => None,
             _ if !(is_trusted && said.is_some()) && fastrand::f64() >= ratio => None,
@@ -31,16 +32,20 @@ impl Context {
     }
 }
 
-/// The trace, the parent and the flags. A later version may have more fields.
+/// Returns the trace, the parent and the flags. A later version may have more fields.
 fn parse(header: &[u8]) -> Option<(u128, u64, u8)> {
     let mut fields = str::from_utf8(header).ok()?.split('-');
     let mut hex = |digits| {
-        let field = fields.next().filter(|it| {
-            it.len() == digits && it.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'))
+        let field = fields.next().filter(|field| {
+            field.len() == digits
+                && field.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
         });
         u128::from_str_radix(field?, 16).ok()
     };
-    let (version, trace, parent, flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
+    let version = hex(2)?;
+    let trace = hex(32)?;
+    let parent = hex(16)?;
+    let flags = hex(2)?;
     let is_valid =
         version != 0xff && trace != 0 && parent != 0 && (version > 0 || fields.next().is_none());
     is_valid.then_some((trace, parent as u64, flags as u8))
@@ -52,7 +57,8 @@ mod tests {
 
     #[test]
     fn only_a_header_that_is_valid_in_every_field_continues_a_trace() {
-        let (trace, span) = (format!("{:032x}", 0xa), format!("{:016x}", 0xb));
+        let trace = format!("{:032x}", 0xa);
+        let span = format!("{:016x}", 0xb);
         for good in [format!("00-{trace}-{span}-01"), format!("01-{trace}-{span}-01-more")] {
             assert_eq!(parse(good.as_bytes()), Some((0xa, 0xb, 1)));
         }

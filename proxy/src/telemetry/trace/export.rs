@@ -24,9 +24,9 @@ use tracing::warn;
 
 use super::spans::attributes;
 
-/// It is read here, and not with the settings, because it may hold a credential.
+/// This is read here, and not with the settings, because it may hold a credential.
 const HEADERS_VARIABLE: &str = "OTEL_EXPORTER_OTLP_HEADERS";
-/// Both in requests.
+/// The backlog and the batch are both counted in requests.
 const BACKLOG: usize = 2048;
 const BATCH: usize = 256;
 const GATHERING: Duration = Duration::from_millis(200);
@@ -41,7 +41,7 @@ pub struct Tracer {
 
 enum Message {
     Spans(Vec<Value>),
-    /// Dropped once everything before it has been sent.
+    /// The sender is dropped once everything before it has been sent.
     Flush(#[expect(dead_code, reason = "dropping it is the answer")] oneshot::Sender<()>),
 }
 
@@ -101,19 +101,19 @@ impl Tracer {
 
 impl Exporter {
     async fn run(self, mut inbox: mpsc::Receiver<Message>) {
-        let (mut batch, mut complaint) = (Vec::new(), None);
+        let mut batch = Vec::new();
+        let mut complaint = None;
         while inbox.recv_many(&mut batch, BATCH).await > 0 {
-            let requests =
-                Vec::from_iter(batch.iter().filter_map(|it| {
-                    if let Message::Spans(spans) = it { Some(spans) } else { None }
-                }));
+            let requests = Vec::from_iter(batch.iter().filter_map(|message| {
+                if let Message::Spans(spans) = message { Some(spans) } else { None }
+            }));
             if !requests.is_empty() {
                 let outcome = timeout(PATIENCE, self.post(&requests))
                     .await
                     .unwrap_or_else(|late| Err(late.into()));
-                let cause = outcome
-                    .err()
-                    .map(|it| it.source().map_or_else(|| it.to_string(), ToString::to_string));
+                let cause = outcome.err().map(|error| {
+                    error.source().map_or_else(|| error.to_string(), ToString::to_string)
+                });
                 if let Some(cause) = &cause {
                     self.lost.inc_by(requests.len() as u64);
                     if complaint.as_ref() != Some(cause) {
@@ -158,5 +158,5 @@ fn headers(text: &str) -> Option<HeaderMap> {
             percent_decode_str(value.trim()).decode_utf8().ok()?.parse().ok()?,
         ))
     };
-    text.split(',').filter(|it| !it.trim().is_empty()).map(header).collect()
+    text.split(',').filter(|pair| !pair.trim().is_empty()).map(header).collect()
 }

@@ -12,14 +12,14 @@ const INTERNAL: u8 = 1;
 const SERVER: u8 = 2;
 const CLIENT: u8 = 3;
 const ERROR: u8 = 2;
-/// Any other would let a client make up the names of spans.
+/// Only these methods name spans. Any other would let a client make up the names.
 const METHODS: [&str; 8] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE"];
 
 pub struct Trace {
     pub context: Context,
-    /// Its hold began with no instance.
+    /// The request's hold began with no instance.
     pub has_woken: bool,
-    /// How long after its arrival it got a slot, and where.
+    /// This says how long after its arrival the request got a slot, and where.
     pub forwarded: Option<(Duration, SocketAddr)>,
 }
 
@@ -49,7 +49,7 @@ impl Trace {
             json!({
                 "traceId": format!("{trace:032x}"),
                 "spanId": format!("{id:016x}"),
-                "parentSpanId": parent.map_or(String::new(), |it| format!("{it:016x}")),
+                "parentSpanId": parent.map_or(String::new(), |id| format!("{id:016x}")),
                 "name": name,
                 "kind": kind,
                 "startTimeUnixNano": (began + from).as_nanos().to_string(),
@@ -59,7 +59,7 @@ impl Trace {
             })
         };
         let [request, hold, wake] = [(); 3].map(|()| fastrand::u64(1..));
-        let method = METHODS.into_iter().find(|it| *it == line.summary.method);
+        let method = METHODS.into_iter().find(|known| *known == line.summary.method);
         let about = json!({
             "http.request.method": method.unwrap_or("_OTHER"),
             "http.response.status_code": line.status,
@@ -82,16 +82,17 @@ impl Trace {
                 [Duration::ZERO, held],
                 Value::Null,
             ));
-            spans.extend(self.has_woken.then(|| {
-                span(
+            if self.has_woken {
+                let attributes = json!({ "rouse.service": line.service });
+                spans.push(span(
                     "wake",
                     INTERNAL,
                     wake,
                     Some(hold),
                     [Duration::ZERO, held],
-                    json!({ "rouse.service": line.service }),
-                )
-            }));
+                    attributes,
+                ));
+            }
         }
         if let Some((after, address)) = self.forwarded {
             let instance = json!({ "server.address": address.ip(), "server.port": address.port() });

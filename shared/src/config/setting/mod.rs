@@ -227,7 +227,7 @@ impl<T> Setting<T> {
         self
     }
 
-    /// The file's entry is judged even if a flag beats it.
+    /// The file's entry is checked even if a flag beats it.
     pub fn read(&self, key: &'static str, table: Option<&Table<'_>>, flags: &Overrides) -> T {
         let values = self.flag.as_ref().and_then(|flag| flags.get(&flag.long(key)));
         (self.reader)(table.and_then(|table| table.get(key)), values)

@@ -13,7 +13,8 @@ fn the_ceiling_follows_the_nodes_and_their_pods_and_a_partial_view_turns_nobody_
         return;
     };
     let installation = Installation::new(cluster, json!({ "ceilings": { "yield": true } }));
-    let (site, cluster) = (crate::site().on(installation.clone()), &installation.cluster);
+    let site = crate::site().on(installation.clone());
+    let cluster = &installation.cluster;
     let app = site.app("api");
     let service =
         app.service("resources = { cpu_request = \"400\", cpu_limit = \"400\" }", ELASTIC);
@@ -35,7 +36,7 @@ fn the_ceiling_follows_the_nodes_and_their_pods_and_a_partial_view_turns_nobody_
     refusal.assert_refusal(503, "no_capacity");
     assert!(
         !refusal.was_held()
-            && installation.writes()[writes..].iter().all(|it| !it.contains("deployments"))
+            && installation.writes()[writes..].iter().all(|write| !write.contains("deployments"))
     );
     let node = |name: &str, why: &str| json!({ "node": name, "replicas": 0, "bound_by": why });
     assert_eq!(

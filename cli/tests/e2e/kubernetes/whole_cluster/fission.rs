@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::fission_cluster;
 
-/// One node of 1,000 cores, and the Function `hello`, of which 9 fit.
+/// The cluster has one node of 1,000 cores, and the Function `hello`, of which 9 fit.
 struct Fission {
     site: Site,
     installation: Arc<Installation>,
@@ -27,7 +27,8 @@ impl Fission {
             Value::Null,
         ));
         let values = json!({ "gateway": { "enabled": false }, "capacity": { "enabled": true, "watch": may_watch } });
-        let (site, installation) = (crate::site(), Installation::with_helm(cluster, values));
+        let site = crate::site();
+        let installation = Installation::with_helm(cluster, values);
         Some(Self {
             access: installation.access("rouse-capacity", &site.path("")),
             site,
@@ -61,7 +62,7 @@ impl Fission {
             self.installation.cluster.calls_by(&format!("{}-capacity", self.installation.user()));
         calls
             .iter()
-            .filter(|it| it["verb"] == verb && it["objectRef"]["resource"] == resource)
+            .filter(|call| call["verb"] == verb && call["objectRef"]["resource"] == resource)
             .count()
     }
 
@@ -73,8 +74,11 @@ impl Fission {
 #[test]
 fn with_only_list_it_patches_once_survives_a_conflict_and_a_bad_function_and_its_probes_follow() {
     let Some(fission) = Fission::install(false) else { return };
-    let (site, cluster) = (&fission.site, &fission.installation.cluster);
-    (0..2).for_each(|_| _ = site.rouse("capacity --once --kubeconfig kubeconfig"));
+    let site = &fission.site;
+    let cluster = &fission.installation.cluster;
+    for _ in 0..2 {
+        site.rouse("capacity --once --kubeconfig kubeconfig");
+    }
     let notes = fission.hello()["metadata"]["annotations"].take();
     assert_eq!(
         [
@@ -102,7 +106,7 @@ fn with_only_list_it_patches_once_survives_a_conflict_and_a_bad_function_and_its
     fission.occupy("b");
     fission.await_max_scale(5);
     eventually("it is live but not ready", || {
-        ["readiness", "liveness"].map(|it| fission.probe(it, "--max-age-seconds 3")) == [1, 0]
+        ["readiness", "liveness"].map(|kind| fission.probe(kind, "--max-age-seconds 3")) == [1, 0]
     });
     assert!(site.read("log").contains("Function default/worse: spec.resources.requests.cpu"));
     assert_eq!(site.run("capacity --once --kubeconfig kubeconfig").code, 1);
@@ -159,7 +163,11 @@ fn the_chart_installs_it_alone_with_two_classes_that_never_preempt_and_keeps_the
             .list("priorityclasses --selector app.kubernetes.io/name=rouse-capacity");
         json!(
             ours.iter()
-                .map(|it| json!([it["metadata"]["name"], it["value"], it["preemptionPolicy"]]))
+                .map(|class| json!([
+                    class["metadata"]["name"],
+                    class["value"],
+                    class["preemptionPolicy"]
+                ]))
                 .collect::<Vec<_>>()
         )
     };
@@ -176,7 +184,7 @@ fn the_chart_installs_it_alone_with_two_classes_that_never_preempt_and_keeps_the
         .as_array()
         .unwrap()
         .iter()
-        .filter(|it| it["name"] != "AUTOFISSION_STATE_DIRECTORY")
+        .filter(|variable| variable["name"] != "AUTOFISSION_STATE_DIRECTORY")
     {
         let probe = |value: &str| {
             crate::site()
@@ -187,7 +195,8 @@ fn the_chart_installs_it_alone_with_two_classes_that_never_preempt_and_keeps_the
                 .unwrap()
         };
         assert_eq!(
-            [variable["value"].as_str().unwrap(), "?"].map(|it| probe(it).status.code() == Some(2)),
+            [variable["value"].as_str().unwrap(), "?"]
+                .map(|value| probe(value).status.code() == Some(2)),
             [false, true],
             "{variable}"
         );

@@ -26,7 +26,9 @@ fn while_the_api_is_away_warm_traffic_flows_and_afterwards_the_held_request_is_s
     );
     let up = site.up();
     site.put_to_sleep("asleep");
-    ["warm", "lost"].iter().for_each(|name| site.await_ready(name, 1));
+    for name in &["warm", "lost"] {
+        site.await_ready(name, 1);
+    }
     let controller = up.child("controller");
 
     let statuses = under_load(
@@ -51,7 +53,7 @@ fn while_the_api_is_away_warm_traffic_flows_and_afterwards_the_held_request_is_s
     );
     assert!(statuses.iter().all(|&status| status == 200));
     assert_eq!((warm.count("start"), up.child("controller")), (1, controller));
-    assert!(!installation.writes().iter().any(|it| it.starts_with("delete")));
+    assert!(!installation.writes().iter().any(|write| write.starts_with("delete")));
     eventually("the warnings have ended", || site.api("status")["warnings"] == json!([]));
 }
 

@@ -17,7 +17,7 @@ const GPU: &str = "example.com/gpu";
 
 struct Seeded {
     name: String,
-    /// Everything but the Function and its replicas.
+    /// These are everything but the Function and its replicas.
     objects: Vec<Value>,
     nodes: Vec<Value>,
     resources: Value,
@@ -26,15 +26,17 @@ struct Seeded {
 
 impl Seeded {
     fn new(seed: u64) -> Self {
-        let (random, name) = (&mut Rng::with_seed(seed), format!("c{seed}"));
+        let random = &mut Rng::with_seed(seed);
+        let name = format!("c{seed}");
         let nodes: Vec<Value> =
             (0..random.u32(2..5)).map(|number| node(random, &name, number)).collect();
         let mut sometimes = |value: Value| if random.u32(..4) == 0 { value } else { Value::Null };
         let averse = |labels: Value, key: &str| json!({ "labelSelector": { "matchLabels": labels }, "topologyKey": key });
         let required =
             |what: Value| json!({ "requiredDuringSchedulingIgnoredDuringExecution": what });
-        let present =
-            |values: &[Value]| json!(values.iter().filter(|it| !it.is_null()).collect::<Vec<_>>());
+        let present = |values: &[Value]| {
+            json!(values.iter().filter(|value| !value.is_null()).collect::<Vec<_>>())
+        };
 
         let own = json!({ "functionName": "f" });
         let zones = json!({ "nodeSelectorTerms": [{ "matchExpressions": [{ "key": "zone", "operator": "NotIn", "values": ["z0"] }] }] });
@@ -52,8 +54,8 @@ impl Seeded {
         let mut resources = json!({ "requests": { "cpu": "700m", "memory": "900Mi" } });
         for (resource, amount) in [(GPU, "1"), ("ephemeral-storage", "4Gi")] {
             if let amount @ Value::String(_) = sometimes(amount.into()) {
-                (resources["requests"][resource], resources["limits"][resource]) =
-                    (amount.clone(), amount);
+                resources["requests"][resource] = amount.clone();
+                resources["limits"][resource] = amount;
             }
         }
         if let architecture @ Value::String(_) = sometimes("arm64".into()) {
@@ -88,7 +90,8 @@ impl Seeded {
     }
 
     fn replicas(&self, count: u64) -> Value {
-        let (labels, mut spec) = (json!({ "functionName": "f" }), self.podspec.clone());
+        let labels = json!({ "functionName": "f" });
+        let mut spec = self.podspec.clone();
         spec["containers"][0]["resources"] = self.resources.clone();
         let template = json!({ "metadata": { "labels": labels }, "spec": spec });
         json!({
@@ -105,8 +108,8 @@ fn node(random: &mut Rng, cluster: &str, number: u32) -> Value {
     let room = json!({ "cpu": random.u32(2..6), "memory": format!("{}Gi", random.u32(2..7)), "pods": random.u32(3..9), "ephemeral-storage": "10Gi", GPU: random.u32(..3) });
     let architecture = ["amd64", "arm64"][random.usize(..2)];
     let labels = json!({ "cluster": cluster, "kubernetes.io/hostname": name, "zone": format!("z{}", random.u32(..3)), "kubernetes.io/arch": architecture });
-    let (value, effect) =
-        (["a", "b"][random.usize(..2)], ["NoSchedule", "PreferNoSchedule"][random.usize(..2)]);
+    let value = ["a", "b"][random.usize(..2)];
+    let effect = ["NoSchedule", "PreferNoSchedule"][random.usize(..2)];
     let taints = Vec::from_iter(
         (random.u32(..3) == 0)
             .then(|| json!({ "key": "special", "value": value, "effect": effect })),
@@ -127,8 +130,8 @@ fn asked_for_more_replicas_than_the_model_has_room_for_the_scheduler_binds_exact
         cluster.kubectl("create --validate=false --filename -", &list(items).to_string())
     };
     let all: Vec<Seeded> = (0..CLUSTERS).map(Seeded::new).collect();
-    create(all.iter().map(|it| json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": it.name } })).collect());
-    create(all.iter().flat_map(|it| it.nodes.clone()).collect());
+    create(all.iter().map(|seeded| json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": seeded.name } })).collect());
+    create(all.iter().flat_map(|seeded| seeded.nodes.clone()).collect());
     eventually("the namespaces have their accounts", || {
         let accounts = cluster.list("serviceaccounts --all-namespaces");
         all.iter().all(|seeded| {
@@ -137,10 +140,15 @@ fn asked_for_more_replicas_than_the_model_has_room_for_the_scheduler_binds_exact
     });
     create(
         all.iter()
-            .flat_map(|it| {
+            .flat_map(|seeded| {
                 [
-                    it.objects.clone(),
-                    vec![function(&it.name, "f", it.resources.clone(), it.podspec.clone())],
+                    seeded.objects.clone(),
+                    vec![function(
+                        &seeded.name,
+                        "f",
+                        seeded.resources.clone(),
+                        seeded.podspec.clone(),
+                    )],
                 ]
                 .concat()
             })
@@ -151,17 +159,17 @@ fn asked_for_more_replicas_than_the_model_has_room_for_the_scheduler_binds_exact
             && cluster
                 .list("resourcequotas --all-namespaces")
                 .iter()
-                .all(|it| it["status"]["used"].is_object())
+                .all(|quota| quota["status"]["used"].is_object())
     });
 
     let state = cluster
         .list("nodes,pods,functions,environments,resourcequotas,limitranges --all-namespaces");
     let fit = |seeded: &Seeded, model: &str| {
-        let is_its_own = |it: &&Value| {
-            it["kind"] == "Environment"
-                || [&it["metadata"]["namespace"], &it["metadata"]["labels"]["cluster"]]
+        let is_its_own = |object: &&Value| {
+            object["kind"] == "Environment"
+                || [&object["metadata"]["namespace"], &object["metadata"]["labels"]["cluster"]]
                     .iter()
-                    .any(|it| **it == seeded.name)
+                    .any(|name| **name == seeded.name)
         };
         site.write("state.json", list(state.iter().filter(is_its_own).cloned()).to_string());
         let flags = format!("--model {model} --fetcher-cpu-request 0 --fetcher-memory-request 0");
@@ -173,32 +181,34 @@ fn asked_for_more_replicas_than_the_model_has_room_for_the_scheduler_binds_exact
         assert!(model != "scheduler" || verdict["fit"].is_u64(), "{verdict}");
         verdict["fit"].as_u64()
     };
-    let expected: Vec<u64> = all.iter().map(|it| fit(it, "scheduler").unwrap()).collect();
-    create(all.iter().zip(&expected).map(|(it, fit)| it.replicas(fit + 2)).collect());
+    let expected: Vec<u64> = all.iter().map(|seeded| fit(seeded, "scheduler").unwrap()).collect();
+    create(all.iter().zip(&expected).map(|(seeded, fit)| seeded.replicas(fit + 2)).collect());
 
     let mut bound = Vec::new();
     eventually("every replica is bound, unschedulable or over its quota", || {
         let sets = cluster.list("replicasets --all-namespaces");
         let pods = cluster.list("pods --all-namespaces --selector functionName=f");
         let settled = |seeded: &Seeded| {
-            let is_here = |it: &&Value| it["metadata"]["namespace"] == seeded.name;
+            let is_here = |pod: &&Value| pod["metadata"]["namespace"] == seeded.name;
             let set = sets.iter().find(is_here)?;
             let count = |holds: fn(&Value) -> bool| {
-                pods.iter().filter(is_here).filter(|it| holds(it)).count() as u64
+                pods.iter().filter(is_here).filter(|pod| holds(pod)).count() as u64
             };
-            let (made, placed) = (count(|_| true), count(|it| it["spec"]["nodeName"].is_string()));
+            let made = count(|_| true);
+            let placed = count(|pod| pod["spec"]["nodeName"].is_string());
             let is_all = set["spec"]["replicas"] == made
                 || (set["status"]["replicas"] == made
                     && set["status"].to_string().contains("exceeded quota"));
             (is_all
-                && made == placed + count(|it| it["status"].to_string().contains("Unschedulable")))
+                && made
+                    == placed + count(|pod| pod["status"].to_string().contains("Unschedulable")))
             .then_some(placed)
         };
         bound = all.iter().map_while(settled).collect();
         bound.len() == all.len()
     });
     assert_eq!(bound, expected);
-    assert!(expected.iter().filter(|it| **it > 1).count() >= 15);
+    assert!(expected.iter().filter(|count| **count > 1).count() >= 15);
 
     let agreements = all
         .iter()

@@ -11,12 +11,12 @@ use super::peak::Peak;
 const PANIC_RATIO: u32 = 2;
 
 pub struct Rules {
-    /// Requests per instance.
+    /// Each instance should have this many requests.
     target: f64,
     stable_window: Duration,
     panic_window: Duration,
     scale_down_delay: Duration,
-    /// By what factor one evaluation may raise the count, and lower it.
+    /// One evaluation may raise the count by the first factor, and lower it by the second.
     up_rate: u32,
     down_rate: u32,
 }
@@ -40,7 +40,7 @@ pub fn panic_window(scaling: &Scaling) -> Duration {
 
 #[derive(Default)]
 pub struct Concurrency {
-    /// When the surge was last seen, and the decision that it led to.
+    /// This holds when the surge was last seen, and the decision that it led to.
     panic: Option<(Instant, Decision)>,
     recent: Peak,
 }
@@ -114,7 +114,7 @@ mod tests {
     }
 
     impl Example {
-        /// The count, and whether it is in panic.
+        /// Returns the count, and whether it is in panic.
         fn at(&mut self, second: u64, ready: u32, stable: f64, panic: f64) -> (u32, bool) {
             let now = self.start + Duration::from_secs(second);
             (
@@ -146,7 +146,8 @@ mod tests {
 
     #[test]
     fn k5_the_count_at_most_halves_at_each_step() {
-        let (mut example, mut ready) = (example(), 10);
+        let mut example = example();
+        let mut ready = 10;
         let steps = [0, 2, 4, 6].map(|second| {
             ready = example.at(second, ready, 0.0, 0.0).0;
             ready

@@ -1,4 +1,4 @@
-//! How many instances a service should have, and why.
+//! A decision says how many instances a service should have, and why.
 
 use std::fmt;
 use std::time::Duration;
@@ -21,7 +21,7 @@ pub enum Reason {
     Removed,
     Suspended,
     Stopped,
-    /// Asleep, with nothing to wake it.
+    /// The service is asleep, with nothing to wake it.
     #[default]
     NoRequests,
     Idle(Duration),
@@ -33,7 +33,7 @@ pub enum Reason {
     // Why there is at least one.
     WakeAsked,
     Requests,
-    /// It had requests, or started, less than this long ago.
+    /// The service had requests, or started, less than this long ago.
     RecentlyActive(Duration),
     Expected(Duration),
     /// Without a proxy, silence says nothing about idleness.
@@ -78,12 +78,12 @@ pub enum Reason {
 }
 
 impl Decision {
-    /// Keeps this one on a tie.
+    /// Returns the higher decision, or this one on a tie.
     pub fn or_higher(self, other: Self) -> Self {
         if other.wanted > self.wanted { other } else { self }
     }
 
-    /// The reason, and what kept its figures from being followed exactly.
+    /// Returns the reason, and what kept its figures from being followed exactly.
     pub fn explain(&self) -> String {
         let Self { wanted, reason } = *self;
         let pacing = match reason {

@@ -8,15 +8,16 @@ use rouse_shared::name::ProxyId;
 
 /// Points closer than this are merged, which bounds their number however many reports come.
 const RESOLUTION: Duration = Duration::from_millis(250);
-/// Knative's bucket. Less history than this is averaged as if there were this much.
+/// This is the length of Knative's bucket. Less history than this is averaged as if there were this
+/// much.
 const SHORTEST_SPAN: Duration = Duration::from_secs(1);
 
-/// What a proxy had between two of its reports.
+/// A sample is the load that a proxy had between two of its reports.
 #[derive(Clone, Copy)]
 pub struct Stretch {
     pub length: Duration,
     pub request_time: Duration,
-    /// How many had a part in it.
+    /// This many requests had a part in the sample.
     pub requests: u32,
 }
 
@@ -25,8 +26,9 @@ pub struct History {
     curves: BTreeMap<ProxyId, Curve>,
 }
 
-/// One proxy's running total of request-seconds at each report, and straight lines in between. Its
-/// time is the proxy's, so a mean is never above what the proxy had at once, however late reports are.
+/// A curve is one proxy's running total of request-seconds at each report, with straight lines in
+/// between. Its time is the proxy's, so a mean is never above what the proxy had at once, however
+/// late reports are.
 struct Curve {
     points: VecDeque<(Duration, f64)>,
     heard_at: Instant,
@@ -50,12 +52,16 @@ impl History {
         curve.heard_at = now;
     }
 
-    /// The span ends where knowledge does: at the last report, or a period ago if none has come.
+    /// Returns the mean load. The span ends where knowledge does: at the last report, or a period
+    /// ago if none has come.
     pub fn mean(&self, span: Duration, now: Instant) -> f64 {
-        let end =
-            self.curves.values().map(|it| it.heard_at).fold(now - REPORT_PERIOD, Instant::max);
+        let end = self
+            .curves
+            .values()
+            .map(|curve| curve.heard_at)
+            .fold(now - REPORT_PERIOD, Instant::max);
         let span = span.min(end - self.since);
-        let total = self.curves.values().fold(0.0, |sum, it| sum + it.total_over(span, now));
+        let total = self.curves.values().fold(0.0, |sum, curve| sum + curve.total_over(span, now));
         total / span.max(SHORTEST_SPAN).as_secs_f64()
     }
 }
@@ -69,7 +75,8 @@ impl Curve {
         let busy = REPORT_PERIOD.max(stretch.request_time / stretch.requests.max(1));
         if stretch.length > busy + REPORT_PERIOD {
             self.points.push_back((end - busy, total));
-        } else if self.points.iter().nth_back(1).is_some_and(|(it, _)| last - *it < RESOLUTION) {
+        } else if self.points.iter().nth_back(1).is_some_and(|(time, _)| last - *time < RESOLUTION)
+        {
             self.points.pop_back();
         }
         self.points.push_back((end, total + stretch.request_time.as_secs_f64()));
@@ -122,7 +129,9 @@ mod tests {
     #[test]
     fn a_short_history_is_divided_by_its_own_length_and_silence_counts_as_no_load() {
         let mut history = History::new(Instant::now());
-        (1..=20).for_each(|report| history.hear(1, 0.5, 4.0, 8, f64::from(report) * 0.5));
+        for report in 1..=20 {
+            history.hear(1, 0.5, 4.0, 8, f64::from(report) * 0.5);
+        }
         assert_eq!(history.mean_at(60.0, 10.2), 8.0);
         assert_eq!(history.mean_at(60.0, 20.5), 4.0);
         assert_eq!(history.mean_at(6.0, 13.5), 4.0);
@@ -146,8 +155,12 @@ mod tests {
     #[test]
     fn the_loads_of_proxies_add_up_even_if_one_began_later() {
         let mut history = History::new(Instant::now());
-        (1..=20).for_each(|report| history.hear(1, 0.5, 1.0, 2, f64::from(report) * 0.5));
-        (11..=20).for_each(|report| history.hear(2, 0.5, 2.0, 4, f64::from(report) * 0.5 - 0.2));
+        for report in 1..=20 {
+            history.hear(1, 0.5, 1.0, 2, f64::from(report) * 0.5);
+        }
+        for report in 11..=20 {
+            history.hear(2, 0.5, 2.0, 4, f64::from(report) * 0.5 - 0.2);
+        }
         assert_eq!([history.mean_at(1.0, 10.0), history.mean_at(60.0, 10.0)], [6.0, 4.0]);
     }
 

@@ -1,4 +1,5 @@
-//! How many instances a service should have. Each rule gives its advice, and the highest wins.
+//! This decides how many instances a service should have. Each rule gives its advice, and the
+//! highest wins.
 
 mod concurrency;
 mod decision;

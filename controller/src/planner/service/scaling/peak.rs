@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::decision::Decision;
 
-/// Holds only those that no later one has matched, so they fall from front to back.
+/// This holds only the decisions that no later one has matched, so they fall from front to back.
 #[derive(Default)]
 pub struct Peak(VecDeque<(Instant, Decision)>);
 
@@ -15,7 +15,7 @@ impl Peak {
         self.0.push_back((now, decision));
     }
 
-    /// Of those that are younger than `span`, or made just now.
+    /// Returns the highest of the decisions that are younger than `span`, or were made just now.
     pub fn highest(&mut self, span: Duration, now: Instant) -> Option<Decision> {
         while self.0.pop_front_if(|(made, _)| *made < now && now - *made >= span).is_some() {}
         self.0.front().map(|(_, decision)| *decision)

@@ -14,16 +14,16 @@ use super::usage::Gauge;
 use crate::planner::alarm::Alarm;
 use crate::planner::event::Usage;
 
-/// Knative's.
+/// Knative evaluates this often too.
 const EVALUATION_PERIOD: Duration = Duration::from_secs(2);
 
-/// What a service has learned since it woke. It starts again after every sleep.
+/// A scaler holds what a service has learned since it woke. It starts again after every sleep.
 pub struct Scaler {
     history: History,
     concurrency: Concurrency,
     load_advice: Option<Decision>,
     evaluate_at: Instant,
-    /// Counts that are kept for a stable window, until the averages have had their say.
+    /// These counts are kept for a stable window, until the averages have caught up.
     kept: Peak,
     cpu: Gauge,
     memory: Gauge,
@@ -32,11 +32,11 @@ pub struct Scaler {
     lacks_usage: bool,
 }
 
-/// The service as it is now.
+/// This describes the service as it is now.
 pub struct Present {
     pub wanted: u32,
     pub ready: u32,
-    /// In flight or held.
+    /// This many requests are in flight or held.
     pub requests: u32,
     pub held: u32,
     /// Some of the load may be unreported.
@@ -62,7 +62,8 @@ impl Scaler {
         self.history.record(proxy, stretch, spec.scaling.stable_window, now);
     }
 
-    /// `usage` has an entry for every instance that is up; `None` for one that is not ready.
+    /// `usage` has an entry for every instance that is up, which is `None` for one that is not
+    /// ready.
     pub fn record_usage(&mut self, usage: &[Option<Usage>], spec: &Service, now: Instant) {
         self.lacks_usage = false;
         self.cpu.evaluate(usage, &spec.scaling, now);
@@ -94,12 +95,14 @@ impl Scaler {
         present: &Present,
         alarm: &mut Alarm,
     ) -> Vec<Decision> {
-        let (scaling, now) = (&spec.scaling, alarm.now);
+        let scaling = &spec.scaling;
+        let now = alarm.now;
         let floor = present
             .is_blind
             .then_some(Decision { wanted: present.wanted, reason: Reason::NoProxy });
         if present.held > 0 {
-            let (requests, slots) = (present.requests, spec.policy.max_concurrency);
+            let requests = present.requests;
+            let slots = spec.policy.max_concurrency;
             self.kept.push(
                 Decision {
                     wanted: requests.div_ceil(slots),
@@ -108,7 +111,9 @@ impl Scaler {
                 now,
             );
         }
-        self.load_advice.take_if(|_| scaling.target_concurrency.is_none());
+        if scaling.target_concurrency.is_none() {
+            self.load_advice = None;
+        }
         if let Some(target) = scaling.target_concurrency
             && alarm.poll_periodic(&mut self.evaluate_at, EVALUATION_PERIOD).is_ready()
         {

@@ -13,7 +13,8 @@ const LEAST_GROWTH: u32 = 4;
 
 pub struct Gauge {
     metric: Metric,
-    /// The last advice, and when it was given; `None` if the metric could not be read.
+    /// This is the last advice, and when it was given. It is `None` if the metric could not be
+    /// read.
     latest: Option<(Instant, Decision)>,
     recent: Peak,
 }
@@ -29,11 +30,12 @@ impl Gauge {
         let fresh = self.latest.filter(|(at, _)| now - *at <= 2 * scaling.scale_interval);
         Some(fresh.map_or(
             Decision { wanted: current, reason: Reason::Unreadable(self.metric) },
-            |(_, it)| it,
+            |(_, decision)| decision,
         ))
     }
 
-    /// `usage` has an entry for every instance that is up; `None` for one that is not ready.
+    /// `usage` has an entry for every instance that is up, which is `None` for one that is not
+    /// ready.
     pub fn evaluate(&mut self, usage: &[Option<Usage>], scaling: &Scaling, now: Instant) {
         let Some(target) = self.target(scaling) else { return };
         let values: Vec<f64> =
@@ -42,7 +44,8 @@ impl Gauge {
             self.latest = None;
             return;
         }
-        let (current, ready) = (usage.len() as u32, usage.iter().flatten().count() as u32);
+        let current = usage.len() as u32;
+        let ready = usage.iter().flatten().count() as u32;
         let total: f64 = values.iter().sum();
         let needed = needed(
             total / f64::from(target),
@@ -63,7 +66,7 @@ impl Gauge {
         let highest = self
             .recent
             .highest(scaling.downscale_stabilization, now)
-            .map_or(needed, |it| it.wanted);
+            .map_or(needed, |decision| decision.wanted);
         let wanted = if needed > current {
             needed.min(current + current.max(LEAST_GROWTH))
         } else {
@@ -87,9 +90,9 @@ impl Gauge {
     }
 }
 
-/// The count that would bring usage to its target, given that the `measured` instances together
-/// use as much as `targets` of them should. Instances without a figure are assumed to oppose the
-/// change.
+/// Returns the count that would bring usage to its target, given that the `measured` instances
+/// together use as much as `targets` of them should. Instances without a figure are assumed to
+/// oppose the change.
 fn needed(targets: f64, measured: u32, ready: u32, current: u32, tolerance: f64) -> u32 {
     let is_growing = targets > f64::from(measured);
     let (targets, among) = if is_growing {
@@ -110,10 +113,11 @@ mod tests {
 
     const NO_FIGURE: f64 = -1.0;
 
-    /// The advice after each reading, 15 s apart, with a target of 100.
+    /// Returns the advice after each reading, 15 s apart, with a target of 100.
     fn advice(readings: &[&[f64]]) -> Vec<u32> {
         let scaling = Scaling { target_cpu_milli: Some(100), ..Scaling::default() };
-        let (mut gauge, mut now) = (Gauge::new(Metric::Cpu), Instant::now());
+        let mut gauge = Gauge::new(Metric::Cpu);
+        let mut now = Instant::now();
         let step = |reading: &&[f64]| {
             now += Duration::from_secs(15);
             let usage = |&cpu: &f64| {

@@ -66,7 +66,9 @@ impl Operator {
         let failure =
             is_wanted.then(|| Failure::new("cannot be started: its workload is another service's"));
         let end = failure.map(Observation::Exited).into_iter().chain([Observation::Gone]);
-        self.services.events.extend(end.map(|it| Event::Observed(service.clone(), instance, it)));
+        self.services
+            .events
+            .extend(end.map(|observation| Event::Observed(service.clone(), instance, observation)));
     }
 
     pub(super) fn target_of(&mut self, instance: InstanceId) -> Option<&mut Target> {
@@ -77,24 +79,20 @@ impl Operator {
 
     fn measure(&self, service: ServiceId, instances: &[InstanceId]) {
         let mut batches: HashMap<&Workload, Batch> = HashMap::new();
-        let mut add = |instance: InstanceId| {
-            let workload = self.workload_of.get(&instance)?;
-            let (seen, pod) = (
-                self.cache.workload(workload)?,
-                self.services.targets.get(workload)?.pod_of(instance)?,
-            );
-            let batch = || Batch {
-                namespace: workload.namespace.clone(),
-                selector: seen.selector.clone(),
-                instances: HashMap::new(),
-            };
-            batches
-                .entry(workload)
-                .or_insert_with(batch)
-                .instances
-                .insert(pod.name.clone(), instance)
-        };
-        instances.iter().for_each(|instance| _ = add(*instance));
+        for &instance in instances {
+            if let Some(workload) = self.workload_of.get(&instance)
+                && let Some(seen) = self.cache.workload(workload)
+                && let Some(target) = self.services.targets.get(workload)
+                && let Some(pod) = target.pod_of(instance)
+            {
+                let batch = batches.entry(workload).or_insert_with(|| Batch {
+                    namespace: workload.namespace.clone(),
+                    selector: seen.selector.clone(),
+                    instances: HashMap::new(),
+                });
+                batch.instances.insert(pod.name.clone(), instance);
+            }
+        }
         tokio::spawn(usage::measure(self.reach.clone(), service, batches.into_values().collect()));
     }
 }

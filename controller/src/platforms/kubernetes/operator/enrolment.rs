@@ -1,4 +1,4 @@
-//! Which services there are: those in the files, and the workloads that opt in.
+//! This keeps track of which services there are: those in the files, and the workloads that opt in.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -35,31 +35,36 @@ impl Operator {
             .accepted()
             .map(|(_, annotations, service)| (service.clone(), Some(annotations.clone())));
         let all: Vec<_> =
-            config.services.into_iter().map(|it| (it, None)).chain(opted_in).collect();
-        self.services
-            .events
-            .push(Event::Configured(config.limits, all.iter().map(|(it, _)| it.clone()).collect()));
-        let kept: HashSet<&ServiceId> = all.iter().map(|(it, _)| &it.id).collect();
+            config.services.into_iter().map(|service| (service, None)).chain(opted_in).collect();
+        self.services.events.push(Event::Configured(
+            config.limits,
+            all.iter().map(|(service, _)| service.clone()).collect(),
+        ));
+        let kept: HashSet<&ServiceId> = all.iter().map(|(service, _)| &service.id).collect();
         let removed: Vec<ServiceId> = self
             .services
             .records()
             .map(|(id, _)| id.clone())
-            .filter(|it| !kept.contains(it))
+            .filter(|id| !kept.contains(id))
             .collect();
-        removed.iter().for_each(|service| self.withdraw(service));
-        all.into_iter().for_each(|(service, annotations)| self.enrol(service, annotations));
+        for service in &removed {
+            self.withdraw(service);
+        }
+        for (service, annotations) in all {
+            self.enrol(service, annotations);
+        }
 
         let source = |namespace: &String, kind| Source { namespace: namespace.clone(), kind };
         let own = [Kind::ConfigMap, Kind::NetworkPolicy, Kind::Deployment, Kind::Pod]
-            .map(|it| source(&self.services.home.namespace, it));
+            .map(|kind| source(&self.services.home.namespace, kind));
         let watched = self.watch_namespaces.iter().flat_map(|at| {
-            [Kind::Deployment, Kind::StatefulSet, Kind::Pod].map(|it| source(at, it))
+            [Kind::Deployment, Kind::StatefulSet, Kind::Pod].map(|kind| source(at, kind))
         });
         let named = self
             .services
             .targets
             .keys()
-            .flat_map(|at| [at.kind.into(), Kind::Pod].map(|it| source(&at.namespace, it)));
+            .flat_map(|at| [at.kind.into(), Kind::Pod].map(|kind| source(&at.namespace, kind)));
         self.cache.follow(
             own.into_iter().chain(watched).chain(named).collect(),
             &self.services.home.installation,
@@ -84,8 +89,10 @@ impl Operator {
     }
 
     fn withdraw(&mut self, service: &ServiceId) {
-        self.services
-            .change(service, |record| (record.configured, record.state.opt_in) = (None, None));
+        self.services.change(service, |record| {
+            record.configured = None;
+            record.state.opt_in = None;
+        });
     }
 
     /// Finds out whether a workload that has changed is a service's, or no longer is.
@@ -94,15 +101,15 @@ impl Operator {
             self.services.changed.insert(workload);
             return;
         };
-        if let Some(Role::Owned(owned)) = seen.map(|it| &it.role)
+        if let Some(Role::Owned(owned)) = seen.map(|seen| &seen.role)
             && workload == self.services.home.workload(workload.name.clone())
-            && seen.is_some_and(|it| it.replicas > 0)
+            && seen.is_some_and(|seen| seen.replicas > 0)
         {
             self.services.inherit(&workload, owned);
         }
-        self.services
-            .reshaped
-            .extend(self.services.targets.get(&workload).map(|it| it.service.clone()));
+        if let Some(target) = self.services.targets.get(&workload) {
+            self.services.reshaped.insert(target.service.clone());
+        }
         let may_opt_in = self.watch_namespaces.contains(&workload.namespace);
         for change in self.opt_ins.see(&workload, seen.filter(|_| may_opt_in)) {
             match change {
@@ -127,7 +134,9 @@ impl Operator {
                 Change::Refused(why) => {
                     let warning = why.as_ref().map(|why| format!("{workload}: {why}"));
                     self.reach.warnings.set(None, &workload.to_string(), warning);
-                    why.into_iter().for_each(|why| self.record(&workload, Notice::refused(why)));
+                    if let Some(why) = why {
+                        self.record(&workload, Notice::refused(why));
+                    }
                     continue;
                 }
             }

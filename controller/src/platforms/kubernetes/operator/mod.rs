@@ -36,11 +36,11 @@ pub enum Input {
     Confirm(ServiceId, Confirmation),
     News(Source, News),
     Verdict(InstanceId, Verdict),
-    /// The answer to a target's write.
+    /// This answers a target's write.
     Written(Workload, Result<Option<(u32, u64)>, Fault>),
-    /// The end of the inventory's work on a name.
+    /// The inventory has finished its work on a name.
     Stocked(String, Outcome),
-    /// Answered when nothing is left to store.
+    /// This is answered when nothing is left to store.
     Finish(oneshot::Sender<()>),
 }
 
@@ -54,7 +54,7 @@ pub struct Operator {
     notices: Notices,
     workload_of: HashMap<InstanceId, Workload>,
     deadlines: BTreeSet<(Instant, Workload)>,
-    /// Why a service is waking, until the start that follows.
+    /// This says why a service is waking, until the start that follows.
     waking: Option<Notice>,
     confirmations: Vec<(String, Confirmation)>,
     finishing: Option<oneshot::Sender<()>>,
@@ -69,7 +69,7 @@ impl Operator {
         config: Config,
         stored: HashMap<ServiceId, State>,
     ) -> Self {
-        let earlier = stored.values().filter_map(|it| it.opt_in.clone());
+        let earlier = stored.values().filter_map(|state| state.opt_in.clone());
         let earlier =
             earlier.filter(|(workload, _)| watch_namespaces.contains(&workload.namespace));
         let opt_ins = OptIns::new(&config, &server, earlier);
@@ -89,7 +89,7 @@ impl Operator {
         };
         let in_files =
             config.services.iter().chain(operator.opt_ins.accepted().map(|(.., service)| service));
-        let configured: HashSet<ServiceId> = in_files.map(|it| it.id.clone()).collect();
+        let configured: HashSet<ServiceId> = in_files.map(|service| service.id.clone()).collect();
         for (service, mut state) in stored {
             if !configured.contains(&service) {
                 state.memory = state.memory.after_removal();
@@ -114,7 +114,8 @@ impl Operator {
         started: oneshot::Sender<()>,
     ) {
         let home = self.services.home.namespace.clone();
-        let is_needed_by_all = |it: &Source| it.namespace == home && it.kind != Kind::StatefulSet;
+        let is_needed_by_all =
+            |source: &Source| source.namespace == home && source.kind != Kind::StatefulSet;
         while !self.cache.has_heard_from_all(is_needed_by_all) {
             let Some(input) = inputs.recv().await else { return };
             self.handle(input);
@@ -126,7 +127,9 @@ impl Operator {
             let soonest = self.deadlines.first().map(|(at, _)| *at);
             let deadline = soonest.into_iter().chain(self.services.inventory.next_deadline()).min();
             timer::receive(&mut inputs, &mut batch, 1024, deadline).await;
-            batch.drain(..).for_each(|input| self.handle(input));
+            for input in batch.drain(..) {
+                self.handle(input);
+            }
             self.settle();
         }
     }
@@ -144,20 +147,27 @@ impl Operator {
                 }
                 if self.cache.hear(&source, news) {
                     let all = self.services.targets.keys().chain(self.cache.workloads());
-                    let concerned: Vec<_> =
-                        all.filter(|it| it.namespace == source.namespace).cloned().collect();
+                    let concerned: Vec<_> = all
+                        .filter(|workload| workload.namespace == source.namespace)
+                        .cloned()
+                        .collect();
                     self.cache.changed.extend(concerned);
                 }
             }
             Input::Verdict(instance, verdict) => {
                 if let Some(target) = self.target_of(instance) {
-                    target.hear(instance, verdict);
+                    target.on_health_report(instance, verdict);
                 }
             }
             Input::Written(workload, outcome) => {
-                let notice =
-                    self.services.targets.get_mut(&workload).and_then(|it| it.written(outcome));
-                notice.into_iter().for_each(|it| self.record(&workload, it));
+                let notice = self
+                    .services
+                    .targets
+                    .get_mut(&workload)
+                    .and_then(|target| target.written(outcome));
+                if let Some(notice) = notice {
+                    self.record(&workload, notice);
+                }
                 self.services.changed.insert(workload);
             }
             Input::Stocked(name, outcome) => {
@@ -168,27 +178,31 @@ impl Operator {
         }
     }
 
-    /// Draws the consequences of everything that has been handled.
+    /// Acts on everything that has been handled.
     fn settle(&mut self) {
         while !self.cache.changed.is_empty() {
             // Of those that claim a host at once, the older workload is first.
             let mut changed = Vec::from_iter(std::mem::take(&mut self.cache.changed));
-            changed.sort_by_cached_key(|it| {
-                (self.cache.workload(it).map(|seen| seen.created.clone()), it.clone())
+            changed.sort_by_cached_key(|workload| {
+                (self.cache.workload(workload).map(|seen| seen.created.clone()), workload.clone())
             });
-            changed.into_iter().for_each(|workload| self.review(workload));
+            for workload in changed {
+                self.review(workload);
+            }
         }
         while self.deadlines.first().is_some_and(|(at, _)| *at <= Instant::now()) {
             self.services.changed.extend(self.deadlines.pop_first().map(|(_, workload)| workload));
         }
-        std::mem::take(&mut self.services.changed)
-            .iter()
-            .for_each(|workload| self.settle_target(workload));
+        for workload in &std::mem::take(&mut self.services.changed) {
+            self.settle_target(workload);
+        }
         self.describe_services();
         self.tell_planner();
 
         let Services { inventory, home, .. } = &mut self.services;
-        self.confirmations.iter().for_each(|(name, _)| inventory.hurry(name, home, &self.reach));
+        for (name, _) in &self.confirmations {
+            inventory.hurry(name, home, &self.reach);
+        }
         inventory.work(home, &self.reach);
         let is_answerable = |(name, _): &mut (String, _)| {
             inventory.is_settled(name) || inventory.fault(name).is_some()
@@ -197,7 +211,10 @@ impl Operator {
             let _ = answer
                 .send(inventory.fault(&name).map_or(Ok(()), |fault| Err(fault.message.clone())));
         }
-        self.finishing.take_if(|_| inventory.is_idle());
+        // Dropping the sender answers it.
+        if inventory.is_idle() {
+            self.finishing = None;
+        }
     }
 
     fn settle_target(&mut self, workload: &Workload) {
@@ -223,7 +240,9 @@ impl Operator {
         if target.is_retired && target.is_empty() {
             return self.services.remove(workload);
         }
-        self.deadlines.extend(target.deadline.map(|at| (at, workload.clone())));
+        if let Some(deadline) = target.deadline {
+            self.deadlines.insert((deadline, workload.clone()));
+        }
     }
 
     fn describe_services(&mut self) {
@@ -250,9 +269,8 @@ impl Operator {
     }
 
     fn record(&self, workload: &Workload, notice: Notice) {
-        self.cache
-            .workload(workload)
-            .into_iter()
-            .for_each(|seen| self.notices.record(workload, seen, notice.clone()));
+        if let Some(seen) = self.cache.workload(workload) {
+            self.notices.record(workload, seen, notice);
+        }
     }
 }

@@ -14,7 +14,7 @@ use super::{Context, Key};
 use crate::platforms::kubernetes::api::{Fault, Kind, Scope};
 use crate::platforms::kubernetes::render::label;
 
-/// A pod as it was when it was chosen.
+/// This is a pod as it was when it was chosen.
 #[derive(Clone)]
 pub struct Chosen {
     pub member: InstanceId,
@@ -36,7 +36,8 @@ pub enum Outcome {
     Failed(String),
 }
 
-/// The version makes the patch fail if anyone has touched the pod since it was seen unclaimed.
+/// Claims and assigns a pod. The version makes the patch fail if anyone has touched the pod since
+/// it was seen unclaimed.
 pub async fn take(context: &Context, pod: &Chosen, function: &Function) -> Outcome {
     let annotations = json!({
         FUNCTION: function.to_json(),
@@ -57,7 +58,7 @@ pub async fn take(context: &Context, pod: &Chosen, function: &Function) -> Outco
     }
 }
 
-/// Without this, the next controller would take the pod for a stuck one.
+/// Marks a pod as assigned. Without this, the next controller would take it for a stuck one.
 pub async fn note_ready(context: &Context, pod: &Chosen) {
     // The request that is held goes first.
     sleep(Duration::from_millis(20)).await;
@@ -70,7 +71,7 @@ pub async fn note_ready(context: &Context, pod: &Chosen) {
     }
 }
 
-/// Nothing else will: its ReplicaSet has let go of it.
+/// Deletes a claimed pod. Nothing else will, since its ReplicaSet has released it.
 pub async fn delete(context: &Context, (namespace, name): &Key, uid: &str) {
     for failures in 1.. {
         let fault =
@@ -78,7 +79,7 @@ pub async fn delete(context: &Context, (namespace, name): &Key, uid: &str) {
         context.reach.warnings.set(
             None,
             &format!("deleting in {namespace}"),
-            fault.as_ref().map(|it| it.message.clone()),
+            fault.as_ref().map(|fault| fault.message.clone()),
         );
         let Some(fault) = fault else { return };
         sleep(fault.pause(failures)).await;

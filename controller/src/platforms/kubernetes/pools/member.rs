@@ -28,7 +28,7 @@ pub struct Member {
     first_seen: Instant,
 }
 
-/// This controller has done this to a pod, which the watch may not show yet.
+/// This is what this controller has done to a pod, which the watch may not show yet.
 enum Written {
     Nothing,
     /// A claim failed on this version of the pod.
@@ -195,7 +195,9 @@ impl PoolWatcher {
             };
             let is_claimed = matches!(outcome, ClaimOutcome::Failed(_));
             self.reports.push(PoolReport::Claimed(id, outcome));
-            self.reports.extend(is_claimed.then_some(PoolReport::Observed(id, Observation::Gone)));
+            if is_claimed {
+                self.reports.push(PoolReport::Observed(id, Observation::Gone));
+            }
             return;
         };
 
@@ -264,7 +266,7 @@ impl PoolWatcher {
         tokio::spawn(async move { claim::delete(&context, &key, &uid).await });
     }
 
-    /// The pod is gone, or going.
+    /// Takes note that the pod is gone, or going.
     fn let_go(&mut self, key: &Key) {
         let Some(member) = self.members.get_mut(key) else { return };
         let earlier = std::mem::replace(&mut member.written, Written::Ended);

@@ -33,7 +33,7 @@ use member::Member;
 use pool::Pool;
 use seen::Seen;
 
-/// A pod's namespace and name.
+/// A key is a pod's namespace and name.
 type Key = (String, String);
 
 pub enum Input {
@@ -42,13 +42,13 @@ pub enum Input {
     Measure(ServiceId, Vec<InstanceId>),
     News(Source, News<Seen>),
     Claimed(Box<Chosen>, Outcome),
-    /// With whether that failed.
+    /// A pool's size has been written. The flag says whether that failed.
     Resized(String, bool),
-    /// How many unassigned pods there is room for.
+    /// There is room for this many unassigned pods.
     Ceiling(String, Option<u32>),
 }
 
-/// What the broker's tasks share.
+/// The watcher's tasks share this.
 pub struct Context {
     reach: Reach,
     assigner: Assigner,
@@ -70,7 +70,7 @@ pub struct PoolWatcher {
     members: BTreeMap<Key, Member>,
     /// The driver knows each pod by an id of its own.
     keys: BTreeMap<InstanceId, Key>,
-    /// The pod that has each address that a function's requests may go to.
+    /// This gives the pod that has each address that a function's requests may go to.
     addresses: BTreeMap<std::net::SocketAddr, Key>,
     changed_members: BTreeSet<Key>,
     changed_pools: BTreeSet<String>,
@@ -85,7 +85,7 @@ impl PoolWatcher {
         let (sender, inputs) = mpsc::unbounded_channel();
         let context = Arc::new(Context { reach, assigner, installation, inputs: sender });
         let _watches = sources(&context)
-            .map(|it| AbortOnDropHandle::new(tokio::spawn(watch(it, context.clone()))))
+            .map(|source| AbortOnDropHandle::new(tokio::spawn(watch(source, context.clone()))))
             .collect();
         Self {
             context,
@@ -117,7 +117,9 @@ impl PoolWatcher {
                     return Err(Error::Forbidden(fault.message.clone()));
                 }
                 Input::News(_, News::Failed(fault)) if fault.code != 403 => {}
-                Input::News(source, _) => drop(unread.remove(source)),
+                Input::News(source, _) => {
+                    unread.remove(source);
+                }
                 _ => {}
             }
             self.handle(input);
@@ -137,7 +139,9 @@ impl PoolWatcher {
                 .chain(self.pool_deadlines.values().copied())
                 .min();
             timer::receive(&mut self.inputs, &mut batch, 1024, deadline).await;
-            batch.drain(..).for_each(|input| self.handle(input));
+            for input in batch.drain(..) {
+                self.handle(input);
+            }
             self.settle();
         }
     }
@@ -149,7 +153,7 @@ impl PoolWatcher {
             Input::Measure(function, members) => self.measure(function, &members),
             Input::News(_, News::Failed(_)) => {}
             Input::News(source, News::Changed(name, seen)) => {
-                self.see(&source, name, seen.map(|it| *it))
+                self.see(&source, name, seen.map(|boxed| *boxed))
             }
             Input::News(source, News::Listed(all)) => {
                 let of_namespace = self
@@ -157,14 +161,18 @@ impl PoolWatcher {
                     .iter()
                     .filter(|(name, _)| name.split('/').next() == Some(&source.namespace));
                 let mut gone: BTreeSet<String> = match source.kind {
-                    Kind::Pod => of_namespace.flat_map(|(_, it)| it.pods.iter().cloned()).collect(),
-                    _ => of_namespace.flat_map(|(_, it)| it.sets.keys().cloned()).collect(),
+                    Kind::Pod => {
+                        of_namespace.flat_map(|(_, pool)| pool.pods.iter().cloned()).collect()
+                    }
+                    _ => of_namespace.flat_map(|(_, pool)| pool.sets.keys().cloned()).collect(),
                 };
                 for (name, seen) in all {
                     gone.remove(&name);
                     self.see(&source, name, Some(seen));
                 }
-                gone.into_iter().for_each(|name| self.see(&source, name, None));
+                for name in gone {
+                    self.see(&source, name, None);
+                }
             }
             Input::Claimed(chosen, outcome) => self.finish_claim(*chosen, outcome),
             Input::Ceiling(pool, ceiling) => self.pool(&pool).ceiling = ceiling,
@@ -184,22 +192,22 @@ impl PoolWatcher {
             None if *kind == Kind::Pod => return self.see_pod((namespace.clone(), name), None),
             _ => {}
         }
-        let holds_it = |(pool, it): &(&String, &Pool)| {
-            pool.split('/').next() == Some(namespace) && it.sets.contains_key(&name)
+        let holds_it = |(pool_name, pool): &(&String, &Pool)| {
+            pool_name.split('/').next() == Some(namespace) && pool.sets.contains_key(&name)
         };
         let pool = match &seen {
             Some(Seen::Set(set)) => Some(set.pool.clone()),
             _ => self.pools.iter().find(holds_it).map(|(pool, _)| pool.clone()),
         };
-        let Some(pool) = pool.map(|it| self.pool(&it)) else { return };
-        let was_live = pool.sets.remove(&name).map(|it| it.replicas > 0);
+        let Some(pool) = pool.map(|pool_name| self.pool(&pool_name)) else { return };
+        let was_live = pool.sets.remove(&name).map(|set| set.replicas > 0);
         if let Some(Seen::Set(set)) = seen {
             pool.sets.insert(name.clone(), set);
         }
         // Its pods may have become stale.
-        if was_live != pool.sets.get(&name).map(|it| it.replicas > 0) {
+        if was_live != pool.sets.get(&name).map(|set| set.replicas > 0) {
             let pods: Vec<Key> =
-                pool.pods.iter().map(|it| (namespace.clone(), it.clone())).collect();
+                pool.pods.iter().map(|name| (namespace.clone(), name.clone())).collect();
             self.changed_members.extend(pods);
         }
     }
@@ -214,13 +222,13 @@ impl PoolWatcher {
             selector: format!("{}={pool},{}={tenant}", seen::POOL, seen::TENANT),
             instances: instances
                 .iter()
-                .filter_map(|it| Some((self.keys.get(it)?.1.clone(), *it)))
+                .filter_map(|member| Some((self.keys.get(member)?.1.clone(), *member)))
                 .collect(),
         };
         tokio::spawn(usage::measure(self.context.reach.clone(), function, vec![batch]));
     }
 
-    /// Draws the consequences of everything that has been handled.
+    /// Acts on everything that has been handled.
     fn settle(&mut self) {
         let now = Instant::now();
         while self.member_deadlines.first().is_some_and(|(at, _)| *at <= now) {
@@ -233,10 +241,12 @@ impl PoolWatcher {
         changed.sort_by_cached_key(|key| {
             std::cmp::Reverse(self.members.get(key).and_then(Member::assigned_at))
         });
-        changed.iter().for_each(|key| self.review(key, now));
-        std::mem::take(&mut self.changed_pools)
-            .into_iter()
-            .for_each(|name| self.review_pool(name, now));
+        for key in &changed {
+            self.review(key, now);
+        }
+        for name in std::mem::take(&mut self.changed_pools) {
+            self.review_pool(name, now);
+        }
         self.context.reach.inbox.send_all(std::mem::take(&mut self.reports));
     }
 
@@ -269,21 +279,22 @@ impl PoolWatcher {
 fn sources(context: &Context) -> impl Iterator<Item = Source> {
     let namespaces: BTreeSet<&String> =
         context.assigner.settings.function_namespaces.iter().collect();
-    namespaces.into_iter().flat_map(|it| {
-        [Kind::Pod, Kind::ReplicaSet].map(|kind| Source { namespace: it.clone(), kind })
+    namespaces.into_iter().flat_map(|namespace| {
+        [Kind::Pod, Kind::ReplicaSet].map(|kind| Source { namespace: namespace.clone(), kind })
     })
 }
 
 async fn watch(source: Source, context: Arc<Context>) {
-    let (client, namespace) = (context.reach.api.client.clone(), &source.namespace);
+    let client = context.reach.api.client.clone();
+    let namespace = &source.namespace;
     let tell = |news| context.tell(Input::News(source.clone(), news));
     let watch =
         Watch { source: &source, labels: Some(seen::POOL), reach: &context.reach, tell: &tell };
     match source.kind {
         Kind::Pod => {
             watch
-                .follow(kube::Api::<Pod>::namespaced(client, namespace), |it| {
-                    Seen::of_pod(it, &context.installation)
+                .follow(kube::Api::<Pod>::namespaced(client, namespace), |pod| {
+                    Seen::of_pod(pod, &context.installation)
                 })
                 .await
         }

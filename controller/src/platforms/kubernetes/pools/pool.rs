@@ -28,7 +28,7 @@ pub struct Pool {
     pub ceiling: Option<u32>,
     claims: Claims,
     claimed_at: Option<Instant>,
-    /// Written once for each change, so that someone else who writes it is not fought.
+    /// The size is written once for each change, so that someone else who writes it is not fought.
     size: Option<u32>,
     is_resizing: bool,
 }
@@ -38,10 +38,10 @@ impl Pool {
         !self.sets.is_empty() || !self.pods.is_empty()
     }
 
-    /// Whether a pod of this ReplicaSet is of a release that has been replaced.
+    /// Says whether a pod of this ReplicaSet is of a release that has been replaced.
     pub fn has_moved_on_from(&self, replica_set: &str) -> bool {
-        let has_other = || self.sets.values().any(|it| it.replicas > 0);
-        self.sets.get(replica_set).is_none_or(|it| it.replicas == 0)
+        let has_other = || self.sets.values().any(|set| set.replicas > 0);
+        self.sets.get(replica_set).is_none_or(|set| set.replicas == 0)
             && !replica_set.is_empty()
             && has_other()
     }
@@ -53,31 +53,32 @@ impl Pool {
 
     pub fn resized(&mut self, has_failed: bool) {
         self.is_resizing = false;
-        self.size.take_if(|_| has_failed);
+        if has_failed {
+            self.size = None;
+        }
     }
 
     /// Sizes a pool that asks for it, and returns when to look again.
     pub fn resize(&mut self, name: &str, context: &Arc<Context>, now: Instant) -> Option<Instant> {
-        let newest = self.sets.values().max_by_key(|it| it.revision);
-        let sizing = newest.and_then(|it| it.sizing.clone());
+        let newest = self.sets.values().max_by_key(|set| set.revision);
+        let sizing = newest.and_then(|set| set.sizing.clone());
         let mistake = sizing
             .as_ref()
-            .and_then(|it| it.as_ref().err())
-            .map(|it| format!("the pool {name}: {it}"));
+            .and_then(|sizing| sizing.as_ref().err())
+            .map(|mistake| format!("the pool {name}: {mistake}"));
         context.reach.warnings.set(None, &format!("bounds of {name}"), mistake);
         let (deployment, least, most) = sizing?.ok()?;
         let (claims, falls_at) =
             self.claims.recent(context.assigner.settings.size_window, now.into_std());
-        let (wanted, size) = (
-            claims.min(self.ceiling.unwrap_or(most)).clamp(least, most),
-            self.size.or(newest.map(|it| it.replicas)),
-        );
+        let wanted = claims.min(self.ceiling.unwrap_or(most)).clamp(least, most);
+        let size = self.size.or(newest.map(|set| set.replicas));
         let calm_at = self
             .claimed_at
             .map(|at| at + CALM_BEFORE_SHRINKING)
             .filter(|at| *at > now && Some(wanted) < size);
         if size != Some(wanted) && calm_at.is_none() && !self.is_resizing {
-            (self.size, self.is_resizing) = (Some(wanted), true);
+            self.size = Some(wanted);
+            self.is_resizing = true;
             tokio::spawn(write_size(context.clone(), name.into(), deployment, wanted));
         }
         calm_at.or(falls_at.map(Instant::from_std))
@@ -96,7 +97,7 @@ async fn write_size(context: Arc<Context>, pool: String, deployment: String, rep
     context.reach.warnings.set(
         None,
         &format!("size of {pool}"),
-        fault.as_ref().map(|it| it.message.clone()),
+        fault.as_ref().map(|fault| fault.message.clone()),
     );
     if let Some(fault) = &fault {
         tokio::time::sleep(fault.pause(u32::MAX)).await;

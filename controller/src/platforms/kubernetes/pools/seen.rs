@@ -20,9 +20,9 @@ pub const REPLICA_SET: &str = "skipper/replica-set";
 pub const ASSIGNED_AT: &str = "skipper/assigned-at";
 pub const READY_AT: &str = "skipper/ready-at";
 const PORT: &str = "skipper/port";
-/// How often its container had exited when it was claimed.
+/// This annotation says how often the pod's container had exited when it was claimed.
 pub const EXITS: &str = "rouse/exits";
-/// On a pool's Deployment, whose ReplicaSets inherit them.
+/// These annotations are on a pool's Deployment, whose ReplicaSets inherit them.
 const BOUNDS: [&str; 2] = ["rouse/min-size", "rouse/max-size"];
 const LARGEST_POOL: u32 = 1000;
 
@@ -33,11 +33,11 @@ pub enum Seen {
 
 #[derive(Clone)]
 pub struct PoolPod {
-    /// `NAMESPACE/POOL`.
+    /// A pool is named `NAMESPACE/POOL`.
     pub pool: String,
     pub uid: String,
     pub version: String,
-    /// `None` if it will never run again.
+    /// This is `None` if the pod will never run again.
     pub pod: Option<Pod>,
     port: Option<Port>,
     pub standing: Standing,
@@ -45,17 +45,17 @@ pub struct PoolPod {
 
 #[derive(Clone)]
 pub enum Standing {
-    /// With no tenant, and owned by a ReplicaSet.
+    /// The pod has no tenant, and is owned by a ReplicaSet.
     Unclaimed,
-    /// By this installation, or by Skipper.
+    /// This installation has claimed the pod, or Skipper has.
     Claimed(Claim),
-    /// Not Rouse's to use or to delete.
+    /// The pod is not Rouse's to use or to delete.
     Other,
 }
 
 #[derive(Clone)]
 pub struct Claim {
-    /// `None` unless the assignment is complete, and agrees with the pod's labels.
+    /// This is `None` unless the assignment is complete, and agrees with the pod's labels.
     pub function: Option<Arc<Function>>,
     pub replica_set: String,
     pub assigned_at: Option<Timestamp>,
@@ -67,38 +67,43 @@ pub struct PoolSet {
     pub pool: String,
     pub replicas: u32,
     pub revision: u64,
-    /// Its Deployment, with the bounds within which Rouse sizes that.
+    /// This is the ReplicaSet's Deployment, with the bounds within which Rouse sizes that.
     pub sizing: Option<Result<(String, u32, u32), String>>,
 }
 
 impl Seen {
     pub fn of_pod(whole: core::Pod, installation: &str) -> Option<Self> {
-        let (labels, notes) = (whole.labels(), whole.annotations());
+        let labels = whole.labels();
+        let notes = whole.annotations();
         let pool = format!("{}/{}", whole.namespace()?, labels.get(POOL)?);
-        let is_owned = pod::parent(&whole.metadata).is_some_and(|it| it.kind == "ReplicaSet");
+        let is_owned = pod::parent(&whole.metadata).is_some_and(|owner| owner.kind == "ReplicaSet");
         let standing = match (labels.get(TENANT), notes.get(ASSIGNED_AT)) {
             (None, _) if is_owned => Standing::Unclaimed,
             (Some(tenant), Some(at))
-                if notes.get(label::INSTALLATION).is_none_or(|it| it == installation) =>
+                if notes
+                    .get(label::INSTALLATION)
+                    .is_none_or(|claimant| claimant == installation) =>
             {
                 let function = notes
                     .get(READY_AT)
                     .and(notes.get(FUNCTION))
-                    .and_then(|it| Function::parse(it.as_bytes()).ok());
+                    .and_then(|json| Function::parse(json.as_bytes()).ok());
                 Standing::Claimed(Claim {
                     function: function
-                        .filter(|it| it.tenant == *tenant && it.pool() == pool)
+                        .filter(|function| function.tenant == *tenant && function.pool() == pool)
                         .map(Arc::new),
                     replica_set: notes.get(REPLICA_SET).cloned().unwrap_or_default(),
                     assigned_at: at.parse().ok(),
-                    exits: notes.get(EXITS).and_then(|it| it.parse().ok()),
+                    exits: notes.get(EXITS).and_then(|exits| exits.parse().ok()),
                 })
             }
             _ => Standing::Other,
         };
-        let port = notes.get(PORT).map(|it| it.trim()).filter(|it| !it.is_empty());
-        let port = port.map(|it| it.parse().map_or_else(|_| Port::Name(it.into()), Port::Number));
-        let (uid, version) = (whole.uid()?, whole.resource_version()?);
+        let port = notes.get(PORT).map(|port| port.trim()).filter(|port| !port.is_empty());
+        let port =
+            port.map(|port| port.parse().map_or_else(|_| Port::Name(port.into()), Port::Number));
+        let uid = whole.uid()?;
+        let version = whole.resource_version()?;
         Some(Self::Pod(Box::new(PoolPod {
             pool,
             uid,
@@ -111,7 +116,7 @@ impl Seen {
 
     pub fn of_replica_set(set: ReplicaSet) -> Option<Self> {
         let notes = set.annotations();
-        let bounds = BOUNDS.map(|key| notes.get(key).map(|it| it.trim().parse::<u32>().ok()));
+        let bounds = BOUNDS.map(|key| notes.get(key).map(|bound| bound.trim().parse::<u32>().ok()));
         let sizing = pod::parent(&set.metadata).filter(|_| bounds != [None, None]).map(|deployment| match bounds {
             [Some(Some(least)), Some(Some(most))] if 0 < least && least <= most && most <= LARGEST_POOL => Ok((deployment.name.clone(), least, most)),
             _ => Err(format!("{} and {} must both be numbers from 1 to {LARGEST_POOL}, in that order of size", BOUNDS[0], BOUNDS[1])),
@@ -121,7 +126,7 @@ impl Seen {
             replicas: set.spec.as_ref()?.replicas.unwrap_or(1).unsigned_abs(),
             revision: notes
                 .get("deployment.kubernetes.io/revision")
-                .and_then(|it| it.parse().ok())
+                .and_then(|revision| revision.parse().ok())
                 .unwrap_or(0),
             sizing,
         }))
@@ -129,24 +134,25 @@ impl Seen {
 }
 
 impl PoolPod {
-    /// Its container and address, while it is ready and not being deleted.
+    /// Returns the pod's container and address, while it is ready and not being deleted.
     pub fn server(&self) -> Option<(&Container, SocketAddr)> {
-        let pod = self.pod.as_ref().filter(|it| it.is_ready() && !it.is_ending)?;
+        let pod = self.pod.as_ref().filter(|pod| pod.is_ready() && !pod.is_ending)?;
         let (container, port) = pod.server(self.port.as_ref())?;
         Some((container, SocketAddr::new(pod.ip?, port)))
     }
 
     pub fn is_ending(&self) -> bool {
-        self.pod.as_ref().is_some_and(|it| it.is_ending)
+        self.pod.as_ref().is_some_and(|pod| pod.is_ending)
     }
 
     pub fn lacks_port(&self) -> bool {
-        self.pod.as_ref().is_some_and(|it| it.server(self.port.as_ref()).is_none())
+        self.pod.as_ref().is_some_and(|pod| pod.server(self.port.as_ref()).is_none())
     }
 }
 
 impl Claim {
-    /// Skipper notes no count, so for its pods the two clocks have to be compared.
+    /// Says whether the container has restarted since the claim. Skipper notes no count, so for its
+    /// pods the two clocks have to be compared.
     pub fn is_lost_by(&self, container: &Container) -> bool {
         match self.exits {
             Some(exits) => container.exits != exits,

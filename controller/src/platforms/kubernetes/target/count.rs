@@ -7,29 +7,31 @@ use tokio::time::Instant;
 use crate::platforms::kubernetes::api::Fault;
 use crate::platforms::kubernetes::workload::Seen;
 
-/// A write that stands this long was not fought over.
+/// A write that stands this long was not contested.
 const TRUCE: Duration = Duration::from_secs(600);
-/// Once may be a person. Twice is a rival.
+/// A count that is undone once may be a person's doing. One that is undone twice has another
+/// writer.
 const STRIKES: u32 = 2;
 const FIRST_PAUSE: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-/// A wake cannot wait that long.
+/// A wake cannot wait as long as other writes.
 const PAUSE_AT_ZERO: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Count {
-    /// With the version that had it. `None` while the workload is not known to exist.
+    /// This is the count, with the version that had it. It is `None` while the workload is not
+    /// known to exist.
     known: Option<(u32, u64)>,
-    /// Sent without an answer, so any of them may yet turn up.
+    /// These counts were sent without an answer, so any of them may yet turn up.
     unconfirmed: Vec<u32>,
     is_writing: bool,
     failures: u32,
     pub fault: Option<Fault>,
     retry_at: Option<Instant>,
-    /// Of the last write, until someone undoes it.
+    /// This is the time of the last write, until someone undoes it.
     written_at: Option<Instant>,
     strikes: u32,
-    /// The name under which the count was last undone.
+    /// The count was last undone by the field manager of this name.
     pub rival: Option<String>,
     struck_at: Option<Instant>,
 }
@@ -39,12 +41,12 @@ impl Count {
         self.known.map(|(replicas, _)| replicas)
     }
 
-    /// The lowest that it may be.
+    /// Returns the lowest that the count may be.
     pub fn least(&self) -> Option<u32> {
         self.unconfirmed.iter().copied().chain(self.known()).min()
     }
 
-    /// Whether the count may be something other than what is known.
+    /// Says whether the count may be something other than what is known.
     pub fn is_in_doubt(&self) -> bool {
         !self.unconfirmed.is_empty()
     }
@@ -53,13 +55,17 @@ impl Count {
         self.strikes >= STRIKES
     }
 
-    /// Says whether someone else has set the count, as they have when it is first seen.
+    /// Takes in the workload, and says whether someone else has set the count, as they have when it
+    /// is first seen.
     pub fn see(&mut self, seen: Option<&Seen>, now: Instant) -> bool {
         if self.written_at.or(self.struck_at).is_some_and(|at| now >= at + TRUCE) {
-            (self.written_at, self.struck_at, self.strikes) = (None, None, 0);
+            self.written_at = None;
+            self.struck_at = None;
+            self.strikes = 0;
         }
         let Some(&Seen { replicas, version, .. }) = seen else {
-            (self.known, self.written_at) = (None, None);
+            self.known = None;
+            self.written_at = None;
             return false;
         };
         // The watch lags behind the answer to a write.
@@ -70,13 +76,14 @@ impl Count {
         let is_foreign =
             before.is_none() || (before != Some(replicas) && !self.unconfirmed.contains(&replicas));
         if is_foreign && (self.written_at.take().is_some() || self.is_writing) {
-            (self.strikes, self.struck_at) = (self.strikes + 1, Some(now));
-            self.rival = seen.and_then(|it| it.rival.clone());
+            self.strikes += 1;
+            self.struck_at = Some(now);
+            self.rival = seen.and_then(|seen| seen.rival.clone());
         }
         is_foreign
     }
 
-    /// When the next write may begin; `None` while one is under way.
+    /// Returns when the next write may begin, or `None` while one is under way.
     pub fn free_at(&self, now: Instant) -> Option<Instant> {
         let pause = match self.known() {
             Some(0) => PAUSE_AT_ZERO,
@@ -87,7 +94,7 @@ impl Count {
         (!self.is_writing).then(|| truce.max(self.retry_at).unwrap_or(now))
     }
 
-    /// When the rival is taken to have given up.
+    /// Returns when the other writer is taken to have given up.
     pub fn peace_at(&self) -> Option<Instant> {
         self.written_at.or(self.struck_at).filter(|_| self.is_contested()).map(|at| at + TRUCE)
     }
@@ -95,7 +102,7 @@ impl Count {
     /// `replicas` is `None` for a write that only prepares for a change.
     pub fn begin(&mut self, replicas: Option<u32>) {
         self.is_writing = true;
-        self.unconfirmed.extend(replicas.filter(|it| !self.unconfirmed.contains(it)));
+        self.unconfirmed.extend(replicas.filter(|replicas| !self.unconfirmed.contains(replicas)));
     }
 
     /// Takes the count and version that a change was answered with.

@@ -13,15 +13,15 @@ use crate::platforms::kubernetes::pod::{Container, Pod};
 
 pub struct Member {
     pub id: InstanceId,
-    /// Until it is stopped, or its pod is lost.
+    /// An instance is wanted until it is stopped, or its pod is lost.
     pub is_wanted: bool,
     pub pod: Option<Arc<Pod>>,
-    /// Counted from the workload's first.
+    /// Ordinals here count from the workload's first.
     pub ordinal: Option<u32>,
     pub standing: Standing,
-    /// The exits of its container that are not held against it.
+    /// This many exits of its container are not held against it.
     pub earlier_exits: u32,
-    /// From the events of a pod that is being created.
+    /// This comes from the events of a pod that is being created.
     pub hint: Option<Obstacle>,
     pub obstacle: Option<Obstacle>,
 }
@@ -29,12 +29,12 @@ pub struct Member {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Standing {
     Starting,
-    /// It would serve, and the planner has yet to be told.
+    /// The pod would serve, and the planner has yet to be told.
     Passed {
         has_served: bool,
     },
     Serving,
-    /// It no longer passes its probes.
+    /// The pod no longer passes its probes.
     Lapsed,
 }
 
@@ -52,7 +52,7 @@ impl Member {
         }
     }
 
-    /// Its container's next exit is a crash.
+    /// Notes that the pod is up, so that its container's next exit is a crash.
     pub fn rise(&mut self, standing: Standing, port: Option<&Port>) {
         self.earlier_exits = self.server(port).map_or(0, |(container, _)| container.exits);
         self.standing = standing;
@@ -62,7 +62,8 @@ impl Member {
         self.standing == Standing::Serving
     }
 
-    /// If so it may have requests, even if it is no longer serving.
+    /// Says whether the instance has ever served. If so it may have requests, even if it is no
+    /// longer serving.
     pub fn has_served(&self) -> bool {
         !matches!(self.standing, Standing::Starting | Standing::Passed { has_served: false })
     }

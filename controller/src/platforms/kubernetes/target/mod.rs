@@ -37,31 +37,31 @@ const MOST_ADOPTED: usize = 5000;
 pub struct Target {
     pub service: ServiceId,
     pub release: ReleaseId,
-    /// Rouse made it, for this release.
+    /// Rouse made the workload, for this release.
     pub is_owned: bool,
-    /// No instance of it will be started again.
+    /// No instance of the workload will be started again.
     pub is_retired: bool,
-    /// To be recorded when the count next leaves or reaches zero.
+    /// This is recorded when the count next leaves or reaches zero.
     pub announcement: Option<Notice>,
     charge: Arc<Charge>,
     roster: Roster,
     count: Count,
     tended: HashMap<InstanceId, Tended>,
-    /// The last step, until its effect is overdue.
+    /// This is the last step, until its effect is overdue.
     last_step: Option<(Step, Instant)>,
-    /// Since when it has had fewer pods than its count, for no known reason.
+    /// The workload has had fewer pods than its count since then, for no known reason.
     filling_since: Option<Instant>,
     pub deadline: Option<Instant>,
 }
 
-/// A wanted instance that has a pod, and what the planner has been told of that.
+/// This is a wanted instance that has a pod, and what the planner has been told of that.
 struct Tended {
     keeper: Keeper,
     node: Option<String>,
     has_address: bool,
 }
 
-/// Whether the objects that a workload's pods need are there.
+/// This says whether the objects that a workload's pods need are there.
 pub enum Groundwork<'a> {
     Done,
     Pending(Option<&'a Fault>),
@@ -98,7 +98,7 @@ impl Target {
     }
 
     pub fn pod_of(&self, instance: InstanceId) -> Option<&Pod> {
-        self.roster.members.iter().find(|it| it.id == instance)?.pod.as_deref()
+        self.roster.members.iter().find(|member| member.id == instance)?.pod.as_deref()
     }
 
     pub fn start(&mut self, instance: InstanceId) {
@@ -111,7 +111,9 @@ impl Target {
     }
 
     pub fn check(&self, instance: InstanceId) {
-        self.tended.get(&instance).inspect(|it| it.keeper.check());
+        if let Some(tended) = self.tended.get(&instance) {
+            tended.keeper.check();
+        }
     }
 
     pub fn let_go(mut self, events: &mut Vec<Event>) {
@@ -120,12 +122,14 @@ impl Target {
         self.warn(None);
     }
 
-    pub fn hear(&mut self, instance: InstanceId, verdict: Verdict) {
+    pub fn on_health_report(&mut self, instance: InstanceId, verdict: Verdict) {
         match verdict {
             Verdict::Serves => self.roster.pass(instance),
             Verdict::Fails(miss) => self.roster.fail(instance, Failure::new(miss)),
             Verdict::Hint(obstacle) => {
-                _ = self.roster.member(instance).map(|it| it.hint = Some(obstacle))
+                if let Some(member) = self.roster.member(instance) {
+                    member.hint = Some(obstacle);
+                }
             }
         }
     }
@@ -141,17 +145,17 @@ impl Target {
         let now = Instant::now();
         let (seen, pods) = match knowledge {
             Knowledge::Known(seen, pods) => (seen, pods),
-            Knowledge::Nothing(fault) => {
+            Knowledge::Unknown(fault) => {
                 self.roster.settle(&Pods::new());
                 self.roster.review_obstacles(fault.map(Fault::obstacle).as_ref());
                 return self.pass_on_news(events);
             }
         };
         // Someone else's object may have the name.
-        let seen = seen.filter(|it| self.is_owned == matches!(it.role, Role::Owned(_)));
+        let seen = seen.filter(|seen| self.is_owned == matches!(seen.role, Role::Owned(_)));
         let pods = if seen.is_none() { &Pods::new() } else { pods };
         self.roster.first_ordinal =
-            self.roster.first_ordinal.map(|_| seen.map_or(0, |it| it.first_ordinal));
+            self.roster.first_ordinal.map(|_| seen.map_or(0, |seen| seen.first_ordinal));
 
         let was_set_by_another = self.count.see(seen, now);
         if was_set_by_another || self.overdue_at().is_some_and(|at| at <= now) {
@@ -169,13 +173,13 @@ impl Target {
         self.tend(events);
 
         let is_filling = without_pod.is_none()
-            && self.count.known().is_some_and(|it| scale::is_filling(pods, it));
+            && self.count.known().is_some_and(|known| scale::is_filling(pods, known));
         self.filling_since = is_filling.then(|| self.filling_since.unwrap_or(now));
         let next_write = seen
             .filter(|seen| !seen.deletes_claims)
             .and_then(|seen| self.write(seen, pods, matches!(groundwork, Groundwork::Done), now));
         let deadlines = [next_write, self.overdue_at(), self.count.peace_at()];
-        self.deadline = deadlines.into_iter().flatten().filter(|it| *it > now).min();
+        self.deadline = deadlines.into_iter().flatten().filter(|deadline| *deadline > now).min();
     }
 
     /// Whoever raises the count has started instances, and the planner decides what becomes of them.
@@ -185,15 +189,17 @@ impl Target {
             (self.count.known().unwrap_or(0) as usize).saturating_sub(self.roster.wanted().count());
         let found: Vec<InstanceId> =
             (0..missing.min(MOST_ADOPTED)).map(|_| InstanceId(fastrand::u64(..))).collect();
-        found.iter().for_each(|id| self.roster.add(*id));
+        for id in &found {
+            self.roster.add(*id);
+        }
         self.roster.settle(pods);
         let Manner { port, http2, .. } = &self.charge.manner;
-        for member in self.roster.members.iter_mut().filter(|it| found.contains(&it.id)) {
+        for member in self.roster.members.iter_mut().filter(|member| found.contains(&member.id)) {
             let address = member.server(port.as_ref()).and_then(|(_, address)| address);
-            if address.is_some() && member.pod.as_ref().is_some_and(|it| it.is_ready()) {
+            if address.is_some() && member.pod.as_ref().is_some_and(|pod| pod.is_ready()) {
                 member.rise(Standing::Serving, port.as_ref());
             }
-            let pod = member.pod.as_ref().map(|it| it.name.as_str());
+            let pod = member.pod.as_ref().map(|pod| pod.name.as_str());
             info!(service = %self.service, instance = %member.id, pod, "adopted");
             events.push(Event::Adopted(Adopted {
                 service: self.service.clone(),
@@ -221,7 +227,9 @@ impl Target {
                 (Observation::Exited(_), Some((_, Observation::ReplacedBy(successor)))) => {
                     Some(successor)
                 }
-                (Observation::Obstructed(Some(it)), _) if it.failure.exit_status.is_some() => {
+                (Observation::Obstructed(Some(obstacle)), _)
+                    if obstacle.failure.exit_status.is_some() =>
+                {
                     Some(instance)
                 }
                 _ => None,
@@ -229,32 +237,38 @@ impl Target {
             if let Observation::ReplacedBy(successor) = observation {
                 info!(service = %self.service, %instance, %successor, "its pod or container has ended");
             }
-            if let Some(placement) = has_pod_now.and_then(|it| self.placement(self.pod_of(*it)?)) {
+            if let Some(placement) =
+                has_pod_now.and_then(|holder| self.placement(self.pod_of(*holder)?))
+            {
                 logs::quote_last_lines(self.charge.reach.clone(), self.service.clone(), placement);
             }
             events.push(Event::Observed(self.service.clone(), *instance, observation.clone()));
         }
     }
 
-    /// Gives each wanted instance that has a pod a keeper, and tells the planner where it is.
+    /// Gives each wanted instance that has a pod a monitor, and tells the planner where it is.
     fn tend(&mut self, events: &mut Vec<Event>) {
         let mut before = std::mem::take(&mut self.tended);
         for member in self.roster.wanted() {
             let Some(pod) = &member.pod else { continue };
-            let mut tell = |it| events.push(Event::Observed(self.service.clone(), member.id, it));
+            let mut tell = |observation| {
+                events.push(Event::Observed(self.service.clone(), member.id, observation))
+            };
             let known = before.remove(&member.id);
-            if known.as_ref().is_none_or(|it| it.node != pod.node) {
-                self.placement(pod).into_iter().for_each(|it| tell(Observation::Placed(it)));
+            if known.as_ref().is_none_or(|known| known.node != pod.node)
+                && let Some(placement) = self.placement(pod)
+            {
+                tell(Observation::Placed(placement));
             }
             let address = member.server(self.roster.port.as_ref()).and_then(|(_, address)| address);
             if let Some(address) =
-                address.filter(|_| !known.as_ref().is_some_and(|it| it.has_address))
+                address.filter(|_| !known.as_ref().is_some_and(|known| known.has_address))
             {
                 tell(Observation::Launched { address, pid: None });
             }
             let start =
                 || Keeper::start(member.id, pod.clone(), member.is_serving(), self.charge.clone());
-            let keeper = known.map_or_else(start, |it| it.keeper);
+            let keeper = known.map_or_else(start, |known| known.keeper);
             keeper.show(pod);
             self.tended.insert(
                 member.id,

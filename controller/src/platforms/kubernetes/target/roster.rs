@@ -20,93 +20,101 @@ use crate::platforms::kubernetes::pod::Pod;
 #[derive(Default)]
 pub struct Roster {
     pub port: Option<Port>,
-    /// Of a StatefulSet, whose pods are not interchangeable.
+    /// Only a StatefulSet has this. Its pods are not interchangeable.
     pub first_ordinal: Option<u32>,
-    /// How many pods the count is sure to keep. One that turns up beyond that is about to be deleted.
+    /// The count is sure to keep this many pods. One that turns up beyond that is about to be
+    /// deleted.
     pub places: Option<u32>,
     pub members: Vec<Member>,
-    /// Pods that no instance may have, by uid.
+    /// No instance may have these pods, which are keyed by uid.
     pub barred: HashMap<String, Bar>,
-    /// For the planner, in order.
+    /// These are for the planner, in order.
     pub news: Vec<(InstanceId, Observation)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Bar {
-    /// The count has been lowered to be rid of it.
+    /// The count has been lowered to remove the pod.
     Doomed,
-    /// It was stopped because it does not serve.
+    /// The pod was stopped because it does not serve.
     Condemned,
 }
 
 impl Roster {
     pub fn wanted(&self) -> impl Iterator<Item = &Member> {
-        self.members.iter().filter(|it| it.is_wanted)
+        self.members.iter().filter(|member| member.is_wanted)
     }
 
     pub fn member(&mut self, id: InstanceId) -> Option<&mut Member> {
-        self.members.iter_mut().find(|it| it.id == id)
+        self.members.iter_mut().find(|member| member.id == id)
     }
 
-    /// The pods that are alive, and no instance's that is wanted.
+    /// Returns the pods that are alive, and belong to no instance that is wanted.
     pub fn surplus<'a>(&self, pods: &'a Pods) -> Vec<&'a Arc<Pod>> {
         let held: HashSet<&str> =
-            self.wanted().filter_map(|it| Some(it.pod.as_ref()?.uid.as_str())).collect();
-        pods.values().filter(|it| !it.is_ending && !held.contains(it.uid.as_str())).collect()
+            self.wanted().filter_map(|member| Some(member.pod.as_ref()?.uid.as_str())).collect();
+        pods.values().filter(|pod| !pod.is_ending && !held.contains(pod.uid.as_str())).collect()
     }
 
     pub fn add(&mut self, id: InstanceId) {
         let ordinal = self.first_ordinal.and_then(|_| {
-            let taken: HashSet<u32> = self.wanted().filter_map(|it| it.ordinal).collect();
-            (0..).find(|it| !taken.contains(it))
+            let taken: HashSet<u32> = self.wanted().filter_map(|member| member.ordinal).collect();
+            (0..).find(|ordinal| !taken.contains(ordinal))
         });
         self.enrol(Member::new(id, ordinal));
     }
 
-    /// `may_condemn` is false for someone else's pods, which Rouse cannot have replaced.
+    /// `may_replace` is false for someone else's pods, which Rouse cannot have replaced.
     pub fn stop(&mut self, id: InstanceId, may_condemn: bool) {
-        let Some(member) = self.member(id).filter(|it| it.is_wanted) else { return };
+        let Some(member) = self.member(id).filter(|member| member.is_wanted) else { return };
         member.is_wanted = false;
-        let unfit = member.pod.clone().filter(|_| may_condemn && !member.is_serving());
-        self.barred.extend(unfit.map(|pod| (pod.uid.clone(), Bar::Condemned)));
+        if may_condemn
+            && !member.is_serving()
+            && let Some(pod) = member.pod.clone()
+        {
+            self.barred.insert(pod.uid.clone(), Bar::Condemned);
+        }
     }
 
-    /// Its pod has passed its probes.
+    /// Takes note that an instance's pod has passed its probes.
     pub fn pass(&mut self, id: InstanceId) {
         let port = self.port.clone();
-        let Some(member) = self.member(id).filter(|it| it.is_wanted) else { return };
+        let Some(member) = self.member(id).filter(|member| member.is_wanted) else { return };
         member.rise(Standing::Passed { has_served: member.has_served() }, port.as_ref());
     }
 
     pub fn fail(&mut self, id: InstanceId, failure: Failure) {
-        let Some(member) = self.member(id).filter(|it| it.is_wanted) else { return };
-        (member.standing, member.obstacle) = (Standing::Lapsed, None);
+        let Some(member) = self.member(id).filter(|member| member.is_wanted) else { return };
+        member.standing = Standing::Lapsed;
+        member.obstacle = None;
         self.news.push((id, Observation::Unhealthy(failure)));
     }
 
-    /// The pods that are no instance's, and of which their parent has yet to delete some.
+    /// Returns the pods that are no instance's, and of which their parent has yet to delete some.
     pub fn excess(&self, pods: &Pods) -> Vec<Arc<Pod>> {
         let crowded = self.crowded(pods);
         self.surplus(pods)
             .into_iter()
-            .filter(|it| crowded.contains(it.parent.as_str()))
+            .filter(|pod| crowded.contains(pod.parent.as_str()))
             .cloned()
             .collect()
     }
 
     pub fn doom(&mut self, pods: &[Arc<Pod>]) {
-        pods.iter().for_each(|pod| _ = self.barred.entry(pod.uid.clone()).or_insert(Bar::Doomed));
+        for pod in pods {
+            self.barred.entry(pod.uid.clone()).or_insert(Bar::Doomed);
+        }
     }
 
     /// Gives up every instance, and leaves their pods as they are.
     pub fn let_go(&mut self) {
-        self.news.extend(self.members.drain(..).map(|it| (it.id, Observation::Gone)));
+        self.news.extend(self.members.drain(..).map(|member| (member.id, Observation::Gone)));
     }
 
     /// Brings every member up to date with the pods.
     pub fn settle(&mut self, pods: &Pods) {
         let alive: HashSet<&str> =
-            pods.values().filter(|it| !it.is_ending).map(|it| it.uid.as_str()).collect();
+            pods.values().filter(|pod| !pod.is_ending).map(|pod| pod.uid.as_str()).collect();
         self.barred.retain(|uid, _| alive.contains(uid.as_str()));
         for member in std::mem::take(&mut self.members) {
             self.follow(member, pods);
@@ -117,7 +125,7 @@ impl Roster {
 
     /// `without_pod` is why no pod is being made, if that is known.
     pub fn review_obstacles(&mut self, without_pod: Option<&Obstacle>) {
-        for member in self.members.iter_mut().filter(|it| it.is_wanted) {
+        for member in self.members.iter_mut().filter(|member| member.is_wanted) {
             let obstacle = match &member.pod {
                 _ if member.is_serving() => None,
                 Some(pod) => member.find_obstacle(pod, self.port.as_ref()),
@@ -130,49 +138,59 @@ impl Roster {
         }
     }
 
-    /// The parents that have more pods than the count.
+    /// Returns the parents that have more pods than the count.
     fn crowded<'a>(&self, pods: &'a Pods) -> HashSet<&'a str> {
         let mut sizes: HashMap<&str, u32> = HashMap::new();
-        pods.values()
-            .filter(|it| !it.is_ending)
-            .for_each(|it| *sizes.entry(&it.parent).or_default() += 1);
+        for pod in pods.values().filter(|pod| !pod.is_ending) {
+            *sizes.entry(&pod.parent).or_default() += 1;
+        }
         sizes.retain(|_, size| self.places.is_some_and(|places| *size > places));
         sizes.into_keys().collect()
     }
 
-    /// No pod begins to serve while its ReplicaSet has one to delete, for the choice may fall on it.
+    /// Lets the pods that have passed their probes serve. None begins to while its ReplicaSet has
+    /// one to delete, for the choice may fall on it.
     fn admit(&mut self, pods: &Pods) {
-        let is_waiting =
-            |it: &Member| it.is_wanted && matches!(it.standing, Standing::Passed { .. });
+        let is_waiting = |member: &Member| {
+            member.is_wanted && matches!(member.standing, Standing::Passed { .. })
+        };
         if !self.members.iter().any(is_waiting) {
             return;
         }
         let crowded = self.crowded(pods);
-        let is_at_risk = |it: &Member| {
-            it.ordinal.is_none()
-                && it.pod.as_ref().is_some_and(|pod| crowded.contains(pod.parent.as_str()))
+        let is_at_risk = |member: &Member| {
+            member.ordinal.is_none()
+                && member.pod.as_ref().is_some_and(|pod| crowded.contains(pod.parent.as_str()))
         };
-        for member in self.members.iter_mut().filter(|it| is_waiting(it) && !is_at_risk(it)) {
-            (member.standing, member.obstacle) = (Standing::Serving, None);
+        for member in
+            self.members.iter_mut().filter(|member| is_waiting(member) && !is_at_risk(member))
+        {
+            member.standing = Standing::Serving;
+            member.obstacle = None;
             self.news.extend(member.identity(self.port.as_ref()));
             self.news.push((member.id, Observation::Ready));
         }
     }
 
     fn enrol(&mut self, member: Member) {
-        self.news.extend(member.ordinal.map(|it| (member.id, Observation::Numbered(it))));
+        if let Some(ordinal) = member.ordinal {
+            self.news.push((member.id, Observation::Numbered(ordinal)));
+        }
         self.members.push(member);
     }
 
     /// Puts a member back as its pod now is, or its successor, or both, or neither.
     fn follow(&mut self, mut member: Member, pods: &Pods) {
         let had_pod = member.pod.is_some();
-        member.pod =
-            member.pod.and_then(|old| pods.get(&old.name).filter(|it| it.uid == old.uid).cloned());
-        let is_lost = had_pod && member.pod.as_ref().is_none_or(|it| it.is_ending);
+        member.pod = member
+            .pod
+            .and_then(|old| pods.get(&old.name).filter(|pod| pod.uid == old.uid).cloned());
+        let is_lost = had_pod && member.pod.as_ref().is_none_or(|pod| pod.is_ending);
         let container = member.server(self.port.as_ref()).map(|(container, _)| container.clone());
-        let crashed = container.filter(|it| {
-            member.standing != Standing::Starting && !is_lost && it.exits > member.earlier_exits
+        let crashed = container.filter(|container| {
+            member.standing != Standing::Starting
+                && !is_lost
+                && container.exits > member.earlier_exits
         });
 
         if member.is_wanted && (is_lost || crashed.is_some()) {
@@ -182,7 +200,8 @@ impl Roster {
                     member.id,
                     Observation::Exited(container.failure(InstanceState::Ready)),
                 ));
-                (successor.pod, successor.earlier_exits) = (member.pod.take(), container.exits);
+                successor.pod = member.pod.take();
+                successor.earlier_exits = container.exits;
             }
             member.is_wanted = false;
             self.news.push((member.id, Observation::ReplacedBy(successor.id)));
@@ -195,28 +214,35 @@ impl Roster {
         }
     }
 
-    /// The best pods go first. One whose instance was stopped is free again until it is doomed.
+    /// Gives pods to the instances that lack one, the best first. A pod whose instance was stopped
+    /// is free again until the count is lowered to remove it.
     fn fill_places(&mut self, pods: &Pods) {
-        if self.wanted().all(|it| it.pod.is_some()) {
+        if self.wanted().all(|member| member.pod.is_some()) {
             return;
         }
         let mut free = self.surplus(pods);
-        free.retain(|it| !self.barred.contains_key(&it.uid));
-        free.sort_by_key(|it| (it.stage, it.deletion_cost));
-        let spent_lives: HashMap<String, u32> = (self.members.iter().filter(|it| !it.is_wanted))
-            .filter_map(|it| {
-                Some((it.pod.as_ref()?.uid.clone(), it.earlier_exits + u32::from(it.has_served())))
-            })
-            .collect();
+        free.retain(|pod| !self.barred.contains_key(&pod.uid));
+        free.sort_by_key(|pod| (pod.stage, pod.deletion_cost));
+        let spent_lives: HashMap<String, u32> =
+            (self.members.iter().filter(|member| !member.is_wanted))
+                .filter_map(|member| {
+                    Some((
+                        member.pod.as_ref()?.uid.clone(),
+                        member.earlier_exits + u32::from(member.has_served()),
+                    ))
+                })
+                .collect();
         let mut taken = HashSet::new();
-        let filled = self.wanted().filter(|it| it.pod.is_some()).count();
-        for member in self.members.iter_mut().filter(|it| it.is_wanted && it.pod.is_none()) {
+        let filled = self.wanted().filter(|member| member.pod.is_some()).count();
+        for member in
+            self.members.iter_mut().filter(|member| member.is_wanted && member.pod.is_none())
+        {
             if self.places.is_some_and(|places| filled + taken.len() >= places as usize) {
                 break;
             }
             let ordinal = member.ordinal.zip(self.first_ordinal).map(|(own, first)| own + first);
             let Some(best) =
-                free.iter().rposition(|it| ordinal.is_none() || it.ordinal() == ordinal)
+                free.iter().rposition(|pod| ordinal.is_none() || pod.ordinal() == ordinal)
             else {
                 continue;
             };
@@ -230,10 +256,11 @@ impl Roster {
             member.pod = Some(pod.clone());
             taken.insert(&pod.uid);
         }
-        let is_succeeded = |it: &mut Member| {
-            !it.is_wanted && it.pod.as_ref().is_some_and(|pod| taken.contains(&pod.uid))
+        let is_succeeded = |member: &mut Member| {
+            !member.is_wanted && member.pod.as_ref().is_some_and(|pod| taken.contains(&pod.uid))
         };
-        self.news
-            .extend(self.members.extract_if(.., is_succeeded).map(|it| (it.id, Observation::Gone)));
+        self.news.extend(
+            self.members.extract_if(.., is_succeeded).map(|member| (member.id, Observation::Gone)),
+        );
     }
 }

@@ -15,30 +15,36 @@ use crate::platforms::kubernetes::pod::Pod;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
-    /// Gives these pods a deletion cost.
+    /// This gives the pods a deletion cost.
     Mark(Vec<Arc<Pod>>, i32),
-    /// With the pods that this dooms.
+    /// This sets the count, which removes these pods.
     Scale(u32, Vec<Arc<Pod>>),
 }
 
-/// `is_in_doubt` if an unanswered write may have changed the count from `known`.
+/// Returns the next write. `is_in_doubt` says that an unanswered write may have changed the count
+/// from `known`.
 pub fn next(roster: &Roster, pods: &Pods, known: u32, is_in_doubt: bool) -> Option<Step> {
     let surplus: Vec<Arc<Pod>> = roster.surplus(pods).into_iter().cloned().collect();
     let set = |replicas, doomed| {
         (replicas != known || is_in_doubt).then_some(Step::Scale(replicas, doomed))
     };
     if let Some(first) = roster.first_ordinal {
-        let replicas = roster.wanted().filter_map(|it| it.ordinal).max().map_or(0, |it| it + 1);
-        let doomed =
-            surplus.into_iter().filter(|it| it.ordinal().is_some_and(|it| it >= first + replicas));
+        let replicas = roster
+            .wanted()
+            .filter_map(|member| member.ordinal)
+            .max()
+            .map_or(0, |highest| highest + 1);
+        let doomed = surplus
+            .into_iter()
+            .filter(|pod| pod.ordinal().is_some_and(|ordinal| ordinal >= first + replicas));
         return set(replicas, doomed.collect());
     }
 
     let wanted = roster.wanted().count() as u32;
-    let barred = surplus.iter().filter(|it| roster.barred.contains_key(&it.uid)).count() as u32;
+    let barred = surplus.iter().filter(|pod| roster.barred.contains_key(&pod.uid)).count() as u32;
     // A barred pod would count towards a higher number, and so be kept. It has to go first.
     let replicas = if barred > 0 {
-        roster.wanted().filter(|it| it.pod.is_some()).count() as u32
+        roster.wanted().filter(|member| member.pod.is_some()).count() as u32
     } else {
         wanted
     };
@@ -52,37 +58,41 @@ pub fn next(roster: &Roster, pods: &Pods, known: u32, is_in_doubt: bool) -> Opti
         return set(known.max(wanted + barred), Vec::new());
     }
     // Below every pod that stays, even one that was marked once and then needed after all.
-    let lowest =
-        roster.wanted().filter_map(|it| Some(it.pod.as_ref()?.deletion_cost)).fold(0, i32::min);
+    let lowest = roster
+        .wanted()
+        .filter_map(|member| Some(member.pod.as_ref()?.deletion_cost))
+        .fold(0, i32::min);
     let unmarked: Vec<_> =
-        surplus.iter().filter(|it| it.deletion_cost >= lowest).cloned().collect();
+        surplus.iter().filter(|pod| pod.deletion_cost >= lowest).cloned().collect();
     match lowest.checked_sub(1) {
         Some(cost) if !unmarked.is_empty() => Some(Step::Mark(unmarked, cost)),
         _ => set(replicas, surplus),
     }
 }
 
-/// Whether the count has yet to produce all its pods. Lowering it now would doom one that is not
-/// known, and that could be in service by the time that it is deleted.
+/// Says whether the count has yet to produce all its pods. Lowering it now would remove one that is
+/// not known, and that could be in service by the time that it is deleted.
 pub fn is_filling(pods: &Pods, known: u32) -> bool {
-    pods.values().filter(|it| !it.is_ending).count() < known as usize
+    pods.values().filter(|pod| !pod.is_ending).count() < known as usize
 }
 
-/// A pod that is stuck may be taken instead: nothing is lost, and it may be waiting for the room.
-/// One that is starting is spared where that can be foreseen, and otherwise [waits](Roster::settle).
+/// Says whether the ReplicaSet would delete the surplus pods. A pod that is stuck may be taken
+/// instead: nothing is lost, and it may be waiting for the room. One that is starting is spared
+/// where that can be foreseen, and otherwise [waits](Roster::settle).
 fn is_choice_certain(roster: &Roster, surplus: &[Arc<Pod>], has_room_for_all: bool) -> bool {
-    let is_exposed =
-        |it: &Member| it.has_served() && it.pod.as_ref().is_some_and(|pod| !pod.is_ready());
+    let is_exposed = |member: &Member| {
+        member.has_served() && member.pod.as_ref().is_some_and(|pod| !pod.is_ready())
+    };
     if roster.wanted().any(is_exposed) {
         return false;
     }
-    let Some(furthest) = surplus.iter().max_by_key(|it| it.stage) else { return true };
+    let Some(furthest) = surplus.iter().max_by_key(|pod| pod.stage) else { return true };
     let outranks = |member: &Member| match &member.pod {
         Some(pod) => pod.stage >= furthest.stage,
         None => !has_room_for_all,
     };
     // During a Deployment's own rollout, it shares the change out among its ReplicaSets.
-    let mut all = surplus.iter().chain(roster.wanted().filter_map(|it| it.pod.as_ref()));
-    all.all(|it| it.parent == furthest.parent)
-        && roster.wanted().filter(|it| it.obstacle.is_none()).all(outranks)
+    let mut all = surplus.iter().chain(roster.wanted().filter_map(|member| member.pod.as_ref()));
+    all.all(|pod| pod.parent == furthest.parent)
+        && roster.wanted().filter(|member| member.obstacle.is_none()).all(outranks)
 }

@@ -20,7 +20,7 @@ struct World {
     roster: Roster,
     pods: Pods,
     replicas: u32,
-    /// The counts that the ReplicaSet has yet to hear of, and the last that it has.
+    /// These are the counts that the ReplicaSet has yet to hear of, and the last that it has.
     unheard: VecDeque<u32>,
     heard: u32,
     made: u64,
@@ -32,9 +32,9 @@ enum Move {
     Stop(Index),
     /// The pod moves on by one stage.
     Advance(Index),
-    /// It passes Rouse's probe, which it can from `Running` on.
+    /// The pod passes Rouse's probe, which it can from `Running` on.
     Serve(Index),
-    /// Its container exits, and is no longer Ready.
+    /// The pod's container exits, and is no longer Ready.
     Crash(Index),
     Evict(Index),
     Vanish(Index),
@@ -44,7 +44,7 @@ enum Move {
 
 impl World {
     fn alive(&self) -> Vec<Arc<Pod>> {
-        self.pods.values().filter(|it| !it.is_ending).cloned().collect()
+        self.pods.values().filter(|pod| !pod.is_ending).cloned().collect()
     }
 
     fn change(&mut self, pod: &Pod, change: impl FnOnce(&mut Pod)) {
@@ -55,7 +55,9 @@ impl World {
         let Some(step) = next(&self.roster, &self.pods, self.replicas, false) else { return };
         match step {
             Step::Mark(pods, cost) => {
-                pods.iter().for_each(|pod| self.change(pod, |it| it.deletion_cost = cost))
+                for pod in &pods {
+                    self.change(pod, |changed| changed.deletion_cost = cost);
+                }
             }
             Step::Scale(replicas, _)
                 if replicas < self.replicas && is_filling(&self.pods, self.replicas) => {}
@@ -72,17 +74,19 @@ impl World {
         self.heard = self.unheard.pop_front().unwrap_or(self.heard);
         let mut alive = self.alive();
         let serves = |pod: &Pod| {
-            self.roster
-                .wanted()
-                .any(|it| it.has_served() && it.pod.as_ref().is_some_and(|it| it.uid == pod.uid))
+            self.roster.wanted().any(|member| {
+                member.has_served() && member.pod.as_ref().is_some_and(|own| own.uid == pod.uid)
+            })
         };
-        alive.sort_by_key(|it| (it.stage, it.deletion_cost, !serves(it)));
+        alive.sort_by_key(|pod| (pod.stage, pod.deletion_cost, !serves(pod)));
         let excess = &alive[..alive.len().saturating_sub(self.heard as usize)];
         assert!(
-            !excess.iter().any(|it| serves(it)),
+            !excess.iter().any(|pod| serves(pod)),
             "the ReplicaSet took a pod that may have requests"
         );
-        excess.iter().for_each(|pod| self.change(pod, |it| it.is_ending = true));
+        for pod in excess {
+            self.change(pod, |changed| changed.is_ending = true);
+        }
         for _ in alive.len()..self.heard as usize {
             self.made += 1;
             let name = self.made.to_string();
@@ -102,7 +106,7 @@ impl World {
         let pick = |index: Index, among: Vec<Arc<Pod>>| {
             (!among.is_empty()).then(|| index.get(&among).clone())
         };
-        let wanted: Vec<InstanceId> = self.roster.wanted().map(|it| it.id).collect();
+        let wanted: Vec<InstanceId> = self.roster.wanted().map(|member| member.id).collect();
         match step {
             Move::Start => self.roster.add(InstanceId(fastrand::u64(..))),
             Move::Stop(_) | Move::Serve(_) if wanted.is_empty() => {}
@@ -115,7 +119,7 @@ impl World {
                     .unwrap()
                     .pod
                     .as_ref()
-                    .is_some_and(|it| it.stage >= Stage::Running)
+                    .is_some_and(|pod| pod.stage >= Stage::Running)
                 {
                     self.roster.pass(id);
                 }
@@ -124,29 +128,32 @@ impl World {
                 let later = |stage| {
                     [Stage::Pending, Stage::Running]
                         .into_iter()
-                        .find(|it| *it > stage)
+                        .find(|next| *next > stage)
                         .unwrap_or(Stage::Ready)
                 };
-                pick(index, self.alive())
-                    .inspect(|pod| self.change(pod, |it| it.stage = later(it.stage)));
+                if let Some(pod) = pick(index, self.alive()) {
+                    self.change(&pod, |changed| changed.stage = later(changed.stage));
+                }
             }
             Move::Crash(index) => {
                 let running =
-                    self.alive().into_iter().filter(|it| it.stage >= Stage::Running).collect();
-                pick(index, running).inspect(|pod| {
-                    self.change(pod, |it| {
-                        it.stage = Stage::Running;
-                        it.containers[0].exits += 1;
-                    })
-                });
+                    self.alive().into_iter().filter(|pod| pod.stage >= Stage::Running).collect();
+                if let Some(pod) = pick(index, running) {
+                    self.change(&pod, |changed| {
+                        changed.stage = Stage::Running;
+                        changed.containers[0].exits += 1;
+                    });
+                }
             }
             // One that met a lowering on its way could not be told from that lowering's effect.
             Move::Evict(_) if !self.unheard.is_empty() => {}
-            Move::Evict(index) => drop(
-                pick(index, self.alive()).inspect(|pod| self.change(pod, |it| it.is_ending = true)),
-            ),
+            Move::Evict(index) => {
+                if let Some(pod) = pick(index, self.alive()) {
+                    self.change(&pod, |changed| changed.is_ending = true);
+                }
+            }
             Move::Vanish(index) => {
-                let ending = self.pods.values().filter(|it| it.is_ending).cloned().collect();
+                let ending = self.pods.values().filter(|pod| pod.is_ending).cloned().collect();
                 pick(index, ending).and_then(|pod| self.pods.remove(&pod.name));
             }
             Move::Write => self.write(),
@@ -177,15 +184,15 @@ proptest! {
     #[test]
     fn the_replica_set_never_takes_a_serving_pod_and_in_the_end_each_instance_has_one_of_its_own(moves in vec(step(), 0..120)) {
         let mut world = World::default();
-        moves.into_iter().for_each(|it| world.make(it));
+        for step in moves { world.make(step); }
         let wanted = world.roster.wanted().count();
 
         for _ in 0..30 {
-            world.pods.retain(|_, it| !it.is_ending);
-            world.alive().iter().for_each(|pod| world.change(pod, |it| it.stage = Stage::Ready));
-            [Move::Reconcile, Move::Write].into_iter().for_each(|it| world.make(it));
+            world.pods.retain(|_, pod| !pod.is_ending);
+            for pod in &world.alive() { world.change(pod, |changed| changed.stage = Stage::Ready); }
+            for step in [Move::Reconcile, Move::Write] { world.make(step); }
         }
-        let mut held: Vec<&str> = world.roster.members.iter().filter_map(|it| Some(it.pod.as_ref()?.name.as_str())).collect();
+        let mut held: Vec<&str> = world.roster.members.iter().filter_map(|member| Some(member.pod.as_ref()?.name.as_str())).collect();
         held.sort_unstable();
         prop_assert_eq!(held, world.pods.keys().collect::<Vec<_>>());
         prop_assert_eq!((world.roster.members.len(), world.replicas as usize), (wanted, wanted));
@@ -206,21 +213,24 @@ fn a_pod_that_is_first_seen_after_the_count_was_lowered_is_not_used() {
 }
 
 impl World {
-    /// With one instance, whose pod runs.
+    /// Returns a world with one instance, whose pod runs.
     fn running() -> (Self, Arc<Pod>) {
         let mut world = Self::default();
         world.roster.add(InstanceId(1));
-        [Move::Write, Move::Reconcile].into_iter().for_each(|it| world.make(it));
+        for step in [Move::Write, Move::Reconcile] {
+            world.make(step);
+        }
         let pod = world.alive().remove(0);
-        world.change(&pod, |it| it.stage = Stage::Running);
+        world.change(&pod, |changed| changed.stage = Stage::Running);
         (world, pod)
     }
 
     /// Has the pod's container exit, and says whether the planner is told of a failure.
     fn is_exit_blamed(&mut self, pod: &Pod) -> bool {
-        self.change(pod, |it| {
-            let container = &mut it.containers[0];
-            (container.is_running, container.last_exit) = (false, Some(Exit::default()));
+        self.change(pod, |changed| {
+            let container = &mut changed.containers[0];
+            container.is_running = false;
+            container.last_exit = Some(Exit::default());
             container.exits += 1;
         });
         self.is_failure_told()
@@ -229,8 +239,9 @@ impl World {
     fn is_failure_told(&mut self) -> bool {
         self.roster.settle(&self.pods);
         self.roster.review_obstacles(None);
-        (self.roster.news.drain(..))
-            .any(|(_, it)| matches!(it, Observation::Exited(_) | Observation::Obstructed(Some(_))))
+        (self.roster.news.drain(..)).any(|(_, observation)| {
+            matches!(observation, Observation::Exited(_) | Observation::Obstructed(Some(_)))
+        })
     }
 }
 
@@ -257,12 +268,13 @@ fn a_failed_start_is_not_counted_again_as_a_crash_when_the_next_one_succeeds() {
 #[test]
 fn a_wake_does_not_use_a_pod_that_the_last_owner_has_scaled_away() {
     let (mut world, pod) = World::running();
-    (world.roster, world.replicas, world.heard) =
-        (Roster { places: Some(0), ..Roster::default() }, 0, 0);
+    world.roster = Roster { places: Some(0), ..Roster::default() };
+    world.replicas = 0;
+    world.heard = 0;
     world.roster.doom(&world.roster.excess(&world.pods));
     world.roster.add(InstanceId(2));
-    [Move::Write, Move::Reconcile, Move::Write, Move::Reconcile]
-        .into_iter()
-        .for_each(|it| world.make(it));
+    for step in [Move::Write, Move::Reconcile, Move::Write, Move::Reconcile] {
+        world.make(step);
+    }
     assert_ne!(world.roster.members[0].pod.as_ref().unwrap().uid, pod.uid);
 }

@@ -1,4 +1,5 @@
-//! What keeps a workload from being scaled, for its operator and for the instances that wait.
+//! This reports what keeps a workload from being scaled, to its operator and to the instances that
+//! wait.
 
 use super::{Groundwork, Target};
 use crate::planner::Obstacle;
@@ -7,7 +8,7 @@ use crate::platforms::kubernetes::notices::{Notice, Notices};
 use crate::platforms::kubernetes::workload::{DELETES_CLAIMS, Seen};
 
 impl Target {
-    /// Shows the worst trouble, and returns why no pod is being made, if that is known.
+    /// Shows the worst problem, and returns why no pod is being made, if that is known.
     pub(super) fn report(
         &self,
         seen: Option<&Seen>,
@@ -57,7 +58,7 @@ impl Target {
 
     fn rivalry(&self) -> Option<String> {
         self.count.is_contested().then(|| {
-            let rival = self.count.rival.as_ref().map_or(String::new(), |it| format!(" ({it:.64})"));
+            let rival = self.count.rival.as_ref().map_or(String::new(), |name| format!(" ({name:.64})"));
             format!(
                 "something else{rival} keeps setting the replica count of {}, so Rouse changes it only now and then; \
                  remove `replicas` from its manifest, have the tool that applies it ignore /spec/replicas, or remove its autoscaler",

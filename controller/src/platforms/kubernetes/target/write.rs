@@ -26,7 +26,7 @@ const EFFECT_PATIENCE: Duration = Duration::from_secs(30);
 const MARKS_AT_ONCE: usize = 8;
 
 impl Target {
-    /// Returns when to try again, if it is too soon.
+    /// Begins the next write, or returns when to try again if it is too soon.
     pub(super) fn write(
         &mut self,
         seen: &Seen,
@@ -55,7 +55,7 @@ impl Target {
         self.count.begin(match &step {
             Step::Mark(..) => None,
             Step::Scale(replicas, doomed) => {
-                let leaving = Vec::from_iter(doomed.iter().map(|it| it.name.as_str())).join(" ");
+                let leaving = Vec::from_iter(doomed.iter().map(|pod| pod.name.as_str())).join(" ");
                 info!(service = %self.service, from = known, to = replicas, leaving, "setting the replica count");
                 self.roster.doom(doomed);
                 Some(*replicas)
@@ -86,7 +86,7 @@ impl Target {
             .map(|(step, _)| (step, Instant::now()));
         self.count.finish(outcome, Instant::now());
         let is_asleep = self.count.known() == Some(0);
-        self.announcement.take_if(|it| is_done && it.is_of_sleep() == is_asleep)
+        self.announcement.take_if(|notice| is_done && notice.is_of_sleep() == is_asleep)
     }
 
     /// A count that was lowered by someone else, such as the last owner, may have yet to take effect.
@@ -96,11 +96,11 @@ impl Target {
         self.last_step = self.count.known().map(|replicas| (Step::Scale(replicas, doomed), now));
     }
 
-    /// When the last write will be overdue, if its effect is still awaited.
+    /// Returns when the last write will be overdue, if its effect is still awaited.
     pub(super) fn overdue_at(&self) -> Option<Instant> {
         let (step, at) = self.last_step.as_ref().filter(|_| !self.count.is_in_doubt())?;
         let is_awaited = matches!(step, Step::Mark(..))
-            || self.roster.barred.values().any(|it| *it == Bar::Doomed);
+            || self.roster.barred.values().any(|bar| *bar == Bar::Doomed);
         is_awaited.then(|| *at + EFFECT_PATIENCE)
     }
 
