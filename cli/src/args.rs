@@ -1,4 +1,4 @@
-//! The command line.
+//! This is the command line.
 
 use std::path::PathBuf;
 
@@ -58,14 +58,14 @@ pub enum Command {
     Status(Status),
     /// Print a link to the dashboard, with the admin token in it
     #[command(after_help = "Examples:\n  rouse dashboard")]
-    Dashboard(Gateway),
+    Dashboard(GatewayArgs),
     /// Say why a service has as many instances as it does
     #[command(after_help = "Examples:\n  rouse explain api")]
     Explain {
         /// SERVICE, or APP/SERVICE
         name: String,
         #[command(flatten)]
-        gateway: Gateway,
+        gateway: GatewayArgs,
         #[command(flatten)]
         format: Format,
     },
@@ -74,19 +74,19 @@ pub enum Command {
     Logs(Logs),
     /// Start a service now, and wait until it is ready
     #[command(after_help = "Examples:\n  rouse wake api")]
-    Wake(Target),
+    Wake(ControlArgs),
     /// Put a service to sleep as soon as it has no requests
     #[command(after_help = "Examples:\n  rouse sleep api")]
-    Sleep(Target),
+    Sleep(ControlArgs),
     /// Stop a service and refuse its requests, also after a restart
     #[command(after_help = "Examples:\n  rouse stop shop/api --no-wait")]
-    Stop(Target),
+    Stop(ControlArgs),
     /// Let a stopped service wake again
     #[command(after_help = "Examples:\n  rouse resume shop/api")]
-    Resume(Target),
+    Resume(ControlArgs),
     /// Have a running `rouse up` become the installed program, without refusing a connection
     #[command(after_help = "Examples:\n  rouse upgrade --state-dir /var/lib/rouse")]
-    Upgrade(Gateway),
+    Upgrade(GatewayArgs),
     /// Write a key pair for the tokens of pools
     #[command(after_help = "Examples:\n  rouse keygen --private key.pem --public key.pub.pem")]
     Keygen(Keygen),
@@ -119,7 +119,7 @@ pub struct Status {
     #[arg(long, short)]
     pub watch: bool,
     #[command(flatten)]
-    pub gateway: Gateway,
+    pub gateway: GatewayArgs,
     #[command(flatten)]
     pub format: Format,
 }
@@ -135,7 +135,7 @@ pub struct Serve {
 
 /// This says how a command finds the running gateway.
 #[derive(clap::Args)]
-pub struct Gateway {
+pub struct GatewayArgs {
     /// The gateway's state directory, if it is not the file's
     #[arg(long, env = "ROUSE_STATE_DIR", value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
@@ -156,14 +156,14 @@ pub enum Output {
 }
 
 #[derive(clap::Args)]
-pub struct Target {
+pub struct ControlArgs {
     /// SERVICE, or APP/SERVICE
     pub name: String,
     /// Return once the gateway has taken the command, without waiting for its effect
     #[arg(long)]
     pub no_wait: bool,
     #[command(flatten)]
-    pub gateway: Gateway,
+    pub gateway: GatewayArgs,
     #[command(flatten)]
     pub format: Format,
 }
@@ -179,7 +179,7 @@ pub struct Logs {
     #[arg(long, short = 'n', value_name = "N")]
     pub tail: Option<usize>,
     #[command(flatten)]
-    pub gateway: Gateway,
+    pub gateway: GatewayArgs,
     #[command(flatten)]
     pub format: Format,
 }

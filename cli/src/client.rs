@@ -1,4 +1,4 @@
-//! Talking to the running controller through its admin socket.
+//! This talks to the running controller through its admin socket.
 
 use std::path::Path;
 use std::time::Duration;
@@ -16,16 +16,16 @@ use rouse_shared::state_dir::{Socket, StateDir};
 use serde::de::DeserializeOwned;
 
 use crate::Misuse;
-use crate::args::Gateway;
+use crate::args::GatewayArgs;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Client {
     pub state_dir: StateDir,
 }
 
 impl Client {
-    pub fn locate(config: &Path, gateway: &Gateway) -> Result<Self> {
+    pub fn locate(config: &Path, gateway: &GatewayArgs) -> Result<Self> {
         let given = gateway.state_dir.clone().map(StateDir::new);
         Ok(Self { state_dir: given.map_or_else(|| locate_state_dir(config), Ok)? })
     }
@@ -95,7 +95,7 @@ impl Client {
                 .header("host", "localhost");
             Ok(sender.send_request(request.body(Empty::<Bytes>::new())?).await?)
         };
-        let (head, body) = patiently(exchange).await?.into_parts();
+        let (head, body) = with_timeout(exchange).await?.into_parts();
         if !head.status.is_success() {
             let said = serde_json::from_slice(&whole(body).await?);
             bail!(said.map_or(head.status.to_string(), |body: ErrorBody| body.error));
@@ -109,11 +109,11 @@ fn escaped(id: &ServiceId) -> String {
 }
 
 async fn whole(body: Incoming) -> Result<Bytes> {
-    patiently(async { Ok(body.collect().await?.to_bytes()) }).await
+    with_timeout(async { Ok(body.collect().await?.to_bytes()) }).await
 }
 
-async fn patiently<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
-    let outcome = tokio::time::timeout(PATIENCE, step).await.map_err(Into::into).flatten();
+async fn with_timeout<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
+    let outcome = tokio::time::timeout(TIMEOUT, step).await.map_err(Into::into).flatten();
     outcome.context("the controller did not answer")
 }
 

@@ -1,4 +1,4 @@
-//! The log, on standard error.
+//! This is the log, on standard error.
 
 use std::io::{IsTerminal, stderr};
 

@@ -1,4 +1,4 @@
-//! The `rouse` command: arguments, supervision and terminal output. It holds no policy.
+//! This is the `rouse` command: arguments, supervision and terminal output. It holds no policy.
 
 mod args;
 mod client;
@@ -16,7 +16,7 @@ use commands::{
     capacity, check, control, explain, init, keygen, logs, reference, render, serve, status, up,
     upgrade,
 };
-use rouse_controller::api::Command as Order;
+use rouse_controller::api::Command as ServiceCommand;
 
 /// The user must change what they asked for. The exit status is 2.
 #[derive(Debug, thiserror::Error)]
@@ -50,10 +50,10 @@ fn main() -> ExitCode {
         Command::Explain { name, gateway, format } => {
             block_on(explain::run(&config, &gateway, &name, format.output))
         }
-        Command::Stop(target) => block_on(control::run(&config, &target, Order::Stop)),
-        Command::Resume(target) => block_on(control::run(&config, &target, Order::Resume)),
-        Command::Wake(target) => block_on(control::run(&config, &target, Order::Wake)),
-        Command::Sleep(target) => block_on(control::run(&config, &target, Order::Sleep)),
+        Command::Stop(target) => block_on(control::run(&config, &target, ServiceCommand::Stop)),
+        Command::Resume(target) => block_on(control::run(&config, &target, ServiceCommand::Resume)),
+        Command::Wake(target) => block_on(control::run(&config, &target, ServiceCommand::Wake)),
+        Command::Sleep(target) => block_on(control::run(&config, &target, ServiceCommand::Sleep)),
         Command::Logs(options) => block_on(logs::run(&config, &options)),
         Command::Keygen(options) => keygen::run(&options),
         Command::Capacity(options) => block_on(capacity::run(&options)),

@@ -1,5 +1,5 @@
-//! A controller apart from its process: it becomes the owner, takes its platform over, and runs the
-//! driver on it. The simulation runs this too, with its own platform and connections.
+//! This is a controller apart from its process: it becomes the owner, takes its platform over, and
+//! runs the driver on it. The simulation runs this too, with its own platform and connections.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,9 +9,9 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use crate::allocator::{AllocatorTask, Allotter};
-use crate::driver::{self, Driver, DriverHandle, Input};
-use crate::link::{Links, Neighbours, OwnerConnector};
+use crate::allocator::{Allocator, AllocatorTask};
+use crate::driver::{self, Driver, DriverHandle, DriverInput};
+use crate::link::{Links, LocalProxies, OwnerConnector};
 use crate::metrics::Metrics;
 use crate::planner::Planner;
 use crate::platform::{
@@ -23,11 +23,11 @@ use crate::warnings::Warnings;
 pub struct Controller {
     /// Proxies' connections are handed to this. It also leads to the driver.
     pub links: Links,
-    pub allotter: Allotter,
+    pub allocator: Allocator,
     pub metrics: Metrics,
     pub logs: Arc<dyn Logs>,
     server: Server,
-    inputs: mpsc::UnboundedReceiver<Input>,
+    inputs: mpsc::UnboundedReceiver<DriverInput>,
     owner: watch::Sender<Owner>,
     ownership: Box<dyn Ownership>,
     takeover: Box<dyn Takeover>,
@@ -56,19 +56,19 @@ impl Controller {
         let (driver, inputs) = DriverHandle::new();
         let report = {
             let driver = driver.clone();
-            move |changes| driver.send(Input::Allocated(changes))
+            move |changes| driver.send(DriverInput::Allocated(changes))
         };
-        let (allotter, task) = Allotter::new(&server.capacity, room, warnings.clone(), report);
+        let (allocator, task) = Allocator::new(&server.capacity, room, warnings.clone(), report);
         let links = Links {
             driver,
             owner: owner.subscribe(),
             connector,
-            neighbours: Neighbours::default(),
+            local_proxies: LocalProxies::default(),
             warnings,
         };
         let controller = Self {
             links,
-            allotter,
+            allocator,
             metrics: Metrics::new()?,
             logs,
             server: server.clone(),
@@ -87,7 +87,7 @@ impl Controller {
         stopping: &CancellationToken,
     ) -> Result<(), PlatformError> {
         let Self {
-            links, allotter, metrics, server, inputs, owner, mut ownership, takeover, ..
+            links, allocator, metrics, server, inputs, owner, mut ownership, takeover, ..
         } = self;
         if stopping.run_until_cancelled(ownership.acquire()).await.is_none() {
             return Ok(());
@@ -97,8 +97,8 @@ impl Controller {
             let driver = links.driver.clone();
             let context = Context {
                 config: (startup.config)(driver.clone()),
-                inbox: Inbox::new(move |reports| driver.send(Input::Reports(reports))),
-                allotter: allotter.clone(),
+                inbox: Inbox::new(move |reports| driver.send(DriverInput::Reports(reports))),
+                allocator: allocator.clone(),
                 assigner: startup.assigner,
             };
             let Some(parts) = stopping.run_until_cancelled(takeover.take_over(context)).await
@@ -109,18 +109,18 @@ impl Controller {
             let instances = parts.instances.clone();
             let store = parts.store.clone();
 
-            let memories = std::mem::take(&mut parts.memories);
-            let broker = Broker::new(&memories, links.warnings.clone());
+            let persisted_states = std::mem::take(&mut parts.persisted_states);
+            let broker = Broker::new(&persisted_states, links.warnings.clone());
             let drain_limit = Duration::from_secs(server.drain_seconds.into());
             let now = driver::now();
             let mut planner =
-                Planner::new(memories, drain_limit, fastrand::u64(..), startup.epoch, now)
+                Planner::new(persisted_states, drain_limit, fastrand::u64(..), startup.epoch, now)
                     .with_pools(server.pools.clone());
             if links.connector.is_some() {
                 planner = planner.among_gateways(now);
             }
             let driver =
-                Driver::new(planner, broker, parts, allotter, metrics, links.warnings.clone());
+                Driver::new(planner, broker, parts, allocator, metrics, links.warnings.clone());
 
             owner.send_replace(Owner::This);
             info!(admin = %server.admin_listen, state_dir = %server.state_dir.path().display(), "controller started");

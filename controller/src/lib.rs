@@ -1,4 +1,4 @@
-//! The control loop: observe, plan, apply, publish. Nothing here touches a user's request.
+//! This is the control loop: observe, plan, apply, publish. Nothing here touches a user's request.
 //!
 //! The [`planner`] decides, without I/O. The [`driver`] feeds it what the link, the platform, the
 //! configuration and the admin API have to say, and carries out what it answers.
@@ -48,7 +48,7 @@ pub mod warnings;
 
 pub use admin::Token;
 pub use link::Peers;
-pub use lock::{Lock, Role};
-pub use pools::Key;
+pub use lock::{Lock, LockRole};
+pub use pools::SigningKey;
 pub use reload::{load_last_good, save_as_last_good};
 pub use server::{Error, run};

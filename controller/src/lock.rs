@@ -11,7 +11,7 @@ use rouse_shared::state_dir::{StateDir, create_private};
 const PREDECESSORS_TIME: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug)]
-pub enum Role {
+pub enum LockRole {
     Controller,
     /// This is `rouse up`, which keeps the directory even while it is restarting its controller.
     Supervisor,
@@ -37,7 +37,7 @@ pub struct Lock {
 
 impl Lock {
     /// Takes the lock from an owner that is about to release it.
-    pub async fn inherit(state_dir: &StateDir, role: Role) -> Result<Self, OwnerError> {
+    pub async fn inherit(state_dir: &StateDir, role: LockRole) -> Result<Self, OwnerError> {
         let deadline = Instant::now() + PREDECESSORS_TIME;
         loop {
             match Self::take(state_dir, role) {
@@ -49,11 +49,11 @@ impl Lock {
         }
     }
 
-    pub fn take(state_dir: &StateDir, role: Role) -> Result<Self, OwnerError> {
+    pub fn take(state_dir: &StateDir, role: LockRole) -> Result<Self, OwnerError> {
         let directory = state_dir.path().to_owned();
         let path = directory.join(match role {
-            Role::Controller => "controller.lock",
-            Role::Supervisor => "up.lock",
+            LockRole::Controller => "controller.lock",
+            LockRole::Supervisor => "up.lock",
         });
         let lock = || -> Result<File, TryLockError> {
             let mut options = OpenOptions::new();

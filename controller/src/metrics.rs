@@ -1,4 +1,4 @@
-//! The controller's Prometheus metrics.
+//! These are the controller's Prometheus metrics.
 
 use prometheus::core::Collector;
 use prometheus::{IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};

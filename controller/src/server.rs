@@ -1,4 +1,4 @@
-//! The controller as a process: what it listens on, and how it ends.
+//! This is the controller as a process: what it listens on, and how it ends.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Instant, UNIX_EPOCH};
 
 use rouse_shared::config::{Listener, Loaded, Server};
-use rouse_shared::handover::{self, Bequest, Estate};
+use rouse_shared::handover::{self, InheritedListeners, ListenerHandoff};
 use rouse_shared::listen::ListenError;
 use rouse_shared::management;
 use rouse_shared::signals::StopSignals;
@@ -19,12 +19,12 @@ use tracing::info;
 use crate::admin::{Admin, Token, TokenError};
 use crate::allocator::AllocatorTask;
 use crate::controller::{Controller, Startup};
-use crate::link::{Exit, Neighbours, OwnerConnector, PeerError, Peers};
-use crate::lock::{Lock, OwnerError, Role};
+use crate::link::{ExitPlan, LocalProxies, OwnerConnector, PeerError, Peers};
+use crate::lock::{Lock, LockRole, OwnerError};
 use crate::platform::PlatformError;
 use crate::platforms;
-use crate::pools::{Assigner, Key, KeyError};
-use crate::reload::Latest;
+use crate::pools::{Assigner, KeyError, SigningKey};
+use crate::reload::LiveConfig;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -58,7 +58,7 @@ impl Error {
 /// This says whether and how the controller is to exit.
 #[derive(Default)]
 struct Shutdown {
-    exit: OnceLock<Exit>,
+    exit: OnceLock<ExitPlan>,
     stopping: CancellationToken,
     /// A second signal has come, so instances get no grace.
     hurry: CancellationToken,
@@ -71,41 +71,45 @@ pub async fn run(server: &Server, loaded: Loaded, is_upgrade: bool) -> Result<()
     let state_dir = &server.state_dir;
     let signals = StopSignals::new()?;
     let hangups = signal(SignalKind::hangup())?;
-    let mut estate =
-        if is_upgrade { Estate::ask(state_dir, Socket::Controller)? } else { Estate::default() };
+    let mut inherited = if is_upgrade {
+        InheritedListeners::ask(state_dir, Socket::Controller)?
+    } else {
+        InheritedListeners::default()
+    };
 
     // Whatever could fail comes before a predecessor is told to go.
-    let early_lock =
-        (!estate.has_predecessor()).then(|| Lock::take(state_dir, Role::Controller)).transpose()?;
-    let admin_port = estate.listener("server.admin_listen", server.admin_listen)?;
+    let early_lock = (!inherited.has_predecessor())
+        .then(|| Lock::take(state_dir, LockRole::Controller))
+        .transpose()?;
+    let admin_port = inherited.listener("server.admin_listen", server.admin_listen)?;
     let admin_tls = tls::for_listener(server, Listener::Admin)?;
     let peering = match server.peering() {
         Some(peering) => {
-            let port = estate.listener("kubernetes.peer_listen", peering.listen)?;
+            let port = inherited.listener("kubernetes.peer_listen", peering.listen)?;
             Some((port, Peers::read(&peering.secret_file)?))
         }
         None => None,
     };
     let peers = peering.as_ref().map(|(_, peers)| peers.clone());
     let token = Token::for_server(server)?;
-    let key = Key::for_server(server, loaded.config.key.as_ref())?;
+    let key = SigningKey::for_server(server, loaded.config.key.as_ref())?;
     let assigner = server.pools.clone().zip(key).map(|(settings, key)| Assigner { settings, key });
     let platform = platforms::choose(server);
     let connector = peers.clone().map(|peers| Arc::new(peers) as Arc<dyn OwnerConnector>);
     let (controller, allocator) =
         Controller::connect(server, &*platform, connector).await.map_err(Error::Platform)?;
 
-    let bequest = estate.take_over();
+    let handoff = inherited.take_over();
     let _lock = match early_lock {
         Some(lock) => lock,
-        None => Lock::inherit(state_dir, Role::Controller).await?,
+        None => Lock::inherit(state_dir, LockRole::Controller).await?,
     };
     if let Some(allocator) = allocator {
         run_on_own_thread(allocator)?;
     }
     let admin = Admin {
         links: controller.links.clone(),
-        allotter: controller.allotter.clone(),
+        allocator: controller.allocator.clone(),
         metrics: controller.metrics.clone(),
         logs: controller.logs.clone(),
         server: server.clone().into(),
@@ -127,14 +131,17 @@ pub async fn run(server: &Server, loaded: Loaded, is_upgrade: bool) -> Result<()
         axum::serve(state_dir.listen(Socket::Admin)?, admin.socket_router()).into_future(),
     );
     tokio::spawn(controller.links.clone().serve(state_dir.listen(Socket::Link)?));
-    let neighbours = controller.links.neighbours.clone();
-    tokio::spawn(shutdown.clone().follow(signals, bequest, state_dir.clone(), neighbours));
+    let local_proxies = controller.links.local_proxies.clone();
+    tokio::spawn(shutdown.clone().follow(signals, handoff, state_dir.clone(), local_proxies));
 
-    let latest = Latest::follow(loaded, server.clone(), hangups);
-    let startup =
-        Startup { config: Box::new(|driver| latest.hand_to(driver)), assigner, epoch: epoch() };
+    let live_config = LiveConfig::follow(loaded, server.clone(), hangups);
+    let startup = Startup {
+        config: Box::new(|driver| live_config.hand_to(driver)),
+        assigner,
+        epoch: epoch(),
+    };
     controller.run(startup, &shutdown.stopping).await.map_err(Error::Platform)?;
-    if shutdown.exit.get() == Some(&Exit::LeaveInstances) {
+    if shutdown.exit.get() == Some(&ExitPlan::LeaveInstances) {
         info!("a proxy is still serving; leaving the instances for the next controller");
     } else {
         platform.stop_instances(&shutdown.hurry).await?;
@@ -147,16 +154,20 @@ impl Shutdown {
     async fn follow(
         self: Arc<Self>,
         mut signals: StopSignals,
-        bequest: Bequest,
+        handoff: ListenerHandoff,
         state_dir: StateDir,
-        neighbours: Neighbours,
+        local_proxies: LocalProxies,
     ) {
         let is_replaced = tokio::select! {
             () = signals.recv() => false,
-            () = bequest.offer(&state_dir, Socket::Controller, BTreeSet::new) => true,
+            () = handoff.offer(&state_dir, Socket::Controller, BTreeSet::new) => true,
         };
         let orderly = async {
-            let exit = if is_replaced { Exit::LeaveInstances } else { neighbours.parting().await };
+            let exit = if is_replaced {
+                ExitPlan::LeaveInstances
+            } else {
+                local_proxies.wait_for_exit().await
+            };
             self.exit.get_or_init(|| exit);
             self.stopping.cancel();
             std::future::pending::<()>().await

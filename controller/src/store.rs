@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use tracing::warn;
 
-use crate::planner::Memory;
+use crate::planner::PersistedState;
 
 /// This is the version of every stored format.
 const VERSION: u32 = 1;
@@ -26,8 +26,8 @@ struct Versioned<T> {
 
 /// Every platform stores a service's state in this form.
 #[derive(Serialize, Deserialize)]
-#[serde(remote = "Memory")]
-pub struct MemoryFormat {
+#[serde(remote = "PersistedState")]
+pub struct StateFormat {
     stopped: bool,
     good: Option<Arc<Release>>,
     #[serde(default)]
@@ -38,10 +38,10 @@ pub struct MemoryFormat {
 
 /// This is a document that holds a service's state and nothing else.
 #[derive(Serialize, Deserialize)]
-pub struct StoredMemory(#[serde(with = "MemoryFormat")] pub Memory);
+pub struct StateDocument(#[serde(with = "StateFormat")] pub PersistedState);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Outlast {
+pub enum Durability {
     /// This is enough for what describes processes, which a power cut ends anyway.
     Crash,
     PowerCut,
@@ -72,16 +72,16 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Unreadable> {
         .or(Err(Unreadable::Damaged))
 }
 
-pub fn write(path: &Path, content: &impl Serialize, outlast: Outlast) -> io::Result<()> {
+pub fn write(path: &Path, content: &impl Serialize, durability: Durability) -> io::Result<()> {
     let directory = path.parent().ok_or(ErrorKind::InvalidInput)?;
     create_private(directory)?;
     let mut file = NamedTempFile::new_in(directory)?;
     file.write_all(encode(content)?.as_bytes())?;
-    if outlast == Outlast::PowerCut {
+    if durability == Durability::PowerCut {
         file.as_file().sync_all()?;
     }
     file.persist(path)?;
-    if outlast == Outlast::PowerCut {
+    if durability == Durability::PowerCut {
         File::open(directory)?.sync_all()?;
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Running blocking work away from the driver's thread.
+//! This runs blocking work away from the driver's thread.
 
 use std::sync::Arc;
 

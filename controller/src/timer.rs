@@ -1,4 +1,4 @@
-//! Ways to wait that Tokio does not have.
+//! These are ways to wait that Tokio does not have.
 
 use std::io;
 use std::sync::LazyLock;

@@ -1,4 +1,4 @@
-//! What the targets for the HTTP/1 codec share.
+//! This says what the targets for the HTTP/1 codec share.
 
 use std::slice::Chunks;
 

@@ -1,4 +1,4 @@
-//! Pingora's `ProxyHttp` with no policy at all, to tell the framework's cost from Rouse's.
+//! This is Pingora's `ProxyHttp` with no policy at all, to tell the framework's cost from Rouse's.
 
 use std::net::SocketAddr;
 

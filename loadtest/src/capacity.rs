@@ -1,4 +1,5 @@
-//! `rouse capacity`: on the largest cluster that Kubernetes supports, and beside Autofission.
+//! This implements `rouse capacity`: on the largest cluster that Kubernetes supports, and beside
+//! Autofission.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};

@@ -1,4 +1,4 @@
-//! A bar chart in SVG, legible on a light or a dark page.
+//! This is a bar chart in SVG, legible on a light or a dark page.
 
 use std::fmt::Write;
 use std::path::Path;

@@ -1,9 +1,10 @@
-//! The memory of many connections: idle ones, ones whose request is held, and quiet WebSockets.
+//! This is the memory of many connections: idle ones, ones whose request is held, and quiet
+//! WebSockets.
 
 use anyhow::{Result, ensure};
 use rouse_testkit::http::Connection;
 
-use crate::stage::{Backend, Contender, SMALL_BODY, Stage, get};
+use crate::testbed::{Backend, Contender, SMALL_BODY, Testbed, get};
 use crate::{machine, report, streams};
 
 const COUNT: u32 = 10_000;
@@ -11,34 +12,34 @@ const COUNT: u32 = 10_000;
 const WEBSOCKETS: u32 = 4000;
 
 pub fn run() -> Result<()> {
-    let stage = Stage::with_peers(Backend::Nginx, 1)?;
+    let testbed = Testbed::with_peers(Backend::Nginx, 1)?;
     let mut rows = Vec::new();
-    for contender in &stage.contenders {
+    for contender in &testbed.contenders {
         let (kib, _clients) =
             open_all(contender, COUNT, |client| answered(client.send(get("/", ""))), || {})?;
         rows.push((format!("Idle after one request, {}", contender.name), kib));
     }
-    drop(stage);
+    drop(testbed);
 
-    let stage = Stage::with_rouse_alone(&format!("queue_depth = {COUNT}"), "")?;
-    stage.site.put_to_sleep("api");
-    stage.site.write("hold", "");
+    let testbed = Testbed::with_rouse_alone(&format!("queue_depth = {COUNT}"), "")?;
+    testbed.site.put_to_sleep("api");
+    testbed.site.write("hold", "");
     let ask = |client: &mut Connection| {
         client.send(get("/", ""));
         Ok(())
     };
     let (held, mut clients) =
-        open_all(&stage.contenders[0], COUNT, ask, || stage.site.await_held(COUNT))?;
-    std::fs::remove_file(stage.site.path("hold"))?;
+        open_all(&testbed.contenders[0], COUNT, ask, || testbed.site.await_held(COUNT))?;
+    std::fs::remove_file(testbed.site.path("hold"))?;
     clients.iter_mut().try_for_each(answered)?;
 
     let idle = rows[0].1;
     rows.push(("Held by Rouse, and then all answered".into(), held));
-    drop((clients, stage));
+    drop((clients, testbed));
 
-    let stage = Stage::with_peers(Backend::Streams, 2)?;
+    let testbed = Testbed::with_peers(Backend::Streams, 2)?;
     let rouses_row = rows.len();
-    for contender in &stage.contenders {
+    for contender in &testbed.contenders {
         let (kib, _clients) = open_all(contender, WEBSOCKETS, open_websocket, || {})?;
         rows.push((format!("A quiet WebSocket after one message, {}", contender.name), kib));
     }

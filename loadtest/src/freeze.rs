@@ -1,4 +1,4 @@
-//! A request to a frozen instance, beside one to a warm instance of the same program.
+//! This is a request to a frozen instance, beside one to a warm instance of the same program.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! What the gateway costs while nothing happens.
+//! This measures what the gateway costs while nothing happens.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! The Kubernetes platform on the test cluster: a wake, stillness, and many pods.
+//! This is the Kubernetes platform on the test cluster: a wake, stillness, and many pods.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -79,7 +79,7 @@ fn wake(site: &Site, wakes: u32) -> Result<()> {
         ),
     ];
     let title = format!("A wake on Kubernetes: median (10th to 90th percentile) of {wakes}");
-    report::table(&title, ["Stage", "ms"], rows.map(|(stage, figure)| [stage.into(), figure]));
+    report::table(&title, ["Stage", "ms"], rows.map(|(testbed, figure)| [testbed.into(), figure]));
     report::goal(
         "Rouse's share under 10 ms at the median",
         format!("{:.1} ms", own.median()),

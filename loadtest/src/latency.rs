@@ -1,11 +1,11 @@
-//! Latency under an open loop: beside the peers at a steady rate, and under overload.
+//! This is latency under an open loop: beside the peers at a steady rate, and under overload.
 
 use anyhow::{Result, ensure};
 use rouse_testkit::http::head;
 
 use crate::load::Load;
 use crate::report::{self, Sample};
-use crate::stage::{Backend, Round, SMALL_BODY, Stage, get};
+use crate::testbed::{Backend, Round, SMALL_BODY, Testbed, get};
 use crate::{Effort, machine, program};
 
 /// These are enough that a request which is due seldom has to wait for one.
@@ -26,18 +26,18 @@ fn p99(round: &Round) -> f64 {
 }
 
 fn steady(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
-    let stage = Stage::with_peers(Backend::Nginx, 2)?;
+    let testbed = Testbed::with_peers(Backend::Nginx, 2)?;
     let closed = Load::of(get("/", ""), SMALL_BODY.len());
     let peak = machine::interleave(1, 3, |_| {
-        Round::of(&[], || closed.run(stage.contenders[1].address, seconds))
+        Round::of(&[], || closed.run(testbed.contenders[1].address, seconds))
     })?;
     let rate = sample(&peak[0], |round| round.load.per_second()).median() / 2.0;
     let open = Load { rate: Some(rate), connections: CONNECTIONS, ..closed };
-    let sides: Vec<_> = stage
+    let sides: Vec<_> = testbed
         .contenders
         .iter()
         .map(|contender| (contender.name.as_str(), contender.address, &contender.pids[..]))
-        .chain([("None", stage.backend, &[][..])])
+        .chain([("None", testbed.backend, &[][..])])
         .collect();
     let measure = |side: usize| Round::of(sides[side].2, || open.run(sides[side].1, seconds));
     // Twice the rounds, since a percentile is noisier than a mean.
@@ -83,12 +83,12 @@ fn refusals(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
             "[services.{name}]\ncommand = {command:?}\nenv.WORK_MS = \"{work_ms}\"\nserverless = {{ min_replicas = 1, max_concurrency = {slots}, request_timeout_seconds = 3600 }}\n"
         )
     };
-    let stage = Stage::with_rouse_alone(
+    let testbed = Testbed::with_rouse_alone(
         "min_replicas = 1",
         &(service("slow", 1, SLOTS) + &service("full", 3_600_000, 1)),
     )?;
-    let site = &stage.site;
-    let rouse = &stage.contenders[0];
+    let site = &testbed.site;
+    let rouse = &testbed.contenders[0];
     let to = |name: &str| head("GET", &format!("{name}.test.localhost"), "/", "");
     for name in &["slow", "full"] {
         site.await_ready(name, 1);

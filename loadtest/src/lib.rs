@@ -1,3 +1,3 @@
-//! What the tests share with the long runs.
+//! This library is what the tests share with the long runs.
 
 pub mod faults;

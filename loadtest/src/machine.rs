@@ -1,4 +1,4 @@
-//! The machine's cores, and what processes use of them.
+//! These are the machine's cores, and what processes use of them.
 
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};

@@ -1,4 +1,4 @@
-//! Measures Rouse beside its peers, in the same run, and prints the results as Markdown.
+//! This measures Rouse beside its peers, in the same run, and prints the results as Markdown.
 //!
 //! All load goes to loopback, and every benchmark ends by itself.
 
@@ -18,10 +18,10 @@ mod pools;
 mod prewarm;
 mod program;
 mod report;
-mod stage;
 mod step;
 mod streams;
 mod takeover;
+mod testbed;
 mod wake;
 mod warm;
 

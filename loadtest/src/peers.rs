@@ -1,4 +1,4 @@
-//! Starting the proxies that Rouse is compared with, from the files in peers/.
+//! This starts the proxies that Rouse is compared with, from the files in peers/.
 
 use std::net::SocketAddr;
 use std::process::Command;
@@ -8,7 +8,7 @@ use rouse_testkit::Site;
 use rouse_testkit::process::free_address;
 
 use crate::machine;
-use crate::stage::Contender;
+use crate::testbed::Contender;
 
 pub const HOST: &str = "api.test.localhost";
 pub const BACKEND_CONF: &str = include_str!("../peers/backend.conf");

@@ -1,4 +1,5 @@
-//! Warm pools: a tenant's first response, the cost of the later ones, and what is left afterwards.
+//! These are warm pools: a tenant's first response, the cost of the later ones, and what is left
+//! afterwards.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::load::Load;
 use crate::report::{self, Sample};
-use crate::stage::{self, Round};
+use crate::testbed::{self, Round};
 use crate::{Effort, machine, program};
 
 const SIZE: u32 = 4;
@@ -146,10 +147,10 @@ fn warm_cost(rounds: u32, seconds: f64) -> Result<()> {
     let up = machine::on_core(proxy_core, || site.up())?;
     let pids = machine::proxy_and_controller(&up)?;
     let header = format!("X-Skipper-Function: {}\r\n", function("default", "t"));
-    let loads = ["", &header].map(|headers| Load::of(stage::get("/", headers), 0));
-    let doors = [site.listen, site.pools_listen];
+    let loads = ["", &header].map(|headers| Load::of(testbed::get("/", headers), 0));
+    let addresses = [site.listen, site.pools_listen];
     let costs = machine::interleave(2, rounds, |door| {
-        Ok(Round::of(&pids, || loads[door].run(doors[door], seconds))?.cpu_micros())
+        Ok(Round::of(&pids, || loads[door].run(addresses[door], seconds))?.cpu_micros())
     })?;
     let pairs: Vec<[f64; 2]> =
         costs[0].iter().zip(&costs[1]).map(|(host, function)| [*host, *function]).collect();

@@ -1,4 +1,4 @@
-//! A server that starts in about a millisecond, so that what is measured is the gateway.
+//! This is a server that starts in about a millisecond, so that what is measured is the gateway.
 
 use std::env;
 use std::io::{self, BufRead, BufReader, Write};

@@ -1,4 +1,4 @@
-//! Figures with their spread, and tables of them.
+//! These are figures with their spread, and tables of them.
 
 /// A sample is the measurements of one thing, in order of size.
 #[derive(Default)]

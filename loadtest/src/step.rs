@@ -1,4 +1,4 @@
-//! From no load to 200 clients and back, with a rollout on the way.
+//! This measures the way from no load to 200 clients and back, with a rollout on the way.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};

@@ -1,5 +1,5 @@
-//! A backend that reads each upload to its end before it answers, and echoes WebSocket messages.
-//! nginx does neither.
+//! This is a backend that reads each upload to its end before it answers, and echoes WebSocket
+//! messages. nginx does neither.
 
 use std::net::SocketAddr;
 
@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::stage::{SMALL_BODY, get};
+use crate::testbed::{SMALL_BODY, get};
 
 /// This is the longest message whose length fits in a frame's second byte.
 pub const MESSAGE_BYTES: usize = 125;

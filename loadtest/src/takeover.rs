@@ -1,4 +1,5 @@
-//! Losing the owner of two gateways: how long a wake at the other waits, and what warm traffic sees.
+//! This measures losing the owner of two gateways: how long a wake at the other waits, and what
+//! warm traffic sees.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

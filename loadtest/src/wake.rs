@@ -1,4 +1,5 @@
-//! From a request to its answer when nothing is running, with and without the gateway.
+//! This measures the way from a request to its answer when nothing is running, with and without the
+//! gateway.
 
 use std::net::TcpListener;
 use std::process::Command;

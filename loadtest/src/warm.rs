@@ -1,4 +1,5 @@
-//! What each proxy spends on forwarding to a running backend, for several kinds of traffic.
+//! This measures what each proxy spends on forwarding to a running backend, for several kinds of
+//! traffic.
 
 use std::path::Path;
 
@@ -9,7 +10,7 @@ use rouse_testkit::http::head;
 use crate::load::{self, Load};
 use crate::peers::{HOST, PEERS};
 use crate::report::{self, Sample};
-use crate::stage::{Backend, Contender, LARGE_BYTES, Round, SMALL_BODY, Stage, get};
+use crate::testbed::{Backend, Contender, LARGE_BYTES, Round, SMALL_BODY, Testbed, get};
 use crate::{Effort, chart, machine, streams};
 
 const NGINX: usize = 1;
@@ -118,22 +119,22 @@ pub fn run(
     let mut all = Vec::new();
     let mut names = Vec::new();
     for kinds in kinds.chunk_by(|one, other| one.backend() == other.backend()) {
-        let stage = Stage::with_peers(kinds[0].backend(), PEERS.len())?;
+        let testbed = Testbed::with_peers(kinds[0].backend(), PEERS.len())?;
         let mut sent = 0.0;
         for kind in kinds {
-            let measure = |side: usize| kind.measure(&stage.contenders[side], seconds);
-            let results = machine::interleave(stage.contenders.len(), rounds, measure)?;
+            let measure = |side: usize| kind.measure(&testbed.contenders[side], seconds);
+            let results = machine::interleave(testbed.contenders.len(), rounds, measure)?;
             if *kind == Traffic::Small {
-                print_details(&stage, &results, seconds)?;
+                print_details(&testbed, &results, seconds)?;
             }
             if *kind != Traffic::Websocket {
                 sent += results[0].iter().map(|round| round.load.requests).sum::<f64>();
             }
             all.push((kind.describe(), results));
         }
-        let counted = stage.site.metric("rouse_requests_total", &["200"]);
+        let counted = testbed.site.metric("rouse_requests_total", &["200"]);
         ensure!(counted >= sent, "Rouse's metrics missed requests");
-        names = stage.contenders.iter().map(|contender| contender.name.clone()).collect();
+        names = testbed.contenders.iter().map(|contender| contender.name.clone()).collect();
     }
     let heads = Vec::from_iter(["Traffic"].into_iter().chain(names.iter().map(String::as_str)));
 
@@ -187,8 +188,8 @@ fn advantage(results: &[Vec<Round>], peers: &[usize]) -> (usize, Sample) {
 }
 
 /// Prints what shows whether the proxies or their surroundings set the pace.
-fn print_details(stage: &Stage, results: &[Vec<Round>], seconds: f64) -> Result<()> {
-    let direct = |_| Round::of(&[], || Traffic::Small.load().run(stage.backend, seconds));
+fn print_details(testbed: &Testbed, results: &[Vec<Round>], seconds: f64) -> Result<()> {
+    let direct = |_| Round::of(&[], || Traffic::Small.load().run(testbed.backend, seconds));
     let direct = machine::interleave(1, results[0].len() as u32, direct)?.remove(0);
     let sample =
         |rounds: &[Round], figure: fn(&Round) -> f64| rounds.iter().map(figure).collect::<Sample>();
@@ -203,7 +204,7 @@ fn print_details(stage: &Stage, results: &[Vec<Round>], seconds: f64) -> Result<
             format!("{:.0}", machine::resident_mib(&contender.pids)),
         ]
     };
-    let rows = stage.contenders.iter().zip(results.iter().map(Vec::as_slice)).map(row);
+    let rows = testbed.contenders.iter().zip(results.iter().map(Vec::as_slice)).map(row);
     let rows = rows.chain([["None".into(), rate(&direct), String::new(), String::new()]]);
     report::table("Small GETs", ["Proxy", "Requests/s", "% of its core", "Memory MiB"], rows);
     Ok(())

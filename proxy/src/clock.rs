@@ -1,4 +1,5 @@
-//! Time as one number, so that it fits in an atomic; and deadlines that cost little to move.
+//! This is time as one number, so that it fits in an atomic; and deadlines that cost little to
+//! move.
 
 use std::pin::Pin;
 use std::sync::LazyLock;

@@ -1,5 +1,5 @@
-//! What becomes of a request: it is admitted, held and given to its instance's engine, or else the
-//! gateway answers it.
+//! This says what becomes of a request: it is admitted, held and given to its instance's engine, or
+//! else the gateway answers it.
 
 use std::future::poll_fn;
 use std::io::ErrorKind;
@@ -32,7 +32,7 @@ pub struct AdmittedRequest {
 }
 
 /// This is what is left to do for a request once it has been forwarded, or could not be.
-pub enum Outcome {
+pub enum Dispatched {
     Finished,
     Reply(Reply),
     /// The client has been sent a 101.
@@ -76,7 +76,7 @@ impl Dispatcher {
         mut request: AdmittedRequest,
         client: &mut impl Downstream,
         mut timer: Pin<&mut Sleep>,
-    ) -> Outcome {
+    ) -> Dispatched {
         let AdmittedRequest { context, head } = &mut request;
         let mut upload = Upload::new(head);
         let answer = loop {
@@ -84,14 +84,14 @@ impl Dispatcher {
             match context.hold(disconnect).await {
                 Some(Ok(())) => {}
                 Some(Err(answer)) => break answer,
-                None => return Outcome::Finished,
+                None => return Dispatched::Finished,
             }
             let attempt = self.attempt(context, head, client, &mut upload, timer.as_mut()).await;
             let may_go_on = match attempt {
                 Ok(Some(instance)) => {
-                    return Outcome::Tunnel(Tunnel::new(request.context, instance));
+                    return Dispatched::Tunnel(Tunnel::new(request.context, instance));
                 }
-                Ok(None) | Err(Failure::ClientLeft) => return Outcome::Finished,
+                Ok(None) | Err(Failure::ClientLeft) => return Dispatched::Finished,
                 Err(Failure::Refused(refusal)) => Err(refusal),
                 Err(_) if !upload.can_be_repeated() => Err(Refusal::NotProcessed),
                 Err(Failure::NotConnected { was_refused }) => context.connect_failed(was_refused),
@@ -103,9 +103,9 @@ impl Dispatcher {
         };
         if client.has_responded() {
             context.settle_with(&answer);
-            return Outcome::Finished;
+            return Dispatched::Finished;
         }
-        Outcome::Reply(Reply::queue(answer, context, client))
+        Dispatched::Reply(Reply::queue(answer, context, client))
     }
 
     /// Offers the request to the instance on which it has a slot. Configuration alone chooses the

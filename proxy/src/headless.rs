@@ -1,4 +1,5 @@
-//! The proxy without sockets: its real link, routing and admission, for the simulation to drive.
+//! These are the proxy without sockets: its real link, routing and admission, for the simulation to
+//! drive.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -7,7 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use http::{Method, Version};
-use rouse_shared::config::{Front, Pools};
+use rouse_shared::config::{FrontProxy, Pools};
 use rouse_shared::function;
 use rouse_shared::name::ProxyId;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -109,7 +110,7 @@ impl Proxy {
             RequestHead::new(Method::GET, "/".into(), Version::HTTP_11, fields, BodyLength::None)
                 .map_err(|cause| Refusal::Malformed(cause).into())
                 .and_then(|mut head| {
-                    request.0.admit(&mut head, &Peer::new(None, &Front::default()))
+                    request.0.admit(&mut head, &Peer::new(None, &FrontProxy::default()))
                 });
         admitted.map_err(|answer| request.refuse(answer))?;
         Ok(request)

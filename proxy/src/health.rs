@@ -1,4 +1,4 @@
-//! The metrics listener: `/metrics`, `/healthz` and `/readyz`.
+//! This is the metrics listener: `/metrics`, `/healthz` and `/readyz`.
 
 use axum::Router;
 use axum::extract::State;

@@ -1,4 +1,4 @@
-//! Holds the crate's modules to the order in which its documentation lists them.
+//! These tests hold the crate's modules to the order in which its documentation lists them.
 
 use std::fs;
 use std::path::{Path, PathBuf};

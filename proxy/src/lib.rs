@@ -1,4 +1,4 @@
-//! The request path: route, admit, hold, forward, count.
+//! This is the request path: route, admit, hold, forward, count.
 //!
 //! The proxy starts nothing and decides nothing about instances. It serves from the snapshots that
 //! the controller last sent, and reports the demand that it sees.

@@ -1,4 +1,4 @@
-//! The proxy's end of the link. While it is down, the proxy serves from its last snapshots.
+//! This is the proxy's end of the link. While it is down, the proxy serves from its last snapshots.
 
 use std::collections::HashSet;
 use std::io;

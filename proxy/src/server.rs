@@ -1,4 +1,4 @@
-//! The proxy as a process: its threads, its listeners and its signals.
+//! This is the proxy as a process: its threads, its listeners and its signals.
 //!
 //! Pingora's own `Server` is not used, because on SIGTERM it sleeps out its whole grace period.
 
@@ -7,8 +7,8 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rouse_shared::config::{self, Front, Listener, Server};
-use rouse_shared::handover::{self, Estate};
+use rouse_shared::config::{self, FrontProxy, Listener, Server};
+use rouse_shared::handover::{self, InheritedListeners};
 use rouse_shared::listen::ListenError;
 use rouse_shared::management;
 use rouse_shared::signals::StopSignals;
@@ -95,8 +95,11 @@ fn runtime(threads: u32) -> io::Result<Runtime> {
 async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
     let mut stop = StopSignals::new()?;
     let hangups = signal(SignalKind::hangup())?;
-    let mut estate =
-        if is_upgrade { Estate::ask(&server.state_dir, Socket::Proxy)? } else { Estate::default() };
+    let mut inherited = if is_upgrade {
+        InheritedListeners::ask(&server.state_dir, Socket::Proxy)?
+    } else {
+        InheritedListeners::default()
+    };
     let metrics = Metrics::new()?;
     let access_log = open_access_log(&server.access_log, &metrics)?;
     let tracer = server
@@ -104,7 +107,7 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
         .as_ref()
         .map(|settings| Tracer::start(settings, metrics.traces_lost.clone()))
         .transpose()?;
-    let peer_proxies = PeerProxies::new(estate.roster.clone());
+    let peer_proxies = PeerProxies::new(inherited.roster.clone());
     let (report_requests, requested_reports) = mpsc::unbounded_channel();
     // It lasts as long as the process, and every request would otherwise count itself in and out of it.
     let gateway: &Gateway = Box::leak(Box::new(Gateway::new(
@@ -124,16 +127,16 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
         Ok(ListenerContext { dispatcher, front, tls })
     };
     let mut listeners = vec![(
-        estate.listener("server.listen", server.listen)?,
+        inherited.listener("server.listen", server.listen)?,
         context(ListenerKind::Services, Listener::Services, server.front.clone())?,
     )];
     if let Some(pools) = &server.pools {
         listeners.push((
-            estate.listener("pools.listen", pools.listen)?,
-            context(ListenerKind::Pools, Listener::Pools, Front::default())?,
+            inherited.listener("pools.listen", pools.listen)?,
+            context(ListenerKind::Pools, Listener::Pools, FrontProxy::default())?,
         ));
     }
-    let metrics_port = estate.listener("server.metrics_listen", server.metrics_listen)?;
+    let metrics_port = inherited.listener("server.metrics_listen", server.metrics_listen)?;
     let metrics_tls = tls::for_listener(server, Listener::Metrics)?;
 
     let state_dir = server.state_dir.clone();
@@ -143,7 +146,7 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
     });
     tokio::spawn(reopen_access_log(hangups, gateway));
     // Connections go to the predecessor meanwhile, or wait in the backlog, which is better than being refused.
-    match estate.has_predecessor() {
+    match inherited.has_predecessor() {
         true => {
             timeout(SUCCESSORS_SYNC_WAIT, gateway.synced()).await.or(Err(Error::NoController))?
         }
@@ -151,7 +154,7 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
             let _ = timeout(FIRST_SYNC_WAIT, gateway.synced()).await;
         }
     }
-    let bequest = estate.take_over();
+    let handoff = inherited.take_over();
     management::serve(metrics_port, metrics_tls, health::router(gateway), replaced.clone())?;
     let mut serving = JoinSet::from_iter(
         listeners
@@ -162,7 +165,7 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
 
     let idle_grace = tokio::select! {
         () = stop.recv() => IDLE_GRACE,
-        () = bequest.offer(&server.state_dir, Socket::Proxy, || gateway.peer_proxies.roster()) => {
+        () = handoff.offer(&server.state_dir, Socket::Proxy, || gateway.peer_proxies.roster()) => {
             replaced.cancel();
             IDLE_GRACE_WHEN_REPLACED
         }

@@ -1,4 +1,5 @@
-//! A function: one tenant's share of a pool, as callers describe it in `X-Skipper-Function`.
+//! This is a function: one tenant's share of a pool, as callers describe it in
+//! `X-Skipper-Function`.
 
 use std::fmt::Write;
 
@@ -66,18 +67,18 @@ impl BadFunction {
 /// This is read as protobuf's JSON: either spelling of a key, null for absent, and unknown keys
 /// ignored.
 #[derive(Deserialize)]
-struct Said {
+struct RawFunction {
     namespace: Option<String>,
     deployment: Option<String>,
     tenant: Option<String>,
     metadata: Option<String>,
     oneshot: Option<bool>,
-    scale: Option<SaidScale>,
+    scale: Option<RawScale>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct SaidScale {
+struct RawScale {
     #[serde(alias = "minInstances")]
     min_instances: Value,
     #[serde(alias = "maxInstances")]
@@ -102,23 +103,23 @@ impl Function {
             Ok(Value::Object(_)) => return Err(BadFunction::Scale),
             _ => return Err(BadFunction::Malformed),
         }
-        let said: Said = serde_json::from_slice(json).or(Err(BadFunction::Malformed))?;
+        let raw: RawFunction = serde_json::from_slice(json).or(Err(BadFunction::Malformed))?;
         let function = Self {
-            namespace: said
+            namespace: raw
                 .namespace
                 .filter(|namespace| is_dns_label(namespace))
                 .ok_or(BadFunction::Namespace)?,
-            deployment: said
+            deployment: raw
                 .deployment
                 .filter(|deployment| is_label_value(deployment))
                 .ok_or(BadFunction::Deployment)?,
-            tenant: said
+            tenant: raw
                 .tenant
                 .filter(|tenant| is_label_value(tenant))
                 .ok_or(BadFunction::Tenant)?,
-            metadata: said.metadata.unwrap_or_default(),
-            oneshot: said.oneshot.unwrap_or(false),
-            scale: said.scale.and_then(Scale::of).ok_or(BadFunction::Scale)?,
+            metadata: raw.metadata.unwrap_or_default(),
+            oneshot: raw.oneshot.unwrap_or(false),
+            scale: raw.scale.and_then(Scale::of).ok_or(BadFunction::Scale)?,
         };
         let Scale { min_instances, max_instances, .. } = function.scale;
         if max_instances < min_instances.max(1) { Err(BadFunction::Bounds) } else { Ok(function) }
@@ -154,7 +155,7 @@ impl Function {
 }
 
 impl Scale {
-    fn of(said: SaidScale) -> Option<Self> {
+    fn of(raw: RawScale) -> Option<Self> {
         let number = |value: Value| {
             let real: f64 = match value {
                 Value::Null => 0.0,
@@ -164,11 +165,11 @@ impl Scale {
             (real.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(&real)).then_some(real as u32)
         };
         Some(Self {
-            min_instances: number(said.min_instances)?,
-            max_instances: number(said.max_instances)?,
-            target_in_flight_requests: number(said.target_in_flight_requests)?,
-            target_cpu_usage_milli: number(said.target_cpu_usage_milli)?,
-            target_memory_usage_mib: number(said.target_memory_usage_mib)?,
+            min_instances: number(raw.min_instances)?,
+            max_instances: number(raw.max_instances)?,
+            target_in_flight_requests: number(raw.target_in_flight_requests)?,
+            target_cpu_usage_milli: number(raw.target_cpu_usage_milli)?,
+            target_memory_usage_mib: number(raw.target_memory_usage_mib)?,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Passing listeners from a running process to the one that takes its place.
+//! This passes listeners from a running process to the one that takes its place.
 //!
 //! The successor asks, and is sent the sockets. Both then have them, so no connection is refused. When
 //! it is ready it says so, and only then does the other begin to leave. If it fails first, nothing has
@@ -29,7 +29,7 @@ const ASK: u8 = b'?';
 const READY: u8 = b'!';
 const SOCKETS_BYTES: usize = rustix::cmsg_space!(ScmRights(16));
 const ROSTER_BYTES: usize = 64 * 1024;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 #[error("the running process did not hand over its listeners ({0}); it goes on as it is")]
@@ -37,20 +37,20 @@ pub struct Error(#[from] io::Error);
 
 /// A process starts with these listeners from its predecessor.
 #[derive(Default)]
-pub struct Estate {
+pub struct InheritedListeners {
     /// The predecessor knew of these proxies.
     pub roster: BTreeSet<ProxyId>,
     predecessor: Option<UnixStream>,
     inherited: Vec<TcpListener>,
-    bequest: Bequest,
+    handoff: ListenerHandoff,
 }
 
 /// This holds a second descriptor of each listener in use, which keeps it open until this is
 /// dropped.
 #[derive(Default)]
-pub struct Bequest(Vec<TcpListener>);
+pub struct ListenerHandoff(Vec<TcpListener>);
 
-impl Estate {
+impl InheritedListeners {
     /// Asks the running process for its listeners. There are none if nothing runs there.
     pub fn ask(state_dir: &StateDir, socket: Socket) -> Result<Self, Error> {
         let mut predecessor = match state_dir.with_socket(socket, |path| UnixStream::connect(path))
@@ -62,7 +62,7 @@ impl Estate {
             }
             connected => connected?,
         };
-        predecessor.set_read_timeout(Some(PATIENCE))?;
+        predecessor.set_read_timeout(Some(TIMEOUT))?;
         predecessor.write_all(&[ASK])?;
         let mut text = vec![0; ROSTER_BYTES];
         let mut space = [MaybeUninit::uninit(); SOCKETS_BYTES];
@@ -84,7 +84,7 @@ impl Estate {
             inherited: sockets.flatten().map(TcpListener::from).collect(),
             roster: serde_json::from_slice(&text[..length]).map_err(io::Error::from)?,
             predecessor: Some(predecessor),
-            bequest: Bequest::default(),
+            handoff: ListenerHandoff::default(),
         })
     }
 
@@ -107,7 +107,7 @@ impl Estate {
             Some(index) => self.inherited.swap_remove(index),
             None => listen::bind(key, address)?,
         };
-        self.bequest.0.push(listener.try_clone().map_err(|cause| ListenError {
+        self.handoff.0.push(listener.try_clone().map_err(|cause| ListenError {
             key,
             address,
             cause,
@@ -116,15 +116,15 @@ impl Estate {
     }
 
     /// Tells the predecessor to leave. If that fails it has left already.
-    pub fn take_over(self) -> Bequest {
+    pub fn take_over(self) -> ListenerHandoff {
         if let Some(mut predecessor) = self.predecessor {
             let _ = predecessor.write_all(&[READY]);
         }
-        self.bequest
+        self.handoff
     }
 }
 
-impl Bequest {
+impl ListenerHandoff {
     /// Returns when a successor is ready.
     pub async fn offer(
         self,
@@ -168,6 +168,6 @@ impl Bequest {
 }
 
 /// Returns the process that has most recently taken charge there, if it is alive.
-pub fn incumbent(state_dir: &StateDir, socket: Socket) -> Option<i32> {
+pub fn current_owner(state_dir: &StateDir, socket: Socket) -> Option<i32> {
     state_dir.connect(socket).ok()?.peer_cred().ok()?.pid()
 }

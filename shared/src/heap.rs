@@ -1,4 +1,4 @@
-//! Giving freed memory back to the system.
+//! This gives freed memory back to the system.
 
 /// Gives free memory back to the system, after a scrape or a reload. Those make megabytes of small
 /// garbage, which the GNU allocator would otherwise keep for good, and which would be a quarter of

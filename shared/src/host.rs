@@ -1,4 +1,5 @@
-//! Host names, in the one spelling that routing compares: lower case, no port, no final dot.
+//! These are host names, in the one spelling that routing compares: lower case, no port, no final
+//! dot.
 
 use std::borrow::Cow;
 use std::net::Ipv6Addr;

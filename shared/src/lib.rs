@@ -1,5 +1,5 @@
-//! What the proxy, the controller and the command line must agree on: the checked configuration,
-//! the link's messages, and where things are in the state directory.
+//! This says what the proxy, the controller and the command line must agree on: the checked
+//! configuration, the link's messages, and where things are in the state directory.
 
 pub mod config;
 pub mod function;

@@ -1,4 +1,5 @@
-//! Binding a TCP listener, with a failure that says which setting to change, and noticing peers that vanish.
+//! This binds a TCP listener, with a failure that says which setting to change, and notices peers
+//! that vanish.
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};

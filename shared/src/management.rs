@@ -1,5 +1,5 @@
-//! Serving the metrics, admin and peer listeners, within limits that leave the rest of the process
-//! its descriptors and memory.
+//! This serves the metrics, admin and peer listeners, within limits that leave the rest of the
+//! process its descriptors and memory.
 
 use std::io;
 use std::net::SocketAddr;
@@ -40,7 +40,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 type LastRequest = Arc<Mutex<Option<Instant>>>;
 
 #[derive(Clone)]
-struct Server {
+struct ManagementServer {
     tls: Option<TlsAcceptor>,
     routes: Router,
     stopping: CancellationToken,
@@ -55,12 +55,13 @@ pub fn serve(
     stopping: CancellationToken,
 ) -> io::Result<()> {
     limit_stalls(&socket, STALL_TIMEOUT)?;
-    let server = Server { tls: tls.map(TlsAcceptor::from), routes, stopping: stopping.clone() };
+    let server =
+        ManagementServer { tls: tls.map(TlsAcceptor::from), routes, stopping: stopping.clone() };
     tokio::spawn(stopping.run_until_cancelled_owned(server.accept(TcpListener::from_std(socket)?)));
     Ok(())
 }
 
-impl Server {
+impl ManagementServer {
     /// At the limit a new connection takes the place of an old one, so that silent connections
     /// cannot keep a health check out.
     async fn accept(self, mut listener: TcpListener) {

@@ -1,4 +1,4 @@
-//! The names of applications, services and instances.
+//! These are the names of applications, services and instances.
 
 use std::fmt;
 use std::str::FromStr;

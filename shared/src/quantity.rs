@@ -1,4 +1,4 @@
-//! Amounts of CPU and memory as Kubernetes spells them: `250m`, `1.5`, `308Mi`, `1e3`.
+//! These are amounts of CPU and memory as Kubernetes spells them: `250m`, `1.5`, `308Mi`, `1e3`.
 
 /// Returns the amount in thousandths of its unit (a core, a byte), rounded up. It is `None` if the
 /// text is malformed, negative or beyond any machine.

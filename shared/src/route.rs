@@ -1,4 +1,4 @@
-//! What leads a request to a service.
+//! This says what leads a request to a service.
 
 use std::fmt;
 

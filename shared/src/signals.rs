@@ -1,4 +1,4 @@
-//! The signals that ask a process to stop.
+//! These are the signals that ask a process to stop.
 
 use std::io;
 

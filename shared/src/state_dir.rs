@@ -1,4 +1,4 @@
-//! Where things are in the state directory.
+//! This says where things are in the state directory.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;

@@ -1,4 +1,4 @@
-//! Reading a text file, however an editor saved it.
+//! This reads a text file, however an editor saved it.
 
 use std::fs;
 use std::io::{self, Read};

@@ -1,4 +1,4 @@
-//! The listeners' certificate, which follows its files.
+//! This is the listeners' certificate, which follows its files.
 
 use std::error::Error;
 use std::fs;

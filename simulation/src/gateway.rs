@@ -1,4 +1,4 @@
-//! A gateway: a proxy and a controller, each of which is started again when it dies.
+//! This is a gateway: a proxy and a controller, each of which is started again when it dies.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -156,7 +156,7 @@ impl Gateway {
         let connect = move || {
             let controller = gateway.controller().ok_or(io::ErrorKind::ConnectionRefused)?;
             let (near, far) = network::connect(1, Vec::new());
-            controller.process.spawn(controller.links.serve_neighbour(far));
+            controller.process.spawn(controller.links.serve_local(far));
             Ok(near)
         };
         let pools = self.installation().config().server.pools;

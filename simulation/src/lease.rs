@@ -1,4 +1,4 @@
-//! One owner among several gateways, with the times of the Lease on Kubernetes.
+//! This is one owner among several gateways, with the times of the Lease on Kubernetes.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use crate::network::Switch;
 
 const DURATION: Duration = Duration::from_secs(15);
-const TENURE: Duration = Duration::from_secs(10);
+const TERM: Duration = Duration::from_secs(10);
 const RENEWAL_PERIOD: Duration = Duration::from_secs(2);
 const STANDBY_PERIOD: Duration = Duration::from_millis(250);
 
@@ -42,7 +42,7 @@ impl Lease {
         loop {
             self.api.until_on().await;
             let record = *self.record.lock();
-            if record.is_some_and(|(holder, at)| holder == self.gateway && at.elapsed() < TENURE) {
+            if record.is_some_and(|(holder, at)| holder == self.gateway && at.elapsed() < TERM) {
                 return;
             }
             sleep(STANDBY_PERIOD).await;

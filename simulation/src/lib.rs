@@ -1,4 +1,4 @@
-//! A deterministic simulation of whole installations.
+//! This is a deterministic simulation of whole installations.
 //!
 //! The proxy's admission and link, and the controller's link, relay, driver, planner, pools' broker,
 //! allocator and budget are the real code. Processes, the network, the platform and the programs behind

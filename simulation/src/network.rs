@@ -1,4 +1,4 @@
-//! Connections that take time, and can be cut off.
+//! These are connections that take time, and can be cut off.
 
 use std::sync::Arc;
 

@@ -1,5 +1,5 @@
-//! A platform whose instances are the simulation's programs. It uses nothing but the public boundary,
-//! and so is also the smallest example of one.
+//! This is a platform whose instances are the simulation's programs. It uses nothing but the public
+//! boundary, and so is also the smallest example of one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,9 +8,11 @@ use async_trait::async_trait;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use parking_lot::Mutex;
-use rouse_controller::allocator::Allotter;
+use rouse_controller::allocator::Allocator;
 use rouse_controller::api::LogQuery;
-use rouse_controller::planner::{Adopted, Event, Failure, InstanceState, Memory, Observation};
+use rouse_controller::planner::{
+    Adopted, Event, Failure, InstanceState, Observation, PersistedState,
+};
 use rouse_controller::platform::budget::{Budget, Reservation, Start};
 use rouse_controller::platform::{
     Confirmation, Connection, Context, Discovery, Inbox, InstanceList, Instances, Logs, Owner,
@@ -51,7 +53,7 @@ struct Connected {
 struct Owned {
     platform: Connected,
     inbox: Inbox,
-    allotter: Allotter,
+    allocator: Allocator,
     stops: Arc<Mutex<BTreeMap<InstanceId, CancellationToken>>>,
 }
 
@@ -104,11 +106,11 @@ impl Takeover for Connected {
     async fn take_over(self: Box<Self>, context: Context) -> Result<Parts, PlatformError> {
         delay(100).await;
         self.lease.until_writable().await;
-        let Context { config, inbox, allotter, .. } = context;
-        let memories = self.machine.stored.lock().clone().into_iter().collect();
+        let Context { config, inbox, allocator, .. } = context;
+        let persisted_states = self.machine.stored.lock().clone().into_iter().collect();
         self.machine.programs.lock().retain(|_, program| program.phase() != Phase::Exited);
         let survivors = self.machine.programs.lock().clone();
-        let owned = Owned { platform: *self, inbox, allotter, stops: Arc::default() };
+        let owned = Owned { platform: *self, inbox, allocator, stops: Arc::default() };
 
         let mut reports = vec![owned.take_in(config).into()];
         for (id, program) in survivors {
@@ -117,7 +119,7 @@ impl Takeover for Connected {
         owned.inbox.send_all(reports);
         let owned = Arc::new(owned);
         Ok(Parts {
-            memories,
+            persisted_states,
             discovery: owned.clone(),
             instances: owned.clone(),
             pools: owned.clone(),
@@ -128,7 +130,7 @@ impl Takeover for Connected {
 
 impl Owned {
     fn take_in(&self, config: Config) -> Event {
-        self.platform.budget.configure(&config.services, &self.allotter);
+        self.platform.budget.configure(&config.services, &self.allocator);
         Event::Configured(config.limits, config.services)
     }
 
@@ -306,11 +308,11 @@ impl PoolMembers for Owned {
 
 #[async_trait]
 impl StateStore for Owned {
-    fn save(&self, service: ServiceId, memory: Memory) {
+    fn save(&self, service: ServiceId, persisted: PersistedState) {
         let Connected { machine, lease, process, .. } = self.platform.clone();
         process.spawn(async move {
             lease.until_writable().await;
-            machine.stored.lock().insert(service, memory);
+            machine.stored.lock().insert(service, persisted);
         });
     }
 

@@ -1,4 +1,4 @@
-//! Operating system processes, as sets of tasks that can be paused and killed together.
+//! This simulates processes, as sets of tasks that can be paused and killed together.
 
 use std::pin::Pin;
 use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! The programs behind the gateway. They keep a journal, in the form that the test application does.
+//! This is the programs behind the gateway. They keep a journal, in the form that the test
+//! application does.
 //!
 //! A program is no kinder than a real one: on SIGTERM it drops the requests that it has.
 
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rouse_controller::planner::Memory;
+use rouse_controller::planner::PersistedState;
 use rouse_shared::config::Release;
 use rouse_shared::function::Function;
 use rouse_shared::name::{InstanceId, ServiceId};
@@ -24,7 +25,7 @@ pub struct Machine {
     /// an assignment, and a request's own before they answer that.
     pub flags: Watched<BTreeSet<String>>,
     pub programs: Mutex<BTreeMap<InstanceId, Arc<Program>>>,
-    pub stored: Mutex<BTreeMap<ServiceId, Memory>>,
+    pub stored: Mutex<BTreeMap<ServiceId, PersistedState>>,
     /// Each service or pool has a journal, under the last part of its name.
     pub journals: Mutex<BTreeMap<String, Vec<Value>>>,
     pub refused_connections: Mutex<u32>,

@@ -1,10 +1,10 @@
-//! One simulated installation, from its seed to its end.
+//! This is one simulated installation, from its seed to its end.
 
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rouse_controller::driver::{Driver, DriverHandle, Input};
+use rouse_controller::driver::{Driver, DriverHandle, DriverInput};
 use rouse_shared::config::{Config, Document, Documents, Overrides};
 use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep};
@@ -14,7 +14,7 @@ use crate::lease::LeaseRecord;
 use crate::program::Machine;
 
 /// This is virtual time, so it only decides when a failure is reported.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Installation {
     pub machine: Arc<Machine>,
@@ -41,7 +41,7 @@ pub fn simulate<T>(seed: u64, simulation: impl AsyncFnOnce() -> T) -> T {
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let began = Instant::now();
     while !holds().await {
-        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(began.elapsed() < TIMEOUT, "gave up waiting until {what}");
         sleep((began.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(250)))
             .await;
     }
@@ -78,7 +78,7 @@ impl Installation {
     pub fn reload(&self, settings: &str) {
         let config = check(settings);
         for driver in self.drivers.lock().iter() {
-            driver.send(Input::Reloaded(Ok(Box::new(config.clone()))));
+            driver.send(DriverInput::Reloaded(Ok(Box::new(config.clone()))));
         }
         *self.config.lock() = config;
     }

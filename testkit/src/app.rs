@@ -1,4 +1,4 @@
-//! Steering the test application, apps/app.py, and reading its journal.
+//! This steers the test application, apps/app.py, and reads its journal.
 
 use std::fs;
 use std::path::PathBuf;

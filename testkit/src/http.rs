@@ -1,11 +1,12 @@
-//! An HTTP/1 client, or server, that sends exactly the bytes it is given, and is strict about what comes back.
+//! This is an HTTP/1 client, or server, that sends exactly the bytes it is given, and is strict
+//! about what comes back.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use serde_json::Value;
 
-use crate::wait::PATIENCE;
+use crate::wait::TIMEOUT;
 
 pub struct Connection(BufReader<TcpStream>);
 
@@ -56,8 +57,8 @@ impl Connection {
 
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
         Ok(Self(BufReader::new(stream)))
     }
 

@@ -1,4 +1,4 @@
-//! Runs the real `rouse` binary, with real programs behind it, for tests and benchmarks.
+//! This crate runs the real `rouse` binary, with real programs behind it, for tests and benchmarks.
 #![expect(clippy::unwrap_used, clippy::panic, reason = "panicking is how a test fails")]
 
 mod app;
@@ -9,5 +9,5 @@ mod site;
 mod wait;
 
 pub use app::App;
-pub use site::{Outcome, Site};
-pub use wait::{PATIENCE, eventually};
+pub use site::{CommandOutput, Site};
+pub use wait::{TIMEOUT, eventually};

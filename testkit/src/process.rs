@@ -1,4 +1,4 @@
-//! Processes that a test starts, and the programs that it needs.
+//! These are processes that a test starts, and the programs that it needs.
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};

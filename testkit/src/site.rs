@@ -1,4 +1,4 @@
-//! One installation of Rouse in a directory of its own.
+//! This is one installation of Rouse in a directory of its own.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -30,7 +30,7 @@ pub struct Site {
 
 /// This says how a command ended.
 #[derive(Debug)]
-pub struct Outcome {
+pub struct CommandOutput {
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
@@ -131,13 +131,13 @@ impl Site {
     }
 
     #[track_caller]
-    pub fn run(&self, arguments: &str) -> Outcome {
+    pub fn run(&self, arguments: &str) -> CommandOutput {
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
         let mut command = self.command(arguments);
         command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
         let code = Running::spawn(&mut command).exit_status().code().unwrap();
         let text = |file| String::from_utf8_lossy(&fs::read(file).unwrap()).into();
-        Outcome { code, stdout: text(stdout), stderr: text(stderr) }
+        CommandOutput { code, stdout: text(stdout), stderr: text(stderr) }
     }
 
     /// Runs a command that must succeed, and returns what it printed.

@@ -1,9 +1,9 @@
-//! `rouse check`.
+//! This implements `rouse check`.
 
 use std::path::Path;
 
 use anyhow::Result;
-use rouse_controller::{Key, Peers, Token, platforms};
+use rouse_controller::{Peers, SigningKey, Token, platforms};
 use rouse_shared::config::Loaded;
 use rouse_shared::config::{Config, Overrides, Problem, Severity};
 use rouse_shared::tls;
@@ -45,7 +45,7 @@ pub fn run(path: &Path, overrides: &Overrides, output: Output) -> Result<()> {
 /// Reads every key, certificate and secret that the configuration names.
 pub fn credentials(config: &Config) -> Result<()> {
     if let Some(source) = &config.key {
-        Key::read(source)?;
+        SigningKey::read(source)?;
     }
     if let Some(path) = &config.server.admin_token_file {
         Token::read(path)?;

@@ -1,4 +1,4 @@
-//! `rouse stop`, `resume`, `wake` and `sleep`.
+//! This implements `rouse stop`, `resume`, `wake` and `sleep`.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -7,15 +7,15 @@ use anyhow::{Context, Result, bail};
 use rouse_controller::api::{Command, InstanceState, ServiceStatus, State};
 
 use super::status;
-use crate::args::{Output, Target};
+use crate::args::{ControlArgs, Output};
 use crate::client::Client;
 use crate::terminal::{self, Progress, plain};
 
 const POLL: Duration = Duration::from_millis(10);
 /// Under steady traffic, a moment without requests may never come.
-const SLEEP_PATIENCE: Duration = Duration::from_secs(15);
+const SLEEP_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub async fn run(config: &Path, target: &Target, command: Command) -> Result<()> {
+pub async fn run(config: &Path, target: &ControlArgs, command: Command) -> Result<()> {
     let client = Client::locate(config, &target.gateway)?;
     let id = client.find(&target.name).await?;
     let attempt = format!("cannot {} {id}", command.name());
@@ -23,7 +23,7 @@ pub async fn run(config: &Path, target: &Target, command: Command) -> Result<()>
     let began = Instant::now();
     let mut progress = Progress::begin();
     while !target.no_wait && !is_settled(command, &service) {
-        if command == Command::Sleep && service.wanted > 0 && began.elapsed() > SLEEP_PATIENCE {
+        if command == Command::Sleep && service.wanted > 0 && began.elapsed() > SLEEP_TIMEOUT {
             bail!(
                 "{id} still has requests; it will sleep when they end, or `rouse stop` turns them away"
             );

@@ -1,4 +1,4 @@
-//! `rouse explain`.
+//! This implements `rouse explain`.
 
 use std::path::Path;
 
@@ -6,11 +6,11 @@ use anyhow::Result;
 use rouse_controller::api::{Advice, Explanation, InstanceStatus, NodeReport, RoomReport};
 
 use super::status;
-use crate::args::{Gateway, Output};
+use crate::args::{GatewayArgs, Output};
 use crate::client::Client;
 use crate::terminal::{self, count, plain};
 
-pub async fn run(config: &Path, gateway: &Gateway, name: &str, output: Output) -> Result<()> {
+pub async fn run(config: &Path, gateway: &GatewayArgs, name: &str, output: Output) -> Result<()> {
     let client = Client::locate(config, gateway)?;
     let explanation = client.explain(&client.find(name).await?).await?;
     if output == Output::Json {

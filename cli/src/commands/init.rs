@@ -1,4 +1,4 @@
-//! `rouse init`.
+//! This implements `rouse init`.
 
 use std::fs::{self, File};
 use std::io::Write;

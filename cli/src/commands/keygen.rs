@@ -1,10 +1,10 @@
-//! `rouse keygen`.
+//! This implements `rouse keygen`.
 
 use std::fs::OpenOptions;
 use std::io::Write;
 
 use anyhow::{Context, Result};
-use rouse_controller::Key;
+use rouse_controller::SigningKey;
 
 use crate::args::Keygen;
 use crate::{Misuse, terminal};
@@ -17,7 +17,7 @@ pub fn run(Keygen { private, public }: &Keygen) -> Result<()> {
         ))
         .into());
     }
-    let key = Key::generate();
+    let key = SigningKey::generate();
     key.save(private).with_context(|| format!("cannot write {}", private.display()))?;
     let written = OpenOptions::new()
         .write(true)

@@ -1,4 +1,5 @@
-//! `rouse logs`. Local output is read from its files, so that works while the gateway is down too.
+//! This implements `rouse logs`. Local output is read from its files, so that works while the
+//! gateway is down too.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write, stdout};
@@ -31,12 +32,13 @@ pub async fn run(config: &Path, options: &Logs) -> Result<()> {
 
     let mut kept = read_from(&older, 0).with_context(failed)?;
     let mut offset = 0;
-    kept.extend(read_news(&current, &mut offset).with_context(failed)?);
+    kept.extend(read_new(&current, &mut offset).with_context(failed)?);
     let lines: Vec<&[u8]> = kept.split_inclusive(|&byte| byte == b'\n').collect();
-    let mut news = lines[lines.len().saturating_sub(options.tail.unwrap_or(usize::MAX))..].concat();
-    while print(&news, options.format.output).is_ok() && options.follow {
+    let mut unprinted =
+        lines[lines.len().saturating_sub(options.tail.unwrap_or(usize::MAX))..].concat();
+    while print(&unprinted, options.format.output).is_ok() && options.follow {
         tokio::time::sleep(POLL).await;
-        news = read_news(&current, &mut offset).with_context(failed)?;
+        unprinted = read_new(&current, &mut offset).with_context(failed)?;
     }
     Ok(())
 }
@@ -77,7 +79,7 @@ fn print(text: &[u8], output: Output) -> io::Result<()> {
 }
 
 /// Returns what has been written since `offset`, which starts again when the file has been emptied.
-fn read_news(path: &Path, offset: &mut u64) -> io::Result<Vec<u8>> {
+fn read_new(path: &Path, offset: &mut u64) -> io::Result<Vec<u8>> {
     if fs::metadata(path).is_ok_and(|file| file.len() < *offset) {
         *offset = 0;
     }

@@ -1,4 +1,4 @@
-//! One module per command, or per family of them.
+//! Each command, or family of commands, has one module.
 
 pub mod capacity;
 pub mod check;

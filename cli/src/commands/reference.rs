@@ -1,4 +1,5 @@
-//! The commands that print something for another program: a browser, an editor or a shell.
+//! These are the commands that print something for another program: a browser, an editor or a
+//! shell.
 
 use std::path::Path;
 
@@ -7,11 +8,11 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 use rouse_shared::config;
 
-use crate::args::{Args, Gateway};
+use crate::args::{Args, GatewayArgs};
 use crate::client::Client;
 use crate::terminal;
 
-pub async fn dashboard(config: &Path, gateway: &Gateway) -> Result<()> {
+pub async fn dashboard(config: &Path, gateway: &GatewayArgs) -> Result<()> {
     terminal::say(&Client::locate(config, gateway)?.dashboard_link().await?);
     Ok(())
 }

@@ -1,9 +1,9 @@
-//! `rouse render`.
+//! This implements `rouse render`.
 
 use std::path::Path;
 
 use anyhow::Result;
-use rouse_controller::platforms::render::{self, Home};
+use rouse_controller::platforms::render::{self, InstallationInfo};
 use rouse_shared::config::Loaded;
 use rouse_shared::config::{Overrides, Platform};
 use serde_json::{Value, json};
@@ -17,11 +17,11 @@ pub async fn run(path: &Path, mut overrides: Overrides, output: Output) -> Resul
     let config = Loaded::read(path, &overrides)?.config;
     terminal::report(&config.remarks);
     let Platform::Kubernetes(settings) = &config.server.platform else { return Ok(()) };
-    let home = Home::find(&config.server, settings).await;
+    let install = InstallationInfo::find(&config.server, settings).await;
     let objects = config
         .services
         .iter()
-        .flat_map(|service| render::objects(&home, &service.id, &service.release));
+        .flat_map(|service| render::objects(&install, &service.id, &service.release));
     let manifests: Vec<Value> = objects.map(|object| object.manifest).collect();
     if output == Output::Json {
         return terminal::say_json(

@@ -1,4 +1,5 @@
-//! `rouse proxy` and `rouse controller`, on their own or as the children of `rouse up`.
+//! This implements `rouse proxy` and `rouse controller`, on their own or as the children of
+//! `rouse up`.
 
 use std::path::Path;
 
@@ -18,32 +19,32 @@ use crate::{Misuse, logging, terminal};
 /// has happened to the file meanwhile. A key that was given as text is not in it, but on the
 /// controller's standard input.
 #[derive(Serialize, Deserialize)]
-pub struct Briefing {
+pub struct ChildConfig {
     pub supervisor: i32,
     pub server: Server,
     pub overrides: Overrides,
 }
 
-impl Briefing {
+impl ChildConfig {
     pub const VARIABLE: &str = "ROUSE_BRIEFING";
 
     /// Reads the configuration, and arranges to drain and exit if the supervisor is killed.
     fn receive() -> Result<Option<Self>> {
         let Ok(text) = std::env::var(Self::VARIABLE) else { return Ok(None) };
-        let briefing: Self =
+        let child_config: Self =
             serde_json::from_str(&text).context("`rouse up` is of another release; restart it")?;
         set_parent_process_death_signal(Some(Signal::TERM))?;
         anyhow::ensure!(
-            getppid().is_some_and(|parent| parent.as_raw_pid() == briefing.supervisor),
+            getppid().is_some_and(|parent| parent.as_raw_pid() == child_config.supervisor),
             "`rouse up` has gone"
         );
-        Ok(Some(briefing))
+        Ok(Some(child_config))
     }
 }
 
 pub fn proxy(path: &Path, Serve { upgrade, overrides }: &Serve) -> Result<()> {
-    let server = match Briefing::receive()? {
-        Some(briefing) => briefing.server,
+    let server = match ChildConfig::receive()? {
+        Some(child_config) => child_config.server,
         None => Loaded::read(path, overrides)?.config.server,
     };
     logging::start(server.log_level, server.log_format);
@@ -53,9 +54,9 @@ pub fn proxy(path: &Path, Serve { upgrade, overrides }: &Serve) -> Result<()> {
 }
 
 pub async fn controller(path: &Path, Serve { upgrade, overrides }: &Serve) -> Result<()> {
-    let (server, loaded) = match Briefing::receive()? {
+    let (server, loaded) = match ChildConfig::receive()? {
         // The files are read next, as a reload, so that a mistake in them changes nothing.
-        Some(Briefing { server, mut overrides, .. }) => {
+        Some(ChildConfig { server, mut overrides, .. }) => {
             let key = std::io::read_to_string(std::io::stdin())?;
             if !key.is_empty() {
                 overrides.set(KeySource::FLAG, key);

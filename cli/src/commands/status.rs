@@ -1,4 +1,4 @@
-//! `rouse status`.
+//! This implements `rouse status`.
 
 use std::io::{Write, stdout};
 use std::path::Path;

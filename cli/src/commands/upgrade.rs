@@ -1,4 +1,5 @@
-//! `rouse upgrade`: has a running `rouse up` become the program that is now at its path.
+//! This implements `rouse upgrade`, which has a running `rouse up` become the program that is now
+//! at its path.
 
 use std::io;
 use std::path::Path;
@@ -9,14 +10,14 @@ use rouse_shared::state_dir::{Socket, StateDir};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
-use super::up::succession::{OUTCOME, Outcome, UPGRADE};
-use crate::args::Gateway;
+use super::up::upgrade::{OUTCOME, UPGRADE, UpgradeResult};
+use crate::args::GatewayArgs;
 use crate::client::Client;
 use crate::terminal;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-pub async fn run(config: &Path, gateway: &Gateway) -> Result<()> {
+pub async fn run(config: &Path, gateway: &GatewayArgs) -> Result<()> {
     let state_dir = Client::locate(config, gateway)?.state_dir;
     let upgrade = async {
         let mut outcome = ask(&state_dir, UPGRADE).await.with_context(|| {
@@ -34,12 +35,12 @@ pub async fn run(config: &Path, gateway: &Gateway) -> Result<()> {
             outcome = ask(&state_dir, OUTCOME).await.ok().flatten();
         }
     };
-    timeout(PATIENCE, upgrade).await.context("the gateway has not answered; see its log")??;
+    timeout(TIMEOUT, upgrade).await.context("the gateway has not answered; see its log")??;
     terminal::say("Upgraded. The old proxy exits when its requests have ended.");
     Ok(())
 }
 
-async fn ask(state_dir: &StateDir, question: u8) -> io::Result<Option<Outcome>> {
+async fn ask(state_dir: &StateDir, question: u8) -> io::Result<Option<UpgradeResult>> {
     let mut stream = state_dir.connect(Socket::Supervisor)?;
     let mut answer = Vec::new();
     stream.write_u8(question).await?;

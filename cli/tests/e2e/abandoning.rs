@@ -1,4 +1,4 @@
-//! Clients that vanish, fall silent or never read, on every listener.
+//! These tests cover clients that vanish, fall silent or never read, on every listener.
 
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};

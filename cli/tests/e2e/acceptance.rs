@@ -1,4 +1,5 @@
-//! Hakopod's acceptance run, through a real HAProxy with the configuration in deploy/.
+//! These tests cover Hakopod's acceptance run, through a real HAProxy with the configuration in
+//! deploy/.
 
 use std::net::SocketAddr;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! The admin API over TCP: who may use it, and that it is as described.
+//! These tests cover the admin API over TCP: who may use it, and that it is as described.
 
 use std::os::unix::fs::PermissionsExt;
 

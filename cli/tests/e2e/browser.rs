@@ -1,11 +1,11 @@
-//! Chromium, driven through its DevTools protocol.
+//! This is Chromium, driven through its DevTools protocol.
 
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::Command;
 
 use rouse_testkit::process::Running;
-use rouse_testkit::{PATIENCE, Site, eventually, http};
+use rouse_testkit::{Site, TIMEOUT, eventually, http};
 use serde_json::{Value, json};
 use tungstenite::{Message, WebSocket};
 
@@ -55,7 +55,7 @@ impl Browser {
         });
         let (port, address) = found.unwrap();
         let socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut browser = Self {
             page: tungstenite::client(address, socket).unwrap().0,
             complaints: Vec::new(),

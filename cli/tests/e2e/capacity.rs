@@ -1,4 +1,4 @@
-//! `rouse capacity --from`, and the command's settings.
+//! These tests cover `rouse capacity --from`, and the command's settings.
 
 use rouse_testkit::cluster::fission::list;
 use serde_json::{Value, json};

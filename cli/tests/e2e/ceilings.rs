@@ -1,4 +1,4 @@
-//! The ceilings of Rouse's own services, from the room that is left.
+//! These tests cover the ceilings of Rouse's own services, from the room that is left.
 
 use rouse_testkit::http::Connection;
 use rouse_testkit::process::is_alive;

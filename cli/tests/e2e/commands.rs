@@ -1,15 +1,15 @@
-//! The command line: what it says, and how it exits.
+//! These tests cover the command line: what it says, and how it exits.
 
 use std::net::TcpListener;
 
-use rouse_testkit::Outcome;
+use rouse_testkit::CommandOutput;
 use rouse_testkit::process::{is_alive, program};
 use serde_json::Value;
 
 use crate::{cold, site, warm};
 
 #[track_caller]
-fn assert_fails(outcome: &Outcome, code: i32, mentions: &[&str]) {
+fn assert_fails(outcome: &CommandOutput, code: i32, mentions: &[&str]) {
     assert_eq!(outcome.code, code, "{outcome:#?}");
     for mention in mentions {
         assert!(outcome.stderr.contains(mention), "no {mention:?} in {outcome:#?}");

@@ -1,4 +1,4 @@
-//! The dashboard, in a real browser.
+//! These tests cover the dashboard, in a real browser.
 
 use rouse_testkit::eventually;
 use rouse_testkit::process::program;

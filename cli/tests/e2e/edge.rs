@@ -1,4 +1,4 @@
-//! TLS, the PROXY protocol, and whose word about the client is believed.
+//! These tests cover TLS, the PROXY protocol, and whose word about the client is believed.
 
 use std::process::{Command, Output};
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use http::Version;
-use rouse_testkit::PATIENCE;
+use rouse_testkit::TIMEOUT;
 use rouse_testkit::http::{Connection, Request, Response, chunk};
 
 use crate::h2_client::H2Client;
@@ -86,7 +86,7 @@ const RESPONSE_HEADERS: [&str; 18] = [
 ];
 
 /// This is what a client sends.
-struct Question {
+struct TestRequest {
     seed: u64,
     version: Version,
     method: &'static str,
@@ -100,7 +100,7 @@ struct Question {
 }
 
 /// This is what the instance answers.
-struct Answer {
+struct TestResponse {
     wire: Vec<u8>,
     body: Vec<u8>,
     has_interim: bool,
@@ -108,14 +108,14 @@ struct Answer {
     ends_with_close: bool,
 }
 
-fn case(seed: u64) -> (Question, Answer) {
+fn case(seed: u64) -> (TestRequest, TestResponse) {
     let random = &mut Rng::with_seed(seed);
-    let question = Question::new(seed, random);
-    let answer = Answer::new(question.method, random);
+    let question = TestRequest::new(seed, random);
+    let answer = TestResponse::new(question.method, random);
     (question, answer)
 }
 
-impl Question {
+impl TestRequest {
     fn new(seed: u64, random: &mut Rng) -> Self {
         let version =
             pick(random, &[Version::HTTP_10, Version::HTTP_11, Version::HTTP_11, Version::HTTP_2]);
@@ -167,7 +167,7 @@ impl Question {
             false => wire.extend(&self.body),
         }
         write_in_parts(connection, &wire, random);
-        dawdle(random);
+        pause_sometimes(random);
         if has_interim && self.version != Version::HTTP_10 {
             responses.push(connection.response());
         }
@@ -188,10 +188,10 @@ impl Question {
         if !self.body.is_empty() {
             let (start, rest) = self.body.split_at(random.usize(..=self.body.len()));
             stream.send(start);
-            dawdle(random);
+            pause_sometimes(random);
             stream.send(rest).finish(&[TRAILER][..usize::from(self.has_trailer)]);
         }
-        dawdle(random);
+        pause_sometimes(random);
         if has_interim {
             responses.push(stream.interim());
         }
@@ -200,7 +200,7 @@ impl Question {
     }
 }
 
-impl Answer {
+impl TestResponse {
     fn new(method: &str, random: &mut Rng) -> Self {
         let status = pick(random, &STATUSES);
         let has_body = method != "HEAD" && !status.starts_with("204") && !status.starts_with("304");
@@ -278,12 +278,12 @@ fn write_in_parts(connection: &Connection, wire: &[u8], random: &mut Rng) {
     cuts.sort_unstable();
     for part in cuts.windows(2) {
         connection.socket().write_all(&wire[part[0]..part[1]]).unwrap();
-        dawdle(random);
+        pause_sometimes(random);
     }
 }
 
 /// Makes a peer slow, now and then.
-fn dawdle(random: &mut Rng) {
+fn pause_sometimes(random: &mut Rng) {
     if random.u8(..12) == 0 {
         sleep(Duration::from_millis(random.u64(1..4)));
     }
@@ -340,7 +340,7 @@ fn run_cases(rig: &Rig, seen: &Receiver<(usize, Request)>, carries_trailers: boo
             http1 = rig.site.connect();
             client_connections += 1;
         }
-        let (number, request) = seen.recv_timeout(PATIENCE).unwrap();
+        let (number, request) = seen.recv_timeout(TIMEOUT).unwrap();
         instance_connections.insert(number);
         let target = question.target.trim_end_matches("#b");
         assert_eq!(request.line, format!("{} {target} HTTP/1.1", question.method), "seed {seed}");

@@ -1,4 +1,4 @@
-//! The fault run, with each fault once. `make soak` is the same at length.
+//! These tests cover the fault run, with each fault once. `make soak` is the same at length.
 
 use std::path::Path;
 use std::time::Duration;
@@ -14,14 +14,11 @@ fn no_fault_loses_repeats_or_misdelivers_a_request_or_leaves_anything_behind(pla
         Platform::Local => None,
         Platform::Kubernetes(cluster) => Some(cluster.clone()),
     };
-    let verdict = run(&Plan {
+    let report = run(&Plan {
         binary: Path::new(env!("CARGO_BIN_EXE_rouse")),
         cluster,
         seed: 1,
         length: Duration::ZERO,
     });
-    assert!(
-        verdict.violations.is_empty() && verdict.counts["requests answered"] > 100,
-        "{verdict}"
-    );
+    assert!(report.violations.is_empty() && report.counts["requests answered"] > 100, "{report}");
 }

@@ -1,4 +1,4 @@
-//! HTTP/2 by hand, for what a library would not do, as a client or as an instance.
+//! This is HTTP/2 by hand, for what a library would not do, as a client or as an instance.
 
 use rouse_testkit::Site;
 use rouse_testkit::http::Connection;

@@ -1,4 +1,4 @@
-//! Where requests and responses begin and end, and what happens to their headers.
+//! These tests cover where requests and responses begin and end, and what happens to their headers.
 
 use std::net::Shutdown;
 

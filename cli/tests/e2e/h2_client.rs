@@ -1,4 +1,4 @@
-//! An HTTP/2 client that a test drives one step at a time.
+//! This is an HTTP/2 client that a test drives one step at a time.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -8,7 +8,7 @@ use bytes::Bytes;
 use h2::SendStream;
 use h2::client::{ResponseFuture, SendRequest};
 use http::{HeaderMap, HeaderName, HeaderValue};
-use rouse_testkit::PATIENCE;
+use rouse_testkit::TIMEOUT;
 use rouse_testkit::http::Response;
 use tokio::runtime::{Builder, Runtime};
 
@@ -16,7 +16,7 @@ static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap());
 
 fn wait<T>(future: impl Future<Output = T>) -> T {
-    RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, future).await }).unwrap()
+    RUNTIME.block_on(async { tokio::time::timeout(TIMEOUT, future).await }).unwrap()
 }
 
 pub struct H2Client(SendRequest<Bytes>);

@@ -1,4 +1,4 @@
-//! Waking, holding and sleeping.
+//! These tests cover waking, holding and sleeping.
 
 use std::io::Write;
 

@@ -1,4 +1,4 @@
-//! HTTP/2 on either side, and gRPC.
+//! These tests cover HTTP/2 on either side, and gRPC.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

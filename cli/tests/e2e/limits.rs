@@ -1,4 +1,5 @@
-//! The limits on connections and their pace, and running out of descriptors or disk.
+//! These tests cover the limits on connections and their pace, and running out of descriptors or
+//! disk.
 
 use std::process::Command;
 

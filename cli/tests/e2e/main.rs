@@ -1,4 +1,4 @@
-//! The real binary, with real programs behind it and real sockets in front.
+//! These tests cover the real binary, with real programs behind it and real sockets in front.
 #![expect(clippy::unwrap_used, reason = "panicking is how a test fails")]
 
 #[macro_use]

@@ -1,4 +1,4 @@
-//! What the manual shows and what is shipped, held to the program.
+//! These tests cover what the manual shows and what is shipped, held to the program.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! What deploy/ has for Prometheus and Grafana, against a real Prometheus.
+//! These tests cover what deploy/ has for Prometheus and Grafana, against a real Prometheus.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};

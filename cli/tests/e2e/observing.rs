@@ -1,4 +1,4 @@
-//! Metrics and logs.
+//! These tests cover metrics and logs.
 
 use rouse_testkit::eventually;
 use rouse_testkit::http::{self, head};

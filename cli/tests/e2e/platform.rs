@@ -1,4 +1,4 @@
-//! Gateways to test, on either platform.
+//! This makes gateways to test, on either platform.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ macro_rules! on_both_platforms {
             $(#[test] fn $test() { super::$test(&crate::Platform::Local) })+
         }
         mod kubernetes {
-            $(#[test] fn $test() { for item in crate::Platform::kubernetes().iter() { super::$test(item); } })+
+            $(#[test] fn $test() { if let Some(platform) = crate::Platform::kubernetes() { super::$test(&platform); } })+
         }
     };
 }

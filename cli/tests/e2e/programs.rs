@@ -1,4 +1,4 @@
-//! The local platform: what a program is given, and how it is ended.
+//! These tests cover the local platform: what a program is given, and how it is ended.
 
 use std::net::TcpListener;
 

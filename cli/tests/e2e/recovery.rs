@@ -1,4 +1,4 @@
-//! Parts that die, and the gateway being told to stop.
+//! These tests cover parts that die, and the gateway being told to stop.
 
 use std::fs::File;
 use std::io::Read;
@@ -7,7 +7,7 @@ use std::process::Command;
 
 use rouse_testkit::http::{self, head};
 use rouse_testkit::process::{self, Running, Signal, is_alive};
-use rouse_testkit::{PATIENCE, Site, eventually};
+use rouse_testkit::{Site, TIMEOUT, eventually};
 
 use crate::{Platform, now, site, under_load, warm};
 
@@ -169,7 +169,7 @@ fn a_proxy_that_has_not_got_the_whole_state_yet_still_shows_that_it_is_alive() {
     let controller = UnixListener::bind(site.path(".rouse/link.sock")).unwrap();
     let _proxy = start(&site, "proxy");
     let (mut link, _) = controller.accept().unwrap();
-    link.set_read_timeout(Some(PATIENCE)).unwrap();
+    link.set_read_timeout(Some(TIMEOUT)).unwrap();
     for kind in ["hello", "beat", "beat"] {
         let mut length = [0; 4];
         link.read_exact(&mut length).unwrap();

@@ -1,4 +1,4 @@
-//! Each answer that the gateway gives in a service's place.
+//! These tests cover each answer that the gateway gives in a service's place.
 
 use rouse_testkit::eventually;
 use rouse_testkit::http::{self, chunk, head};

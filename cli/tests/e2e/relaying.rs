@@ -1,4 +1,5 @@
-//! The very bytes that reach an instance and a client, between all versions of HTTP.
+//! These tests cover the very bytes that reach an instance and a client, between all versions of
+//! HTTP.
 
 use std::io::Write;
 use std::net::Shutdown;

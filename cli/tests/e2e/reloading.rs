@@ -1,4 +1,4 @@
-//! Changing the configuration of a gateway that is running.
+//! These tests cover changing the configuration of a gateway that is running.
 
 use std::fs;
 use std::io::Write;

@@ -1,4 +1,5 @@
-//! Requests that an HTTP/2 instance turns away, which are sent again only if it has not processed them.
+//! These tests cover requests that an HTTP/2 instance turns away, which are sent again only if it
+//! has not processed them.
 
 use std::io::Write;
 

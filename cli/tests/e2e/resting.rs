@@ -1,4 +1,5 @@
-//! What makes sleep cheaper or less noticeable: monitors, the waiting page, freezing, prewarming.
+//! These tests cover what makes sleep cheaper or less noticeable: monitors, the waiting page,
+//! freezing, prewarming.
 
 use rouse_testkit::http::{Response, head};
 use rouse_testkit::process::{self, Signal, is_alive, program};

@@ -1,10 +1,11 @@
-//! A gateway whose instance is the test itself, so that both ends of a request can be seen and steered.
+//! This is a gateway whose instance is the test itself, so that both ends of a request can be seen
+//! and steered.
 
 use std::net::{SocketAddr, TcpListener};
 
 use rouse_testkit::http::Connection;
 use rouse_testkit::process::Running;
-use rouse_testkit::{PATIENCE, Site, eventually};
+use rouse_testkit::{Site, TIMEOUT, eventually};
 use socket2::SockRef;
 
 pub const HOST: &str = "api.test.localhost";
@@ -36,7 +37,7 @@ impl Rig {
         });
         let instance = TcpListener::bind(address.unwrap().unwrap()).unwrap();
         SockRef::from(&instance).listen(4096).unwrap();
-        SockRef::from(&instance).set_read_timeout(Some(PATIENCE)).unwrap();
+        SockRef::from(&instance).set_read_timeout(Some(TIMEOUT)).unwrap();
         site.await_ready("api", 1);
         Self { up, site, instance }
     }

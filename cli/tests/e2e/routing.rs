@@ -1,4 +1,4 @@
-//! Which service, and which of its instances, a request reaches.
+//! These tests cover which service, and which of its instances, a request reaches.
 
 use std::collections::HashSet;
 

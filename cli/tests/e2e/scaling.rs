@@ -1,4 +1,4 @@
-//! More than one instance: growing, shrinking and rolling out.
+//! These tests cover more than one instance: growing, shrinking and rolling out.
 
 use std::collections::HashSet;
 

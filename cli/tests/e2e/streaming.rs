@@ -1,4 +1,5 @@
-//! Bodies and tunnels that flow while they are being made, and connections that are used again.
+//! These tests cover bodies and tunnels that flow while they are being made, and connections that
+//! are used again.
 
 use std::io::Write;
 use std::net::TcpStream;

@@ -1,4 +1,4 @@
-//! The commands as a person at a terminal sees them.
+//! These tests cover the commands as a person at a terminal sees them.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! Request ids, trace context and spans.
+//! These tests cover request ids, trace context and spans.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! Connections that switch to another protocol.
+//! These tests cover connections that switch to another protocol.
 
 use std::net::Shutdown;
 

@@ -1,4 +1,4 @@
-//! Replacing the program while it serves, and running under systemd.
+//! These tests cover replacing the program while it serves, and running under systemd.
 
 use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
@@ -7,7 +7,7 @@ use std::process::Command;
 
 use rouse_testkit::http::head;
 use rouse_testkit::process::{self, Running, Signal};
-use rouse_testkit::{App, PATIENCE, Site, eventually};
+use rouse_testkit::{App, Site, TIMEOUT, eventually};
 
 use crate::{site, under_load, warm};
 
@@ -165,7 +165,7 @@ fn an_old_proxy_closes_no_connection_in_use_without_saying_so_first() {
 fn a_proxy_of_another_link_version_is_turned_away_by_name() {
     let (site, app, _up) = warm("", "");
     let mut link = UnixStream::connect(site.path(".rouse/link.sock")).unwrap();
-    link.set_read_timeout(Some(PATIENCE)).unwrap();
+    link.set_read_timeout(Some(TIMEOUT)).unwrap();
     link.write_all(&[0, 0, 0, 3, 2, b'{', b'}']).unwrap();
     let mut answer = Vec::new();
     link.read_to_end(&mut answer).unwrap();
@@ -186,7 +186,7 @@ fn the_units_commands_tell_systemd_of_readiness_and_reload_only_a_good_file() {
     let app = site.app("api");
     site.configure(&app.service("", ""));
     let systemd = UnixDatagram::bind(site.path("notify")).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(TIMEOUT)).unwrap();
     let hear = || {
         let mut bytes = [0; 64];
         let length = systemd.recv(&mut bytes).unwrap();

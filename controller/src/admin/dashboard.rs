@@ -1,4 +1,5 @@
-//! The dashboard's files, which are part of the binary. They hold no data, so anyone may have them.
+//! These are the dashboard's files, which are part of the binary. They hold no data, so anyone may
+//! have them.
 
 use std::net::{Ipv4Addr, SocketAddr};
 

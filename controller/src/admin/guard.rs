@@ -79,7 +79,7 @@ pub async fn guard(
     request: Request,
     next: Next,
 ) -> Response {
-    match judge(&token, peer.ip(), request.method().is_safe(), request.headers()) {
+    match authorize(&token, peer.ip(), request.method().is_safe(), request.headers()) {
         Ok(()) => next.run(request).await,
         Err((status, why)) => {
             ([(WWW_AUTHENTICATE, "Bearer")], Error(status, why.into())).into_response()
@@ -87,7 +87,7 @@ pub async fn guard(
     }
 }
 
-fn judge(
+fn authorize(
     token: &Token,
     peer: IpAddr,
     only_reads: bool,
@@ -137,9 +137,9 @@ mod tests {
         let stranger = "192.0.2.1".parse().unwrap();
         let mut headers =
             HeaderMap::from_iter([(http::header::HOST, "127.0.0.1:9083".parse().unwrap())]);
-        assert!(judge(&token, "::ffff:127.0.0.1".parse().unwrap(), true, &headers).is_ok());
-        assert_eq!(judge(&token, stranger, true, &headers).unwrap_err().0, 401);
+        assert!(authorize(&token, "::ffff:127.0.0.1".parse().unwrap(), true, &headers).is_ok());
+        assert_eq!(authorize(&token, stranger, true, &headers).unwrap_err().0, 401);
         headers.insert("authorization", "bearer secret".parse().unwrap());
-        assert!(judge(&token, stranger, false, &headers).is_ok());
+        assert!(authorize(&token, stranger, false, &headers).is_ok());
     }
 }

@@ -1,4 +1,4 @@
-//! The admin listener: the API, the dashboard, metrics and health.
+//! This is the admin listener: the API, the dashboard, metrics and health.
 
 mod dashboard;
 mod guard;
@@ -23,7 +23,7 @@ use utoipa_axum::routes;
 
 pub use guard::{Token, TokenError};
 
-use crate::allocator::Allotter;
+use crate::allocator::Allocator;
 use crate::api::{Command, ErrorBody};
 use crate::driver::Driver;
 use crate::link::{Links, Peers};
@@ -35,7 +35,7 @@ use crate::platform::{Logs, Owner};
 pub struct Admin {
     pub server: Arc<Server>,
     pub links: Links,
-    pub allotter: Allotter,
+    pub allocator: Allocator,
     pub metrics: Metrics,
     pub token: Token,
     pub logs: Arc<dyn Logs>,

@@ -66,7 +66,7 @@ pub async fn capacity(
 ) -> Result<Json<Capacity>, Error> {
     let unknown =
         "the room is not known: model is \"none\" in [capacity], or `rouse status` says why";
-    let capacity = admin.allotter.holders(search).await;
+    let capacity = admin.allocator.holders(search).await;
     capacity.map(Json).ok_or(Error(StatusCode::NOT_FOUND, unknown.into()))
 }
 

@@ -1,4 +1,5 @@
-//! The admin API among several gateways: only the owner knows the answers, so the others pass requests on.
+//! These are the admin API among several gateways: only the owner knows the answers, so the others
+//! pass requests on.
 
 use axum::Router;
 use axum::body::Body;

@@ -25,7 +25,7 @@ use crate::platform::InstanceList;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-pub struct Name {
+pub struct ServicePath {
     /// This is the application, or a function's namespace.
     app: String,
     /// This is the service's name. A function's is `POOL/TENANT`, with the slash escaped.
@@ -34,11 +34,11 @@ pub struct Name {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-pub struct Order {
+pub struct CommandPath {
     command: Command,
 }
 
-impl Name {
+impl ServicePath {
     fn id(&self) -> Result<ServiceId, CommandError> {
         format!("{}/{}", self.app, self.service).parse().or(Err(CommandError::Unknown))
     }
@@ -69,7 +69,7 @@ impl InstanceList for ServiceInstances {
 impl Admin {
     async fn look_up<T: Send + 'static>(
         &self,
-        name: &Name,
+        name: &ServicePath,
         read: impl FnOnce(&Driver, &ServiceId, Instant) -> Option<T> + Send + 'static,
     ) -> Result<T, Error> {
         let id = name.id()?;
@@ -85,10 +85,10 @@ impl Admin {
 }
 
 /// Returns a service's state, requests and instances.
-#[utoipa::path(get, path = "/services/{app}/{service}", params(Name), responses((status = OK, body = ServiceStatus), Errors))]
+#[utoipa::path(get, path = "/services/{app}/{service}", params(ServicePath), responses((status = OK, body = ServiceStatus), Errors))]
 pub async fn service(
     State(admin): State<Admin>,
-    Path(name): Path<Name>,
+    Path(name): Path<ServicePath>,
 ) -> Result<Json<ServiceStatus>, Error> {
     Ok(Json(
         admin.with_warnings(
@@ -100,23 +100,23 @@ pub async fn service(
 }
 
 /// Says why a service has as many instances as it does, as `rouse explain --output json` prints it.
-#[utoipa::path(get, path = "/services/{app}/{service}/explain", params(Name), responses((status = OK, body = Explanation), Errors))]
+#[utoipa::path(get, path = "/services/{app}/{service}/explain", params(ServicePath), responses((status = OK, body = Explanation), Errors))]
 pub async fn explain(
     State(admin): State<Admin>,
-    Path(name): Path<Name>,
+    Path(name): Path<ServicePath>,
 ) -> Result<Json<Explanation>, Error> {
     let explanation = admin
         .look_up(&name, |driver, id, now| driver.planner().explain(id, now).map(Explanation::from))
         .await?;
-    let room = admin.allotter.explain(explanation.service.name.clone()).await;
+    let room = admin.allocator.explain(explanation.service.name.clone()).await;
     Ok(Json(Explanation { service: admin.with_warnings(explanation.service), room, ..explanation }))
 }
 
 /// Returns a service's settings, its last half hour, and its latest wakes, events and requests.
-#[utoipa::path(get, path = "/services/{app}/{service}/activity", params(Name), responses((status = OK, body = Activity), Errors))]
+#[utoipa::path(get, path = "/services/{app}/{service}/activity", params(ServicePath), responses((status = OK, body = Activity), Errors))]
 pub async fn activity(
     State(admin): State<Admin>,
-    Path(name): Path<Name>,
+    Path(name): Path<ServicePath>,
 ) -> Result<Json<Activity>, Error> {
     let has_tls = admin.has_tls();
     let port = admin.server.advertised.port();
@@ -129,10 +129,10 @@ pub async fn activity(
 }
 
 /// Returns what a service's instances have printed. Locally, that is at most the last 256 KiB.
-#[utoipa::path(get, path = "/services/{app}/{service}/logs", params(Name, LogQuery), responses((status = OK, body = String), Errors))]
+#[utoipa::path(get, path = "/services/{app}/{service}/logs", params(ServicePath, LogQuery), responses((status = OK, body = String), Errors))]
 pub async fn logs(
     State(admin): State<Admin>,
-    Path(name): Path<Name>,
+    Path(name): Path<ServicePath>,
     Query(query): Query<LogQuery>,
 ) -> Result<impl IntoResponse, Error> {
     let service = admin
@@ -152,11 +152,11 @@ pub async fn logs(
 ///
 /// It answers once the command is stored, with the status that it led to, and does not wait for
 /// instances.
-#[utoipa::path(post, path = "/services/{app}/{service}/{command}", params(Name, Order), security(("token" = [])), responses((status = OK, body = ServiceStatus), Errors))]
+#[utoipa::path(post, path = "/services/{app}/{service}/{command}", params(ServicePath, CommandPath), security(("token" = [])), responses((status = OK, body = ServiceStatus), Errors))]
 pub async fn command(
     State(admin): State<Admin>,
-    Path(name): Path<Name>,
-    Path(Order { command }): Path<Order>,
+    Path(name): Path<ServicePath>,
+    Path(CommandPath { command }): Path<CommandPath>,
 ) -> Result<Json<ServiceStatus>, Error> {
     let id = name.id()?;
     let (answer, confirmed) = oneshot::channel();

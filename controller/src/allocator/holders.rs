@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use super::allot::{Books, Lineup, Party};
+use super::allocation::{AllocatorState, Consumer, ConsumerList};
 use crate::api::{Capacity, Holder, NodeUse, Search};
 use crate::capacity::Room;
 
 /// The key says whether a holder is someone else's, and then gives its name.
 type Holders<'a> = BTreeMap<(bool, &'a str), Holder>;
 
-impl Books {
+impl AllocatorState {
     /// Reports who has each node's room. A local instance is no pod, so it is counted from its
     /// service's bid.
     pub fn holders(&self, room: &Room<'_>, search: &Search, is_one_machine: bool) -> Capacity {
@@ -34,17 +34,17 @@ impl Books {
             holder.memory_bytes =
                 holder.memory_bytes.saturating_add(memory.saturating_mul(instances.into()));
         };
-        let Lineup { parties, shapes, appetites } = self.line_up(room);
+        let ConsumerList { consumers, shapes, demands } = self.list_consumers(room);
         let mut owners = HashMap::default();
-        for (((party, _), shape), appetite) in parties.iter().zip(&shapes).zip(appetites) {
-            let name = match party {
-                Party::Service(id) => id.as_str(),
-                Party::Pool(name) => name,
+        for (((consumer, _), shape), replicas) in consumers.iter().zip(&shapes).zip(demands) {
+            let name = match consumer {
+                Consumer::Service(id) => id.as_str(),
+                Consumer::Pool(name) => name,
             };
             owners.extend(shape.own.iter().map(|placed| (placed.index, name)));
             if is_one_machine {
                 let is_own = true;
-                add(0, name, is_own, appetite.has, (shape.request.cpu, shape.request.memory));
+                add(0, name, is_own, replicas.has, (shape.request.cpu, shape.request.memory));
             }
         }
         for (placed, node) in room.pods.iter().filter_map(|placed| Some((placed, placed.node?))) {

@@ -3,7 +3,7 @@
 //! Services bid, platforms say what an instance is like, and the allocator answers whenever any of
 //! that or the room changes. It runs on a thread of its own, and a wake that fits never waits for it.
 
-mod allot;
+mod allocation;
 mod holders;
 #[cfg(test)]
 mod tests;
@@ -18,13 +18,13 @@ use rouse_shared::name::ServiceId;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
-pub use allot::{Party, PoolCeiling};
+pub use allocation::{Consumer, PoolCeiling};
 
 use crate::api::{self, RoomReport, Search};
 use crate::capacity::{LiveView, Model, Room, Template};
 use crate::planner::{Allowance, Bid};
 use crate::warnings::Warnings;
-use allot::{Allotment, Books};
+use allocation::{Allocation, AllocatorState};
 
 /// One service's last request and another's first come together, and should be judged together.
 const BATCH_DELAY: Duration = Duration::from_millis(2);
@@ -47,39 +47,39 @@ pub struct Changes {
     pub pools: Vec<(String, Option<PoolCeiling>)>,
 }
 
-type Question = Box<dyn FnOnce(&Books, &Room<'_>) + Send>;
+type Question = Box<dyn FnOnce(&AllocatorState, &Room<'_>) + Send>;
 
-enum Input {
+enum AllocatorInput {
     Bid(ServiceId, Option<Box<Bid>>),
-    Template(Party, Option<Arc<Template>>),
+    Template(Consumer, Option<Arc<Template>>),
     /// A question is dropped unanswered while the room is not known.
     Question(Question),
 }
 
 /// Everything else reaches the allocator through this. What is sent before it runs is kept.
 #[derive(Clone)]
-pub struct Allotter {
-    inputs: mpsc::UnboundedSender<Input>,
+pub struct Allocator {
+    inputs: mpsc::UnboundedSender<AllocatorInput>,
     is_one_machine: bool,
 }
 
 /// This is the allocator's own task, which has yet to be run.
 pub struct AllocatorTask {
-    inputs: mpsc::UnboundedReceiver<Input>,
+    inputs: mpsc::UnboundedReceiver<AllocatorInput>,
     source: Box<dyn RoomSource>,
-    state: State,
+    worker: Worker,
 }
 
-struct State {
+struct Worker {
     model: Model,
     settings: Capacity,
-    books: Books,
-    reported: Allotment,
+    state: AllocatorState,
+    reported: Allocation,
     report: Box<dyn Fn(Changes) + Send>,
     warnings: Warnings,
 }
 
-impl Allotter {
+impl Allocator {
     /// Returns the handle and its task. There is no task if the settings do without the room.
     pub fn new(
         settings: &Capacity,
@@ -94,52 +94,52 @@ impl Allotter {
             CapacityModel::Autofission => Model::Autofission { include_tainted_nodes: false },
             CapacityModel::None => return (handle, None),
         };
-        let state = State {
+        let worker = Worker {
             model,
             settings: settings.clone(),
-            books: Books::default(),
-            reported: Allotment::default(),
+            state: AllocatorState::default(),
+            reported: Allocation::default(),
             report: Box::new(report),
             warnings,
         };
-        (handle, Some(AllocatorTask { inputs, source, state }))
+        (handle, Some(AllocatorTask { inputs, source, worker }))
     }
 
     pub fn bid(&self, service: ServiceId, bid: Box<Bid>) {
-        self.send(Input::Bid(service, Some(bid)));
+        self.send(AllocatorInput::Bid(service, Some(bid)));
     }
 
     pub fn forget(&self, service: ServiceId) {
-        self.send(Input::Bid(service, None));
+        self.send(AllocatorInput::Bid(service, None));
     }
 
     /// Says what a consumer's instances are like. Without a template, the room sets it no limit.
-    pub fn describe(&self, party: Party, template: Option<Arc<Template>>) {
-        self.send(Input::Template(party, template));
+    pub fn describe(&self, consumer: Consumer, template: Option<Arc<Template>>) {
+        self.send(AllocatorInput::Template(consumer, template));
     }
 
     pub async fn explain(&self, service: ServiceId) -> Option<RoomReport> {
-        self.ask(move |books, room| books.explain(room, &service)).await.flatten()
+        self.ask(move |state, room| state.explain(room, &service)).await.flatten()
     }
 
     /// Returns `None` if the room is not known, or not looked at.
     pub async fn holders(&self, search: Search) -> Option<api::Capacity> {
         let is_one_machine = self.is_one_machine;
-        self.ask(move |books, room| books.holders(room, &search, is_one_machine)).await
+        self.ask(move |state, room| state.holders(room, &search, is_one_machine)).await
     }
 
     async fn ask<T: Send + 'static>(
         &self,
-        question: impl FnOnce(&Books, &Room<'_>) -> T + Send + 'static,
+        question: impl FnOnce(&AllocatorState, &Room<'_>) -> T + Send + 'static,
     ) -> Option<T> {
         let (answer, answered) = oneshot::channel();
-        self.send(Input::Question(Box::new(|books, room| {
-            let _ = answer.send(question(books, room));
+        self.send(AllocatorInput::Question(Box::new(|state, room| {
+            let _ = answer.send(question(state, room));
         })));
         answered.await.ok()
     }
 
-    fn send(&self, input: Input) {
+    fn send(&self, input: AllocatorInput) {
         let _ = self.inputs.send(input);
     }
 }
@@ -148,7 +148,7 @@ impl AllocatorTask {
     /// Returns when every handle has been dropped.
     pub async fn run(self) {
         let room = LiveView::default();
-        let model = self.state.model;
+        let model = self.worker.model;
         let follow = async {
             self.source.follow(model, &room).await;
             std::future::pending().await
@@ -156,13 +156,13 @@ impl AllocatorTask {
         tokio::select! {
             biased;
             () = follow => {}
-            () = self.state.run(self.inputs, &room) => {}
+            () = self.worker.run(self.inputs, &room) => {}
         }
     }
 }
 
-impl State {
-    async fn run(mut self, mut inputs: mpsc::UnboundedReceiver<Input>, room: &LiveView) {
+impl Worker {
+    async fn run(mut self, mut inputs: mpsc::UnboundedReceiver<AllocatorInput>, room: &LiveView) {
         let mut batch = Vec::new();
         loop {
             let mut has_changed = tokio::select! {
@@ -184,24 +184,27 @@ impl State {
     }
 
     /// Says whether the input could change any ceiling.
-    fn handle(&mut self, input: Input, room: &LiveView) -> bool {
+    fn handle(&mut self, input: AllocatorInput, room: &LiveView) -> bool {
         match input {
-            Input::Bid(service, Some(bid)) => {
-                let counts = self.books.templates.contains_key(&Party::of(&service, bid.is_pool));
-                self.books.bids.insert(service, *bid);
+            AllocatorInput::Bid(service, Some(bid)) => {
+                let counts =
+                    self.state.templates.contains_key(&Consumer::of(&service, bid.is_pool));
+                self.state.bids.insert(service, *bid);
                 counts
             }
-            Input::Bid(service, None) => {
-                self.books.bids.remove(&service);
+            AllocatorInput::Bid(service, None) => {
+                self.state.bids.remove(&service);
                 // If the service comes back, it will not know what it was told.
                 self.reported.services.remove(&service).is_some()
             }
-            Input::Template(party, Some(template)) => {
-                self.books.templates.insert(party, template.clone()) != Some(template)
+            AllocatorInput::Template(consumer, Some(template)) => {
+                self.state.templates.insert(consumer, template.clone()) != Some(template)
             }
-            Input::Template(party, None) => self.books.templates.remove(&party).is_some(),
-            Input::Question(question) => {
-                self.in_room(room, |room| question(&self.books, room));
+            AllocatorInput::Template(consumer, None) => {
+                self.state.templates.remove(&consumer).is_some()
+            }
+            AllocatorInput::Question(question) => {
+                self.in_room(room, |room| question(&self.state, room));
                 false
             }
         }
@@ -209,29 +212,29 @@ impl State {
 
     fn allocate(&mut self, room: &LiveView) {
         let beyond = self.settings.cluster_autoscaler.into();
-        let allotment = self
-            .in_room(room, |room| self.books.allot(room, beyond))
-            .unwrap_or_else(|| self.reported.unjudged());
-        let services = changes(&self.reported.services, &allotment.services);
-        let pools = changes(&self.reported.pools, &allotment.pools);
+        let allocation = self
+            .in_room(room, |room| self.state.allocation(room, beyond))
+            .unwrap_or_else(|| self.reported.without_room());
+        let services = changes(&self.reported.services, &allocation.services);
+        let pools = changes(&self.reported.pools, &allocation.pools);
         if !services.is_empty() || !pools.is_empty() {
             (self.report)(Changes { services, pools });
         }
-        self.reported = allotment;
+        self.reported = allocation;
     }
 
     /// Returns `None` while the room is not known.
-    fn in_room<T>(&self, live: &LiveView, judge: impl FnOnce(&Room<'_>) -> T) -> Option<T> {
-        let wholeness = live.wholeness()?;
+    fn in_room<T>(&self, live: &LiveView, read: impl FnOnce(&Room<'_>) -> T) -> Option<T> {
+        let completeness = live.completeness()?;
         let view = live.view.borrow();
         let room = Room::of(&view, self.model, self.settings.headroom_percent);
         let no_nodes = room.nodes.is_empty().then_some("no node is Ready");
-        let cause = wholeness.as_ref().err().map(String::as_str).or(view.flaw()).or(no_nodes);
+        let cause = completeness.as_ref().err().map(String::as_str).or(view.flaw()).or(no_nodes);
         let warning = cause.map(|cause| {
             format!("the room that is left is not known, so ceilings do not follow it (model = \"none\" in [capacity] does without): {cause}")
         });
         self.warnings.set(None, "room", warning);
-        cause.is_none().then(|| judge(&room))
+        cause.is_none().then(|| read(&room))
     }
 }
 

@@ -5,18 +5,18 @@ use rouse_shared::function::Function;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::capacity::{Appetite, Rank};
+use crate::capacity::{Rank, ReplicaDemand};
 
 const IDLE: Rank = Rank::Idle(Reverse(None));
 
 /// The fixture has two nodes, `m` and `n`, each with room for two instances.
 #[derive(Default)]
-struct Scene {
-    books: Books,
+struct Fixture {
+    state: AllocatorState,
     pods: Vec<Value>,
 }
 
-impl Scene {
+impl Fixture {
     /// Adds a service with an instance on each of `nodes`, whose pods are named `NAME0` and so on.
     fn service(
         mut self,
@@ -34,14 +34,14 @@ impl Scene {
             [("app", name)].into_iter(),
             &serde_json::from_value(template).unwrap(),
         );
-        self.books.templates.insert(Party::Service(id.clone()), Arc::new(template.unwrap()));
+        self.state.templates.insert(Consumer::Service(id.clone()), Arc::new(template.unwrap()));
         let pods = self.place(name, &labels, nodes);
         self.bid(id, wanted, rank, pods)
     }
 
     fn pool(mut self, unassigned: &[&str]) -> Self {
-        self.books.templates.insert(
-            Party::Pool("a/pool".into()),
+        self.state.templates.insert(
+            Consumer::Pool("a/pool".into()),
             Arc::new(Template::of_pool("a", ("pool", "pool"), "skipper/tenant")),
         );
         self.place("pool", &json!({ "pool": "pool" }), unassigned);
@@ -65,21 +65,21 @@ impl Scene {
 
     fn bid(mut self, id: ServiceId, wanted: u32, rank: Rank, pods: Vec<String>) -> Self {
         let needed = if rank == IDLE { 0 } else { wanted };
-        let appetite =
-            Appetite { least: 0, needed, wanted, has: pods.len() as u32, weight: 1, rank };
-        self.books
+        let replicas =
+            ReplicaDemand { least: 0, needed, wanted, has: pods.len() as u32, weight: 1, rank };
+        self.state
             .bids
-            .insert(id, Bid { appetite, is_pool: false, most: 1000, surge: 0, serving: pods });
+            .insert(id, Bid { replicas, is_pool: false, most: 1000, surge: 0, serving: pods });
         self
     }
 
-    fn allot(&self, beyond: u32) -> Allotment {
+    fn allocation(&self, beyond: u32) -> Allocation {
         let status = json!({ "allocatable": { "cpu": 2, "pods": 9 }, "conditions": [{ "type": "Ready", "status": "True" }] });
         let nodes = ["m", "n"]
             .map(|name| json!({ "kind": "Node", "metadata": { "name": name }, "status": status }));
         let list = json!({ "items": nodes.iter().chain(&self.pods).collect::<Vec<_>>() });
         let view = View::of_list(list.to_string().as_bytes()).unwrap();
-        self.books.allot(&Room::of(&view, Model::Scheduler, 0), beyond)
+        self.state.allocation(&Room::of(&view, Model::Scheduler, 0), beyond)
     }
 
     /// Returns each ceiling, with `!` if it is refused, and the pods that are displaced.
@@ -92,7 +92,7 @@ impl Scene {
                 allowance.displaced.join(" ")
             )
         };
-        self.allot(0)
+        self.allocation(0)
             .services
             .into_values()
             .map(|allowance| show(allowance).trim().into())
@@ -113,14 +113,14 @@ fn function(tenant: &str) -> ServiceId {
     Function::parse(json.to_string().as_bytes()).unwrap().id()
 }
 
-fn full(rank: Rank) -> Scene {
-    Scene::default().service("a", 4, rank, &["m", "m", "n", "n"], None)
+fn full(rank: Rank) -> Fixture {
+    Fixture::default().service("a", 4, rank, &["m", "m", "n", "n"], None)
 }
 
 #[test]
 fn each_may_have_all_that_nobody_wants_and_a_sleeper_that_could_be_given_room_is_not_refused() {
     let asleep =
-        Scene::default().service("a", 0, IDLE, &[], None).service("b", 0, IDLE, &[], Some("n"));
+        Fixture::default().service("a", 0, IDLE, &[], None).service("b", 0, IDLE, &[], Some("n"));
     assert_eq!(asleep.service("c", 0, IDLE, &[], Some("absent")).outcome(), ["4", "2", "0!"]);
     assert_eq!(full(Rank::Busy).service("b", 0, IDLE, &[], None).outcome(), ["4", "0"]);
 }
@@ -137,14 +137,14 @@ fn the_pod_that_goes_is_one_on_the_node_where_room_is_needed_and_none_within_its
         full(Rank::Busy).service("b", 1, Rank::Busy, &[], Some("m")).outcome(),
         ["3 a1", "1"]
     );
-    let scene = Scene::default().service("a", 1, Rank::Busy, &[], None).service(
+    let fixture = Fixture::default().service("a", 1, Rank::Busy, &[], None).service(
         "b",
         2,
         Rank::Busy,
         &["m", "m"],
         None,
     );
-    assert_eq!(scene.service("c", 2, IDLE, &["n", "n"], None).outcome(), ["1", "2", "1 c1"]);
+    assert_eq!(fixture.service("c", 2, IDLE, &["n", "n"], None).outcome(), ["1", "2", "1 c1"]);
 }
 
 #[test]
@@ -157,24 +157,24 @@ fn a_first_instance_is_refused_only_if_every_other_is_in_use_and_not_even_then_w
             ("d", "n", Rank::Busy),
             ("e", "n", last),
         ];
-        let newcomer = Scene::default().service("a", 1, Rank::Busy, &[], None);
-        others
-            .into_iter()
-            .fold(newcomer, |scene, (name, node, rank)| scene.service(name, 1, rank, &[node], None))
+        let newcomer = Fixture::default().service("a", 1, Rank::Busy, &[], None);
+        others.into_iter().fold(newcomer, |fixture, (name, node, rank)| {
+            fixture.service(name, 1, rank, &[node], None)
+        })
     };
     assert_eq!(crowd(Rank::Busy).outcome(), ["0!", "1", "1", "1", "1"]);
     assert_eq!(crowd(Rank::RecentlyBusy).outcome(), ["1", "1", "1", "1", "0 e0"]);
     let open = Allowance { ceiling: 1, is_refused: false, displaced: Vec::new() };
-    assert_eq!(crowd(Rank::Busy).allot(1).services[&id("a")], open);
-    assert_eq!(crowd(Rank::Busy).allot(0).unjudged().services[&id("a")], open);
+    assert_eq!(crowd(Rank::Busy).allocation(1).services[&id("a")], open);
+    assert_eq!(crowd(Rank::Busy).allocation(0).without_room().services[&id("a")], open);
 }
 
 #[test]
 fn a_pool_counts_as_one_however_many_tenants_it_has_and_they_divide_its_ceiling() {
     let pool =
-        || Scene::default().pool(&["m"]).function("x", 9, &["m", "n", "n"]).function("y", 9, &[]);
+        || Fixture::default().pool(&["m"]).function("x", 9, &["m", "n", "n"]).function("y", 9, &[]);
     assert_eq!(pool().outcome(), ["2", "2"]);
-    assert_eq!(pool().allot(0).pools["a/pool"], PoolCeiling { total: 4, unassigned: 2 });
-    let shared = pool().service("b", 9, Rank::Busy, &[], None).allot(0);
+    assert_eq!(pool().allocation(0).pools["a/pool"], PoolCeiling { total: 4, unassigned: 2 });
+    let shared = pool().service("b", 9, Rank::Busy, &[], None).allocation(0);
     assert_eq!([shared.services[&id("b")].ceiling, shared.pools["a/pool"].total], [2, 2]);
 }

@@ -15,7 +15,7 @@ pub struct Activity {
     pub saved_seconds: Option<f64>,
     pub series: Series,
     pub wakes: Vec<Wake>,
-    pub events: Vec<Happening>,
+    pub events: Vec<ServiceEvent>,
     /// These are a sample of the requests, of up to ten a second.
     pub requests: Vec<Served>,
 }
@@ -65,7 +65,8 @@ pub struct Wake {
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
-pub struct Happening {
+#[schema(as = Happening)]
+pub struct ServiceEvent {
     pub at: i64,
     pub text: String,
     pub is_warning: bool,

@@ -12,7 +12,7 @@ use rouse_shared::route::Route;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-pub use activity::{Activity, Happening, Runtime, Series, Wake};
+pub use activity::{Activity, Runtime, Series, ServiceEvent, Wake};
 pub use overview::{Capacity, Holder, NodeUse, Overview, Paging, PoolSummary, Search, Summary};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -1,4 +1,4 @@
-//! Amounts of a node's resources, in exact integers.
+//! These are amounts of a node's resources, in exact integers.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -32,8 +32,8 @@ impl FromStr for Quantity {
 
 impl<'de> Deserialize<'de> for Quantity {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Spelling;
-        impl Visitor<'_> for Spelling {
+        struct QuantityVisitor;
+        impl Visitor<'_> for QuantityVisitor {
             type Value = Quantity;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -52,7 +52,7 @@ impl<'de> Deserialize<'de> for Quantity {
                 self.visit_str(&number.to_string())
             }
         }
-        deserializer.deserialize_any(Spelling)
+        deserializer.deserialize_any(QuantityVisitor)
     }
 }
 
@@ -139,8 +139,8 @@ impl Amounts {
 
 impl<'de> Deserialize<'de> for Amounts {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct List;
-        impl<'de> Visitor<'de> for List {
+        struct AmountsVisitor;
+        impl<'de> Visitor<'de> for AmountsVisitor {
             type Value = Amounts;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -165,6 +165,6 @@ impl<'de> Deserialize<'de> for Amounts {
                 Ok(amounts)
             }
         }
-        deserializer.deserialize_any(List)
+        deserializer.deserialize_any(AmountsVisitor)
     }
 }

@@ -15,7 +15,7 @@ pub struct Constraints {
     pub node_terms: Option<Vec<NodeTerm>>,
     pub tolerations: Vec<Toleration>,
     /// These match the pods that it may not share a topology domain with.
-    pub aversions: Vec<PodTerm>,
+    pub anti_affinity_terms: Vec<PodTerm>,
     pub host_ports: Vec<HostPort>,
     pub priority: i32,
     /// These name the fields that it also sets and that the model leaves out.
@@ -110,13 +110,13 @@ pub struct HostPort {
 
 impl Constraints {
     /// Says whether it matters which other pods are on the node.
-    pub fn is_particular(&self) -> bool {
-        !self.aversions.is_empty() || !self.host_ports.is_empty()
+    pub fn minds_neighbours(&self) -> bool {
+        !self.anti_affinity_terms.is_empty() || !self.host_ports.is_empty()
     }
 
     /// Says whether some node might not suit the pod.
-    pub fn is_choosy(&self) -> bool {
-        self.is_particular()
+    pub fn restricts_nodes(&self) -> bool {
+        self.minds_neighbours()
             || self.node_name.is_some()
             || self.node_terms.is_some()
             || !self.node_selector.is_empty()
@@ -153,15 +153,15 @@ impl NodeTerm {
 
 impl PodTerm {
     /// Says whether the term concerns only pods of its own pod's namespace.
-    pub fn is_at_home(&self) -> bool {
+    pub fn is_within_own_namespace(&self) -> bool {
         self.namespaces.is_empty() && self.namespace_selector.is_none()
     }
 
     /// `own_namespace` is the namespace of the pod that has this term. Namespaces' labels are not
     /// read, so a selector of them is taken to match all.
-    pub fn matches(&self, home: &str, namespace: &str, labels: &Labels) -> bool {
+    pub fn matches(&self, own_namespace: &str, namespace: &str, labels: &Labels) -> bool {
         let is_listed = if self.namespaces.is_empty() {
-            namespace == home
+            namespace == own_namespace
         } else {
             self.namespaces.iter().any(|listed| listed == namespace)
         };
@@ -197,7 +197,7 @@ impl Requirement {
 
 impl Toleration {
     /// Says whether this is one of the two that the API server gives every pod.
-    pub fn is_routine(&self) -> bool {
+    pub fn is_default(&self) -> bool {
         matches!(&*self.key, "node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable")
     }
 

@@ -1,4 +1,4 @@
-//! The ceiling of each of Fission's Functions that has opted in.
+//! This is the ceiling of each of Fission's Functions that has opted in.
 
 use std::collections::BTreeMap;
 use std::slice;
@@ -10,15 +10,15 @@ use serde_json::{Value, json};
 
 use super::amounts::{Amounts, Quantity};
 use super::constraints::Constraints;
-use super::fit::Tallies;
+use super::fit::TallyCache;
 use super::labels::Labels;
-use super::objects::{Environment, Function, Metadata};
-use super::pod::{Pod, PodSpec};
+use super::objects::{FissionEnvironment, FissionFunction, Metadata};
+use super::packing::Packing;
+use super::pod::{PodFootprint, PodSpec};
 use super::quota;
 use super::room::{Model, Placed, Room};
 use super::shape::{Prefer, Shape};
-use super::share::{Appetite, Rank, Shares};
-use super::table::Table;
+use super::share::{Rank, ReplicaDemand, Shares};
 use super::view::View;
 use crate::api::NodeReport;
 
@@ -51,7 +51,7 @@ impl Settings {
     }
 }
 
-pub type Verdict = Result<Ceiling, String>;
+pub type CeilingResult = Result<Ceiling, String>;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Ceiling {
@@ -77,7 +77,7 @@ pub struct Ceiling {
 
 /// Returns each Function's ceiling by `NAMESPACE/NAME`. Where the room cannot be known, every
 /// Function has that error.
-pub fn calculate(view: &View, settings: &Settings) -> BTreeMap<String, Verdict> {
+pub fn calculate(view: &View, settings: &Settings) -> BTreeMap<String, CeilingResult> {
     let room = Room::of(view, settings.model, settings.headroom_percent);
     let no_nodes = room
         .nodes
@@ -86,15 +86,15 @@ pub fn calculate(view: &View, settings: &Settings) -> BTreeMap<String, Verdict> 
     let obstacle = view.flaw().map(|flaw| format!("the room is not known: {flaw}")).or(no_nodes);
     let mut pods_of: HashMap<&str, Vec<Placed<'_>>> = HashMap::default();
     for placed in &room.pods {
-        if let Some(uid) = placed.pod.labels.get(Pod::FUNCTION) {
+        if let Some(uid) = placed.pod.labels.get(PodFootprint::FUNCTION) {
             pods_of.entry(uid).or_default().push(*placed);
         }
     }
 
-    let mut verdicts = BTreeMap::new();
-    let mut cases = Vec::new();
+    let mut results = BTreeMap::new();
+    let mut functions = Vec::new();
     let mut shapes = Vec::new();
-    let mut appetites = Vec::new();
+    let mut demands = Vec::new();
     for (metadata, spec) in
         view.functions.values().filter(|(metadata, _)| settings.manages(metadata))
     {
@@ -102,45 +102,52 @@ pub fn calculate(view: &View, settings: &Settings) -> BTreeMap<String, Verdict> 
         let own = pods_of.get(metadata.uid.as_str()).cloned().unwrap_or_default();
         let read =
             obstacle.as_ref().map_or(spec.as_ref(), Err).map_err(String::clone).and_then(|spec| {
-                let case = Case { settings, room: &room, name: name.clone(), metadata, spec };
-                let parts = case.appetite(&own).and_then(|demand| Ok((demand, case.shape(own)?)));
-                Ok((case, parts.map_err(|cause| format!("Function {name}: {cause}"))?))
+                let function =
+                    ManagedFunction { settings, room: &room, name: name.clone(), metadata, spec };
+                let parts =
+                    function.replicas(&own).and_then(|demand| Ok((demand, function.shape(own)?)));
+                Ok((function, parts.map_err(|cause| format!("Function {name}: {cause}"))?))
             });
         match read {
-            Ok((case, (appetite, shape))) => {
-                cases.push(case);
-                appetites.push(appetite);
+            Ok((function, (replicas, shape))) => {
+                functions.push(function);
+                demands.push(replicas);
                 shapes.push(shape);
             }
             Err(cause) => {
-                verdicts.insert(name, Err(cause));
+                results.insert(name, Err(cause));
             }
         }
     }
-    let shares = settings.fair_share.then(|| Shares::of(&room, &shapes, &appetites));
-    let mut known = Tallies::default();
-    for (who, (case, shape)) in cases.into_iter().zip(&shapes).enumerate() {
+    let shares = settings.fair_share.then(|| Shares::of(&room, &shapes, &demands));
+    let mut known = TallyCache::default();
+    for (index, (function, shape)) in functions.into_iter().zip(&shapes).enumerate() {
         let ceiling = match &shares {
-            Some(shares) => case.ceiling(&shares.table, who, &mut known),
-            None => case.ceiling(&Table::new(&room, slice::from_ref(shape)), 0, &mut known),
+            Some(shares) => function.ceiling(&shares.packing, index, &mut known),
+            None => function.ceiling(&Packing::new(&room, slice::from_ref(shape)), 0, &mut known),
         };
-        verdicts.insert(case.name, Ok(ceiling));
+        results.insert(function.name, Ok(ceiling));
     }
-    verdicts
+    results
 }
 
-struct Case<'a> {
+struct ManagedFunction<'a> {
     settings: &'a Settings,
     room: &'a Room<'a>,
     name: String,
     metadata: &'a Metadata,
-    spec: &'a Function,
+    spec: &'a FissionFunction,
 }
 
-impl<'a> Case<'a> {
-    fn ceiling<'t>(&self, table: &Table<'t>, who: usize, known: &mut Tallies<'t>) -> Ceiling {
-        let shape = &table.shapes[who];
-        let fit = table.fit(who, known);
+impl<'a> ManagedFunction<'a> {
+    fn ceiling<'t>(
+        &self,
+        packing: &Packing<'t>,
+        index: usize,
+        known: &mut TallyCache<'t>,
+    ) -> Ceiling {
+        let shape = &packing.shapes[index];
+        let fit = packing.fit(index, known);
         let strategy = &self.spec.strategy.execution_strategy;
         let max_scale =
             fit.replicas.max(strategy.min_scale.into()).clamp(1, MOST_SCALE.into()) as u32;
@@ -154,14 +161,14 @@ impl<'a> Case<'a> {
             memory_bytes: shape.request.memory,
             not_modelled: shape.not_modelled(self.room),
             patch: self.patch(max_scale, self.room.nodes.len()),
-            nodes: is_explained.then(|| table.by_node(who)),
+            nodes: is_explained.then(|| packing.by_node(index)),
             bound_by: fit.bound_by,
         }
     }
 
     /// Fission does not say what a Function would like. One that runs is taken to need what its
     /// autoscaler could ask for next, and all to want whatever is left.
-    fn appetite(&self, own: &[Placed<'_>]) -> Result<Appetite, String> {
+    fn replicas(&self, own: &[Placed<'_>]) -> Result<ReplicaDemand, String> {
         const STRATEGY: &str = "spec.InvokeStrategy.ExecutionStrategy";
         let strategy = &self.spec.strategy.execution_strategy;
         if strategy.executor_type != "newdeploy" {
@@ -177,7 +184,7 @@ impl<'a> Case<'a> {
             .filter(|_| self.settings.fair_share)
             .map_or(Some(1), |text| text.trim().parse().ok());
         let has = own.iter().filter(|placed| !placed.pod.is_ending).count() as u32;
-        Ok(Appetite {
+        Ok(ReplicaDemand {
             least: strategy.min_scale.max(1),
             needed: if has == 0 { 0 } else { has + has.max(4) },
             wanted: MOST_SCALE,
@@ -223,7 +230,7 @@ impl<'a> Case<'a> {
         Ok(shape)
     }
 
-    fn environment(&self) -> Result<&Environment, String> {
+    fn environment(&self) -> Result<&FissionEnvironment, String> {
         let reference = &self.spec.environment;
         let namespace = reference
             .namespace
@@ -245,7 +252,7 @@ impl<'a> Case<'a> {
         let added = [
             ("functionName", name),
             ("functionNamespace", namespace),
-            (Pod::FUNCTION, uid),
+            (PodFootprint::FUNCTION, uid),
             ("environmentName", &self.spec.environment.name),
         ];
         added
@@ -258,11 +265,11 @@ impl<'a> Case<'a> {
     /// Returns the patch, if one is needed. Its version makes it fail if the Function has changed
     /// since it was read.
     fn patch(&self, max_scale: u32, nodes: usize) -> Option<Value> {
-        let notes = self.metadata.annotations.clone().unwrap_or_default();
+        let current = self.metadata.annotations.clone().unwrap_or_default();
         let [calculated, nodes] = [max_scale.to_string(), nodes.to_string()].map(Some);
         let is_so = self.spec.strategy.execution_strategy.max_scale == i64::from(max_scale)
-            && notes.max_scale == calculated
-            && notes.ready_nodes == nodes;
+            && current.max_scale == calculated
+            && current.ready_nodes == nodes;
         (!is_so).then(|| {
             let annotations = json!({ "autoscaling.fission.io/calculated-maxscale": calculated, "autoscaling.fission.io/ready-nodes": nodes });
             json!({
@@ -280,7 +287,7 @@ fn declared_constraints(own: Option<&PodSpec>, inherited: Option<&PodSpec>) -> C
         [own, inherited].map(|spec| spec.map(PodSpec::constraints).unwrap_or_default());
     all.node_selector = own.node_selector.iter().chain(all.node_selector.iter()).collect();
     all.tolerations.extend(own.tolerations);
-    all.aversions.extend(own.aversions);
+    all.anti_affinity_terms.extend(own.anti_affinity_terms);
     all.host_ports.extend(own.host_ports);
     all.unmodelled.extend(own.unmodelled);
     Constraints {

@@ -31,7 +31,7 @@ pub struct Tally<'a> {
 /// Functions but few sizes, so with this the work grows with nodes plus Functions rather than their
 /// product.
 #[derive(Default)]
-pub struct Tallies<'a>(Vec<(&'a Shape<'a>, Tally<'a>)>);
+pub struct TallyCache<'a>(Vec<(&'a Shape<'a>, Tally<'a>)>);
 
 impl<'a> Tally<'a> {
     pub fn add(&mut self, node: &NodeFit<'a>) {
@@ -72,7 +72,7 @@ impl<'a> FromIterator<NodeFit<'a>> for Tally<'a> {
     }
 }
 
-impl<'a> Tallies<'a> {
+impl<'a> TallyCache<'a> {
     pub fn of(&mut self, shape: &'a Shape<'a>, count: impl FnOnce() -> Tally<'a>) -> Tally<'a> {
         let is_alike = |other: &Shape<'_>| {
             other.request == shape.request && other.constraints == shape.constraints

@@ -1,4 +1,4 @@
-//! An object's labels. A cluster has millions, so they are a sorted list of inline strings.
+//! This is an object's labels. A cluster has millions, so they are a sorted list of inline strings.
 
 use std::fmt;
 
@@ -45,8 +45,8 @@ impl<'a> FromIterator<(&'a str, &'a str)> for Labels {
 
 impl<'de> Deserialize<'de> for Labels {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Pairs;
-        impl<'de> Visitor<'de> for Pairs {
+        struct LabelsVisitor;
+        impl<'de> Visitor<'de> for LabelsVisitor {
             type Value = Labels;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -58,6 +58,6 @@ impl<'de> Deserialize<'de> for Labels {
                 pairs.collect::<Result<_, _>>().map(Labels::sorted)
             }
         }
-        deserializer.deserialize_map(Pairs)
+        deserializer.deserialize_map(LabelsVisitor)
     }
 }

@@ -1,4 +1,4 @@
-//! Reading a List in JSON item by item, since a large cluster's is larger than memory.
+//! This reads a List in JSON item by item, since a large cluster's is larger than memory.
 
 use std::io::{Cursor, Read};
 
@@ -6,7 +6,7 @@ use rouse_shared::text::decode;
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Error};
 
-use super::view::{Kind, View};
+use super::view::{View, ViewKind};
 
 const CHUNK: usize = 1 << 20;
 /// Kubernetes stores no object of more than 1.5 MiB, which indentation makes several times that.
@@ -19,16 +19,16 @@ impl View {
         let mut view = Self::default();
         let mut put = |index: usize, item: &str| {
             let kind =
-                Kind::of(item).ok_or(format!("items[{index}].kind: missing, or not text"))?;
+                ViewKind::of(item).ok_or(format!("items[{index}].kind: missing, or not text"))?;
             view.put(kind, item);
             Ok(())
         };
-        let read = Reader::open(Box::new(source)).and_then(|mut reader| reader.list(&mut put));
+        let read = ListReader::open(Box::new(source)).and_then(|mut reader| reader.list(&mut put));
         read.map(|()| view).map_err(|cause| format!("{cause}; {FIX}"))
     }
 }
 
-struct Reader<'a> {
+struct ListReader<'a> {
     source: Box<dyn Read + 'a>,
     buffer: Vec<u8>,
     /// `at` is the position of the buffer's first unread byte, and `before` is how many bytes came
@@ -39,7 +39,7 @@ struct Reader<'a> {
 
 type Put<'a> = dyn FnMut(usize, &str) -> Result<(), String> + 'a;
 
-impl<'a> Reader<'a> {
+impl<'a> ListReader<'a> {
     fn open(source: Box<dyn Read + 'a>) -> Result<Self, String> {
         let mut reader = Self { source, buffer: Vec::new(), at: 0, before: 0 };
         reader.refill()?;

@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 
 use tokio::sync::Notify;
 
-use super::view::{Kind, View};
+use super::view::{View, ViewKind};
 
 #[derive(Default)]
 pub struct LiveView {
     pub view: RefCell<View>,
     pub changed: Notify,
     /// Each kind that is needed has its state here. It is `None` until the kinds are known.
-    kinds: RefCell<Option<BTreeMap<Kind, Reading>>>,
+    kinds: RefCell<Option<BTreeMap<ViewKind, ListState>>>,
 }
 
-enum Reading {
+enum ListState {
     Awaited,
     Current,
     Failed(String),
@@ -23,54 +23,57 @@ enum Reading {
 
 impl LiveView {
     /// Sets a view that will not change.
-    pub fn set_whole(&self, view: View) {
+    pub fn set_complete(&self, view: View) {
         self.view.replace(view);
         self.expect([]);
     }
 
     /// The view is not whole until each of these kinds has been read.
-    pub fn expect(&self, kinds: impl IntoIterator<Item = Kind>) {
-        self.kinds.replace(Some(kinds.into_iter().map(|kind| (kind, Reading::Awaited)).collect()));
+    pub fn expect(&self, kinds: impl IntoIterator<Item = ViewKind>) {
+        self.kinds
+            .replace(Some(kinds.into_iter().map(|kind| (kind, ListState::Awaited)).collect()));
         self.changed.notify_one();
     }
 
     /// Takes every object of one kind from a view that has only those.
-    pub fn replace(&self, kind: Kind, listed: View) {
+    pub fn replace(&self, kind: ViewKind, listed: View) {
         self.view.borrow_mut().replace(kind, listed);
-        self.set_reading(kind, Reading::Current);
+        self.set_list_state(kind, ListState::Current);
     }
 
-    pub fn put(&self, kind: Kind, json: &str) {
+    pub fn put(&self, kind: ViewKind, json: &str) {
         let has_changed = self.view.borrow_mut().put(kind, json);
         if has_changed {
             self.changed.notify_one();
         }
     }
 
-    pub fn remove(&self, kind: Kind, json: &str) {
+    pub fn remove(&self, kind: ViewKind, json: &str) {
         self.view.borrow_mut().remove(kind, json);
         self.changed.notify_one();
     }
 
     /// The kind is not known until it is next replaced.
-    pub fn fail(&self, kind: Kind, cause: String) {
-        self.set_reading(kind, Reading::Failed(cause));
+    pub fn fail(&self, kind: ViewKind, cause: String) {
+        self.set_list_state(kind, ListState::Failed(cause));
     }
 
     /// Returns `None` until every kind has been asked for, and then an error for as long as one is not known.
-    pub fn wholeness(&self) -> Option<Result<(), String>> {
-        let mut wholeness = Ok(());
+    pub fn completeness(&self) -> Option<Result<(), String>> {
+        let mut completeness = Ok(());
         for reading in self.kinds.borrow().as_ref()?.values() {
             match reading {
-                Reading::Awaited => return None,
-                Reading::Failed(cause) if wholeness.is_ok() => wholeness = Err(cause.clone()),
-                Reading::Failed(_) | Reading::Current => {}
+                ListState::Awaited => return None,
+                ListState::Failed(cause) if completeness.is_ok() => {
+                    completeness = Err(cause.clone())
+                }
+                ListState::Failed(_) | ListState::Current => {}
             }
         }
-        Some(wholeness)
+        Some(completeness)
     }
 
-    fn set_reading(&self, kind: Kind, reading: Reading) {
+    fn set_list_state(&self, kind: ViewKind, reading: ListState) {
         self.kinds.borrow_mut().get_or_insert_default().insert(kind, reading);
         self.changed.notify_one();
     }

@@ -3,37 +3,37 @@
 //! through the allocator.
 //!
 //! A [`View`] is what has been read, from a file or from the API. Everything from there to a
-//! [`Verdict`] or to [`Shares`] is pure.
+//! [`CeilingResult`] or to [`Shares`] is pure.
 
 mod amounts;
 mod constraints;
 
-mod fences;
+mod anti_affinity;
 mod fission;
 mod fit;
 mod labels;
 mod list;
 mod live_view;
 mod objects;
+mod packing;
 mod pod;
 mod quota;
 mod room;
 mod shape;
 mod share;
-mod table;
 #[cfg(test)]
 mod tests;
 mod view;
 
 pub use amounts::Quantity;
-pub use fission::{Ceiling, Settings, Verdict, calculate};
+pub use fission::{Ceiling, CeilingResult, Settings, calculate};
 pub use live_view::LiveView;
 pub use room::Model;
 pub use shape::Template;
-pub use share::{Appetite, Rank};
-pub use view::{Kind, View};
+pub use share::{Rank, ReplicaDemand};
+pub use view::{View, ViewKind};
 pub(crate) use {
-    fit::Tallies,
+    fit::TallyCache,
     room::{Placed, Room},
     shape::Shape,
     share::Shares,

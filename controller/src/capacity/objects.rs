@@ -1,4 +1,4 @@
-//! The fields that are read of each kind of object, and what is kept of them.
+//! These are the fields that are read of each kind of object, and what is kept of them.
 
 use std::collections::BTreeMap;
 
@@ -30,13 +30,13 @@ pub struct Metadata {
     pub uid: CompactString,
     pub resource_version: CompactString,
     pub labels: Option<Labels>,
-    pub annotations: Option<Notes>,
+    pub annotations: Option<FunctionAnnotations>,
     pub deletion_timestamp: Option<IgnoredAny>,
 }
 
 /// These are the annotations that are read of a Function.
 #[derive(Clone, Default, PartialEq, Deserialize)]
-pub struct Notes {
+pub struct FunctionAnnotations {
     #[serde(rename = "autoscaling.fission.io/calculated-maxscale")]
     pub max_scale: Option<String>,
     #[serde(rename = "autoscaling.fission.io/ready-nodes")]
@@ -153,20 +153,20 @@ pub struct LimitDefaults {
 
 #[derive(Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Environment {
+pub struct FissionEnvironment {
     pub resources: Option<Resources>,
-    pub runtime: Runtime,
+    pub runtime: EnvironmentRuntime,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Runtime {
+pub struct EnvironmentRuntime {
     pub podspec: Option<PodSpec>,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Function {
+pub struct FissionFunction {
     pub environment: Reference,
     pub resources: Option<Resources>,
     pub podspec: Option<PodSpec>,

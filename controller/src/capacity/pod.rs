@@ -1,4 +1,4 @@
-//! The fields that are read of a pod, and what it takes of its node.
+//! These are the fields that are read of a pod, and what it takes of its node.
 
 use compact_str::CompactString;
 use serde::Deserialize;
@@ -13,8 +13,8 @@ use super::objects::{Object, Resources, or_default};
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
     node_name: Option<CompactString>,
-    containers: Option<Vec<Container>>,
-    init_containers: Option<Vec<Container>>,
+    containers: Option<Vec<ContainerSpec>>,
+    init_containers: Option<Vec<ContainerSpec>>,
     resources: Option<Resources>,
     overhead: Amounts,
     node_selector: Option<Labels>,
@@ -30,7 +30,7 @@ pub struct PodSpec {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Container {
+struct ContainerSpec {
     name: CompactString,
     #[serde(deserialize_with = "or_default")]
     resources: Resources,
@@ -57,12 +57,12 @@ struct Volume {
 #[serde(default, rename_all = "camelCase")]
 pub struct PodStatus {
     phase: CompactString,
-    container_statuses: Option<Vec<Container>>,
-    init_container_statuses: Option<Vec<Container>>,
+    container_statuses: Option<Vec<ContainerSpec>>,
+    init_container_statuses: Option<Vec<ContainerSpec>>,
 }
 
 #[derive(PartialEq)]
-pub struct Pod {
+pub struct PodFootprint {
     pub labels: Labels,
     pub node: Option<CompactString>,
     pub request: Amounts,
@@ -76,7 +76,7 @@ pub struct Pod {
     pub constraints: Option<Box<Constraints>>,
 }
 
-impl Pod {
+impl PodFootprint {
     /// Fission's pods name their Function with this label.
     pub const FUNCTION: &str = "functionUid";
 
@@ -87,7 +87,7 @@ impl Pod {
         }
         let statuses =
             || status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
-        let held = |container: &Container| {
+        let held = |container: &ContainerSpec| {
             let mut held = container.resources.requests.clone();
             for status in statuses().filter(|status| status.name == container.name) {
                 held.raise_to(&status.resources.requests);
@@ -97,7 +97,7 @@ impl Pod {
         };
         let labels = metadata.labels.unwrap_or_default();
         let matters = spec.node_name.is_none()
-            || spec.asks_anything()
+            || spec.has_constraints()
             || labels.get(Self::FUNCTION).is_some();
         let whole = spec.resources.clone().unwrap_or_default();
         let request = spec.total(|container| container.resources.requests.clone(), &whole.requests);
@@ -125,7 +125,7 @@ impl PodSpec {
     /// out.
     pub fn admitted(&self, defaults: &Resources) -> Resources {
         let whole = self.resources.clone().unwrap_or_default();
-        let request = |container: &Container| {
+        let request = |container: &ContainerSpec| {
             container
                 .resources
                 .requests
@@ -144,12 +144,12 @@ impl PodSpec {
 
     /// Says whether the pod asks anything of its node. Nearly every pod tolerates, for a while, a
     /// node that has stopped answering. That does not count.
-    fn asks_anything(&self) -> bool {
+    fn has_constraints(&self) -> bool {
         self.priority != 0
             || self.affinity.is_some()
             || self.node_selector.as_ref().is_some_and(|selector| !selector.is_empty())
             || self.topology_spread_constraints.is_some()
-            || self.tolerations.iter().flatten().any(|toleration| !toleration.is_routine())
+            || self.tolerations.iter().flatten().any(|toleration| !toleration.is_default())
             || self
                 .containers
                 .iter()
@@ -159,7 +159,7 @@ impl PodSpec {
     }
 
     /// An init container runs alone, but for the sidecars that were started before it.
-    fn total(&self, of: impl Fn(&Container) -> Amounts, whole: &Amounts) -> Amounts {
+    fn total(&self, of: impl Fn(&ContainerSpec) -> Amounts, whole: &Amounts) -> Amounts {
         let mut running = Amounts::default();
         let mut peak = Amounts::default();
         for container in self.init_containers.iter().flatten() {
@@ -181,7 +181,7 @@ impl PodSpec {
 
     pub fn constraints(&self) -> Constraints {
         let affinity = self.affinity.clone().unwrap_or_default();
-        let aversions = affinity.pod_anti_affinity.required.unwrap_or_default();
+        let anti_affinity_terms = affinity.pod_anti_affinity.required.unwrap_or_default();
         let ports =
             self.containers.iter().flatten().flat_map(|container| container.ports.iter().flatten());
         let has =
@@ -190,7 +190,7 @@ impl PodSpec {
             ("podAffinity", has(&affinity.pod_affinity.required)),
             (
                 "podAntiAffinity.namespaceSelector",
-                aversions.iter().any(|term| {
+                anti_affinity_terms.iter().any(|term| {
                     term.namespace_selector
                         .as_ref()
                         .is_some_and(|selector| *selector != Selector::default())
@@ -224,7 +224,7 @@ impl PodSpec {
             node_selector: self.node_selector.clone().unwrap_or_default(),
             node_terms: affinity.node_affinity.required.map(|terms| terms.node_selector_terms),
             tolerations: self.tolerations.clone().unwrap_or_default(),
-            aversions,
+            anti_affinity_terms,
             host_ports: ports.filter(|port| port.host_port > 0).cloned().collect(),
             priority: self.priority,
             unmodelled: unmodelled

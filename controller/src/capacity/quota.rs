@@ -1,4 +1,4 @@
-//! What a namespace allows: its ResourceQuotas, and the defaults of its LimitRanges.
+//! This says what a namespace allows: its ResourceQuotas, and the defaults of its LimitRanges.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,40 +6,40 @@ use std::fmt;
 use super::amounts::Amounts;
 use super::objects::Resources;
 use super::room::{Model, Room};
-use super::view::{Key, View};
+use super::view::{ObjectKey, View};
 
 /// This keeps track of what is left of each namespace's quotas.
 ///
 /// The use is summed from the pods. A quota's own status runs ahead of a new pod and lags behind
 /// one that has gone, and either would make a service that is at its quota look as if it were over.
 #[derive(Clone, Default)]
-pub struct Ledger<'a>(BTreeMap<&'a str, Vec<Line<'a>>>);
+pub struct RemainingQuotas<'a>(BTreeMap<&'a str, Vec<QuotaLimit<'a>>>);
 
 #[derive(Clone)]
-pub struct Line<'a> {
+pub struct QuotaLimit<'a> {
     quota: &'a str,
     resource: &'a str,
     left: i128,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> RemainingQuotas<'a> {
     pub fn of(view: &'a View) -> Self {
-        let mut ledger = Self::default();
+        let mut remaining = Self::default();
         for ((namespace, name), quota) in view.quotas.iter().filter(|(_, quota)| !quota.has_scopes)
         {
-            let line = |(resource, hard): &'a (String, u64)| Line {
+            let line = |(resource, hard): &'a (String, u64)| QuotaLimit {
                 quota: name,
                 resource,
                 left: (*hard).into(),
             };
-            ledger.0.entry(namespace).or_default().extend(quota.hard.iter().map(line));
+            remaining.0.entry(namespace).or_default().extend(quota.hard.iter().map(line));
         }
-        for namespace in Vec::from_iter(ledger.0.keys().copied()) {
+        for namespace in Vec::from_iter(remaining.0.keys().copied()) {
             for pod in within(&view.pods, namespace) {
-                ledger.charge(namespace, &pod.request, &pod.limit);
+                remaining.charge(namespace, &pod.request, &pod.limit);
             }
         }
-        ledger
+        remaining
     }
 
     pub fn part<'n>(&self, namespaces: impl Iterator<Item = &'n str>) -> Self {
@@ -65,8 +65,8 @@ impl<'a> Ledger<'a> {
         namespace: &str,
         request: &Amounts,
         limit: &Amounts,
-    ) -> Option<(u64, &Line<'a>)> {
-        let most = |entry: &Line<'_>| {
+    ) -> Option<(u64, &QuotaLimit<'a>)> {
+        let most = |entry: &QuotaLimit<'_>| {
             u64::try_from(entry.left.max(0).checked_div(entry.price(request, limit))?).ok()
         };
         self.0
@@ -76,12 +76,12 @@ impl<'a> Ledger<'a> {
             .min_by_key(|(most, _)| *most)
     }
 
-    fn lines(&mut self, namespace: &str) -> impl Iterator<Item = &mut Line<'a>> {
+    fn lines(&mut self, namespace: &str) -> impl Iterator<Item = &mut QuotaLimit<'a>> {
         self.0.get_mut(namespace).into_iter().flatten()
     }
 }
 
-impl Line<'_> {
+impl QuotaLimit<'_> {
     fn price(&self, request: &Amounts, limit: &Amounts) -> i128 {
         i128::from(match self.resource.split_once('.') {
             _ if matches!(self.resource, "pods" | "count/pods") => 1,
@@ -92,7 +92,7 @@ impl Line<'_> {
     }
 }
 
-impl fmt::Display for Line<'_> {
+impl fmt::Display for QuotaLimit<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} of the ResourceQuota {}", self.resource, self.quota)
     }
@@ -113,7 +113,10 @@ pub fn defaults(room: &Room<'_>, namespace: &str) -> Resources {
     })
 }
 
-fn within<'a, T>(all: &'a BTreeMap<Key, T>, namespace: &'a str) -> impl Iterator<Item = &'a T> {
+fn within<'a, T>(
+    all: &'a BTreeMap<ObjectKey, T>,
+    namespace: &'a str,
+) -> impl Iterator<Item = &'a T> {
     let from_there = all.range((namespace.into(), "".into())..);
     from_there.take_while(move |((own, _), _)| own == namespace).map(|(_, object)| object)
 }

@@ -1,4 +1,5 @@
-//! The room on each node: as it is, and as it would be with some pods gone and others added.
+//! This is the room on each node: as it is, and as it would be with some pods gone and others
+//! added.
 
 use std::cmp::Reverse;
 
@@ -7,9 +8,9 @@ use foldhash::HashMap;
 use super::amounts::Amounts;
 use super::constraints::Constraints;
 use super::objects::Node;
-use super::pod::Pod;
-use super::quota::Ledger;
-use super::view::{Key, View};
+use super::pod::PodFootprint;
+use super::quota::RemainingQuotas;
+use super::view::{ObjectKey, View};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Model {
@@ -25,7 +26,7 @@ pub struct Placed<'a> {
     pub index: usize,
     pub namespace: &'a str,
     pub name: &'a str,
-    pub pod: &'a Pod,
+    pub pod: &'a PodFootprint,
     /// This is the index of the pod's node, if it is on one that counts.
     pub node: Option<usize>,
 }
@@ -38,10 +39,10 @@ pub struct Room<'a> {
     /// The pods are in the order of their namespaces and names.
     pub pods: Vec<Placed<'a>>,
     /// These pods have a host port or anti-affinity.
-    pub(super) particular: Vec<(Placed<'a>, &'a Constraints)>,
+    pub(super) with_neighbour_rules: Vec<(Placed<'a>, &'a Constraints)>,
     /// These pods wait for a node. The highest priority comes first.
     pub(super) waiting: Vec<(Placed<'a>, &'a Constraints)>,
-    pub(super) quotas: Ledger<'a>,
+    pub(super) quotas: RemainingQuotas<'a>,
 }
 
 pub struct NodeRoom<'a> {
@@ -50,11 +51,11 @@ pub struct NodeRoom<'a> {
     /// This is what the node can allocate, less the headroom.
     pub total: Amounts,
     slots: u64,
-    used: Usage,
+    used: NodeUsage,
 }
 
 #[derive(Clone, Default)]
-struct Usage {
+struct NodeUsage {
     amounts: Amounts,
     pods: u64,
 }
@@ -63,7 +64,7 @@ struct Usage {
 #[derive(Clone)]
 pub struct Draft<'a> {
     nodes: &'a [NodeRoom<'a>],
-    changed: HashMap<usize, Usage>,
+    changed: HashMap<usize, NodeUsage>,
 }
 
 impl<'a> Room<'a> {
@@ -73,7 +74,7 @@ impl<'a> Room<'a> {
             .map(|((_, name), node)| NodeRoom::empty(name, node, headroom_percent))
             .collect();
         let numbers: HashMap<&str, usize> = nodes.iter().map(|node| node.name).zip(0..).collect();
-        let place = |index, (namespace, name): &'a Key, pod: &'a Pod| {
+        let place = |index, (namespace, name): &'a ObjectKey, pod: &'a PodFootprint| {
             let node = pod.node.as_deref().and_then(|node_name| numbers.get(node_name).copied());
             Placed { index, namespace, name, pod, node }
         };
@@ -85,14 +86,14 @@ impl<'a> Room<'a> {
 
         let is_exact = model == Model::Scheduler;
         let constrained = pods.iter().filter(|_| is_exact);
-        let (mut waiting, mut particular): (Vec<_>, Vec<_>) = constrained
+        let (mut waiting, mut with_neighbour_rules): (Vec<_>, Vec<_>) = constrained
             .filter_map(|placed| Some((*placed, placed.pod.constraints.as_deref()?)))
             .partition(|(placed, _)| placed.pod.node.is_none());
-        particular.retain(|(_, constraints)| constraints.is_particular());
+        with_neighbour_rules.retain(|(_, constraints)| constraints.minds_neighbours());
         waiting.retain(|(placed, _)| !placed.pod.is_ending);
         waiting.sort_by_key(|(_, constraints)| Reverse(constraints.priority));
-        let quotas = if is_exact { Ledger::of(view) } else { Ledger::default() };
-        Self { view, model, nodes, pods, particular, waiting, quotas }
+        let quotas = if is_exact { RemainingQuotas::of(view) } else { RemainingQuotas::default() };
+        Self { view, model, nodes, pods, with_neighbour_rules, waiting, quotas }
     }
 
     pub fn pods_in(&self, namespace: &str) -> &[Placed<'a>] {
@@ -107,7 +108,7 @@ impl<'a> Room<'a> {
 }
 
 impl Model {
-    pub(super) fn request(self, pod: &Pod) -> &Amounts {
+    pub(super) fn request(self, pod: &PodFootprint) -> &Amounts {
         pod.held.as_deref().filter(|_| self == Self::Scheduler).unwrap_or(&pod.request)
     }
 
@@ -129,7 +130,7 @@ impl<'a> NodeRoom<'a> {
         let mut total = node.allocatable.clone();
         total.cpu = usable(total.cpu);
         total.memory = usable(total.memory);
-        Self { name, node, slots: total.get("pods"), total, used: Usage::default() }
+        Self { name, node, slots: total.get("pods"), total, used: NodeUsage::default() }
     }
 }
 
@@ -159,7 +160,7 @@ impl Draft<'_> {
 
     /// Returns what is free on all nodes together, and the free pod slots.
     pub fn free(&self) -> (Amounts, u64) {
-        let mut all = Usage::default();
+        let mut all = NodeUsage::default();
         for (node, room) in self.nodes.iter().enumerate() {
             let mut free = room.total.clone();
             let used = self.usage(node);
@@ -182,16 +183,16 @@ impl Draft<'_> {
         by_resource.filter(|(count, _)| *count < slots).unwrap_or((slots, "pod slots"))
     }
 
-    fn usage(&self, node: usize) -> &Usage {
+    fn usage(&self, node: usize) -> &NodeUsage {
         self.changed.get(&node).unwrap_or(&self.nodes[node].used)
     }
 
-    fn usage_mut(&mut self, node: usize) -> &mut Usage {
+    fn usage_mut(&mut self, node: usize) -> &mut NodeUsage {
         self.changed.entry(node).or_insert_with(|| self.nodes[node].used.clone())
     }
 }
 
-impl Usage {
+impl NodeUsage {
     fn add(&mut self, request: &Amounts) {
         self.amounts.add(request);
         self.pods += 1;

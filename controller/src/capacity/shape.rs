@@ -146,7 +146,7 @@ impl Shape<'_> {
 
     /// Returns what the replica asks for that the model leaves out, so that fewer may fit.
     pub fn not_modelled(&self, room: &Room<'_>) -> Vec<&'static str> {
-        let is_ignored = room.model != Model::Scheduler && self.constraints.is_choosy();
+        let is_ignored = room.model != Model::Scheduler && self.constraints.restricts_nodes();
         let more = [
             quota::has_scoped_quota(room.view, self.namespace)
                 .then_some("a ResourceQuota with scopes"),

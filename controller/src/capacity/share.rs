@@ -1,25 +1,25 @@
-//! Sharing a room: dominant-resource fairness (Ghodsi et al., NSDI 2011), in whole replicas that each
-//! have to fit on one node.
+//! This shares a room: dominant-resource fairness (Ghodsi et al., NSDI 2011), in whole replicas
+//! that each have to fit on one node.
 //!
-//! All the sharers' pods are taken out, and replicas are placed one at a time, the next always for
+//! All the shapes' pods are taken out, and replicas are placed one at a time, the next always for
 //! whoever has the smallest share. A replica that exists is placed where it is; a new one where
-//! there is room today; and only failing that, where another sharer's pod would have to go.
+//! there is room today; and only failing that, where another shape's pod would have to go.
 
 use std::cmp::{Ordering, Reverse};
 use std::collections::BinaryHeap;
 use std::time::Instant;
 
 use super::amounts::Amounts;
+use super::packing::Packing;
 use super::room::{Draft, Placed, Room};
 use super::shape::Shape;
-use super::table::Table;
 
 /// This is several times the pod slots of the largest cluster that Kubernetes supports.
-const MOST_SEATS: usize = 2_000_000;
+const MOST_PLACEMENTS: usize = 2_000_000;
 
 /// Everybody's `least` is served first, then everybody's `needed`, and then the `wanted`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Appetite {
+pub struct ReplicaDemand {
     pub least: u32,
     pub needed: u32,
     pub wanted: u32,
@@ -40,53 +40,55 @@ pub enum Rank {
 
 pub struct Shares<'a> {
     /// The first packing has no replica placed, and the second has all.
-    pub empty: Table<'a>,
-    pub table: Table<'a>,
+    pub empty: Packing<'a>,
+    pub packing: Packing<'a>,
     /// For each shape, these are its pods whose room has gone to others.
     pub displaced: Vec<Vec<Placed<'a>>>,
 }
 
 impl<'a> Shares<'a> {
     /// Shares out the room. The shapes' order settles the last ties.
-    pub fn of(room: &'a Room<'a>, shapes: &'a [Shape<'a>], appetites: &[Appetite]) -> Self {
-        let empty = Table::new(room, shapes);
-        let mut seating = Seating::at(&empty);
-        seating.fill(appetites);
+    pub fn of(room: &'a Room<'a>, shapes: &'a [Shape<'a>], demands: &[ReplicaDemand]) -> Self {
+        let empty = Packing::new(room, shapes);
+        let mut packer = FairPacking::at(&empty);
+        packer.fill(demands);
         // A newcomer took the first room that was not yet spoken for, perhaps of a pod within its
         // share. Now that the shares are known, those pods can be placed first.
-        if seating.has_displaced {
-            let share = |(who, demand): (usize, &Appetite)| Appetite {
-                wanted: seating.table.seated(who),
+        if packer.has_displaced {
+            let share = |(index, demand): (usize, &ReplicaDemand)| ReplicaDemand {
+                wanted: packer.packing.placed_count(index),
                 ..*demand
             };
-            let shares: Vec<Appetite> = appetites.iter().enumerate().map(share).collect();
-            let mut gentler = Seating::at(&empty);
-            for (who, share) in shares.iter().enumerate() {
-                while gentler.table.seated(who) < share.wanted && gentler.keep_one(who) {}
+            let shares: Vec<ReplicaDemand> = demands.iter().enumerate().map(share).collect();
+            let mut gentler = FairPacking::at(&empty);
+            for (index, share) in shares.iter().enumerate() {
+                while gentler.packing.placed_count(index) < share.wanted && gentler.keep_one(index)
+                {
+                }
             }
             gentler.fill(&shares);
             if shares
                 .iter()
                 .enumerate()
-                .all(|(who, share)| gentler.table.seated(who) == share.wanted)
+                .all(|(index, share)| gentler.packing.placed_count(index) == share.wanted)
             {
-                seating = gentler;
+                packer = gentler;
             }
         }
-        let displaced = seating.displaced();
-        Self { empty, table: seating.table, displaced }
+        let displaced = packer.displaced();
+        Self { empty, packing: packer.packing, displaced }
     }
 }
 
-struct Seating<'a> {
-    table: Table<'a>,
+struct FairPacking<'a> {
+    packing: Packing<'a>,
     /// This is the room with every pod still in it, and the new replicas too.
     crowded: Draft<'a>,
-    sharers: Vec<Sharer<'a>>,
+    cursors: Vec<ShapeCursor<'a>>,
     has_displaced: bool,
 }
 
-struct Sharer<'a> {
+struct ShapeCursor<'a> {
     /// These are its pods that have not been considered, and those that have lost their room.
     pods: std::slice::Iter<'a, Placed<'a>>,
     passed_over: Vec<Placed<'a>>,
@@ -94,99 +96,101 @@ struct Sharer<'a> {
     next_node: [usize; 2],
 }
 
-impl<'a> Seating<'a> {
-    fn at(empty: &Table<'a>) -> Self {
-        let sharer = |shape: &'a Shape<'a>| Sharer {
+impl<'a> FairPacking<'a> {
+    fn at(empty: &Packing<'a>) -> Self {
+        let cursor = |shape: &'a Shape<'a>| ShapeCursor {
             pods: shape.own.iter(),
             passed_over: Vec::new(),
             next_node: [0; 2],
         };
         Self {
-            table: empty.clone(),
+            packing: empty.clone(),
             crowded: empty.room.draft(),
-            sharers: empty.shapes.iter().map(sharer).collect(),
+            cursors: empty.shapes.iter().map(cursor).collect(),
             has_displaced: false,
         }
     }
 
-    fn fill(&mut self, appetites: &[Appetite]) {
-        let (free, slots) = self.table.draft.free();
+    fn fill(&mut self, demands: &[ReplicaDemand]) {
+        let (free, slots) = self.packing.draft.free();
         let parts: Vec<Fraction> = self
-            .table
+            .packing
             .shapes
             .iter()
             .map(|shape| dominant_part(&shape.request, &free, slots))
             .collect();
-        let place_in_line = |who: usize, seated: u32| {
-            let Appetite { least, needed, wanted, has, weight, rank } = appetites[who];
-            let Fraction(part, whole) = parts[who];
-            let share = Fraction(part * u128::from(seated), whole * u128::from(weight.max(1)));
-            let first = (seated == 0).then_some(rank);
-            (seated < wanted).then_some(Reverse((
-                seated >= least,
-                seated >= needed,
+        let priority_of = |index: usize, placed_count: u32| {
+            let ReplicaDemand { least, needed, wanted, has, weight, rank } = demands[index];
+            let Fraction(part, whole) = parts[index];
+            let share =
+                Fraction(part * u128::from(placed_count), whole * u128::from(weight.max(1)));
+            let first = (placed_count == 0).then_some(rank);
+            (placed_count < wanted).then_some(Reverse((
+                placed_count >= least,
+                placed_count >= needed,
                 share,
                 first,
-                seated >= has,
-                who,
+                placed_count >= has,
+                index,
             )))
         };
-        let mut line: BinaryHeap<_> = (0..appetites.len())
-            .filter_map(|who| place_in_line(who, self.table.seated(who)))
+        let mut line: BinaryHeap<_> = (0..demands.len())
+            .filter_map(|index| priority_of(index, self.packing.placed_count(index)))
             .collect();
-        for _ in 0..MOST_SEATS {
-            let Some(Reverse((.., who))) = line.pop() else { break };
-            if self.keep_one(who) || self.add_one(who) {
-                line.extend(place_in_line(who, self.table.seated(who)));
+        for _ in 0..MOST_PLACEMENTS {
+            let Some(Reverse((.., index))) = line.pop() else { break };
+            if self.keep_one(index) || self.add_one(index) {
+                line.extend(priority_of(index, self.packing.placed_count(index)));
             }
         }
     }
 
-    fn keep_one(&mut self, who: usize) -> bool {
-        let sharer = &mut self.sharers[who];
-        for placed in sharer.pods.by_ref().filter(|placed| !placed.pod.is_ending) {
+    fn keep_one(&mut self, index: usize) -> bool {
+        let cursor = &mut self.cursors[index];
+        for placed in cursor.pods.by_ref().filter(|placed| !placed.pod.is_ending) {
             let Some(node) = placed.node else { continue };
-            let request = self.table.room.model.request(placed.pod);
+            let request = self.packing.room.model.request(placed.pod);
             let limit = &placed.pod.limit;
-            if self.table.keeps(who, node, request)
-                && self.table.is_within_quota(who, request, limit)
+            if self.packing.keeps(index, node, request)
+                && self.packing.is_within_quota(index, request, limit)
             {
-                self.table.seat(who, node, request, limit);
+                self.packing.place(index, node, request, limit);
                 return true;
             }
-            sharer.passed_over.push(*placed);
+            cursor.passed_over.push(*placed);
         }
         false
     }
 
-    fn add_one(&mut self, who: usize) -> bool {
-        let Shape { request, limit, .. } = &self.table.shapes[who];
-        let Self { table, crowded, sharers, .. } = &mut *self;
-        if !table.is_within_quota(who, request, limit) {
+    fn add_one(&mut self, index: usize) -> bool {
+        let Shape { request, limit, .. } = &self.packing.shapes[index];
+        let Self { packing, crowded, cursors, .. } = &mut *self;
+        if !packing.is_within_quota(index, request, limit) {
             return false;
         }
-        let nodes = table.room.nodes.len();
+        let nodes = packing.room.nodes.len();
         let mut search = |pass: usize, draft: &Draft<'_>| {
-            let next = &mut sharers[who].next_node[pass];
+            let next = &mut cursors[index].next_node[pass];
             let has_room = |node: &usize| {
-                table.admits(who, *node, draft) && table.admits(who, *node, &table.draft)
+                packing.admits(index, *node, draft) && packing.admits(index, *node, &packing.draft)
             };
             *next = (*next..nodes).find(has_room).unwrap_or(nodes);
             (*next < nodes).then_some((*next, pass > 0))
         };
-        let Some((node, displaces)) = search(0, crowded).or_else(|| search(1, &table.draft)) else {
+        let Some((node, displaces)) = search(0, crowded).or_else(|| search(1, &packing.draft))
+        else {
             return false;
         };
         self.has_displaced |= displaces;
         self.crowded.add(node, request);
-        self.table.seat(who, node, request, limit);
+        self.packing.place(index, node, request, limit);
         true
     }
 
     /// Returns the pods that were not placed and could not stay even for a while.
     fn displaced(&mut self) -> Vec<Vec<Placed<'a>>> {
-        let mut draft = self.table.draft.clone();
-        let model = self.table.room.model;
+        let mut draft = self.packing.draft.clone();
+        let model = self.packing.room.model;
         let mut must_go = |placed: &Placed<'_>| {
             let Some(node) = placed.node.filter(|_| !placed.pod.is_ending) else { return false };
             let can_stay = draft.takes(node, model.request(placed.pod)).0 > 0;
@@ -195,15 +199,15 @@ impl<'a> Seating<'a> {
             }
             !can_stay
         };
-        let of_sharer = |sharer: &mut Sharer<'a>| {
-            sharer
+        let of_cursor = |cursor: &mut ShapeCursor<'a>| {
+            cursor
                 .passed_over
                 .drain(..)
-                .chain(sharer.pods.by_ref().copied())
+                .chain(cursor.pods.by_ref().copied())
                 .filter(&mut must_go)
                 .collect()
         };
-        self.sharers.iter_mut().map(of_sharer).collect()
+        self.cursors.iter_mut().map(of_cursor).collect()
     }
 }
 

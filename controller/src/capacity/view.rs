@@ -10,14 +10,16 @@ use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 
 use super::amounts::Amounts;
-use super::objects::{Environment, Function, LimitRange, Metadata, Node, Object, Quota};
-use super::pod::Pod;
+use super::objects::{
+    FissionEnvironment, FissionFunction, LimitRange, Metadata, Node, Object, Quota,
+};
+use super::pod::PodFootprint;
 
 /// A key is a namespace and a name.
-pub type Key = (CompactString, CompactString);
+pub type ObjectKey = (CompactString, CompactString);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-pub enum Kind {
+pub enum ViewKind {
     Node,
     Pod,
     ResourceQuota,
@@ -31,21 +33,21 @@ pub enum Kind {
 /// A view holds the objects that have been read. Each error in it names its object and field.
 #[derive(Default)]
 pub struct View {
-    pub(super) nodes: BTreeMap<Key, Node>,
-    pub(super) pods: BTreeMap<Key, Box<Pod>>,
-    pub(super) quotas: BTreeMap<Key, Quota>,
-    pub(super) limit_ranges: BTreeMap<Key, LimitRange>,
-    pub(super) environments: BTreeMap<Key, Result<Environment, String>>,
-    pub(super) functions: BTreeMap<Key, (Metadata, Result<Function, String>)>,
+    pub(super) nodes: BTreeMap<ObjectKey, Node>,
+    pub(super) pods: BTreeMap<ObjectKey, Box<PodFootprint>>,
+    pub(super) quotas: BTreeMap<ObjectKey, Quota>,
+    pub(super) limit_ranges: BTreeMap<ObjectKey, LimitRange>,
+    pub(super) environments: BTreeMap<ObjectKey, Result<FissionEnvironment, String>>,
+    pub(super) functions: BTreeMap<ObjectKey, (Metadata, Result<FissionFunction, String>)>,
     /// These errors are of the other kinds. While there is one, the room is not known.
-    pub(super) unreadable: BTreeMap<(Kind, Key), String>,
+    pub(super) unreadable: BTreeMap<(ViewKind, ObjectKey), String>,
 }
 
-impl Kind {
+impl ViewKind {
     /// Reads no further than the field, which Kubernetes puts near the start.
     pub fn of(json: &str) -> Option<Self> {
-        struct Search<'a>(&'a mut Option<Kind>);
-        impl<'de> Visitor<'de> for Search<'_> {
+        struct KindVisitor<'a>(&'a mut Option<ViewKind>);
+        impl<'de> Visitor<'de> for KindVisitor<'_> {
             type Value = ();
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -62,7 +64,7 @@ impl Kind {
         }
         let mut kind = None;
         // Stopping early is an error to the parser.
-        let _ = serde_json::Deserializer::from_str(json).deserialize_map(Search(&mut kind));
+        let _ = serde_json::Deserializer::from_str(json).deserialize_map(KindVisitor(&mut kind));
         kind
     }
 }
@@ -81,17 +83,18 @@ impl View {
     }
 
     /// Adds or replaces an object, and says whether that changes anything that is read.
-    pub fn put(&mut self, kind: Kind, json: &str) -> bool {
+    pub fn put(&mut self, kind: ViewKind, json: &str) -> bool {
         let stored = match kind {
-            Kind::Node => read(kind, json)
+            ViewKind::Node => read(kind, json)
                 .map(|object| set(&mut self.nodes, key(&object), Some(object.into()))),
-            Kind::Pod => read(kind, json)
-                .map(|object| set(&mut self.pods, key(&object), Pod::of(object).map(Box::new))),
-            Kind::ResourceQuota => read(kind, json)
+            ViewKind::Pod => read(kind, json).map(|object| {
+                set(&mut self.pods, key(&object), PodFootprint::of(object).map(Box::new))
+            }),
+            ViewKind::ResourceQuota => read(kind, json)
                 .map(|object| set(&mut self.quotas, key(&object), Some(object.into()))),
-            Kind::LimitRange => read::<_, IgnoredAny>(kind, json)
+            ViewKind::LimitRange => read::<_, IgnoredAny>(kind, json)
                 .map(|object| set(&mut self.limit_ranges, key(&object), Some(object.spec))),
-            Kind::Environment => {
+            ViewKind::Environment => {
                 let (metadata, spec) = read_spec(kind, json);
                 return set(
                     &mut self.environments,
@@ -99,7 +102,7 @@ impl View {
                     Some(spec),
                 );
             }
-            Kind::Function => {
+            ViewKind::Function => {
                 let (metadata, spec) = read_spec(kind, json);
                 return set(
                     &mut self.functions,
@@ -107,7 +110,7 @@ impl View {
                     Some((metadata, spec)),
                 );
             }
-            Kind::Other => return false,
+            ViewKind::Other => return false,
         };
         match stored {
             Ok(has_changed) if self.unreadable.is_empty() => has_changed,
@@ -118,42 +121,42 @@ impl View {
         }
     }
 
-    pub(super) fn remove(&mut self, kind: Kind, json: &str) {
+    pub(super) fn remove(&mut self, kind: ViewKind, json: &str) {
         let key = identify(json);
         match kind {
-            Kind::Node => {
+            ViewKind::Node => {
                 self.nodes.remove(&key);
             }
-            Kind::Pod => {
+            ViewKind::Pod => {
                 self.pods.remove(&key);
             }
-            Kind::ResourceQuota => {
+            ViewKind::ResourceQuota => {
                 self.quotas.remove(&key);
             }
-            Kind::LimitRange => {
+            ViewKind::LimitRange => {
                 self.limit_ranges.remove(&key);
             }
-            Kind::Environment => {
+            ViewKind::Environment => {
                 self.environments.remove(&key);
             }
-            Kind::Function => {
+            ViewKind::Function => {
                 self.functions.remove(&key);
             }
-            Kind::Other => {}
+            ViewKind::Other => {}
         }
         self.unreadable.remove(&(kind, key));
     }
 
     /// Takes every object of one kind from a view that has only those.
-    pub(super) fn replace(&mut self, kind: Kind, mut whole: Self) {
+    pub(super) fn replace(&mut self, kind: ViewKind, mut whole: Self) {
         match kind {
-            Kind::Node => self.nodes = whole.nodes,
-            Kind::Pod => self.pods = whole.pods,
-            Kind::ResourceQuota => self.quotas = whole.quotas,
-            Kind::LimitRange => self.limit_ranges = whole.limit_ranges,
-            Kind::Environment => self.environments = whole.environments,
-            Kind::Function => self.functions = whole.functions,
-            Kind::Other => {}
+            ViewKind::Node => self.nodes = whole.nodes,
+            ViewKind::Pod => self.pods = whole.pods,
+            ViewKind::ResourceQuota => self.quotas = whole.quotas,
+            ViewKind::LimitRange => self.limit_ranges = whole.limit_ranges,
+            ViewKind::Environment => self.environments = whole.environments,
+            ViewKind::Function => self.functions = whole.functions,
+            ViewKind::Other => {}
         }
         self.unreadable.retain(|(other, _), _| *other != kind);
         self.unreadable.append(&mut whole.unreadable);
@@ -174,19 +177,19 @@ fn set<K: Ord, T: PartialEq>(map: &mut BTreeMap<K, T>, key: K, value: Option<T>)
     true
 }
 
-fn key<Spec, Status>(object: &Object<Spec, Status>) -> Key {
+fn key<Spec, Status>(object: &Object<Spec, Status>) -> ObjectKey {
     (object.metadata.namespace.clone(), object.metadata.name.clone())
 }
 
 /// Returns an object's namespace and name, whatever else is wrong with it.
-fn identify(json: &str) -> Key {
+fn identify(json: &str) -> ObjectKey {
     let whole: Value = serde_json::from_str(json).unwrap_or_default();
     ["namespace", "name"]
         .map(|field| whole["metadata"][field].as_str().unwrap_or_default().into())
         .into()
 }
 
-fn read<Spec, Status>(kind: Kind, json: &str) -> Result<Object<Spec, Status>, String>
+fn read<Spec, Status>(kind: ViewKind, json: &str) -> Result<Object<Spec, Status>, String>
 where
     Object<Spec, Status>: DeserializeOwned,
 {
@@ -206,7 +209,7 @@ where
 
 /// Reads an object of a kind in which a bad one affects only itself.
 fn read_spec<Spec: DeserializeOwned + Default>(
-    kind: Kind,
+    kind: ViewKind,
     json: &str,
 ) -> (Metadata, Result<Spec, String>) {
     match read::<Spec, IgnoredAny>(kind, json) {

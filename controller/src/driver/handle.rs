@@ -8,7 +8,7 @@ use super::{Driver, LinkId};
 use crate::allocator::Changes;
 use crate::platform::Report;
 
-pub enum Input {
+pub enum DriverInput {
     /// No plan comes between these reports of the platform.
     Reports(Vec<Report>),
     Allocated(Changes),
@@ -21,16 +21,16 @@ pub enum Input {
 
 /// What is sent before the driver runs is kept for it.
 #[derive(Clone)]
-pub struct DriverHandle(mpsc::UnboundedSender<Input>);
+pub struct DriverHandle(mpsc::UnboundedSender<DriverInput>);
 
 impl DriverHandle {
-    pub fn new() -> (Self, mpsc::UnboundedReceiver<Input>) {
+    pub fn new() -> (Self, mpsc::UnboundedReceiver<DriverInput>) {
         let (sender, inputs) = mpsc::unbounded_channel();
         (Self(sender), inputs)
     }
 
     /// An input is lost only when the driver has ended.
-    pub fn send(&self, input: Input) {
+    pub fn send(&self, input: DriverInput) {
         let _ = self.0.send(input);
     }
 
@@ -40,7 +40,7 @@ impl DriverHandle {
         question: impl FnOnce(&mut Driver) -> T + Send + 'static,
     ) -> Option<T> {
         let (answer, answered) = oneshot::channel();
-        self.send(Input::Question(Box::new(|driver| {
+        self.send(DriverInput::Question(Box::new(|driver| {
             let _ = answer.send(question(driver));
         })));
         answered.await.ok()

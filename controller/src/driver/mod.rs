@@ -1,5 +1,6 @@
-//! The one task that owns the planner. It feeds it, gives it the time, and routes each of its actions
-//! to the proxies, the allocator, the pools' broker or a part of the platform. It never blocks.
+//! This is the one task that owns the planner. It feeds it, gives it the time, and routes each of
+//! its actions to the proxies, the allocator, the pools' broker or a part of the platform. It never
+//! blocks.
 
 mod handle;
 mod notes;
@@ -14,10 +15,10 @@ use rouse_shared::name::ServiceId;
 use tokio::sync::mpsc;
 use tracing::info;
 
-pub use handle::{DriverHandle, Input};
+pub use handle::{DriverHandle, DriverInput};
 pub use proxies::LinkId;
 
-use crate::allocator::{Allotter, Changes};
+use crate::allocator::{Allocator, Changes};
 use crate::api::PoolStatus;
 use crate::history::History;
 use crate::metrics::Metrics;
@@ -26,7 +27,7 @@ use crate::platform::{Confirmation, Parts, Report};
 use crate::pools::{Broker, PoolCommand};
 use crate::timer;
 use crate::warnings::Warnings;
-use proxies::{Link, LinkedProxies};
+use proxies::{LinkedProxies, ProxyLink};
 
 /// The driver plans after at most this many inputs.
 const MOST_PER_PLAN: usize = 256;
@@ -35,7 +36,7 @@ pub struct Driver {
     planner: Planner,
     broker: Broker,
     platform: Parts,
-    allotter: Allotter,
+    allocator: Allocator,
     proxies: LinkedProxies,
     pool_ceilings: BTreeMap<String, u32>,
     config_errors: Vec<Problem>,
@@ -54,7 +55,7 @@ impl Driver {
         planner: Planner,
         broker: Broker,
         platform: Parts,
-        allotter: Allotter,
+        allocator: Allocator,
         metrics: Metrics,
         warnings: Warnings,
     ) -> Self {
@@ -62,7 +63,7 @@ impl Driver {
             planner,
             broker,
             platform,
-            allotter,
+            allocator,
             proxies: LinkedProxies::default(),
             pool_ceilings: BTreeMap::new(),
             config_errors: Vec::new(),
@@ -73,7 +74,7 @@ impl Driver {
     }
 
     /// Runs until it is dropped, which can only happen with every plan carried out.
-    pub(crate) async fn run(mut self, mut inputs: mpsc::UnboundedReceiver<Input>) {
+    pub(crate) async fn run(mut self, mut inputs: mpsc::UnboundedReceiver<DriverInput>) {
         let mut batch = Vec::new();
         loop {
             self.act();
@@ -128,10 +129,10 @@ impl Driver {
         Ok(())
     }
 
-    fn handle(&mut self, input: Input) {
+    fn handle(&mut self, input: DriverInput) {
         let now = now();
         match input {
-            Input::Reports(reports) => {
+            DriverInput::Reports(reports) => {
                 for report in reports {
                     match report {
                         Report::Event(event) => self.broker.on_event(event, now),
@@ -140,23 +141,23 @@ impl Driver {
                 }
                 self.pass_on_events(now);
             }
-            Input::Allocated(changes) => self.on_allocation(changes, now),
-            Input::Reloaded(Ok(config)) => {
+            DriverInput::Allocated(changes) => self.on_allocation(changes, now),
+            DriverInput::Reloaded(Ok(config)) => {
                 self.config_errors.clear();
                 self.platform.discovery.configure(*config);
             }
-            Input::Reloaded(Err(Invalid(errors))) => self.config_errors = errors,
-            Input::Linked(id, hello, outbox) => {
-                self.on_link(Link { id, outbox, is_synced: false }, hello, now)
+            DriverInput::Reloaded(Err(Invalid(errors))) => self.config_errors = errors,
+            DriverInput::Linked(id, hello, outbox) => {
+                self.on_link(ProxyLink { id, outbox, is_synced: false }, hello, now)
             }
-            Input::Message(id, message) => self.on_message(id, message, now),
-            Input::Unlinked(id) => {
+            DriverInput::Message(id, message) => self.on_message(id, message, now),
+            DriverInput::Unlinked(id) => {
                 if self.proxies.get_mut(id).is_some() {
                     self.proxies.remove(id.proxy);
                     self.planner.handle(Event::ProxyLost(id.proxy), now);
                 }
             }
-            Input::Question(question) => {
+            DriverInput::Question(question) => {
                 self.act();
                 question(self);
             }
@@ -193,7 +194,7 @@ impl Driver {
         }
     }
 
-    fn on_link(&mut self, link: Link, hello: Hello, now: Instant) {
+    fn on_link(&mut self, link: ProxyLink, hello: Hello, now: Instant) {
         // The plan comes first, so that the proxy is never sent what its coming makes unsafe to use.
         self.proxies.remove(hello.proxy);
         self.planner.handle(Event::ProxyJoined(hello), now);
@@ -217,11 +218,11 @@ impl Driver {
             (Up::Beat(said_at), Some(link)) => link.send(Down::Beat(said_at)),
             (Up::Served(requests), _) => {
                 for (service, request) in requests {
-                    self.history.hear_served(&service, request);
+                    self.history.record_request(&service, request);
                 }
             }
             (Up::Demand(demand), _) => {
-                self.history.hear_demand(&demand, now);
+                self.history.record_demand(&demand, now);
                 self.planner.handle(Event::Demand(id.proxy, demand), now);
             }
             (Up::Draining, _) => self.planner.handle(Event::ProxyDraining(id.proxy), now),
@@ -270,8 +271,8 @@ impl Driver {
             Action::Freeze(instance) => instances.freeze(instance),
             Action::Thaw(instance) => instances.thaw(instance),
             Action::Publish(snapshot) => self.proxies.broadcast(&Down::Snapshot(snapshot)),
-            Action::Bid(service, bid) => self.allotter.bid(service, bid),
-            Action::Remember(service, memory) => self.platform.store.save(service, memory),
+            Action::Bid(service, bid) => self.allocator.bid(service, bid),
+            Action::Persist(service, persisted) => self.platform.store.save(service, persisted),
             Action::Note(service, note) => {
                 notes::log(&self.metrics, &service, &note);
                 instances.announce(&service, &note);
@@ -282,7 +283,7 @@ impl Driver {
                     self.metrics.forget(service.as_str());
                 }
                 self.warnings.forget(&service);
-                self.allotter.forget(service.clone());
+                self.allocator.forget(service.clone());
                 self.proxies.broadcast(&Down::Removed(service));
             }
         }

@@ -1,4 +1,4 @@
-//! The proxies that are linked to this driver.
+//! These are the proxies that are linked to this driver.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,7 @@ pub struct LinkId {
     pub connection: u64,
 }
 
-pub struct Link {
+pub struct ProxyLink {
     pub id: LinkId,
     pub outbox: mpsc::UnboundedSender<Down>,
     /// The proxy has applied all that it was sent on joining.
@@ -22,13 +22,13 @@ pub struct Link {
 
 #[derive(Default)]
 pub struct LinkedProxies {
-    links: BTreeMap<ProxyId, Link>,
+    links: BTreeMap<ProxyId, ProxyLink>,
     /// The proxies were last told of these proxies and these pools.
     roster: BTreeSet<ProxyId>,
     pools: BTreeSet<String>,
 }
 
-impl Link {
+impl ProxyLink {
     /// If the connection has ended, word of that is already on its way to the driver.
     pub fn send(&self, message: Down) {
         let _ = self.outbox.send(message);
@@ -45,12 +45,12 @@ impl LinkedProxies {
     }
 
     /// Returns `None` if the link has ended, or its proxy has made another.
-    pub fn get_mut(&mut self, id: LinkId) -> Option<&mut Link> {
+    pub fn get_mut(&mut self, id: LinkId) -> Option<&mut ProxyLink> {
         self.links.get_mut(&id.proxy).filter(|link| link.id == id)
     }
 
     /// Sends a proxy the whole state, and from then on every change.
-    pub fn add(&mut self, link: Link, limits: Down, snapshots: impl Iterator<Item = Down>) {
+    pub fn add(&mut self, link: ProxyLink, limits: Down, snapshots: impl Iterator<Item = Down>) {
         let opening = [Down::Roster(self.roster.clone()), limits, Down::Pools(self.pools.clone())];
         for message in opening.into_iter().chain(snapshots).chain([Down::Synced]) {
             link.send(message);

@@ -1,5 +1,5 @@
-//! What each service has been doing, for people to look at. Nothing is decided from it, and it is
-//! kept in memory only, within a few kilobytes per service.
+//! This says what each service has been doing, for people to look at. Nothing is decided from it,
+//! and it is kept in memory only, within a few kilobytes per service.
 
 mod series;
 
@@ -11,9 +11,9 @@ use jiff::Timestamp;
 use rouse_shared::link::{Demand, Served};
 use rouse_shared::name::ServiceId;
 
-use crate::api::{Activity, Happening, Runtime, Wake};
-use crate::planner::{Action, Command, Headcount, Note, Planner};
-use series::Steps;
+use crate::api::{Activity, Runtime, ServiceEvent, Wake};
+use crate::planner::{Action, Command, InstanceCount, Note, Planner};
+use series::Buckets;
 
 /// This many wakes, events and requests are kept of each service.
 const MOST_KEPT: usize = 20;
@@ -22,14 +22,14 @@ pub struct History {
     began: Instant,
     /// This is the same moment, in milliseconds since 1970.
     pub since: i64,
-    services: HashMap<ServiceId, Story>,
+    services: HashMap<ServiceId, ServiceHistory>,
 }
 
 #[derive(Default)]
-struct Story {
-    steps: Steps,
+struct ServiceHistory {
+    buckets: Buckets,
     wakes: VecDeque<Wake>,
-    events: VecDeque<Happening>,
+    events: VecDeque<ServiceEvent>,
     requests: VecDeque<Served>,
     /// A request has been held since then, with no instance coming.
     awaited: Option<Instant>,
@@ -58,35 +58,35 @@ impl History {
             Action::Publish(snapshot) => &snapshot.service,
             _ => return,
         };
-        if let Some(count) = planner.headcount(service) {
-            self.set_headcount(service, count, now);
+        if let Some(count) = planner.instance_count(service) {
+            self.set_instance_count(service, count, now);
         }
     }
 
-    fn set_headcount(&mut self, id: &ServiceId, count: Headcount, now: Instant) {
-        let story = self.services.entry(id.clone()).or_default();
-        story.steps.set_size(count.instances, count.ceiling, now - self.began);
-        story.saved = count.is_asleep.map(|_| story.saved(now).unwrap_or_default());
-        story.instances = count.instances;
-        story.asleep_since = (count.is_asleep == Some(true)).then_some(now);
+    fn set_instance_count(&mut self, id: &ServiceId, count: InstanceCount, now: Instant) {
+        let history = self.services.entry(id.clone()).or_default();
+        history.buckets.set_size(count.instances, count.ceiling, now - self.began);
+        history.saved = count.is_asleep.map(|_| history.saved(now).unwrap_or_default());
+        history.instances = count.instances;
+        history.asleep_since = (count.is_asleep == Some(true)).then_some(now);
     }
 
-    pub fn hear_demand(&mut self, demand: &Demand, now: Instant) {
-        if let Some(story) = self.services.get_mut(&demand.service) {
-            story.steps.count_requests(demand.ended, now - self.began);
-            story.awaited =
-                (demand.held > 0 && story.instances == 0).then(|| story.awaited.unwrap_or(now));
+    pub fn record_demand(&mut self, demand: &Demand, now: Instant) {
+        if let Some(history) = self.services.get_mut(&demand.service) {
+            history.buckets.count_requests(demand.ended, now - self.began);
+            history.awaited =
+                (demand.held > 0 && history.instances == 0).then(|| history.awaited.unwrap_or(now));
         }
     }
 
-    pub fn hear_served(&mut self, id: &ServiceId, served: Served) {
-        if let Some(story) = self.services.get_mut(id) {
-            keep(&mut story.requests, served);
+    pub fn record_request(&mut self, id: &ServiceId, served: Served) {
+        if let Some(history) = self.services.get_mut(id) {
+            push_latest(&mut history.requests, served);
         }
     }
 
     pub fn note_launch(&mut self, id: &ServiceId, now: Instant) {
-        if let Some(Story { wakes, stage: Some(stage), .. }) = self.services.get_mut(id)
+        if let Some(ServiceHistory { wakes, stage: Some(stage), .. }) = self.services.get_mut(id)
             && let Some(wake) = wakes.front_mut().filter(|wake| wake.launch_ms.is_none())
         {
             wake.launch_ms = Some(milliseconds(now - std::mem::replace(stage, now)));
@@ -100,17 +100,17 @@ impl History {
             Command::Wake => "Told to wake",
             Command::Sleep => "Told to sleep",
         };
-        self.services.entry(id.clone()).or_default().tell(text.into());
+        self.services.entry(id.clone()).or_default().add_event(text.into());
     }
 
     fn note(&mut self, id: &ServiceId, note: &Note, now: Instant) {
-        let story = self.services.entry(id.clone()).or_default();
+        let history = self.services.entry(id.clone()).or_default();
         match note {
             Note::Waking { reason } => {
-                let queued_ms = milliseconds(now - story.awaited.take().unwrap_or(now));
+                let queued_ms = milliseconds(now - history.awaited.take().unwrap_or(now));
                 let at = Timestamp::now().as_millisecond();
-                keep(
-                    &mut story.wakes,
+                push_latest(
+                    &mut history.wakes,
                     Wake {
                         at,
                         reason: reason.clone(),
@@ -120,22 +120,22 @@ impl History {
                         has_failed: false,
                     },
                 );
-                story.stage = Some(now);
-                story.tell(format!("Waking: {reason}"));
+                history.stage = Some(now);
+                history.add_event(format!("Waking: {reason}"));
             }
             Note::Ready { after, .. } => {
-                story.end_wake(|wake, stage| wake.start_ms = Some(milliseconds(now - stage)));
-                story.tell(format!("An instance is ready after {} ms", after.as_millis()));
+                history.end_wake(|wake, stage| wake.start_ms = Some(milliseconds(now - stage)));
+                history.add_event(format!("An instance is ready after {} ms", after.as_millis()));
             }
             Note::Failed { message, .. } => {
-                story.end_wake(|wake, _| wake.has_failed = true);
-                story.add_warning(format!("An instance {message}"));
+                history.end_wake(|wake, _| wake.has_failed = true);
+                history.add_warning(format!("An instance {message}"));
             }
-            Note::Proven(release) => story.tell(format!("Release {release} is proven")),
-            Note::Obstructed { message } => story.add_warning(format!("An instance {message}")),
-            Note::Sleeping { reason } => story.tell(format!("Going to sleep: {reason}")),
+            Note::Proven(release) => history.add_event(format!("Release {release} is proven")),
+            Note::Obstructed { message } => history.add_warning(format!("An instance {message}")),
+            Note::Sleeping { reason } => history.add_event(format!("Going to sleep: {reason}")),
             Note::DrainLimit(_) => {
-                story.add_warning("An instance was stopped at the drain limit".into())
+                history.add_warning("An instance was stopped at the drain limit".into())
             }
         }
     }
@@ -155,33 +155,33 @@ impl History {
         urls: Vec<String>,
         now: Instant,
     ) -> Activity {
-        let blank = Story::default();
-        let story = self.services.get(id).unwrap_or(&blank);
+        let blank = ServiceHistory::default();
+        let history = self.services.get(id).unwrap_or(&blank);
         Activity {
             runtime,
             urls,
             saved_seconds: self.saved_seconds(id, now),
-            series: story.steps.series(now - self.began),
-            wakes: story.wakes.clone().into(),
-            events: story.events.clone().into(),
-            requests: story.requests.clone().into(),
+            series: history.buckets.series(now - self.began),
+            wakes: history.wakes.clone().into(),
+            events: history.events.clone().into(),
+            requests: history.requests.clone().into(),
         }
     }
 }
 
-impl Story {
+impl ServiceHistory {
     fn saved(&self, now: Instant) -> Option<Duration> {
         Some(self.saved? + (now - self.asleep_since.unwrap_or(now)))
     }
 
-    fn tell(&mut self, text: String) {
+    fn add_event(&mut self, text: String) {
         let at = Timestamp::now().as_millisecond();
-        keep(&mut self.events, Happening { at, text, is_warning: false });
+        push_latest(&mut self.events, ServiceEvent { at, text, is_warning: false });
     }
 
     fn add_warning(&mut self, text: String) {
         let at = Timestamp::now().as_millisecond();
-        keep(&mut self.events, Happening { at, text, is_warning: true });
+        push_latest(&mut self.events, ServiceEvent { at, text, is_warning: true });
     }
 
     fn end_wake(&mut self, end: impl FnOnce(&mut Wake, Instant)) {
@@ -191,7 +191,7 @@ impl Story {
     }
 }
 
-fn keep<T>(latest: &mut VecDeque<T>, item: T) {
+fn push_latest<T>(latest: &mut VecDeque<T>, item: T) {
     latest.truncate(MOST_KEPT - 1);
     latest.push_front(item);
 }
@@ -211,15 +211,18 @@ mod tests {
         let (began, id): (_, ServiceId) = (Instant::now(), "a/b".parse().unwrap());
         let mut history = History::new(began);
         let at = |seconds| began + Duration::from_secs(seconds);
-        let count =
-            |instances, is_asleep| Headcount { instances, ceiling: 1, is_asleep: Some(is_asleep) };
+        let count = |instances, is_asleep| InstanceCount {
+            instances,
+            ceiling: 1,
+            is_asleep: Some(is_asleep),
+        };
         let held = serde_json::json!({ "service": id, "generation": 1, "requests": 1, "held": 1, "at_micros": 0, "request_micros": 0, "busy": [], "refused": [] });
-        history.set_headcount(&id, count(0, true), at(0));
+        history.set_instance_count(&id, count(0, true), at(0));
         for second in [10, 11] {
-            history.hear_demand(&serde_json::from_value(held.clone()).unwrap(), at(second));
+            history.record_demand(&serde_json::from_value(held.clone()).unwrap(), at(second));
         }
         history.note(&id, &Note::Waking { reason: "asked".into() }, at(12));
-        history.set_headcount(&id, count(1, false), at(12));
+        history.set_instance_count(&id, count(1, false), at(12));
         history.note_launch(&id, at(15));
         history.note(&id, &Note::Ready { instance: InstanceId(1), after: Duration::ZERO }, at(19));
         let wake = &history.services[&id].wakes[0];
@@ -228,7 +231,7 @@ mod tests {
             (2000.0, Some(3000.0), Some(4000.0))
         );
 
-        history.set_headcount(&id, count(0, true), at(100));
+        history.set_instance_count(&id, count(0, true), at(100));
         assert_eq!(history.saved_seconds(&id, at(105)), Some(17.0));
     }
 }

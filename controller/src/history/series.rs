@@ -1,4 +1,4 @@
-//! A service's last half hour, in steps. Only those in which something happened take room.
+//! This is a service's last half hour, in steps. Only those in which something happened take room.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -9,10 +9,10 @@ const STEP_SECONDS: u32 = 10;
 const STEPS: u32 = 180;
 
 #[derive(Default)]
-pub struct Steps(VecDeque<Step>);
+pub struct Buckets(VecDeque<Bucket>);
 
 #[derive(Clone, Copy, Default)]
-struct Step {
+struct Bucket {
     number: u32,
     requests: u32,
     most_instances: u32,
@@ -21,22 +21,22 @@ struct Step {
     ceiling: u32,
 }
 
-impl Steps {
+impl Buckets {
     /// Times here count from when the history began.
     pub fn count_requests(&mut self, count: u32, now: Duration) {
         if count > 0 {
-            self.change(now, |step| step.requests = step.requests.saturating_add(count));
+            self.change(now, |bucket| bucket.requests = bucket.requests.saturating_add(count));
         }
     }
 
     pub fn set_size(&mut self, instances: u32, ceiling: u32, now: Duration) {
         if self.0.back().is_none_or(|last| (last.instances, last.ceiling) != (instances, ceiling)) {
-            self.change(now, |step| {
-                *step = Step {
+            self.change(now, |bucket| {
+                *bucket = Bucket {
                     instances,
                     ceiling,
-                    most_instances: step.most_instances.max(instances),
-                    ..*step
+                    most_instances: bucket.most_instances.max(instances),
+                    ..*bucket
                 }
             });
         }
@@ -45,37 +45,37 @@ impl Steps {
     pub fn series(&self, now: Duration) -> Series {
         let mut series = Series { step_seconds: STEP_SECONDS, ..Series::default() };
         for ago in (0..STEPS).rev() {
-            let step =
+            let bucket =
                 number(now).checked_sub(ago).map(|earlier| self.at(earlier)).unwrap_or_default();
-            series.requests.push(step.requests);
-            series.instances.push(step.most_instances);
-            series.ceiling.push(step.ceiling);
+            series.requests.push(bucket.requests);
+            series.instances.push(bucket.most_instances);
+            series.ceiling.push(bucket.ceiling);
         }
         series
     }
 
-    fn at(&self, number: u32) -> Step {
+    fn at(&self, number: u32) -> Bucket {
         match self
             .0
-            .partition_point(|step| step.number <= number)
+            .partition_point(|bucket| bucket.number <= number)
             .checked_sub(1)
             .map(|index| self.0[index])
         {
-            Some(step) if step.number == number => step,
+            Some(bucket) if bucket.number == number => bucket,
             Some(earlier) => {
-                Step { number, requests: 0, most_instances: earlier.instances, ..earlier }
+                Bucket { number, requests: 0, most_instances: earlier.instances, ..earlier }
             }
-            None => Step { number, ..Step::default() },
+            None => Bucket { number, ..Bucket::default() },
         }
     }
 
-    fn change(&mut self, now: Duration, change: impl FnOnce(&mut Step)) {
-        let mut step = self.at(number(now));
-        change(&mut step);
-        self.0.pop_back_if(|last| last.number == step.number);
-        self.0.push_back(step);
+    fn change(&mut self, now: Duration, change: impl FnOnce(&mut Bucket)) {
+        let mut bucket = self.at(number(now));
+        change(&mut bucket);
+        self.0.pop_back_if(|last| last.number == bucket.number);
+        self.0.push_back(bucket);
         // The last one before the window says how that begins.
-        while self.0.get(1).is_some_and(|second| second.number + STEPS <= step.number) {
+        while self.0.get(1).is_some_and(|second| second.number + STEPS <= bucket.number) {
             self.0.pop_front();
         }
     }
@@ -91,13 +91,13 @@ mod tests {
 
     #[test]
     fn a_count_holds_through_quiet_steps_a_brief_peak_shows_and_old_steps_go() {
-        let mut steps = Steps::default();
+        let mut buckets = Buckets::default();
         let at = Duration::from_secs;
-        steps.set_size(1, 5, at(0));
-        steps.set_size(3, 5, at(21));
-        steps.set_size(2, 4, at(22));
-        steps.count_requests(7, at(23));
-        let series = steps.series(at(45));
+        buckets.set_size(1, 5, at(0));
+        buckets.set_size(3, 5, at(21));
+        buckets.set_size(2, 4, at(22));
+        buckets.count_requests(7, at(23));
+        let series = buckets.series(at(45));
         assert_eq!(series.instances[174..], [0, 1, 1, 3, 2, 2]);
         assert_eq!(
             (&series.requests[177..], &series.ceiling[176..]),
@@ -105,9 +105,9 @@ mod tests {
         );
 
         for second in 100..100_000 {
-            steps.count_requests(1, at(second));
+            buckets.count_requests(1, at(second));
         }
-        assert!(steps.0.len() <= STEPS as usize + 1);
-        assert_eq!(steps.series(at(200_000)).instances, [2; 180]);
+        assert!(buckets.0.len() <= STEPS as usize + 1);
+        assert_eq!(buckets.series(at(200_000)).instances, [2; 180]);
     }
 }

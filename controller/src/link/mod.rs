@@ -1,8 +1,8 @@
 //! This is the controller's end of the link. The owner serves every proxy, and any other controller
 //! relays to the owner.
 
-mod attend;
-mod neighbours;
+mod connection;
+mod local_proxies;
 mod peers;
 mod relay;
 
@@ -20,7 +20,7 @@ use tokio::time::sleep;
 use tokio_util::codec::Framed;
 use tracing::warn;
 
-pub use neighbours::{Exit, Neighbours};
+pub use local_proxies::{ExitPlan, LocalProxies};
 pub use peers::{PeerError, Peers};
 
 use crate::driver::DriverHandle;
@@ -49,7 +49,7 @@ pub struct Links {
     pub driver: DriverHandle,
     pub owner: watch::Receiver<Owner>,
     pub connector: Option<Arc<dyn OwnerConnector>>,
-    pub neighbours: Neighbours,
+    pub local_proxies: LocalProxies,
     pub warnings: Warnings,
 }
 
@@ -59,7 +59,7 @@ impl Links {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    tokio::spawn(self.clone().serve_neighbour(stream));
+                    tokio::spawn(self.clone().serve_local(stream));
                 }
                 Err(error) => {
                     warn!(%error, "cannot accept a proxy");
@@ -71,22 +71,22 @@ impl Links {
 
     /// Serves a proxy whose link another gateway's controller relays.
     pub async fn serve_relayed(self, stream: impl AsyncRead + AsyncWrite + Unpin) {
-        if let Some((frames, hello)) = self.greet(stream).await {
-            attend::serve(frames, hello, &self.driver, None).await;
+        if let Some((frames, hello)) = self.read_hello(stream).await {
+            connection::serve(frames, hello, &self.driver, None).await;
         }
     }
 
     /// Serves one connection of a proxy beside this controller, which waits until there is an owner to reach.
-    pub async fn serve_neighbour(mut self, stream: impl Stream) {
-        let Some((mut frames, mut hello)) = self.greet(stream).await else { return };
-        let mut neighbour = self.neighbours.arrive(hello.is_draining);
+    pub async fn serve_local(mut self, stream: impl Stream) {
+        let Some((mut frames, mut hello)) = self.read_hello(stream).await else { return };
+        let mut local_proxy = self.local_proxies.register(hello.is_draining);
         let remote = loop {
             let owner = *self.owner.borrow_and_update();
             let reach_owner = async {
                 match (owner, &self.connector) {
                     (Owner::This, _) => None,
                     (Owner::Other(address), Some(connector)) => {
-                        Some(relay::reach(&**connector, address, &self.warnings).await)
+                        Some(relay::connect_to_owner(&**connector, address, &self.warnings).await)
                     }
                     _ => std::future::pending().await,
                 }
@@ -94,10 +94,10 @@ impl Links {
             tokio::select! {
                 biased;
                 Ok(()) = self.owner.changed() => {}
-                message = next_but_beats(&mut frames) => match message {
+                message = next_skipping_beats(&mut frames) => match message {
                     Some(Up::Draining) => {
                         hello.is_draining = true;
-                        neighbour.hear(&Up::Draining);
+                        local_proxy.on_message(&Up::Draining);
                     }
                     _ => return,
                 },
@@ -108,16 +108,16 @@ impl Links {
             tokio::select! {
                 biased;
                 _ = self.owner.changed() => {}
-                () = relay::relay(frames, hello, remote, &mut neighbour, &self.warnings) => {}
+                () = relay::relay(frames, hello, remote, &mut local_proxy, &self.warnings) => {}
             }
         } else {
             self.warnings.set(None, relay::TOPIC, None);
-            attend::serve(frames, hello, &self.driver, Some(&mut neighbour)).await;
+            connection::serve(frames, hello, &self.driver, Some(&mut local_proxy)).await;
         }
-        neighbour.part().await;
+        local_proxy.on_disconnect().await;
     }
 
-    async fn greet<S: AsyncRead + AsyncWrite + Unpin>(
+    async fn read_hello<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         stream: S,
     ) -> Option<(Frames<S>, Hello)> {
@@ -138,7 +138,7 @@ impl Links {
     }
 }
 
-async fn next_but_beats<S: AsyncRead + Unpin>(frames: &mut Frames<S>) -> Option<Up> {
+async fn next_skipping_beats<S: AsyncRead + Unpin>(frames: &mut Frames<S>) -> Option<Up> {
     loop {
         match frames.next().await?.ok()? {
             Up::Beat(_) => {}

@@ -1,4 +1,4 @@
-//! Connections between the controllers of one installation: HTTP over mutual TLS 1.3.
+//! These are connections between the controllers of one installation: HTTP over mutual TLS 1.3.
 //!
 //! Each derives the same key and certificate from the shared secret, and trusts that certificate
 //! alone. The secret itself never leaves the process.
@@ -32,7 +32,7 @@ use super::{OwnerConnector, Stream};
 const NAME: &str = "peer.rouse.invalid";
 /// The secret must be long, since whoever can connect can try guesses at leisure.
 const LEAST_SECRET_BYTES: usize = 32;
-const PATIENCE: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum PeerError {
@@ -42,7 +42,7 @@ pub enum PeerError {
     )]
     Secret { path: PathBuf, cause: String },
     #[error("the owner at {0} has another secret; give every gateway the same peer_secret_file")]
-    Stranger(SocketAddr),
+    WrongSecret(SocketAddr),
     #[error(
         "cannot reach the owner at {0} ({1}); let the gateways connect to each other's peer_listen"
     )]
@@ -107,11 +107,11 @@ impl Peers {
                 .connect(ServerName::try_from(NAME).map_err(std::io::Error::other)?, socket)
                 .await
         };
-        let stream = timeout(PATIENCE, connect)
+        let stream = timeout(CONNECT_TIMEOUT, connect)
             .await
             .map_err(|error| unreachable(&error))?
             .map_err(|cause| match cause.get_ref().and_then(|error| error.downcast_ref()) {
-                Some(rustls::Error::InvalidCertificate(_)) => PeerError::Stranger(owner),
+                Some(rustls::Error::InvalidCertificate(_)) => PeerError::WrongSecret(owner),
                 _ => unreachable(&cause),
             })?;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream))
@@ -132,7 +132,7 @@ impl OwnerConnector for Peers {
             .header(UPGRADE, Self::LINK_PROTOCOL)
             .body(Body::empty())
             .map_err(|error| unreachable(&error.to_string()))?;
-        let response = timeout(2 * PATIENCE, self.ask(owner, request))
+        let response = timeout(2 * CONNECT_TIMEOUT, self.ask(owner, request))
             .await
             .map_err(|_| unreachable("it does not answer"))??;
         let stream = hyper::upgrade::on(response)

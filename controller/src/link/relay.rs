@@ -1,4 +1,4 @@
-//! Passing a proxy's link on to the owner, for a controller that is not the owner.
+//! This passes a proxy's link on to the owner, for a controller that is not the owner.
 
 use std::future::pending;
 use std::net::SocketAddr;
@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{sleep, timeout};
 use tokio_util::codec::Framed;
 
-use super::neighbours::Neighbour;
+use super::local_proxies::LocalProxy;
 use super::{Frames, OwnerConnector, RETRY_PERIOD, Stream};
 use crate::warnings::Warnings;
 
@@ -18,7 +18,7 @@ pub const TOPIC: &str = "owner";
 const QUIET_FAILURES: u32 = 10;
 
 /// Connects to the owner, trying until it succeeds.
-pub async fn reach(
+pub async fn connect_to_owner(
     connector: &dyn OwnerConnector,
     owner: SocketAddr,
     warnings: &Warnings,
@@ -41,7 +41,7 @@ pub async fn relay<S: AsyncRead + AsyncWrite + Unpin>(
     frames: Frames<S>,
     hello: Hello,
     owner: impl AsyncRead + AsyncWrite + Unpin,
-    neighbour: &mut Neighbour,
+    local_proxy: &mut LocalProxy,
     warnings: &Warnings,
 ) {
     let (mut to_proxy, mut from_proxy) = frames.split();
@@ -49,10 +49,10 @@ pub async fn relay<S: AsyncRead + AsyncWrite + Unpin>(
     let upward = async {
         to_owner.send(Up::Hello(hello)).await?;
         while let Some(Ok(message)) = from_proxy.next().await {
-            neighbour.hear(&message);
+            local_proxy.on_message(&message);
             to_owner.send(message).await?;
         }
-        neighbour.hear(&Up::Gone);
+        local_proxy.on_message(&Up::Gone);
         to_owner.send(Up::Gone).await
     };
     let downward = async {

@@ -1,4 +1,4 @@
-//! The time of one plan, and when the next plan is due.
+//! This is the time of one plan, and when the next plan is due.
 
 use std::task::Poll;
 use std::time::{Duration, Instant};

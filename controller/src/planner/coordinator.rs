@@ -1,4 +1,4 @@
-//! The rules that span services.
+//! These are the rules that span services.
 //!
 //! A service never looks at another. Before its plan it is given [`Directives`], and after its plan
 //! it states its [`Needs`]. The coordinator turns the needs of all into the directives of each, and
@@ -6,7 +6,7 @@
 
 use rouse_shared::name::ServiceId;
 
-use super::turns::{Turn, Turns};
+use super::start_queue::{StartQueue, Turn};
 
 /// A service states these after each of its plans.
 #[derive(Clone, Copy, Default)]
@@ -24,9 +24,9 @@ pub struct Directives {
 #[derive(Default)]
 pub struct Coordinator {
     /// Services take these turns to wake, under `max_starts`.
-    starts: Turns,
+    starts: StartQueue,
     /// Functions take these turns to replace stale instances.
-    replacements: Turns,
+    replacements: StartQueue,
 }
 
 impl Coordinator {
@@ -39,13 +39,14 @@ impl Coordinator {
     }
 
     pub fn directives(&self, service: &ServiceId) -> Directives {
-        let turns = if service.is_function() { &self.replacements } else { &self.starts };
-        Directives { has_turn: turns.is_held_by(service) }
+        let start_queue = if service.is_function() { &self.replacements } else { &self.starts };
+        Directives { has_turn: start_queue.is_held_by(service) }
     }
 
     pub fn update(&mut self, service: &ServiceId, needs: Needs) {
-        let turns = if service.is_function() { &mut self.replacements } else { &mut self.starts };
-        turns.update(service, needs.turn);
+        let start_queue =
+            if service.is_function() { &mut self.replacements } else { &mut self.starts };
+        start_queue.update(service, needs.turn);
     }
 
     /// Gives one more service what it has been waiting for, and returns that service.

@@ -10,8 +10,8 @@ use rouse_shared::function::Function;
 use rouse_shared::link::{Demand, Hello, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId, ServiceId};
 
-use super::model::{Failure, InstanceState, Memory, Obstacle, Placement};
-use crate::capacity::Appetite;
+use super::model::{Failure, InstanceState, Obstacle, PersistedState, Placement};
+use crate::capacity::ReplicaDemand;
 
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -109,14 +109,14 @@ pub enum Action {
     Bid(ServiceId, Box<Bid>),
     /// Nothing is left of a removed service.
     Forget(ServiceId),
-    Remember(ServiceId, Memory),
+    Persist(ServiceId, PersistedState),
     Note(ServiceId, Note),
 }
 
 /// A bid is what a service asks of the room.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bid {
-    pub appetite: Appetite,
+    pub replicas: ReplicaDemand,
     /// The service is a pool, which shares its room with its functions.
     pub is_pool: bool,
     pub most: u32,

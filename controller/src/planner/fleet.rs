@@ -14,10 +14,10 @@ use rouse_shared::name::{ProxyId, ServiceId};
 use super::alarm::Alarm;
 use super::coordinator::Coordinator;
 use super::event::{Action, Event};
-use super::model::{Command, CommandError, Memory};
+use super::model::{Command, CommandError, PersistedState};
 use super::proxies::Proxies;
 use super::service::{Lifecycle, PlanContext};
-use super::status::{Explanation, Headcount, ServiceStatus};
+use super::status::{Explanation, InstanceCount, ServiceStatus};
 
 /// The map has a fixed seed, so that the same events give the same plans.
 type ByName<T> = HashMap<ServiceId, T, FixedState>;
@@ -26,14 +26,14 @@ type ByName<T> = HashMap<ServiceId, T, FixedState>;
 pub struct Planner {
     services: ByName<Box<Lifecycle>>,
     /// These belong to services that are not configured at present.
-    memories: HashMap<ServiceId, Memory>,
+    persisted_states: HashMap<ServiceId, PersistedState>,
     limits: Limits,
     drain_limit: Duration,
     proxies: Proxies,
     coordinator: Coordinator,
     pools: Option<Arc<Pools>>,
     /// A proxy knows these functions, and nothing is needed for them.
-    strays: Vec<ServiceId>,
+    unused_functions: Vec<ServiceId>,
     changed: BTreeSet<ServiceId>,
     deadlines: BTreeSet<(Instant, ServiceId)>,
     deadline_of: ByName<Instant>,
@@ -46,7 +46,7 @@ impl Planner {
     /// Instances are numbered from `seed`, which must be random for their ids to be unique.
     /// `epoch` is the beginning of 1970 on the clock that `now` is read from.
     pub fn new(
-        memories: HashMap<ServiceId, Memory>,
+        persisted_states: HashMap<ServiceId, PersistedState>,
         drain_limit: Duration,
         seed: u64,
         epoch: Instant,
@@ -56,13 +56,13 @@ impl Planner {
         coordinator.set_max_starts(Limits::default().max_starts);
         Self {
             services: ByName::default(),
-            memories,
+            persisted_states,
             limits: Limits::default(),
             drain_limit,
             proxies: Proxies::alone(now),
             coordinator,
             pools: None,
-            strays: Vec::new(),
+            unused_functions: Vec::new(),
             changed: BTreeSet::new(),
             deadlines: BTreeSet::new(),
             deadline_of: ByName::default(),
@@ -147,7 +147,7 @@ impl Planner {
         let (removed, others): (Vec<_>, Vec<_>) = (std::mem::take(&mut self.changed).into_iter())
             .partition(|id| self.services.get(id).is_some_and(|service| service.is_removed()));
         let mut actions: Vec<Action> = self
-            .strays
+            .unused_functions
             .drain(..)
             .filter(|id| !self.services.contains_key(id))
             .map(Action::Forget)
@@ -196,8 +196,8 @@ impl Planner {
         self.services.get(id).map(|service| service.spec())
     }
 
-    pub fn headcount(&self, id: &ServiceId) -> Option<Headcount> {
-        self.services.get(id).map(|service| service.headcount())
+    pub fn instance_count(&self, id: &ServiceId) -> Option<InstanceCount> {
+        self.services.get(id).map(|service| service.instance_count())
     }
 
     /// Returns the status of every service, in no order.
@@ -213,7 +213,7 @@ impl Planner {
             if demand.requests > 0 {
                 self.add_function(function);
             } else {
-                self.strays.push(id.clone());
+                self.unused_functions.push(id.clone());
             }
         }
         self.change(&id, |service| service.on_demand(proxy, demand, now));
@@ -263,16 +263,16 @@ impl Planner {
         if let Some(pools) = self.pools.clone()
             && !self.services.contains_key(&function.id())
         {
-            self.add(pools.service(function)).draw_from(pools);
+            self.add(pools.service(function)).make_function(pools);
         }
     }
 
     fn add(&mut self, spec: Service) -> &mut Lifecycle {
-        let memory = self.memories.remove(&spec.id).unwrap_or_default();
+        let persisted = self.persisted_states.remove(&spec.id).unwrap_or_default();
         self.changed.insert(spec.id.clone());
         self.services
             .entry(spec.id.clone())
-            .or_insert(Box::new(Lifecycle::new(spec, memory, self.epoch)))
+            .or_insert(Box::new(Lifecycle::new(spec, persisted, self.epoch)))
     }
 
     /// Changes a service, if there is one of that name, and has it planned again.
@@ -320,13 +320,13 @@ impl Planner {
 
     fn forget(&mut self, id: &ServiceId, actions: &mut Vec<Action>) {
         let Some(service) = self.services.remove(id) else { return };
-        let memory = service.memory().after_removal();
+        let persisted = service.persisted().after_removal();
         if !id.is_function() {
-            actions.push(Action::Remember(id.clone(), memory.clone()));
+            actions.push(Action::Persist(id.clone(), persisted.clone()));
         }
         actions.push(Action::Forget(id.clone()));
-        if memory.stopped {
-            self.memories.insert(id.clone(), memory);
+        if persisted.stopped {
+            self.persisted_states.insert(id.clone(), persisted);
         }
         if self.services.len() < self.services.capacity() / 8 {
             self.services.shrink_to_fit();

@@ -15,14 +15,16 @@ mod fleet;
 mod model;
 mod proxies;
 mod service;
+mod start_queue;
 mod status;
 #[cfg(test)]
 mod tests;
-mod turns;
 
 pub use claims::Claims;
 pub use event::{Action, Adopted, Allowance, Bid, Event, Note, Observation, Usage};
 pub use fleet::Planner;
-pub use model::{Command, CommandError, Failure, InstanceState, Memory, Obstacle, Placement};
+pub use model::{
+    Command, CommandError, Failure, InstanceState, Obstacle, PersistedState, Placement,
+};
 pub use service::Instance;
-pub use status::{Advice, Explanation, Headcount, ServiceState, ServiceStatus};
+pub use status::{Advice, Explanation, InstanceCount, ServiceState, ServiceStatus};

@@ -1,5 +1,5 @@
-//! The planner's own words for instances, failures and commands. The admin API and the stored formats
-//! convert from these, so changing one of them here changes neither.
+//! These are the planner's own words for instances, failures and commands. The admin API and the
+//! stored formats convert from these, so changing one of them here changes neither.
 
 use std::sync::Arc;
 
@@ -40,7 +40,7 @@ pub struct Failure {
 pub struct Obstacle {
     pub failure: Failure,
     /// Waiting will not help a request.
-    pub is_hopeless: bool,
+    pub is_fatal: bool,
 }
 
 /// An operator can give a service these commands.
@@ -71,7 +71,7 @@ pub enum CommandError {
 
 /// This much of a service's state outlasts the controller.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Memory {
+pub struct PersistedState {
     pub stopped: bool,
     /// This is the last release that became ready.
     pub good: Option<Arc<Release>>,
@@ -100,16 +100,16 @@ impl Failure {
 }
 
 impl Obstacle {
-    pub fn passing(message: impl Into<String>) -> Self {
-        Self { failure: Failure::new(message), is_hopeless: false }
+    pub fn transient(message: impl Into<String>) -> Self {
+        Self { failure: Failure::new(message), is_fatal: false }
     }
 
-    pub fn hopeless(message: impl Into<String>) -> Self {
-        Self { failure: Failure::new(message), is_hopeless: true }
+    pub fn fatal(message: impl Into<String>) -> Self {
+        Self { failure: Failure::new(message), is_fatal: true }
     }
 }
 
-impl Memory {
+impl PersistedState {
     /// A service that is removed and comes back is new, except that a manual stop still holds.
     pub fn after_removal(&self) -> Self {
         Self { stopped: self.stopped, ..Self::default() }

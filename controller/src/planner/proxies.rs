@@ -10,9 +10,9 @@ use rouse_shared::name::ProxyId;
 /// them.
 const SLOTS_KEPT: Duration = Duration::from_secs(10);
 /// A proxy that lives finds a new controller beside it within a tenth of a second.
-const FOR_THE_ONLY_ONE: Duration = Duration::from_secs(5);
+const WAIT_FOR_LOCAL: Duration = Duration::from_secs(5);
 /// A proxy that lives finds a new owner within half a second.
-const FOR_STRANGERS: Duration = Duration::from_secs(2);
+const WAIT_FOR_UNKNOWN: Duration = Duration::from_secs(2);
 
 /// In a roster, this stands for any proxies that the owner could not learn of. It tells the next owner
 /// that the roster may be incomplete.
@@ -24,10 +24,10 @@ pub struct Proxies {
     /// These may be alive, and serving from their last snapshots.
     absent: BTreeMap<ProxyId, Absence>,
     /// Until then, a proxy that nobody has named may be serving too.
-    strangers_until: Option<Instant>,
+    unknown_until: Option<Instant>,
     are_several: bool,
     /// A proxy that served under an earlier owner has connected.
-    has_witness: bool,
+    has_earlier_proxy: bool,
     /// A proxy has named all that served under the earlier owner.
     has_full_roster: bool,
     began: Instant,
@@ -54,9 +54,9 @@ impl Proxies {
         Self {
             connected: BTreeMap::new(),
             absent: BTreeMap::new(),
-            strangers_until: Some(now + FOR_THE_ONLY_ONE),
+            unknown_until: Some(now + WAIT_FOR_LOCAL),
             are_several: false,
-            has_witness: false,
+            has_earlier_proxy: false,
             has_full_roster: false,
             began: now,
             departed: BTreeSet::new(),
@@ -64,26 +64,26 @@ impl Proxies {
     }
 
     pub fn among_gateways(now: Instant) -> Self {
-        Self { strangers_until: Some(now + FOR_STRANGERS), are_several: true, ..Self::alone(now) }
+        Self { unknown_until: Some(now + WAIT_FOR_UNKNOWN), are_several: true, ..Self::alone(now) }
     }
 
     pub fn join(&mut self, hello: &Hello, now: Instant) {
         self.connected.insert(hello.proxy, hello.is_draining);
         self.absent.remove(&hello.proxy);
-        self.has_witness |= hello.roster.contains(&hello.proxy);
+        self.has_earlier_proxy |= hello.roster.contains(&hello.proxy);
         if !self.are_several {
-            self.strangers_until = None;
+            self.unknown_until = None;
         }
         if !hello.roster.is_empty() && !hello.roster.contains(&UNNAMED) {
             self.has_full_roster = true;
             self.absent.remove(&UNNAMED);
         }
-        let is_news = |other: &&ProxyId| {
+        let is_unknown = |other: &&ProxyId| {
             **other != UNNAMED
                 && !self.connected.contains_key(other)
                 && !self.departed.contains(other)
         };
-        for other in hello.roster.iter().filter(is_news).filter(|_| now < self.began + ABSENCE) {
+        for other in hello.roster.iter().filter(is_unknown).filter(|_| now < self.began + ABSENCE) {
             self.absent
                 .entry(*other)
                 .or_insert(Absence { since: self.began, slots: Slots::Unknown });
@@ -117,13 +117,13 @@ impl Proxies {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.absent.values().map(Absence::deadline).chain(self.strangers_until).min()
+        self.absent.values().map(Absence::deadline).chain(self.unknown_until).min()
     }
 
     /// Ends the waits that are over, and says whether there were any.
     pub fn expire(&mut self, now: Instant) -> bool {
         let is_due = self.next_deadline().is_some_and(|deadline| deadline <= now);
-        self.strangers_until.take_if(|until| *until <= now);
+        self.unknown_until.take_if(|until| *until <= now);
         for absence in self.absent.values_mut().filter(|absence| absence.since + SLOTS_KEPT <= now)
         {
             absence.slots = Slots::Forfeited;
@@ -146,11 +146,11 @@ impl Proxies {
     }
 
     pub fn is_any_absent(&self) -> bool {
-        self.strangers_until.is_some() || !self.absent.is_empty()
+        self.unknown_until.is_some() || !self.absent.is_empty()
     }
 
     /// Says whether there may be requests that are not reported.
-    pub fn is_blind(&self) -> bool {
+    pub fn lacks_reports(&self) -> bool {
         self.connected.is_empty() || self.is_any_absent()
     }
 
@@ -161,15 +161,16 @@ impl Proxies {
 
     /// Returns from when an instance that no proxy has named is taken never to have been in a
     /// snapshot. All proxies are sent the same, but one may have got further than the others.
-    pub fn heard_enough_at(&self) -> Option<Instant> {
+    pub fn declarations_due_at(&self) -> Option<Instant> {
         let is_any_unheard = self.absent.values().any(|absence| absence.slots == Slots::Unknown);
-        self.has_witness
-            .then(|| self.began + if is_any_unheard { FOR_STRANGERS / 2 } else { Duration::ZERO })
+        self.has_earlier_proxy.then(|| {
+            self.began + if is_any_unheard { WAIT_FOR_UNKNOWN / 2 } else { Duration::ZERO }
+        })
     }
 
     /// Says whether every slot that an earlier owner gave out is accounted for, or forfeited.
     pub fn have_all_declared(&self) -> bool {
-        self.strangers_until.is_none()
+        self.unknown_until.is_none()
             && self.absent.values().all(|absence| absence.slots != Slots::Unknown)
     }
 }

@@ -49,7 +49,7 @@ pub struct Advice {
 }
 
 #[derive(Clone, Copy)]
-pub struct Headcount {
+pub struct InstanceCount {
     /// Instances that are stopping are not counted.
     pub instances: u32,
     pub ceiling: u32,

@@ -1,4 +1,4 @@
-//! One machine's CPU and memory, for a platform that has no scheduler.
+//! This is one machine's CPU and memory, for a platform that has no scheduler.
 //!
 //! The budget is the room that the allocator shares out. It also does the scheduler's part: an
 //! instance that does not fit waits until others have gone, and the ceilings see to it that they do.
@@ -15,7 +15,7 @@ use rouse_shared::config::{Capacity, CapacityModel, Footprint, ReleaseId, Servic
 use rouse_shared::name::{InstanceId, ServiceId};
 use tokio::sync::oneshot;
 
-use crate::allocator::{Allotter, Party, RoomSource};
+use crate::allocator::{Allocator, Consumer, RoomSource};
 use crate::capacity::{LiveView, Model, Template, View};
 use crate::planner::{Observation, Obstacle};
 
@@ -30,7 +30,7 @@ pub struct Budget {
 #[derive(Default)]
 struct Accounts {
     /// Only these services and pools count against the budget.
-    footprints: HashMap<ServiceId, (Party, Footprint)>,
+    footprints: HashMap<ServiceId, (Consumer, Footprint)>,
     running: BTreeMap<InstanceId, (Start, Option<Footprint>)>,
     used_cpu_milli: u128,
     used_memory_bytes: u128,
@@ -69,7 +69,7 @@ impl Budget {
     }
 
     /// Takes in what each service's instances count for, and tells the allocator.
-    pub fn configure(&self, services: &[Service], allotter: &Allotter) {
+    pub fn configure(&self, services: &[Service], allocator: &Allocator) {
         let mut accounts = self.accounts.lock();
         let mut earlier = std::mem::take(&mut accounts.footprints);
         for service in services {
@@ -77,15 +77,15 @@ impl Budget {
             else {
                 continue;
             };
-            let party = Party::of(&service.id, service.is_pool);
+            let consumer = Consumer::of(&service.id, service.is_pool);
             let template = Template::of_request(footprint.cpu_milli, footprint.memory_bytes);
-            allotter.describe(party.clone(), Some(Arc::new(template)));
-            accounts.footprints.insert(service.id.clone(), (party, footprint));
+            allocator.describe(consumer.clone(), Some(Arc::new(template)));
+            accounts.footprints.insert(service.id.clone(), (consumer, footprint));
             earlier.remove(&service.id);
         }
         drop(accounts);
-        for (party, _) in earlier.into_values() {
-            allotter.describe(party, None);
+        for (consumer, _) in earlier.into_values() {
+            allocator.describe(consumer, None);
         }
         self.admit_waiting();
     }
@@ -101,7 +101,7 @@ impl Budget {
             accounts.waiting.push_back((start, admit));
             admitted
         };
-        let obstacle = Obstacle::passing("waits for room in the CPU and memory budget");
+        let obstacle = Obstacle::transient("waits for room in the CPU and memory budget");
         report(Observation::Obstructed(Some(obstacle)));
         // The sender is dropped only with the accounts, which this borrows.
         let Ok(reservation) = admitted.await else { return std::future::pending().await };
@@ -191,7 +191,7 @@ impl RoomSource for Budget {
     }
 
     async fn follow(&self, _model: Model, room: &LiveView) {
-        room.set_whole(View::of_one_node(
+        room.set_complete(View::of_one_node(
             "this machine",
             self.cpu_milli,
             self.memory_bytes,

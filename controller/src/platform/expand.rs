@@ -5,7 +5,7 @@ use std::ffi::OsString;
 
 pub type Variables = BTreeMap<String, OsString>;
 
-enum Piece<'a> {
+enum Segment<'a> {
     Text(&'a str),
     Variable(&'a str),
 }
@@ -14,8 +14,8 @@ enum Piece<'a> {
 pub fn expand(text: &str, variables: &Variables) -> OsString {
     let pieces = pieces(text, |name| variables.contains_key(name)).into_iter();
     let values = pieces.filter_map(|piece| match piece {
-        Piece::Text(text) => Some(text.as_ref()),
-        Piece::Variable(name) => variables.get(name).map(OsString::as_os_str),
+        Segment::Text(text) => Some(text.as_ref()),
+        Segment::Variable(name) => variables.get(name).map(OsString::as_os_str),
     });
     values.collect()
 }
@@ -24,25 +24,25 @@ pub fn expand(text: &str, variables: &Variables) -> OsString {
 /// would also halve every `$$`.
 pub fn for_kubelet(text: &str, is_known: impl Fn(&str) -> bool) -> String {
     let spell = |piece| match piece {
-        Piece::Text(text) => text.replace('$', "$$"),
-        Piece::Variable(name) => format!("$({name})"),
+        Segment::Text(text) => text.replace('$', "$$"),
+        Segment::Variable(name) => format!("$({name})"),
     };
     pieces(text, is_known).into_iter().map(spell).collect()
 }
 
-fn pieces(mut text: &str, is_known: impl Fn(&str) -> bool) -> Vec<Piece<'_>> {
+fn pieces(mut text: &str, is_known: impl Fn(&str) -> bool) -> Vec<Segment<'_>> {
     let mut pieces = Vec::new();
     while let Some((before, after)) = text.split_once("$(") {
         let (name, rest) = after.split_at(after.find(['$', '(', ')']).unwrap_or(after.len()));
         let (piece, rest) = match rest.strip_prefix(')') {
-            _ if before.ends_with('$') => (Piece::Text("("), after),
-            Some(rest) if is_known(name) => (Piece::Variable(name), rest),
-            _ => (Piece::Text("$("), after),
+            _ if before.ends_with('$') => (Segment::Text("("), after),
+            Some(rest) if is_known(name) => (Segment::Variable(name), rest),
+            _ => (Segment::Text("$("), after),
         };
-        pieces.extend([Piece::Text(before), piece]);
+        pieces.extend([Segment::Text(before), piece]);
         text = rest;
     }
-    pieces.push(Piece::Text(text));
+    pieces.push(Segment::Text(text));
     pieces
 }
 

@@ -1,4 +1,4 @@
-//! The boundary between the controller and whatever runs instances.
+//! This is the boundary between the controller and whatever runs instances.
 //!
 //! A controller calls [`Platform::connect`], waits in [`Ownership::acquire`] until it is the owner, and
 //! then calls [`Takeover::take_over`] for the [`Parts`] that the driver works with.
@@ -26,9 +26,9 @@ use tokio_util::sync::CancellationToken;
 
 pub use inbox::{Inbox, Report};
 
-use crate::allocator::{Allotter, RoomSource};
+use crate::allocator::{Allocator, RoomSource};
 use crate::api::LogQuery;
-use crate::planner::{Memory, Note, Placement};
+use crate::planner::{Note, PersistedState, Placement};
 use crate::pools::Assigner;
 use crate::warnings::Warnings;
 
@@ -112,7 +112,7 @@ pub trait Takeover: Send {
 pub struct Context {
     pub config: Config,
     pub inbox: Inbox,
-    pub allotter: Allotter,
+    pub allocator: Allocator,
     /// There is an assigner if there are pools.
     pub assigner: Option<Assigner>,
 }
@@ -120,7 +120,7 @@ pub struct Context {
 /// Only the owner has these parts. One value may be several of them.
 pub struct Parts {
     /// This is what earlier controllers stored.
-    pub memories: HashMap<ServiceId, Memory>,
+    pub persisted_states: HashMap<ServiceId, PersistedState>,
     pub discovery: Arc<dyn Discovery>,
     pub instances: Arc<dyn Instances>,
     pub pools: Arc<dyn PoolMembers>,
@@ -181,7 +181,7 @@ pub type Confirmation = oneshot::Sender<Result<(), String>>;
 #[async_trait]
 pub trait StateStore: Send + Sync {
     /// A write that fails is tried again until a newer one takes its place.
-    fn save(&self, service: ServiceId, memory: Memory);
+    fn save(&self, service: ServiceId, persisted: PersistedState);
 
     /// Answers once everything that was saved of the service is stored, or has failed to be.
     fn confirm(&self, service: ServiceId, answer: Confirmation);

@@ -1,4 +1,4 @@
-//! Asking an instance whether it serves.
+//! This asks an instance whether it serves.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -18,8 +18,8 @@ use tokio::time::{Instant, timeout};
 
 use crate::timer;
 
-const FIRST_PATIENCE: Duration = Duration::from_secs(2);
-const LONGEST_PATIENCE: Duration = Duration::from_secs(30);
+const FIRST_TIMEOUT: Duration = Duration::from_secs(2);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(30);
 const SHORTEST_PAUSE: Duration = Duration::from_micros(150);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 const MAX_BODY_BYTES: usize = 1 << 20;
@@ -27,8 +27,8 @@ const MAX_BODY_BYTES: usize = 1 << 20;
 // Once an instance is ready.
 const CHECK_PERIOD: Duration = Duration::from_secs(5);
 const RECHECK_PERIOD: Duration = Duration::from_secs(1);
-const CHECK_PATIENCE: Duration = Duration::from_secs(5);
-const MOST_MISSES: u32 = 3;
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+const FAILURE_THRESHOLD: u32 = 3;
 /// A program may refuse connections for this long, as some do while they reload.
 const REFUSING_LIMIT: Duration = Duration::from_secs(1);
 
@@ -48,7 +48,7 @@ pub struct Probe {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Miss {
+pub enum ProbeError {
     #[error("refuses connections")]
     Closed,
     #[error("does not answer its health check in time")]
@@ -70,17 +70,17 @@ impl Probe {
     pub async fn until_pass(&self) {
         let began = Instant::now();
         let mut opened = None;
-        let mut patience = FIRST_PATIENCE;
+        let mut time_limit = FIRST_TIMEOUT;
         loop {
-            let pause = match self.ask(patience).await {
+            let pause = match self.ask(time_limit).await {
                 Ok(()) => return,
-                Err(Miss::Closed) => began.elapsed() / 256,
-                Err(Miss::Garbled | Miss::Status(_) | Miss::NotServing) => {
+                Err(ProbeError::Closed) => began.elapsed() / 256,
+                Err(ProbeError::Garbled | ProbeError::Status(_) | ProbeError::NotServing) => {
                     opened.get_or_insert_with(Instant::now).elapsed() / 32
                 }
                 // With a fixed limit, a health check that is merely slow could never pass.
-                Err(Miss::Silent) => {
-                    patience = (patience * 2).min(LONGEST_PATIENCE);
+                Err(ProbeError::Silent) => {
+                    time_limit = (time_limit * 2).min(LONGEST_TIMEOUT);
                     Duration::ZERO
                 }
             };
@@ -103,7 +103,7 @@ impl Probe {
     }
 
     /// Returns when the instance was suspected of refusing connections, and goes on doing so.
-    pub async fn until_deaf(&self, suspected: &Notify) {
+    pub async fn until_refusing(&self, suspected: &Notify) {
         let port_only = Self { healthcheck: None, ..self.clone() };
         loop {
             suspected.notified().await;
@@ -113,49 +113,49 @@ impl Probe {
         }
     }
 
-    async fn ask(&self, patience: Duration) -> Result<(), Miss> {
+    async fn ask(&self, time_limit: Duration) -> Result<(), ProbeError> {
         // Boxed, because most probes spend their lives not asking.
-        timeout(patience, Box::pin(self.exchange())).await.unwrap_or(Err(Miss::Silent))
+        timeout(time_limit, Box::pin(self.exchange())).await.unwrap_or(Err(ProbeError::Silent))
     }
 
     /// Returns when an instance that was ready has failed its health check several times in a row.
-    pub async fn until_sick(&self) -> Miss {
+    pub async fn until_unhealthy(&self) -> ProbeError {
         if self.healthcheck.is_none() {
             return std::future::pending().await;
         }
-        let mut misses = 0;
+        let mut failures = 0;
         loop {
-            timer::next(if misses == 0 { CHECK_PERIOD } else { RECHECK_PERIOD }).await;
-            match self.ask(CHECK_PATIENCE).await {
-                Ok(()) => misses = 0,
-                Err(miss) if misses + 1 == MOST_MISSES => return miss,
-                Err(_) => misses += 1,
+            timer::next(if failures == 0 { CHECK_PERIOD } else { RECHECK_PERIOD }).await;
+            match self.ask(CHECK_TIMEOUT).await {
+                Ok(()) => failures = 0,
+                Err(failure) if failures + 1 == FAILURE_THRESHOLD => return failure,
+                Err(_) => failures += 1,
             }
         }
     }
 
-    async fn exchange(&self) -> Result<(), Miss> {
-        let stream = TcpStream::connect(self.address).await.map_err(|_| Miss::Closed)?;
+    async fn exchange(&self) -> Result<(), ProbeError> {
+        let stream = TcpStream::connect(self.address).await.map_err(|_| ProbeError::Closed)?;
         // With nobody listening on a loopback port, the kernel can connect a socket to itself.
         if stream.local_addr().is_ok_and(|own| own == self.address) {
-            return Err(Miss::Closed);
+            return Err(ProbeError::Closed);
         }
         let Some(path) = &self.healthcheck else { return Ok(()) };
         let (head, body) =
-            self.request(stream, path).await.map_err(|_| Miss::Garbled)?.into_parts();
+            self.request(stream, path).await.map_err(|_| ProbeError::Garbled)?.into_parts();
         let body = Limited::new(body, MAX_BODY_BYTES).collect();
         if self.is_grpc() {
             return body
                 .await
                 .is_ok_and(|body| body.to_bytes() == GRPC_SERVING)
                 .then_some(())
-                .ok_or(Miss::NotServing);
+                .ok_or(ProbeError::NotServing);
         }
         // Read to the end, or the program would log a broken pipe.
-        tokio::spawn(timeout(FIRST_PATIENCE, body));
+        tokio::spawn(timeout(FIRST_TIMEOUT, body));
         match head.status.as_u16() {
             200..400 => Ok(()),
-            status => Err(Miss::Status(status)),
+            status => Err(ProbeError::Status(status)),
         }
     }
 
@@ -172,7 +172,7 @@ impl Probe {
         let request = Request::builder().header(USER_AGENT, "rouse-probe");
         if !self.http2 {
             let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-            tokio::spawn(timeout(LONGEST_PATIENCE, connection));
+            tokio::spawn(timeout(LONGEST_TIMEOUT, connection));
             let request = request
                 .uri(path)
                 .header(HOST, self.address.to_string())
@@ -181,7 +181,7 @@ impl Probe {
         }
         let (mut sender, connection) =
             http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
-        tokio::spawn(timeout(LONGEST_PATIENCE, connection));
+        tokio::spawn(timeout(LONGEST_TIMEOUT, connection));
         let request = request.uri(format!("http://{}{path}", self.address));
         let request = if self.is_grpc() {
             let request = request

@@ -1,4 +1,4 @@
-//! The platforms. Each is one folder, which nothing outside this module looks into.
+//! These are the platforms. Each is one folder, which nothing outside this module looks into.
 
 mod kubernetes;
 mod local;

@@ -15,14 +15,14 @@ use serde_json::json;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::Key;
+use super::SigningKey;
 
 const TOKEN_LIFE: SignedDuration = SignedDuration::from_hours(7 * 24);
 const MAX_BODY_BYTES: usize = 1 << 20;
 
 pub struct Assigner {
     pub settings: Pools,
-    pub key: Key,
+    pub key: SigningKey,
 }
 
 impl Assigner {

@@ -1,4 +1,4 @@
-//! The state machine of pools, for every platform. It does no I/O.
+//! This is the state machine of pools, for every platform. It does no I/O.
 //!
 //! ```text
 //! offered --> being claimed --> assigned --> released --> gone
@@ -13,11 +13,11 @@ use rouse_shared::config::Release;
 use rouse_shared::name::{InstanceId, ServiceId};
 use tracing::warn;
 
-use super::line::{Line, Want};
 use super::planned::PlannedPools;
+use super::queue::{WaitQueue, Waiter};
 use super::{Assignment, Blockage, ClaimOutcome, FoundMember, PoolCommand, PoolReport};
 use crate::api::PoolStatus;
-use crate::planner::{Action, Adopted, Event, Failure, InstanceState, Memory, Observation};
+use crate::planner::{Action, Adopted, Event, Failure, InstanceState, Observation, PersistedState};
 use crate::warnings::Warnings;
 
 #[derive(Default)]
@@ -42,24 +42,24 @@ struct Pool {
     is_served: bool,
     /// These can be claimed. They are in the order in which they came, each with its rank.
     free: Vec<(InstanceId, u64)>,
-    line: Line,
+    queue: WaitQueue,
     /// The last claim was blocked like this.
     blockage: Option<Blockage>,
 }
 
 enum Claim {
-    Pending(Want),
-    Assigned(Want),
+    Pending(Waiter),
+    Assigned(Waiter),
     /// No instance has the member any more.
     Released,
 }
 
 impl Broker {
     /// `persisted_states` give the good release of each pool that the planner fills.
-    pub fn new(memories: &HashMap<ServiceId, Memory>, warnings: Warnings) -> Self {
+    pub fn new(persisted_states: &HashMap<ServiceId, PersistedState>, warnings: Warnings) -> Self {
         let mut broker = Self { warnings, ..Self::default() };
-        for (service, memory) in memories {
-            broker.on_memory(service, memory);
+        for (service, persisted) in persisted_states {
+            broker.on_persisted_state(service, persisted);
         }
         broker
     }
@@ -72,7 +72,7 @@ impl Broker {
             }
             Event::Measured(function, usage) if function.is_function() => {
                 let by_instance = usage.into_iter().filter_map(|(member, usage)| {
-                    Some((self.claims.get(&member)?.want()?.instance, usage))
+                    Some((self.claims.get(&member)?.waiter()?.instance, usage))
                 });
                 return self.events.push(Event::Measured(function, by_instance.collect()));
             }
@@ -110,7 +110,7 @@ impl Broker {
             Action::Start(function, instance, release) if function.is_function() => {
                 let description = release.function()?.clone();
                 self.instances.insert(instance, (function.clone(), None));
-                self.pool(function.label()).line.join(Want::new(instance, description.into()));
+                self.pool(function.label()).queue.join(Waiter::new(instance, description.into()));
                 None
             }
             Action::Start(ref pool, member, ref release) if self.planned.is_pool(pool) => {
@@ -133,8 +133,8 @@ impl Broker {
                 let members = instances.into_iter().filter_map(|instance| self.member_of(instance));
                 Some(Action::Measure(service, members.collect()))
             }
-            Action::Remember(ref service, ref memory) if self.planned.is_pool(service) => {
-                let reports = self.on_memory(service, memory);
+            Action::Persist(ref service, ref persisted) if self.planned.is_pool(service) => {
+                let reports = self.on_persisted_state(service, persisted);
                 self.on_reports(reports, now);
                 Some(action)
             }
@@ -194,7 +194,7 @@ impl Broker {
         self.pools.iter().filter(|(_, pool)| pool.is_served).map(|(name, pool)| PoolStatus {
             name: name.clone(),
             unassigned: pool.free.len(),
-            waiting: pool.line.len(),
+            waiting: pool.queue.len(),
             ceiling: None,
         })
     }
@@ -216,8 +216,12 @@ impl Broker {
         }
     }
 
-    fn on_memory(&mut self, pool: &ServiceId, memory: &Memory) -> Vec<PoolReport> {
-        match &memory.good {
+    fn on_persisted_state(
+        &mut self,
+        pool: &ServiceId,
+        persisted: &PersistedState,
+    ) -> Vec<PoolReport> {
+        match &persisted.good {
             Some(good) => self.planned.set_good_release(pool, good.id()),
             None => Vec::new(),
         }
@@ -228,89 +232,91 @@ impl Broker {
         let Some(pool) = self.pools.get_mut(name) else { return };
         while !self.paused.contains_key(name)
             && let Some(best) = pool.best_offer()
-            && let Some(want) = pool.line.next()
+            && let Some(waiter) = pool.queue.next()
         {
             let (member, _) = pool.free.remove(best);
-            self.instances.insert(want.instance, (want.function.clone(), Some(member)));
-            self.commands.push(PoolCommand::Claim(member, want.description.clone()));
-            self.claims.insert(member, Claim::Pending(want));
+            self.instances.insert(waiter.instance, (waiter.function.clone(), Some(member)));
+            self.commands.push(PoolCommand::Claim(member, waiter.description.clone()));
+            self.claims.insert(member, Claim::Pending(waiter));
             self.planned.on_claim(member, now);
         }
         let blockage =
-            pool.blockage.as_ref().filter(|_| pool.line.len() > 0 && !pool.free.is_empty());
+            pool.blockage.as_ref().filter(|_| pool.queue.len() > 0 && !pool.free.is_empty());
         let warning = blockage.map(|blockage| blockage.cause.clone());
         self.warnings.set(None, &format!("claims from {name}"), warning);
         self.events.extend(match blockage {
-            Some(blockage) => pool.line.obstruct(blockage.obstacle.clone()),
-            None => pool.line.wait(),
+            Some(blockage) => pool.queue.obstruct(blockage.obstacle.clone()),
+            None => pool.queue.wait(),
         });
-        if !pool.is_served && pool.line.len() == 0 && pool.free.is_empty() {
+        if !pool.is_served && pool.queue.len() == 0 && pool.free.is_empty() {
             self.pools.remove(name);
         }
     }
 
     fn on_claimed(&mut self, member: InstanceId, outcome: ClaimOutcome, now: Instant) {
-        let Some(Claim::Pending(want)) = self.claims.get(&member) else {
+        let Some(Claim::Pending(waiter)) = self.claims.get(&member) else {
             // A member that was released before its claim failed is not Rouse's, and is never reported gone.
             if matches!(outcome, ClaimOutcome::Lost | ClaimOutcome::Blocked(_)) {
                 self.claims.remove(&member);
             }
             return;
         };
-        let want = want.clone();
-        let name = want.function.label().to_owned();
+        let waiter = waiter.clone();
+        let name = waiter.function.label().to_owned();
         self.paused.remove(&name);
         self.pool(&name).blockage = None;
         match outcome {
             ClaimOutcome::Assigned(assignment) => {
-                self.report_assignment(&want, assignment);
-                self.events.push(want.event(Observation::Ready));
-                self.assign(member, want, now);
+                self.report_assignment(&waiter, assignment);
+                self.events.push(waiter.event(Observation::Ready));
+                self.assign(member, waiter, now);
             }
-            ClaimOutcome::Lost => self.put_back(member, want),
+            ClaimOutcome::Lost => self.put_back(member, waiter),
             ClaimOutcome::Blocked(blockage) => {
                 self.paused.insert(name.clone(), now + blockage.retry_in);
                 self.pool(&name).blockage = Some(blockage);
-                self.put_back(member, want);
+                self.put_back(member, waiter);
             }
-            ClaimOutcome::Failed(cause) => self.retry(member, want, Failure::new(cause)),
+            ClaimOutcome::Failed(cause) => self.retry(member, waiter, Failure::new(cause)),
         }
     }
 
     fn on_observation(&mut self, member: InstanceId, observation: Observation) {
         let is_gone = matches!(observation, Observation::Gone);
         match (self.claims.get(&member), observation) {
-            (Some(Claim::Assigned(want)), observation) => self.events.push(want.event(observation)),
+            (Some(Claim::Assigned(waiter)), observation) => {
+                self.events.push(waiter.event(observation))
+            }
             (
-                Some(Claim::Pending(want)),
+                Some(Claim::Pending(waiter)),
                 Observation::Unhealthy(failure) | Observation::Exited(failure),
             ) => {
-                self.retry(member, want.clone(), failure);
+                self.retry(member, waiter.clone(), failure);
             }
-            (Some(Claim::Pending(want)), Observation::Gone) => {
-                self.retry(member, want.clone(), Failure::new("ended just as it was assigned"));
+            (Some(Claim::Pending(waiter)), Observation::Gone) => {
+                self.retry(member, waiter.clone(), Failure::new("ended just as it was assigned"));
             }
             _ => {}
         }
         if is_gone {
             self.planned.remove(member);
-            if let Some(Claim::Assigned(want)) = self.claims.remove(&member) {
-                self.instances.remove(&want.instance);
+            if let Some(Claim::Assigned(waiter)) = self.claims.remove(&member) {
+                self.instances.remove(&waiter.instance);
             }
         }
     }
 
     fn adopt(&mut self, found: FoundMember, now: Instant) {
         let FoundMember { member, function, assignment, release } = found;
-        let want = Want::new(member, function.clone());
+        let waiter = Waiter::new(member, function.clone());
         if let Some(release) = release
             && let Ok(pool) = function.pool().parse()
         {
             self.planned.add(&pool, member, release);
         }
         let adopted = Adopted {
-            service: want.function.clone(),
-            instance: want.instance,
+            service: waiter.function.clone(),
+            instance: waiter.instance,
             release: Release::of_function((*function).clone()).id(),
             state: InstanceState::Ready,
             address: Some(assignment.address),
@@ -319,38 +325,38 @@ impl Broker {
             host_port: None,
         };
         self.events.extend([Event::Found(function), Event::Adopted(adopted)]);
-        self.report_assignment(&want, assignment);
-        self.assign(member, want, now);
+        self.report_assignment(&waiter, assignment);
+        self.assign(member, waiter, now);
     }
 
-    fn report_assignment(&mut self, want: &Want, assignment: Assignment) {
+    fn report_assignment(&mut self, waiter: &Waiter, assignment: Assignment) {
         let Assignment { address, known_as, pid, placement } = assignment;
-        self.events.extend(placement.map(|placement| want.event(Observation::Placed(placement))));
-        self.events.push(want.event(Observation::Launched { address, pid }));
-        self.events.push(want.event(Observation::KnownAs(known_as)));
+        self.events.extend(placement.map(|placement| waiter.event(Observation::Placed(placement))));
+        self.events.push(waiter.event(Observation::Launched { address, pid }));
+        self.events.push(waiter.event(Observation::KnownAs(known_as)));
     }
 
-    fn assign(&mut self, member: InstanceId, want: Want, now: Instant) {
-        self.instances.insert(want.instance, (want.function.clone(), Some(member)));
-        self.claims.insert(member, Claim::Assigned(want));
+    fn assign(&mut self, member: InstanceId, waiter: Waiter, now: Instant) {
+        self.instances.insert(waiter.instance, (waiter.function.clone(), Some(member)));
+        self.claims.insert(member, Claim::Assigned(waiter));
         let staleness = self.planned.on_assigned(member);
         self.on_reports(staleness, now);
     }
 
     /// The claim did not happen, so the instance keeps its place at the head of the queue.
-    fn put_back(&mut self, member: InstanceId, want: Want) {
+    fn put_back(&mut self, member: InstanceId, waiter: Waiter) {
         self.claims.remove(&member);
-        self.instances.insert(want.instance, (want.function.clone(), None));
-        self.pool(want.function.clone().label()).line.put_back(want);
+        self.instances.insert(waiter.instance, (waiter.function.clone(), None));
+        self.pool(waiter.function.clone().label()).queue.put_back(waiter);
     }
 
     /// The member is of no use. The instance tries another, or fails if it has tried enough.
-    fn retry(&mut self, member: InstanceId, want: Want, failure: Failure) {
-        warn!(service = %want.function, %member, cause = failure.message, "an assignment failed");
+    fn retry(&mut self, member: InstanceId, waiter: Waiter, failure: Failure) {
+        warn!(service = %waiter.function, %member, cause = failure.message, "an assignment failed");
         self.release(member);
-        let Want { instance, .. } = want;
-        let function = want.function.clone();
-        let ending = self.pool(function.label()).line.retry(want, failure);
+        let Waiter { instance, .. } = waiter;
+        let function = waiter.function.clone();
+        let ending = self.pool(function.label()).queue.retry(waiter, failure);
         if ending.is_empty() {
             self.instances.insert(instance, (function, None));
         } else {
@@ -368,7 +374,7 @@ impl Broker {
             }
             Some(member) => self.release(member),
             None => {
-                self.pool(function.label()).line.leave(&function, instance);
+                self.pool(function.label()).queue.leave(&function, instance);
             }
         }
         self.instances.remove(&instance);
@@ -390,9 +396,9 @@ impl Pool {
 }
 
 impl Claim {
-    fn want(&self) -> Option<&Want> {
+    fn waiter(&self) -> Option<&Waiter> {
         match self {
-            Self::Pending(want) | Self::Assigned(want) => Some(want),
+            Self::Pending(waiter) | Self::Assigned(waiter) => Some(waiter),
             Self::Released => None,
         }
     }

@@ -1,4 +1,4 @@
-//! The key that signs assignment tokens.
+//! This is the key that signs assignment tokens.
 
 use std::fs::OpenOptions;
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ use rouse_shared::state_dir::create_private;
 
 /// The key has no `Debug`, so that it cannot end up in a log.
 #[derive(Clone)]
-pub struct Key(KeyPair);
+pub struct SigningKey(KeyPair);
 
 #[derive(Debug, thiserror::Error)]
 pub enum KeyError {
@@ -32,7 +32,7 @@ pub enum KeyError {
     Missing,
 }
 
-impl Key {
+impl SigningKey {
     pub fn generate() -> Self {
         Self(KeyPair::generate())
     }

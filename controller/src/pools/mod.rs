@@ -1,4 +1,4 @@
-//! Pools: instances that wait to be claimed, one by one, for functions.
+//! These are pools: instances that wait to be claimed, one by one, for functions.
 //!
 //! The planner starts and stops a function's instances like any others. The [`Broker`] turns each such
 //! start into a claim on a pool's member, and passes on what is seen of the member as observations of the
@@ -7,8 +7,8 @@
 mod assign;
 mod broker;
 mod key;
-mod line;
 mod planned;
+mod queue;
 #[cfg(test)]
 mod tests;
 
@@ -22,7 +22,7 @@ use rouse_shared::name::InstanceId;
 
 pub use assign::Assigner;
 pub use broker::Broker;
-pub use key::{Key, KeyError};
+pub use key::{KeyError, SigningKey};
 
 use crate::planner::{Observation, Obstacle, Placement};
 

@@ -1,5 +1,5 @@
-//! Pools that the planner fills, as it would a service. What a platform would otherwise report of a
-//! pool is derived here from the planner's own events and actions.
+//! These are pools that the planner fills, as it would a service. What a platform would otherwise
+//! report of a pool is derived here from the planner's own events and actions.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -18,19 +18,19 @@ pub struct PlannedPools {
     configured: BTreeSet<ServiceId>,
     /// This has each pool's last release that became ready.
     good: BTreeMap<ServiceId, ReleaseId>,
-    members: BTreeMap<InstanceId, Member>,
+    members: BTreeMap<InstanceId, PlannedMember>,
     /// The planner is told of each claim when its time comes.
     refills: VecDeque<(Instant, ServiceId, InstanceId)>,
 }
 
-struct Member {
+struct PlannedMember {
     pool: ServiceId,
     release: ReleaseId,
-    phase: Phase,
+    phase: MemberPhase,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+enum MemberPhase {
     Starting,
     Free,
     Claimed,
@@ -62,11 +62,14 @@ impl PlannedPools {
     }
 
     pub fn add(&mut self, pool: &ServiceId, id: InstanceId, release: ReleaseId) {
-        self.members.insert(id, Member { pool: pool.clone(), release, phase: Phase::Starting });
+        self.members.insert(
+            id,
+            PlannedMember { pool: pool.clone(), release, phase: MemberPhase::Starting },
+        );
     }
 
     pub fn on_ready(&mut self, id: InstanceId) -> Option<PoolReport> {
-        self.members.get_mut(&id)?.phase = Phase::Free;
+        self.members.get_mut(&id)?.phase = MemberPhase::Free;
         self.describe(id)
     }
 
@@ -83,7 +86,7 @@ impl PlannedPools {
     }
 
     pub fn on_assigned(&mut self, id: InstanceId) -> Option<PoolReport> {
-        self.members.get_mut(&id)?.phase = Phase::Claimed;
+        self.members.get_mut(&id)?.phase = MemberPhase::Claimed;
         self.describe(id)
     }
 
@@ -101,13 +104,15 @@ impl PlannedPools {
         let member = self.members.get(&id)?;
         let is_current = self.good.get(&member.pool).is_none_or(|good| *good == member.release);
         match member.phase {
-            Phase::Free => Some(PoolReport::Offered {
+            MemberPhase::Free => Some(PoolReport::Offered {
                 pool: member.pool.to_string(),
                 member: id,
                 rank: is_current.into(),
             }),
-            Phase::Claimed if !is_current => Some(PoolReport::Observed(id, Observation::Stale)),
-            Phase::Starting | Phase::Claimed => None,
+            MemberPhase::Claimed if !is_current => {
+                Some(PoolReport::Observed(id, Observation::Stale))
+            }
+            MemberPhase::Starting | MemberPhase::Claimed => None,
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The broker's answers to what only a shared cluster does: lost races and refused claims.
+//! These tests cover the broker's answers to what only a shared cluster does: lost races and
+//! refused claims.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -83,7 +84,7 @@ fn a_blocked_claim_pauses_the_pool_for_as_long_as_it_says() {
     let mut broker = broker(now);
     broker.take_commands(now);
     let retry_in = Duration::from_secs(5);
-    let blockage = Blockage { cause: "no".into(), obstacle: Obstacle::hopeless("no"), retry_in };
+    let blockage = Blockage { cause: "no".into(), obstacle: Obstacle::fatal("no"), retry_in };
     broker.on_report(PoolReport::Claimed(InstanceId(9), ClaimOutcome::Blocked(blockage)), now);
     assert_eq!(broker.take_commands(now), []);
     assert_eq!(broker.next_deadline(), Some(now + retry_in));

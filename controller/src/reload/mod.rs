@@ -1,5 +1,5 @@
-//! Loading the configuration again on SIGHUP or when a file changes. What is not a whole and valid
-//! configuration is reported, and changes nothing.
+//! This loads the configuration again on SIGHUP or when a file changes. What is not a whole and
+//! valid configuration is reported, and changes nothing.
 
 mod truncation;
 mod watcher;
@@ -14,8 +14,8 @@ use tokio::signal::unix::Signal;
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
-use crate::driver::{DriverHandle, Input};
-use crate::store::{self, Outlast};
+use crate::driver::{DriverHandle, DriverInput};
+use crate::store::{self, Durability};
 use crate::task::unblock;
 use watcher::Watcher;
 
@@ -26,7 +26,7 @@ pub fn load_last_good(state_dir: &StateDir, overrides: &Overrides) -> Option<Loa
 }
 
 pub fn save_as_last_good(loaded: &Loaded, state_dir: &StateDir) -> io::Result<()> {
-    store::write(&last_good(state_dir), &loaded.documents, Outlast::Crash)
+    store::write(&last_good(state_dir), &loaded.documents, Durability::Crash)
 }
 
 fn last_good(state_dir: &StateDir) -> PathBuf {
@@ -35,22 +35,22 @@ fn last_good(state_dir: &StateDir) -> PathBuf {
 
 /// This is what the files were last found to say.
 #[derive(Clone)]
-struct Verdict {
+struct ReloadResult {
     in_force: Arc<Loaded>,
     rejected: Option<Invalid>,
 }
 
 /// This is the configuration, kept current from the start, so that a controller which has long
 /// waited for the Lease does not take over with an old one.
-pub struct Latest(watch::Receiver<Verdict>);
+pub struct LiveConfig(watch::Receiver<ReloadResult>);
 
-impl Latest {
+impl LiveConfig {
     /// `server` has the settings that the processes started with.
     pub fn follow(loaded: Loaded, server: Server, hangups: Signal) -> Self {
         let in_force = Arc::new(loaded);
-        let (verdicts, latest) =
-            watch::channel(Verdict { in_force: in_force.clone(), rejected: None });
-        tokio::spawn(Reloader { in_force, server, rejected: None, verdicts }.run(hangups));
+        let (results, latest) =
+            watch::channel(ReloadResult { in_force: in_force.clone(), rejected: None });
+        tokio::spawn(Reloader { in_force, server, rejected: None, results }.run(hangups));
         Self(latest)
     }
 
@@ -60,13 +60,13 @@ impl Latest {
         let config = told.config.clone();
         tokio::spawn(async move {
             while self.0.changed().await.is_ok() {
-                let Verdict { in_force, rejected } = self.0.borrow_and_update().clone();
+                let ReloadResult { in_force, rejected } = self.0.borrow_and_update().clone();
                 if !Arc::ptr_eq(&in_force, &told) {
-                    driver.send(Input::Reloaded(Ok(Box::new(in_force.config.clone()))));
+                    driver.send(DriverInput::Reloaded(Ok(Box::new(in_force.config.clone()))));
                     told = in_force;
                 }
                 if let Some(rejected) = rejected {
-                    driver.send(Input::Reloaded(Err(rejected)));
+                    driver.send(DriverInput::Reloaded(Err(rejected)));
                 }
             }
         });
@@ -78,7 +78,7 @@ struct Reloader {
     in_force: Arc<Loaded>,
     server: Server,
     rejected: Option<Invalid>,
-    verdicts: watch::Sender<Verdict>,
+    results: watch::Sender<ReloadResult>,
 }
 
 impl Reloader {
@@ -160,14 +160,14 @@ impl Reloader {
         }
         info!(services = config.services.len(), "configuration reloaded");
         self.in_force = Arc::new(new);
-        self.verdicts.send_replace(Verdict { in_force: self.in_force.clone(), rejected: None });
+        self.results.send_replace(ReloadResult { in_force: self.in_force.clone(), rejected: None });
     }
 
     fn reject(&mut self, invalid: Invalid) {
         for problem in &invalid.0 {
             error!(%problem, "configuration not reloaded; the last good one stays in force");
         }
-        self.verdicts.send_modify(|verdict| verdict.rejected = Some(invalid.clone()));
+        self.results.send_modify(|result| result.rejected = Some(invalid.clone()));
         self.rejected = Some(invalid);
     }
 

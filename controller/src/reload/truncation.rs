@@ -1,4 +1,4 @@
-//! Telling a half-saved file from a shortened one. The first half of a TOML file is often valid.
+//! This tells a half-saved file from a shortened one. The first half of a TOML file is often valid.
 
 use std::collections::HashSet;
 

@@ -1,4 +1,4 @@
-//! Noticing that a file of the configuration has been saved.
+//! This notices that a file of the configuration has been saved.
 //!
 //! Directories are watched rather than files, because editors and deployment tools save by
 //! renaming a new file over the old one, or by switching a symbolic link.
@@ -47,7 +47,7 @@ impl Watcher {
         let wanted = interest.clone();
         let kernel = notify::recommended_watcher(move |event: notify::Result<Event>| {
             if let Ok(event) = event {
-                events.send_if_modified(|open_files| wanted.load().take_note(&event, open_files));
+                events.send_if_modified(|open_files| wanted.load().record(&event, open_files));
             }
         });
         Self { kernel: kernel.inspect_err(fall_back).ok(), interest, open_files }
@@ -142,7 +142,7 @@ impl Interest {
     }
 
     /// Records an event, and says whether it matters.
-    fn take_note(&self, event: &Event, open_files: &mut HashSet<PathBuf>) -> bool {
+    fn record(&self, event: &Event, open_files: &mut HashSet<PathBuf>) -> bool {
         let options = glob::MatchOptions {
             require_literal_separator: true,
             require_literal_leading_dot: true,

@@ -1,4 +1,4 @@
-//! The fault run at length, with the `rouse` that was built beside this program.
+//! This is the fault run at length, with the `rouse` that was built beside this program.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,14 +37,14 @@ fn main() -> Result<()> {
                 Cluster::start(&["one", "two"]).context("a program is missing; use `make soak`")?,
             ),
         };
-        let verdict = faults::run(&Plan {
+        let report = faults::run(&Plan {
             binary: &binary,
             cluster: cluster.map(Arc::new),
             seed,
             length: Duration::from_secs(seconds),
         });
-        println!("\n## {platform:?}\n\n{verdict}");
-        ensure!(verdict.violations.is_empty(), "a promise was broken on {platform:?}");
+        println!("\n## {platform:?}\n\n{report}");
+        ensure!(report.violations.is_empty(), "a promise was broken on {platform:?}");
         Ok(())
     };
     let platforms = if platforms.is_empty() { Platform::value_variants() } else { &platforms };

@@ -1,4 +1,4 @@
-//! A client that sends bursts of numbered requests, and never sends one again.
+//! This is a client that sends bursts of numbered requests, and never sends one again.
 
 use std::io::{self, ErrorKind, Write};
 use std::net::SocketAddr;
@@ -11,7 +11,7 @@ use rouse_testkit::http::{Connection, Response, head};
 use serde_json::Value;
 
 use super::now;
-use super::stage::Target;
+use super::testbed::Target;
 
 /// This is beyond every deadline and the longest pause together.
 const HUNG_AFTER: Duration = Duration::from_secs(90);
@@ -24,11 +24,11 @@ pub struct Call {
     pub gateway: usize,
     pub began: f64,
     pub ended: f64,
-    pub outcome: Outcome,
+    pub outcome: CallOutcome,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
+pub enum CallOutcome {
     /// This process answered, and says that it was asked for this path.
     Answered {
         pid: i64,
@@ -42,15 +42,15 @@ pub enum Outcome {
 pub fn call(
     client: usize,
     target: &Target,
-    doors: &[[SocketAddr; 2]],
+    addresses: &[[SocketAddr; 2]],
     mut random: Rng,
     is_over: &AtomicBool,
 ) -> Vec<Call> {
     let mut calls = Vec::new();
     while !is_over.load(Relaxed) {
-        let gateway = random.usize(..doors.len());
+        let gateway = random.usize(..addresses.len());
         let mut connection = None;
-        let door = doors[gateway][usize::from(matches!(target, Target::Tenant { .. }))];
+        let door = addresses[gateway][usize::from(matches!(target, Target::Tenant { .. }))];
         let burst = if matches!(target, Target::Tenant { is_oneshot: true, .. }) { 2 } else { 30 };
         for _ in 0..random.u32(1..=burst) {
             // Now and then one outlasts the idle period.
@@ -59,15 +59,15 @@ pub fn call(
             let began = now();
             let outcome =
                 match exchange(&mut connection, door, &request(target, &path, &mut random)) {
-                    Ok(response) => judge(&response),
+                    Ok(response) => classify(&response),
                     Err(error)
                         if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) =>
                     {
-                        Outcome::Hung
+                        CallOutcome::Hung
                     }
-                    Err(error) => Outcome::Broken(error.kind()),
+                    Err(error) => CallOutcome::Broken(error.kind()),
                 };
-            let is_answered = matches!(outcome, Outcome::Answered { .. });
+            let is_answered = matches!(outcome, CallOutcome::Answered { .. });
             calls.push(Call {
                 path,
                 target: target.clone(),
@@ -117,11 +117,11 @@ fn exchange(
     Ok(response)
 }
 
-fn judge(response: &Response) -> Outcome {
+fn classify(response: &Response) -> CallOutcome {
     let said: Value = serde_json::from_slice(&response.body).unwrap_or_default();
     match (response.status, said["pid"].as_i64(), said["path"].as_str()) {
-        (200, Some(pid), Some(path)) => Outcome::Answered { pid, path: path.into() },
-        (status, ..) => Outcome::Refused(
+        (200, Some(pid), Some(path)) => CallOutcome::Answered { pid, path: path.into() },
+        (status, ..) => CallOutcome::Refused(
             response.header("x-rouse-reason").map_or_else(|| status.to_string(), Into::into),
         ),
     }

@@ -1,29 +1,29 @@
-//! What must be gone once the traffic has ended, and once the gateways have.
+//! This checks what must be gone once the traffic has ended, and once the gateways have.
 
 use std::time::{Duration, Instant};
 
 use rouse_testkit::process::{self, Signal};
 
-use super::Verdict;
-use super::stage::{POOL_SIZE, Stage};
+use super::CheckReport;
+use super::testbed::{POOL_SIZE, Testbed};
 
 /// A gateway that was killed is waited for for half a minute before anything sleeps.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// Listeners, links, watches and idle connections to the API server come to fewer than this.
 const MOST_DESCRIPTORS: usize = 64;
 const MOST_GROWTH_KIB: u64 = 8 * 1024;
 
 /// This measures one of the gateways' processes.
-pub struct Footprint {
+pub struct ResourceUse {
     name: String,
     pid: i32,
     descriptors: usize,
     resident_kib: u64,
 }
 
-impl Footprint {
-    pub fn of(stage: &Stage) -> Vec<Self> {
-        let parts = stage.gateways.iter().enumerate().flat_map(|(index, gateway)| {
+impl ResourceUse {
+    pub fn of(testbed: &Testbed) -> Vec<Self> {
+        let parts = testbed.gateways.iter().enumerate().flat_map(|(index, gateway)| {
             let pids = [
                 ("up", gateway.up.pid()),
                 ("proxy", gateway.part("proxy")),
@@ -42,9 +42,9 @@ impl Footprint {
     }
 }
 
-pub fn check_rest(stage: &Stage, before: &[Footprint], verdict: &mut Verdict) {
-    verdict.violations.extend(settle(|| leftovers(stage, before)));
-    verdict.footprints.extend(before.iter().zip(Footprint::of(stage)).map(|(before, after)| {
+pub fn check_rest(testbed: &Testbed, before: &[ResourceUse], report: &mut CheckReport) {
+    report.violations.extend(settle(|| leftovers(testbed, before)));
+    report.footprints.extend(before.iter().zip(ResourceUse::of(testbed)).map(|(before, after)| {
         format!(
             "{}: {} to {} KiB, {} to {} descriptors",
             after.name,
@@ -56,16 +56,16 @@ pub fn check_rest(stage: &Stage, before: &[Footprint], verdict: &mut Verdict) {
     }));
 }
 
-pub fn check_exit(mut stage: Stage, verdict: &mut Verdict) {
-    for gateway in &mut stage.gateways {
+pub fn check_exit(mut testbed: Testbed, report: &mut CheckReport) {
+    for gateway in &mut testbed.gateways {
         let parts = process::children(gateway.up.pid());
         gateway.up.signal(Signal::TERM);
         if !gateway.up.exit_status().success() || parts.into_iter().any(process::is_alive) {
-            verdict.violations.push("a gateway did not exit cleanly".into());
+            report.violations.push("a gateway did not exit cleanly".into());
         }
     }
-    if stage.is_local && instances(&stage) > 0 {
-        verdict.violations.push("an instance outlived the gateway".into());
+    if testbed.runs_processes && instances(&testbed) > 0 {
+        report.violations.push("an instance outlived the gateway".into());
     }
 }
 
@@ -74,20 +74,20 @@ fn settle(find: impl Fn() -> Vec<String>) -> Vec<String> {
     let began = Instant::now();
     loop {
         match find() {
-            found if found.is_empty() || began.elapsed() > PATIENCE => return found,
+            found if found.is_empty() || began.elapsed() > TIMEOUT => return found,
             _ => std::thread::sleep(Duration::from_millis(250)),
         }
     }
 }
 
-fn leftovers(stage: &Stage, before: &[Footprint]) -> Vec<String> {
+fn leftovers(testbed: &Testbed, before: &[ResourceUse]) -> Vec<String> {
     let mut found = Vec::new();
     let mut expect = |what: &str, count: usize, wanted: u32| {
         if count != wanted as usize {
             found.push(format!("{count} {what}, not {wanted}"));
         }
     };
-    for site in stage.gateways.iter().map(|gateway| &gateway.site) {
+    for site in testbed.gateways.iter().map(|gateway| &gateway.site) {
         for gauge in [
             "rouse_requests_in_flight",
             "rouse_requests_held",
@@ -102,12 +102,12 @@ fn leftovers(stage: &Stage, before: &[Footprint]) -> Vec<String> {
             .into_iter()
             .flatten()
             .filter(|service| service["state"] == "Sleeping");
-        expect("services asleep", asleep.count(), stage.apps.len() as u32 - 1);
+        expect("services asleep", asleep.count(), testbed.apps.len() as u32 - 1);
         expect("functions", status["functions"].as_array().map_or(0, Vec::len), 0);
     }
-    expect("processes", instances(stage), POOL_SIZE);
-    if !stage.is_local {
-        let installation = stage.gateways[0].site.installation();
+    expect("processes", instances(testbed), POOL_SIZE);
+    if !testbed.runs_processes {
+        let installation = testbed.gateways[0].site.installation();
         expect("services' pods", installation.list("pods").len(), 0);
         expect(
             "pools' pods",
@@ -115,14 +115,14 @@ fn leftovers(stage: &Stage, before: &[Footprint]) -> Vec<String> {
             POOL_SIZE,
         );
     }
-    for (before, after) in before.iter().zip(Footprint::of(stage)) {
-        let wrongs = [
+    for (before, after) in before.iter().zip(ResourceUse::of(testbed)) {
+        let violations = [
             (after.pid != before.pid, "ended by itself"),
             (after.descriptors > MOST_DESCRIPTORS, "keeps descriptors"),
             (after.resident_kib > before.resident_kib + MOST_GROWTH_KIB, "keeps memory"),
         ];
         found.extend(
-            wrongs
+            violations
                 .into_iter()
                 .filter(|check| check.0)
                 .map(|(_, wrong)| format!("{} {wrong}", after.name)),
@@ -131,8 +131,8 @@ fn leftovers(stage: &Stage, before: &[Footprint]) -> Vec<String> {
     found
 }
 
-fn instances(stage: &Stage) -> usize {
-    stage
+fn instances(testbed: &Testbed) -> usize {
+    testbed
         .apps
         .iter()
         .map(|app| app.pids().into_iter().filter(|pid| app.runs_as(*pid)).count())

@@ -1,11 +1,12 @@
-//! The fault run: numbered requests to services and tenants that keep falling asleep, while one part
-//! after another is killed, paused, cut off, reloaded or upgraded. Then the logs are compared.
+//! This is the fault run: numbered requests to services and tenants that keep falling asleep, while
+//! one part after another is killed, paused, cut off, reloaded or upgraded. Then the logs are
+//! compared.
 
 mod check;
 mod clients;
+mod injection;
 mod leaks;
-mod mishap;
-mod stage;
+mod testbed;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -18,13 +19,13 @@ use fastrand::Rng;
 use rouse_testkit::cluster::Cluster;
 
 pub use check::compare;
-pub use clients::{Call, Outcome};
-pub use mishap::{Mishap, Victim};
-pub use stage::{POOL, POOL_SIZE, REQUEST_TIMEOUT, SLOTS, STARTUP_TIMEOUT, Target};
+pub use clients::{Call, CallOutcome};
+pub use injection::{InjectedFault, Victim};
+pub use testbed::{POOL, POOL_SIZE, REQUEST_TIMEOUT, SLOTS, STARTUP_TIMEOUT, Target};
 
-use leaks::Footprint;
-use mishap::Fault;
-use stage::Stage;
+use injection::Fault;
+use leaks::ResourceUse;
+use testbed::Testbed;
 
 const MOST_SHOWN: usize = 30;
 
@@ -38,36 +39,41 @@ pub struct Plan<'a> {
 }
 
 #[derive(Default)]
-pub struct Verdict {
+pub struct CheckReport {
     pub violations: Vec<String>,
     /// These say how many requests ended in each way, how often each fault happened, and so on.
     pub counts: BTreeMap<String, usize>,
     pub footprints: Vec<String>,
 }
 
-pub fn run(plan: &Plan<'_>) -> Verdict {
+pub fn run(plan: &Plan<'_>) -> CheckReport {
     let mut random = Rng::with_seed(plan.seed);
-    let mut verdict = Verdict::default();
-    let mut stage = Stage::set(plan);
-    let doors = stage.doors();
-    let targets = stage.targets.clone();
+    let mut report = CheckReport::default();
+    let mut testbed = Testbed::set(plan);
+    let addresses = testbed.addresses();
+    let targets = testbed.targets.clone();
     let is_over = AtomicBool::new(false);
-    let mut mishaps = Vec::new();
+    let mut injected_faults = Vec::new();
     let (calls, before) = std::thread::scope(|scope| {
         let ending = EndOnDrop(&is_over);
         let clients: Vec<_> = (targets.iter().chain(&targets).enumerate())
             .map(|(number, target)| {
                 let random = random.fork();
-                let doors = &doors;
+                let addresses = &addresses;
                 let is_over = &is_over;
-                scope.spawn(move || clients::call(number, target, doors, random, is_over))
+                scope.spawn(move || clients::call(number, target, addresses, random, is_over))
             })
             .collect();
         // A leak shows only in a process that lives on, so the last third spares the gateways'.
         let all = Fault::possible(plan.cluster.is_some());
-        mishaps.extend(befall(&mut stage, &all, plan.length * 2 / 3, &mut random));
-        let before = Footprint::of(&stage);
-        mishaps.extend(befall(&mut stage, &Fault::SPARING, plan.length / 3, &mut random));
+        injected_faults.extend(inject_faults(&mut testbed, &all, plan.length * 2 / 3, &mut random));
+        let before = ResourceUse::of(&testbed);
+        injected_faults.extend(inject_faults(
+            &mut testbed,
+            &Fault::SPARING,
+            plan.length / 3,
+            &mut random,
+        ));
         drop(ending);
         (
             Vec::from_iter(clients.into_iter().flat_map(|client| {
@@ -76,22 +82,27 @@ pub fn run(plan: &Plan<'_>) -> Verdict {
             before,
         )
     });
-    leaks::check_rest(&stage, &before, &mut verdict);
-    let journals = stage.journals();
-    check::compare(&calls, &journals, &mishaps, &mut verdict);
-    if !verdict.violations.is_empty() {
-        stage.keep_logs(&mishaps, &mut verdict);
+    leaks::check_rest(&testbed, &before, &mut report);
+    let journals = testbed.journals();
+    check::compare(&calls, &journals, &injected_faults, &mut report);
+    if !report.violations.is_empty() {
+        testbed.keep_logs(&injected_faults, &mut report);
     }
-    leaks::check_exit(stage, &mut verdict);
-    verdict
+    leaks::check_exit(testbed, &mut report);
+    report
 }
 
 /// Injects each of `faults` in a random order, and again, until `length` has passed.
-fn befall(stage: &mut Stage, faults: &[Fault], length: Duration, random: &mut Rng) -> Vec<Mishap> {
+fn inject_faults(
+    testbed: &mut Testbed,
+    faults: &[Fault],
+    length: Duration,
+    random: &mut Rng,
+) -> Vec<InjectedFault> {
     let began = Instant::now();
-    let mut mishaps = Vec::new();
+    let mut injected_faults = Vec::new();
     let mut deck = Vec::new();
-    while mishaps.len() < faults.len() || began.elapsed() < length {
+    while injected_faults.len() < faults.len() || began.elapsed() < length {
         if deck.is_empty() {
             deck = faults.to_vec();
             random.shuffle(&mut deck);
@@ -101,9 +112,10 @@ fn befall(stage: &mut Stage, faults: &[Fault], length: Duration, random: &mut Rn
         let longest =
             if length > Duration::from_secs(60) && random.u8(..4) == 0 { 20_000 } else { 3_000 };
         let duration = Duration::from_millis(random.u64(200..longest));
-        mishaps.extend(deck.pop().map(|fault| fault.strike(stage, duration, &mut random.fork())));
+        injected_faults
+            .extend(deck.pop().map(|fault| fault.inject(testbed, duration, &mut random.fork())));
     }
-    mishaps
+    injected_faults
 }
 
 /// This ends the clients even when the run breaks down.
@@ -120,13 +132,13 @@ fn now() -> f64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
-impl Verdict {
+impl CheckReport {
     fn count(&mut self, what: impl Into<String>) {
         *self.counts.entry(what.into()).or_default() += 1;
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for CheckReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.counts.iter().try_for_each(|(what, count)| writeln!(f, "- {what}: {count}"))?;
         self.footprints.iter().try_for_each(|footprint| writeln!(f, "- {footprint}"))?;

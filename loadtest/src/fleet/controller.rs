@@ -1,4 +1,5 @@
-//! The real planner and link, on a platform where a start costs nothing: every instance is the one backend.
+//! This is the real planner and link, on a platform where a start costs nothing: every instance is
+//! the one backend.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use futures_util::{FutureExt, SinkExt, StreamExt};
-use rouse_controller::planner::{Action, Event, Memory, Observation, Planner};
+use rouse_controller::planner::{Action, Event, Observation, PersistedState, Planner};
 use rouse_controller::planner::{Command, Failure};
 use rouse_shared::config::{Config, Document, Documents, Overrides, Service};
 use rouse_shared::link::{Codec, Down, Up};
@@ -48,10 +49,12 @@ pub fn serve((services, are_sleepy, backend): (u32, bool, SocketAddr)) -> Result
         Ok(Service { id: format!("fleet/s{number}").parse()?, routes, ..model.clone() })
     };
     let services: Vec<Service> = (0..services).map(service).collect::<Result<_>>()?;
-    let proven = Memory { good: Some(Arc::new(model.release.clone())), ..Memory::default() };
-    let memories = services.iter().map(|service| (service.id.clone(), proven.clone())).collect();
+    let proven =
+        PersistedState { good: Some(Arc::new(model.release.clone())), ..PersistedState::default() };
+    let persisted_states =
+        services.iter().map(|service| (service.id.clone(), proven.clone())).collect();
     let now = Instant::now();
-    let mut planner = Planner::new(memories, Duration::from_secs(60), 0, now, now);
+    let mut planner = Planner::new(persisted_states, Duration::from_secs(60), 0, now, now);
     planner.handle(Event::Configured(limits, services), now);
 
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {

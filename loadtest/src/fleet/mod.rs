@@ -1,4 +1,5 @@
-//! Many services: what their number does to a request and to a change, and how fast they can wake.
+//! These are many services: what their number does to a request and to a change, and how fast they
+//! can wake.
 
 pub mod controller;
 
@@ -12,7 +13,7 @@ use rouse_testkit::{Site, eventually};
 
 use crate::load::Load;
 use crate::report::{self, Sample};
-use crate::stage::{self, Round, SMALL_BODY};
+use crate::testbed::{self, Round, SMALL_BODY};
 use crate::{Effort, machine};
 
 const ALWAYS_AWAKE: bool = false;
@@ -58,7 +59,7 @@ impl Fleet {
 
 pub fn run(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
     let site = crate::site()?;
-    let backend = stage::write_backend(&site)?;
+    let backend = testbed::write_backend(&site)?;
     let mut nginx = Command::new("nginx");
     nginx.args(["-p", ".", "-e", "stderr", "-c", "backend.conf"]).current_dir(site.path(""));
     let _backend = machine::on_core(machine::two_cores()?[1], || site.spawn(&mut nginx))?;

@@ -1,4 +1,4 @@
-//! HTTP/2 load, from h2load.
+//! This is HTTP/2 load, from h2load.
 
 use std::net::SocketAddr;
 use std::process::Command;
@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Outcome;
+use super::LoadResult;
 
 /// Sends GETs, one at a time on each connection. It fails unless all succeed and their bodies add
 /// up.
@@ -16,7 +16,7 @@ pub fn run(
     connections: usize,
     requests: usize,
     length: usize,
-) -> Result<Outcome> {
+) -> Result<LoadResult> {
     let mut h2load = Command::new("h2load");
     h2load.args([
         format!("--clients={connections}"),
@@ -29,5 +29,5 @@ pub fn run(
     let text = String::from_utf8_lossy(&output.stdout);
     let signs = [format!("status codes: {requests} 2xx"), format!("({}) data", requests * length)];
     ensure!(signs.iter().all(|sign| text.contains(sign)), "requests failed:\n{text}");
-    Ok(Outcome { requests: requests as f64, seconds, ..Outcome::default() })
+    Ok(LoadResult { requests: requests as f64, seconds, ..LoadResult::default() })
 }

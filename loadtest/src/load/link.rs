@@ -1,4 +1,5 @@
-//! One connection of the load generator, with one HTTP/1.1 request or WebSocket message at a time.
+//! This is one connection of the load generator, with one HTTP/1.1 request or WebSocket message at
+//! a time.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::SocketAddr;
@@ -11,7 +12,7 @@ use rouse_testkit::http::Connection;
 
 use crate::streams;
 
-pub struct Link {
+pub struct ClientConnection {
     socket: TcpStream,
     token: Token,
     /// A message comes back as this, if the connection is a WebSocket.
@@ -33,7 +34,7 @@ pub struct Reply {
     pub was_held: bool,
 }
 
-impl Link {
+impl ClientConnection {
     pub fn open(
         address: SocketAddr,
         is_websocket: bool,

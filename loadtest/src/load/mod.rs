@@ -1,4 +1,4 @@
-//! Sending requests, and checking the status and the length of every response.
+//! This sends requests, and checks the status and the length of every response.
 
 pub mod http2;
 mod link;
@@ -15,12 +15,12 @@ use rustix::time::{
 };
 
 use crate::report::Sample;
-use link::{Link, Reply};
+use link::{ClientConnection, Reply};
 
 /// An open loop sends what has come due this often.
 const TICK: Duration = Duration::from_micros(200);
 const TIMER: Token = Token(usize::MAX);
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub struct Load {
@@ -39,7 +39,7 @@ pub struct Load {
 }
 
 #[derive(Default)]
-pub struct Outcome {
+pub struct LoadResult {
     /// This counts all requests, with those that were answered 429 and those that were held.
     pub requests: f64,
     pub busy: f64,
@@ -64,17 +64,17 @@ impl Load {
     }
 
     /// Fails if any response is not as expected.
-    pub fn run(&self, address: SocketAddr, seconds: f64) -> Result<Outcome> {
+    pub fn run(&self, address: SocketAddr, seconds: f64) -> Result<LoadResult> {
         let mut poll = Poll::new()?;
         let open = |poll: &Poll, number| {
-            Link::open(address, self.is_websocket, poll.registry(), Token(number))
+            ClientConnection::open(address, self.is_websocket, poll.registry(), Token(number))
         };
-        let mut links: Vec<Link> =
+        let mut links: Vec<ClientConnection> =
             (0..self.connections).map(|number| open(&poll, number)).collect::<Result<_>>()?;
         let mut free: Vec<usize> = (0..self.connections).collect();
         let mut events = Events::with_capacity(1024);
         let mut scratch = vec![0; 256 * 1024];
-        let mut outcome = Outcome::default();
+        let mut outcome = LoadResult::default();
         let mut latencies = Vec::new();
         let mut sent = 0;
         let began = Instant::now();
@@ -102,10 +102,10 @@ impl Load {
                 break;
             }
             ensure!(
-                began.elapsed().as_secs_f64() < seconds + PATIENCE.as_secs_f64(),
+                began.elapsed().as_secs_f64() < seconds + TIMEOUT.as_secs_f64(),
                 "requests went unanswered"
             );
-            poll.poll(&mut events, Some(PATIENCE))?;
+            poll.poll(&mut events, Some(TIMEOUT))?;
             for event in &events {
                 let Token(number) = event.token();
                 if let Some(timer) = timer.as_ref().filter(|_| event.token() == TIMER) {
@@ -126,7 +126,7 @@ impl Load {
                 }
             }
         }
-        Ok(Outcome {
+        Ok(LoadResult {
             seconds: began.elapsed().as_secs_f64(),
             latencies_ms: latencies.into_iter().collect(),
             ..outcome
@@ -134,7 +134,7 @@ impl Load {
     }
 
     /// Counts a response, and says whether its request was served.
-    fn count(&self, reply: &Reply, outcome: &mut Outcome) -> Result<bool> {
+    fn count(&self, reply: &Reply, outcome: &mut LoadResult) -> Result<bool> {
         let found = (reply.status, reply.length);
         let is_busy = self.may_be_busy && reply.status == 429;
         ensure!(
@@ -148,7 +148,7 @@ impl Load {
     }
 }
 
-impl Outcome {
+impl LoadResult {
     pub fn per_second(&self) -> f64 {
         self.requests / self.seconds
     }

@@ -1,4 +1,4 @@
-//! Cold starts against instance-seconds, for fixed idle periods and for `prewarm`.
+//! These are cold starts against instance-seconds, for fixed idle periods and for `prewarm`.
 
 mod simulator;
 mod traffic;

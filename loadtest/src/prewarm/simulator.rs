@@ -1,4 +1,4 @@
-//! The real planner on a virtual clock, with a proxy and a platform that do just enough.
+//! This is the real planner on a virtual clock, with a proxy and a platform that do just enough.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};

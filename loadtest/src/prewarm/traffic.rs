@@ -1,4 +1,4 @@
-//! Synthetic traffic: when requests arrive, in seconds.
+//! This is synthetic traffic: when requests arrive, in seconds.
 
 use fastrand::Rng;
 

@@ -1,4 +1,4 @@
-//! One instance's slots.
+//! This is one instance's slots.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;

@@ -1,4 +1,4 @@
-//! How many requests a service has, and the integral of that number over time.
+//! This says how many requests a service has, and the integral of that number over time.
 
 use std::sync::atomic::Ordering::SeqCst;
 

@@ -1,4 +1,4 @@
-//! Who may come in, who waits, and which instance each request gets.
+//! This decides who may come in, who waits, and which instance each request gets.
 //!
 //! A request takes a [`Permit`], which counts it against the gateway's and the service's limits, and
 //! then a [`Slot`] on one instance, waiting in the service's queue if none is free. Both are given

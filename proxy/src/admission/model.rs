@@ -1,4 +1,4 @@
-//! A model check of admission against snapshot swaps, draining and recalled slots.
+//! This is a model check of admission against snapshot swaps, draining and recalled slots.
 //!
 //! The modules beside this one are compiled a second time, with shuttle's atomics and locks, and run
 //! under many seeded schedules. All of their atomics are sequentially consistent, as shuttle's are.
@@ -71,20 +71,20 @@ const SCHEDULES: usize = 3000;
 const FIRST: InstanceId = InstanceId(1);
 
 /// This is one service, with the test in the place of the link.
-struct Bench {
+struct Fixture {
     service: Arc<Service>,
     gateway_load: Arc<GatewayLoad>,
     requested_reports: mpsc::UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
 }
 
-fn check(first: Snapshot, scenario: fn(Bench)) {
+fn check(first: Snapshot, scenario: fn(Fixture)) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let _timers = runtime.enter();
     let metrics: Arc<ServiceMetrics> = Arc::new(Metrics::new().unwrap()).of("demo/api").into();
     let run = move || {
         let (report_requests, requested_reports) = mpsc::unbounded_channel();
         let service = Service::new(first.clone(), metrics.clone(), PROXY, &report_requests);
-        scenario(Bench { service, gateway_load: Arc::default(), requested_reports });
+        scenario(Fixture { service, gateway_load: Arc::default(), requested_reports });
     };
     let config = || {
         let mut config = Config::new();
@@ -96,7 +96,7 @@ fn check(first: Snapshot, scenario: fn(Bench)) {
     Runner::new(PctScheduler::new_from_seed(1, 3, SCHEDULES), config()).run(run);
 }
 
-impl Bench {
+impl Fixture {
     fn permit(&self) -> Permit {
         self.service.admit(&self.gateway_load, 100, true).unwrap()
     }
@@ -127,10 +127,10 @@ fn with_share(slots: u32) -> Snapshot {
 #[test]
 fn once_a_snapshot_is_reported_no_request_gets_an_instance_that_it_leaves_out_unless_the_report_counts_it()
  {
-    check(snapshot(&[1]), |mut bench| {
-        let finish = bench.racers(2);
-        bench.service.apply(snapshot(&[2]));
-        let reported = bench.report().unwrap().in_flight_on(FIRST);
+    check(snapshot(&[1]), |mut fixture| {
+        let finish = fixture.racers(2);
+        fixture.service.apply(snapshot(&[2]));
+        let reported = fixture.report().unwrap().in_flight_on(FIRST);
         let on_first = finish().iter().filter(|slot| slot.endpoint().instance == FIRST).count();
         assert_eq!(on_first as u32, reported);
     });
@@ -138,38 +138,38 @@ fn once_a_snapshot_is_reported_no_request_gets_an_instance_that_it_leaves_out_un
 
 #[test]
 fn a_proxy_never_uses_more_than_its_share_or_what_it_reported_when_that_was_lowered() {
-    check(with_share(2), |mut bench| {
-        let finish = bench.racers(3);
-        bench.service.apply(with_share(1));
-        let reported = bench.report().unwrap().in_flight_on(FIRST);
+    check(with_share(2), |mut fixture| {
+        let finish = fixture.racers(3);
+        fixture.service.apply(with_share(1));
+        let reported = fixture.report().unwrap().in_flight_on(FIRST);
         assert!(reported <= 2 && finish().len() as u32 == reported.max(1));
     });
 }
 
 #[test]
 fn the_end_of_a_drain_or_of_a_recalled_slots_request_is_always_reported() {
-    fn ends_under(next: Snapshot, mut bench: Bench) {
-        let passes = [(); 2].map(|()| bench.permit());
+    fn ends_under(next: Snapshot, mut fixture: Fixture) {
+        let passes = [(); 2].map(|()| fixture.permit());
         let requests = passes.map(|permit| thread::spawn(move || drop(permit.free_slot())));
-        bench.service.apply(next);
-        let first = bench.report();
+        fixture.service.apply(next);
+        let first = fixture.report();
         for request in requests {
             request.join().unwrap();
         }
-        assert_eq!(bench.report().or(first).unwrap().busy, []);
-        assert_eq!(bench.service.requests(), (0, 0));
+        assert_eq!(fixture.report().or(first).unwrap().busy, []);
+        assert_eq!(fixture.service.requests(), (0, 0));
     }
-    check(snapshot(&[1]), |bench| ends_under(snapshot(&[]), bench));
-    check(snapshot(&[1]), |bench| ends_under(with_share(0), bench));
+    check(snapshot(&[1]), |fixture| ends_under(snapshot(&[]), fixture));
+    check(snapshot(&[1]), |fixture| ends_under(with_share(0), fixture));
 }
 
 #[test]
 fn a_oneshot_instance_takes_one_request_and_a_recall_says_whether_it_has() {
-    check(Snapshot { is_oneshot: true, ..with_share(1) }, |mut bench| {
-        let passes = [(); 2].map(|()| bench.permit());
+    check(Snapshot { is_oneshot: true, ..with_share(1) }, |mut fixture| {
+        let passes = [(); 2].map(|()| fixture.permit());
         let requests = passes.map(|permit| thread::spawn(move || permit.free_slot().is_some()));
-        bench.service.apply(Snapshot { is_oneshot: true, ..with_share(0) });
-        let spent = bench.report().unwrap().spent.len();
+        fixture.service.apply(Snapshot { is_oneshot: true, ..with_share(0) });
+        let spent = fixture.report().unwrap().spent.len();
         assert_eq!(
             requests.into_iter().map(|request| usize::from(request.join().unwrap())).sum::<usize>(),
             spent
@@ -179,8 +179,8 @@ fn a_oneshot_instance_takes_one_request_and_a_recall_says_whether_it_has() {
 
 #[test]
 fn a_request_that_begins_to_wait_as_a_slot_is_freed_or_granted_gets_it() {
-    fn gets_slot(bench: &Bench, meanwhile: impl FnOnce()) {
-        let mut permit = bench.permit();
+    fn gets_slot(fixture: &Fixture, meanwhile: impl FnOnce()) {
+        let mut permit = fixture.permit();
         let waiting = thread::spawn(move || {
             let mut waiting = Box::pin(maybe_done(async move { permit.slot().await }));
             waiting.as_mut().now_or_never();
@@ -191,9 +191,9 @@ fn a_request_that_begins_to_wait_as_a_slot_is_freed_or_granted_gets_it() {
         waiting.as_mut().now_or_never();
         assert!(matches!(*waiting, MaybeDone::Done(Ok(_))));
     }
-    check(with_share(0), |bench| gets_slot(&bench, || bench.service.apply(with_share(1))));
-    check(with_share(1), |bench| {
-        let slot = bench.permit().free_slot();
-        gets_slot(&bench, || drop(slot));
+    check(with_share(0), |fixture| gets_slot(&fixture, || fixture.service.apply(with_share(1))));
+    check(with_share(1), |fixture| {
+        let slot = fixture.permit().free_slot();
+        gets_slot(&fixture, || drop(slot));
     });
 }

@@ -1,4 +1,5 @@
-//! The guards that a request holds. Every way out of a request drops them, so none can leak.
+//! These are the guards that a request holds. Every way out of a request drops them, so none can
+//! leak.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
 use super::instance::Instance;
-use super::queue::{Key, Ticket};
+use super::queue::{AffinityKey, Ticket};
 use super::report::ReportTrigger;
 use super::service::Service;
 use super::sync::AtomicU32;
@@ -33,7 +34,7 @@ pub struct Permit {
     gateway_load: Arc<GatewayLoad>,
     /// The request is in the service's load, and so keeps the service awake.
     counts: bool,
-    pub key: Key,
+    pub key: AffinityKey,
     admitted: Instant,
     ticket: Option<Ticket>,
     held: Option<Duration>,

@@ -1,4 +1,4 @@
-//! Held requests, first in, first out.
+//! These are held requests, first in, first out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,11 +13,11 @@ use super::sync::{AtomicU32, AtomicU64, Mutex};
 pub struct Ticket(u64);
 
 /// A key chooses a request's instance, where there is affinity.
-pub type Key = Option<Arc<[u8]>>;
+pub type AffinityKey = Option<Arc<[u8]>>;
 
 /// Each waiter is handed one `T`. The queue's depth is bounded by admission, not here.
 pub struct Queue<T> {
-    waiters: Mutex<BTreeMap<Ticket, (Key, oneshot::Sender<T>)>>,
+    waiters: Mutex<BTreeMap<Ticket, (AffinityKey, oneshot::Sender<T>)>>,
     /// This is the map's length, for the warm path to read without the lock.
     length: AtomicU32,
     tickets: AtomicU64,
@@ -45,7 +45,7 @@ impl<T> Queue<T> {
 
     /// The caller must [`Self::serve`] afterwards. Whoever frees something looks at the length
     /// afterwards, so one of the two always sees the other.
-    pub fn join(&self, ticket: Ticket, key: Key) -> Place<'_, T> {
+    pub fn join(&self, ticket: Ticket, key: AffinityKey) -> Place<'_, T> {
         let (sender, answer) = oneshot::channel();
         let mut waiters = self.waiters.lock();
         waiters.insert(ticket, (key, sender));

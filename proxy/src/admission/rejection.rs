@@ -1,4 +1,4 @@
-//! Why a request is not let in, or stops waiting.
+//! This says why a request is not let in, or stops waiting.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rejection {

@@ -1,4 +1,4 @@
-//! Telling the link which services have something to report, so that it never looks at the rest.
+//! This tells the link which services have something to report, so that it never looks at the rest.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;

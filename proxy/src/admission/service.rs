@@ -1,4 +1,4 @@
-//! One service's live state. Snapshots come and go; the counts and the queue stay.
+//! This is one service's live state. Snapshots come and go; the counts and the queue stay.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -15,7 +15,7 @@ use crate::telemetry::metrics::Metrics;
 
 pub const PROXY: ProxyId = ProxyId(1);
 
-struct Bench {
+struct Fixture {
     service: Arc<Service>,
     gateway_load: Arc<GatewayLoad>,
     requested_reports: mpsc::UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
@@ -45,14 +45,14 @@ pub fn snapshot(instances: &[u64]) -> Snapshot {
     }
 }
 
-impl Bench {
+impl Fixture {
     fn new(instances: &[u64]) -> Self {
         let (report_requests, requested_reports) = mpsc::unbounded_channel();
         let metrics = Arc::new(Metrics::new().unwrap()).of("demo/api");
         let service = Service::new(snapshot(instances), metrics.into(), PROXY, &report_requests);
-        let mut bench = Self { service, gateway_load: Arc::default(), requested_reports };
-        bench.urgent_report();
-        bench
+        let mut fixture = Self { service, gateway_load: Arc::default(), requested_reports };
+        fixture.urgent_report();
+        fixture
     }
 
     fn permit(&self) -> Permit {
@@ -77,38 +77,38 @@ impl Bench {
 
 #[tokio::test]
 async fn a_warm_request_tells_the_controller_nothing_and_a_held_one_tells_it_at_once() {
-    let mut bench = Bench::new(&[1]);
-    let _warm = [bench.warm_request(), bench.warm_request()];
-    assert_eq!(bench.urgent_report(), None);
+    let mut fixture = Fixture::new(&[1]);
+    let _warm = [fixture.warm_request(), fixture.warm_request()];
+    assert_eq!(fixture.urgent_report(), None);
 
-    let mut third = pin!(bench.request());
+    let mut third = pin!(fixture.request());
     assert!(poll!(&mut third).is_pending());
-    let demand = bench.urgent_report().unwrap();
+    let demand = fixture.urgent_report().unwrap();
     assert_eq!((demand.requests, demand.held), (3, 1));
 }
 
 #[tokio::test]
 async fn held_requests_count_towards_both_limits_and_leave_no_trace() {
-    let bench = Bench::new(&[]);
-    let passes: Vec<Permit> = (0..14).map(|_| bench.permit()).collect();
+    let fixture = Fixture::new(&[]);
+    let passes: Vec<Permit> = (0..14).map(|_| fixture.permit()).collect();
     assert_eq!(
-        bench.service.admit(&bench.gateway_load, 100, true).err(),
+        fixture.service.admit(&fixture.gateway_load, 100, true).err(),
         Some(Rejection::ServiceBusy)
     );
     drop(passes);
-    let _only = bench.service.admit(&bench.gateway_load, 1, true).unwrap();
+    let _only = fixture.service.admit(&fixture.gateway_load, 1, true).unwrap();
     assert_eq!(
-        bench.service.admit(&bench.gateway_load, 1, true).err(),
+        fixture.service.admit(&fixture.gateway_load, 1, true).err(),
         Some(Rejection::GatewayBusy)
     );
 }
 
 #[tokio::test]
 async fn slots_go_to_held_requests_in_order_skipping_those_who_left() {
-    let bench = Bench::new(&[1]);
-    let first = bench.warm_request();
-    let second = bench.warm_request();
-    let mut held: Vec<_> = (0..4).map(|_| Box::pin(bench.request())).collect();
+    let fixture = Fixture::new(&[1]);
+    let first = fixture.warm_request();
+    let second = fixture.warm_request();
+    let mut held: Vec<_> = (0..4).map(|_| Box::pin(fixture.request())).collect();
     for request in &mut held {
         assert!(poll!(request).is_pending());
     }
@@ -116,81 +116,81 @@ async fn slots_go_to_held_requests_in_order_skipping_those_who_left() {
     drop((first, second));
     assert!(poll!(&mut held[2]).is_pending());
     let _served = (held.remove(0).await.unwrap(), held.remove(0).await.unwrap());
-    assert_eq!(bench.service.requests(), (2, 1));
+    assert_eq!(fixture.service.requests(), (2, 1));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_request_is_held_no_longer_than_the_startup_timeout() {
-    let bench = Bench::new(&[]);
+    let fixture = Fixture::new(&[]);
     let began = tokio::time::Instant::now();
-    assert_eq!(bench.request().await.err(), Some(Rejection::StartTimeout));
+    assert_eq!(fixture.request().await.err(), Some(Rejection::StartTimeout));
     assert_eq!(began.elapsed(), Duration::from_secs(60));
-    assert_eq!(bench.service.requests(), (0, 0));
+    assert_eq!(fixture.service.requests(), (0, 0));
 }
 
 #[tokio::test]
 async fn a_failed_first_start_fails_its_waiters_and_turns_later_requests_away() {
-    let bench = Bench::new(&[]);
-    let mut held = pin!(bench.request());
+    let fixture = Fixture::new(&[]);
+    let mut held = pin!(fixture.request());
     assert!(poll!(&mut held).is_pending());
-    bench.service.apply(Snapshot { gate: Gate::NoGoodRelease, ..snapshot(&[]) });
+    fixture.service.apply(Snapshot { gate: Gate::NoGoodRelease, ..snapshot(&[]) });
     assert_eq!(held.await.err(), Some(Rejection::StartFailed));
     assert_eq!(
-        bench.service.admit(&bench.gateway_load, 100, true).err(),
+        fixture.service.admit(&fixture.gateway_load, 100, true).err(),
         Some(Rejection::NoGoodRelease)
     );
 }
 
 #[tokio::test]
 async fn a_retired_instance_is_reported_busy_until_its_last_request_ends() {
-    let mut bench = Bench::new(&[1]);
-    let request = bench.warm_request();
-    let stale = bench.service.view();
-    bench.service.apply(snapshot(&[]));
+    let mut fixture = Fixture::new(&[1]);
+    let request = fixture.warm_request();
+    let stale = fixture.service.view();
+    fixture.service.apply(snapshot(&[]));
     assert!(stale.take_slot(None).is_none());
-    assert_eq!(bench.urgent_report().unwrap().busy, [(InstanceId(1), 1)]);
+    assert_eq!(fixture.urgent_report().unwrap().busy, [(InstanceId(1), 1)]);
     drop(request);
-    assert_eq!(bench.urgent_report().unwrap().busy, []);
+    assert_eq!(fixture.urgent_report().unwrap().busy, []);
 }
 
 #[tokio::test]
 async fn an_instance_that_is_put_back_keeps_its_count() {
-    let bench = Bench::new(&[1]);
-    let _both = [bench.warm_request(), bench.warm_request()];
-    bench.service.apply(snapshot(&[]));
-    bench.service.apply(snapshot(&[1]));
-    assert!(bench.request().now_or_never().is_none());
+    let fixture = Fixture::new(&[1]);
+    let _both = [fixture.warm_request(), fixture.warm_request()];
+    fixture.service.apply(snapshot(&[]));
+    fixture.service.apply(snapshot(&[1]));
+    assert!(fixture.request().now_or_never().is_none());
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_instance_that_refused_is_reported_and_tried_again_after_a_rest() {
-    let mut bench = Bench::new(&[1]);
-    let (slot, mut permit) = bench.warm_request();
+    let mut fixture = Fixture::new(&[1]);
+    let (slot, mut permit) = fixture.warm_request();
     slot.unreachable(true);
-    assert_eq!(bench.urgent_report().unwrap().refused, [InstanceId(1)]);
+    assert_eq!(fixture.urgent_report().unwrap().refused, [InstanceId(1)]);
     assert_eq!(permit.slot().await.unwrap().endpoint().instance, InstanceId(1));
     assert!(permit.held().unwrap() >= Duration::from_millis(50));
 }
 
 #[tokio::test]
 async fn the_less_loaded_instance_is_chosen() {
-    let bench = Bench::new(&[1, 2]);
-    let (first, _pass) = bench.warm_request();
+    let fixture = Fixture::new(&[1, 2]);
+    let (first, _pass) = fixture.warm_request();
     for _ in 0..50 {
-        assert_ne!(bench.warm_request().0.endpoint(), first.endpoint());
+        assert_ne!(fixture.warm_request().0.endpoint(), first.endpoint());
     }
 }
 
 #[tokio::test]
 async fn a_key_keeps_its_instance_while_others_come_and_go_and_spills_only_when_that_is_full() {
-    let bench = Bench::new(&[]);
+    let fixture = Fixture::new(&[]);
     let apply = |instances: &[u64]| {
         let mut snapshot = snapshot(instances);
         snapshot.policy.affinity = Some(Affinity::Header("x-user".into()));
-        bench.service.apply(snapshot);
+        fixture.service.apply(snapshot);
     };
     let slot = |key: u32| {
-        let mut permit = bench.permit();
+        let mut permit = fixture.permit();
         permit.key = Some(format!("user-{key}").as_bytes().into());
         permit.free_slot().unwrap()
     };
@@ -207,25 +207,25 @@ async fn a_key_keeps_its_instance_while_others_come_and_go_and_spills_only_when_
 
 #[tokio::test]
 async fn a_request_that_does_not_count_is_no_activity_but_is_still_waited_for() {
-    let mut bench = Bench::new(&[1]);
-    let permit = bench.service.admit(&bench.gateway_load, 100, false).unwrap();
+    let mut fixture = Fixture::new(&[1]);
+    let permit = fixture.service.admit(&fixture.gateway_load, 100, false).unwrap();
     let _slot = permit.free_slot().unwrap();
     drop(permit);
-    bench.service.apply(snapshot(&[]));
-    let demand = bench.urgent_report().unwrap();
+    fixture.service.apply(snapshot(&[]));
+    let demand = fixture.urgent_report().unwrap();
     assert_eq!((demand.requests, demand.ended_micros_ago, demand.busy.len()), (0, None, 1));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn under_racing_requests_and_snapshots_no_slot_is_exceeded_and_no_request_is_stranded() {
-    let bench = Arc::new(Bench::new(&[0, 1]));
+    let fixture = Arc::new(Fixture::new(&[0, 1]));
     let in_flight: Arc<[AtomicU32; 2]> = Arc::default();
     let client = |_| {
-        let bench = bench.clone();
+        let fixture = fixture.clone();
         let in_flight = in_flight.clone();
         tokio::spawn(async move {
             for _ in 0..2000 {
-                let (slot, _pass) = bench.request().await.unwrap();
+                let (slot, _pass) = fixture.request().await.unwrap();
                 let count = &in_flight[slot.endpoint().instance.0 as usize];
                 assert!(count.fetch_add(1, SeqCst) < 2);
                 tokio::task::yield_now().await;
@@ -235,13 +235,13 @@ async fn under_racing_requests_and_snapshots_no_slot_is_exceeded_and_no_request_
     };
     let clients: Vec<_> = (0..12).map(client).collect();
     for instances in [&[0][..], &[], &[1], &[0, 1]].repeat(500) {
-        bench.service.apply(snapshot(instances));
+        fixture.service.apply(snapshot(instances));
         tokio::task::yield_now().await;
     }
     for client in clients {
         client.await.unwrap();
     }
-    assert_eq!(bench.service.requests(), (0, 0));
+    assert_eq!(fixture.service.requests(), (0, 0));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The snapshot in force, joined to the instances' live counts.
+//! This is the snapshot in force, joined to the instances' live counts.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;

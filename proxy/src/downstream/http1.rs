@@ -1,4 +1,4 @@
-//! A client's HTTP/1 connection, which carries one request after another.
+//! This is a client's HTTP/1 connection, which carries one request after another.
 
 use std::future::poll_fn;
 use std::io;

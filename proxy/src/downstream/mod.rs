@@ -1,4 +1,4 @@
-//! The client's side of a request, as one interface for HTTP/1 and HTTP/2.
+//! This is the client's side of a request, as one interface for HTTP/1 and HTTP/2.
 
 mod http1;
 mod http2;

@@ -1,4 +1,4 @@
-//! Finding a body's content and its end, and framing it again.
+//! This finds a body's content and its end, and frames it again.
 
 use std::fmt::Write;
 

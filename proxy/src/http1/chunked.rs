@@ -1,4 +1,4 @@
-//! Decoding RFC 9112's chunked coding.
+//! This decodes RFC 9112's chunked coding.
 //!
 //! Only CRLF ends a line. Parsers disagree about a bare LF in here, and that is how one request is
 //! hidden in another.
@@ -13,7 +13,7 @@ const MAX_OVERHEAD_BYTES: u32 = 8 * 1024;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ChunkDecoder {
-    state: State,
+    state: ChunkState,
     /// This is the size that is being read, and then what is left of the chunk.
     size: u64,
     /// This counts the bytes of framing since the last content.
@@ -23,7 +23,7 @@ pub struct ChunkDecoder {
 
 /// This says what the next byte is expected to be.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-enum State {
+enum ChunkState {
     #[default]
     SizeStart,
     Size,
@@ -44,7 +44,7 @@ enum State {
 
 impl ChunkDecoder {
     pub fn is_complete(&self) -> bool {
-        self.state == State::Complete
+        self.state == ChunkState::Complete
     }
 
     /// Takes the chunks off the front of `unread`, and returns their content as one piece, which may be empty.
@@ -53,8 +53,10 @@ impl ChunkDecoder {
         // The content is moved to the front of the same buffer, over its framing.
         let mut used = 0;
         let mut content = 0;
-        while used < bytes.len() && !matches!(self.state, State::Complete | State::Failed(_)) {
-            if self.state == State::Data {
+        while used < bytes.len()
+            && !matches!(self.state, ChunkState::Complete | ChunkState::Failed(_))
+        {
+            if self.state == ChunkState::Data {
                 let count = self.take_data(bytes.len() - used);
                 bytes.copy_within(used..used + count, content);
                 used += count;
@@ -66,12 +68,12 @@ impl ChunkDecoder {
         }
         let trailers = std::mem::take(&mut self.trailers);
         let trailers = match self.state {
-            State::Failed(mistake) => return Err(mistake),
-            State::Complete if trailers.len() > "\r\n".len() => {
+            ChunkState::Failed(mistake) => return Err(mistake),
+            ChunkState::Complete if trailers.len() > "\r\n".len() => {
                 let parsed = parse_fields(&trailers).or(Err(Malformed::Trailer));
-                Some(parsed.inspect_err(|mistake| self.state = State::Failed(*mistake))?)
+                Some(parsed.inspect_err(|mistake| self.state = ChunkState::Failed(*mistake))?)
             }
-            State::Complete => None,
+            ChunkState::Complete => None,
             _ => {
                 self.trailers = trailers;
                 None
@@ -88,15 +90,15 @@ impl ChunkDecoder {
         let count = self.size.min(available as u64);
         self.size -= count;
         if self.size == 0 {
-            self.state = State::DataCr;
+            self.state = ChunkState::DataCr;
             self.overhead = 0;
         }
         count as usize
     }
 
     /// Returns the state after a byte of framing, or nothing if that byte is not allowed.
-    fn after(&mut self, byte: u8) -> Option<State> {
-        use State::*;
+    fn after(&mut self, byte: u8) -> Option<ChunkState> {
+        use ChunkState::*;
         self.overhead += 1;
         if self.overhead > MAX_OVERHEAD_BYTES {
             return None;
@@ -129,12 +131,19 @@ impl ChunkDecoder {
     fn is_in_trailers(&self) -> bool {
         matches!(
             self.state,
-            State::TrailerStart | State::Trailer | State::TrailerLf | State::LastLf
+            ChunkState::TrailerStart
+                | ChunkState::Trailer
+                | ChunkState::TrailerLf
+                | ChunkState::LastLf
         )
     }
 
-    fn failure(&self) -> State {
-        State::Failed(if self.is_in_trailers() { Malformed::Trailer } else { Malformed::Chunk })
+    fn failure(&self) -> ChunkState {
+        ChunkState::Failed(if self.is_in_trailers() {
+            Malformed::Trailer
+        } else {
+            Malformed::Chunk
+        })
     }
 }
 

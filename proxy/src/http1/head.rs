@@ -1,4 +1,4 @@
-//! What the heads of requests and responses have in common.
+//! This says what the heads of requests and responses have in common.
 
 use bytes::BytesMut;
 

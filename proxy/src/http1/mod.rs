@@ -1,4 +1,4 @@
-//! The HTTP/1 codec. It does no I/O: bytes go in and messages come out, or the reverse.
+//! This is the HTTP/1 codec. It does no I/O: bytes go in and messages come out, or the reverse.
 //!
 //! It is strict with requests, because a proxy in front may have read an ambiguous one differently.
 //! It bears with responses as far as common clients do.

@@ -1,4 +1,4 @@
-//! Reading a request's head from a client, and writing it to an instance.
+//! This reads a request's head from a client, and writes it to an instance.
 
 use bytes::{Buf, BytesMut};
 use compact_str::{CompactString, ToCompactString};

@@ -1,4 +1,4 @@
-//! Reading a response's head from an instance, and writing it to a client.
+//! This reads a response's head from an instance, and writes it to a client.
 
 use std::mem::MaybeUninit;
 

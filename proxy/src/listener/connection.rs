@@ -1,4 +1,4 @@
-//! One client's connection, from its first byte to its close.
+//! This is one client's connection, from its first byte to its close.
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::ListenerContext;
 use super::handshake::{self, Established};
-use crate::dispatch::{AdmittedRequest, Outcome, Reply};
+use crate::dispatch::{AdmittedRequest, Dispatched, Reply};
 use crate::downstream::{Downstream, Http1Client, Http2Connection, Incoming};
 use crate::policy::deadlines::KEEP_ALIVE;
 use crate::policy::{Peer, Refusal};
@@ -80,12 +80,12 @@ async fn finish_request(
 ) -> Option<Tunnel> {
     let outcome = match admitted {
         Ok(request) => listener.dispatcher.forward(request, client, timer).await,
-        Err(reply) => Outcome::Reply(reply),
+        Err(reply) => Dispatched::Reply(reply),
     };
     match outcome {
-        Outcome::Finished => {}
-        Outcome::Reply(reply) => reply.send(client).await,
-        Outcome::Tunnel(tunnel) => return Some(tunnel),
+        Dispatched::Finished => {}
+        Dispatched::Reply(reply) => reply.send(client).await,
+        Dispatched::Tunnel(tunnel) => return Some(tunnel),
     }
     None
 }

@@ -1,4 +1,4 @@
-//! What comes before HTTP on a connection: a PROXY header, and then a TLS handshake.
+//! This says what comes before HTTP on a connection: a PROXY header, and then a TLS handshake.
 
 use std::future::poll_fn;
 

@@ -1,4 +1,5 @@
-//! A listener: Pingora accepts, and each connection that the limits allow is served until it ends.
+//! This is a listener: Pingora accepts, and each connection that the limits allow is served until
+//! it ends.
 
 mod connection;
 mod handshake;
@@ -16,7 +17,7 @@ use pingora::listeners::{L4BufferSettings, ListenerConfig};
 use pingora::protocols::Stream;
 use pingora::server::{Fds, ShutdownWatch};
 use pingora::services::{Service, listening};
-use rouse_shared::config::Front;
+use rouse_shared::config::FrontProxy;
 use rouse_shared::listen::limit_stalls;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::oneshot;
@@ -34,7 +35,7 @@ const MAX_BEING_REFUSED: u64 = 256;
 /// All of a listener's connections share this.
 pub struct ListenerContext {
     pub dispatcher: Dispatcher,
-    pub front: Front,
+    pub front: FrontProxy,
     pub tls: Option<TlsAcceptor>,
 }
 

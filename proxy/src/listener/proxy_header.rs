@@ -1,4 +1,4 @@
-//! Parsing the header of HAProxy's PROXY protocol, in either version. It does no I/O.
+//! This parses the header of HAProxy's PROXY protocol, in either version. It does no I/O.
 
 use std::net::IpAddr;
 

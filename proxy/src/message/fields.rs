@@ -1,4 +1,4 @@
-//! A message's headers or trailers.
+//! This is a message's headers or trailers.
 
 use std::fmt;
 
@@ -11,7 +11,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 #[derive(Clone, Default)]
 pub struct Fields {
     text: Vec<u8>,
-    lines: Vec<Line>,
+    lines: Vec<FieldSpan>,
     /// This is a Bloom filter of the names. Most that are looked for are absent, which it shows
     /// without a search.
     names: u64,
@@ -19,7 +19,7 @@ pub struct Fields {
 
 /// This says where one field's line is in the buffer.
 #[derive(Clone, Copy)]
-struct Line {
+struct FieldSpan {
     start: usize,
     name_end: usize,
     end: usize,
@@ -56,7 +56,7 @@ impl Fields {
         self.text.extend_from_slice(SEPARATOR);
         self.text.extend_from_slice(value.as_ref());
         self.text.extend_from_slice(LINE_END);
-        self.lines.push(Line { start, name_end: start + name.len(), end: self.text.len() });
+        self.lines.push(FieldSpan { start, name_end: start + name.len(), end: self.text.len() });
         self.names |= name_bit(name);
     }
 
@@ -80,11 +80,11 @@ impl Fields {
         self.names & name_bit(name.as_bytes()) != 0
     }
 
-    fn name_of(&self, line: &Line) -> &[u8] {
+    fn name_of(&self, line: &FieldSpan) -> &[u8] {
         &self.text[line.start..line.name_end]
     }
 
-    fn value_of(&self, line: &Line) -> &[u8] {
+    fn value_of(&self, line: &FieldSpan) -> &[u8] {
         &self.text[line.name_end + SEPARATOR.len()..line.end - LINE_END.len()]
     }
 

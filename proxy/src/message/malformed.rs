@@ -1,4 +1,4 @@
-//! What can be wrong with a message.
+//! This says what can be wrong with a message.
 
 /// This says why a request cannot be understood.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! HTTP messages, in one form for every version of the protocol.
+//! These are HTTP messages, in one form for every version of the protocol.
 //!
 //! A head never holds the headers that frame its body. It has the body's length instead, and each
 //! encoder frames the body anew, so no framing can leak from one connection into another.

@@ -1,4 +1,4 @@
-//! The head of a request.
+//! This is the head of a request.
 
 use http::{Method, Version};
 

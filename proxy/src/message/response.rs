@@ -1,4 +1,4 @@
-//! The head of a response.
+//! This is the head of a response.
 
 use compact_str::CompactString;
 use http::{Method, StatusCode};

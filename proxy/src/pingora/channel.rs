@@ -1,4 +1,4 @@
-//! What an exchange shares with the session, the hooks and the socket that Pingora calls.
+//! This says what an exchange shares with the session, the hooks and the socket that Pingora calls.
 //!
 //! Pingora's future runs on the exchange's own task, and only when the exchange polls it. So the
 //! lock is never contended, and whatever waits here needs no waker: it is polled again anyway.

@@ -1,4 +1,4 @@
-//! Converting heads to and from Pingora's types.
+//! This converts heads to and from Pingora's types.
 
 use bytes::Bytes;
 use http::header::TE;

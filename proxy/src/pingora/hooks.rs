@@ -1,4 +1,4 @@
-//! The `ProxyHttp` itself: where it connects, and what its errors mean.
+//! This is the `ProxyHttp` itself: where it connects, and what its errors mean.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -44,7 +44,7 @@ pub struct ProxyHttpEngine(Arc<HttpProxy<Hooks>>);
 
 /// A route reaches the hooks in the extensions of the request's head.
 #[derive(Clone)]
-struct Route {
+struct Destination {
     peer: HttpPeer,
     channel: SharedChannel,
 }
@@ -72,7 +72,7 @@ impl ProxyHttpEngine {
         let channel = SharedChannel::new(Channel { connection, ..Channel::default() }.into());
         let mut peer = new_peer(endpoint);
         peer.options.custom_l4 = Some(Arc::new(ChannelSocket(channel.clone())));
-        self.start(heads::http1_request(request, reuse), request, Route { peer, channel })
+        self.start(heads::http1_request(request, reuse), request, Destination { peer, channel })
     }
 
     pub fn to_http2(
@@ -101,7 +101,7 @@ impl ProxyHttpEngine {
         }
         peer.options.h2_stream_window_size = Some(window);
         peer.options.h2_connection_window_size = Some(window);
-        let route = Route { peer, channel: SharedChannel::default() };
+        let route = Destination { peer, channel: SharedChannel::default() };
         self.start(heads::http2_request(request), request, route).with_window(reservation)
     }
 
@@ -109,7 +109,7 @@ impl ProxyHttpEngine {
         &self,
         header: Result<RequestHeader>,
         request: &RequestHead,
-        route: Route,
+        route: Destination,
     ) -> ProxyHttpUpstream {
         let proxy = self.0.clone();
         let channel = route.channel.clone();
@@ -187,7 +187,7 @@ impl ProxyHttp for Hooks {
         session: &mut Session,
         channel: &mut Self::CTX,
     ) -> Result<Box<HttpPeer>> {
-        let route = session.req_header_mut().extensions_mut().remove::<Route>();
+        let route = session.req_header_mut().extensions_mut().remove::<Destination>();
         let route = route.ok_or_else(|| Error::new(ErrorType::InternalError))?;
         *channel = Some(route.channel);
         Ok(Box::new(route.peer))

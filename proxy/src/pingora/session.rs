@@ -1,5 +1,5 @@
-//! The client as Pingora sees it: a request that is already parsed, whose body and response go
-//! through the exchange's channel.
+//! This is the client as Pingora sees it: a request that is already parsed, whose body and response
+//! go through the exchange's channel.
 
 use std::future::{pending, poll_fn};
 use std::task::Poll;

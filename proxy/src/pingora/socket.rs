@@ -1,4 +1,4 @@
-//! The connection to an HTTP/1 instance, as Pingora sees it.
+//! This is the connection to an HTTP/1 instance, as Pingora sees it.
 //!
 //! Pingora reads nothing from a socket while it waits to write to it, which would deadlock any echo
 //! once the buffers are full. So here a write never waits: it is queued, and the exchange offers no
@@ -34,18 +34,18 @@ pub struct Http1Connection {
     /// This is written in the place of Pingora's own.
     request_line: Option<Vec<u8>>,
     /// This is there while the next head may be a 101.
-    upgrade: Option<Upgrade>,
+    upgrade: Option<UpgradeState>,
     has_write_failed: bool,
 }
 
 /// The bytes after a 101 belong to the tunnel, so Pingora is given one head at a time and no more.
-enum Upgrade {
+enum UpgradeState {
     /// The scanner looks through a copy of what Pingora has been given of the head.
     Reading(HeadScanner, Vec<u8>),
     Paused,
 }
 
-impl Upgrade {
+impl UpgradeState {
     fn reading() -> Self {
         Self::Reading(HeadScanner::default(), Vec::new())
     }
@@ -57,7 +57,7 @@ impl Http1Connection {
             wire,
             is_reusable: false,
             request_line: Some(request_line(request).concat()),
-            upgrade: request.upgrade.is_some().then(Upgrade::reading),
+            upgrade: request.upgrade.is_some().then(UpgradeState::reading),
             has_write_failed: false,
         }
     }
@@ -65,7 +65,7 @@ impl Http1Connection {
     /// The exchange has taken this head.
     pub fn note_head(&mut self, head: &ResponseHead) {
         if self.upgrade.is_some() && head.status != StatusCode::SWITCHING_PROTOCOLS {
-            self.upgrade = head.is_interim().then(Upgrade::reading);
+            self.upgrade = head.is_interim().then(UpgradeState::reading);
         }
     }
 
@@ -85,7 +85,7 @@ impl Http1Connection {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if matches!(self.upgrade, Some(Upgrade::Paused)) {
+        if matches!(self.upgrade, Some(UpgradeState::Paused)) {
             return Poll::Pending;
         }
         if self.wire.unread.is_empty() {
@@ -93,11 +93,11 @@ impl Http1Connection {
         }
         let unread = &mut self.wire.unread;
         let mut count = unread.len().min(buffer.remaining());
-        if let Some(Upgrade::Reading(scanner, head)) = &mut self.upgrade {
+        if let Some(UpgradeState::Reading(scanner, head)) = &mut self.upgrade {
             head.extend_from_slice(&unread[..count]);
             if let Some(end) = scanner.find_end(head) {
                 count -= head.len() - end;
-                self.upgrade = Some(Upgrade::Paused);
+                self.upgrade = Some(UpgradeState::Paused);
             }
         }
         buffer.put_slice(&unread[..count]);

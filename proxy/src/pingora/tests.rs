@@ -1,5 +1,5 @@
-//! One test for each thing that Rouse relies on inside Pingora. If one fails after an upgrade of
-//! Pingora, its comment names the code that has to follow.
+//! These tests cover one test for each thing that Rouse relies on inside Pingora. If one fails
+//! after an upgrade of Pingora, its comment names the code that has to follow.
 //!
 //! Which errors mean that an HTTP/2 instance has not processed a request is tested end to end, in
 //! `resending.rs`, and that Pingora starts no timer thread in `observing.rs`.
@@ -30,10 +30,10 @@ use crate::relay::Upstream;
 use crate::transport::{BodyStream, Budget, Socket, Wire};
 
 /// This only decides how soon a failure is reported.
-const PATIENCE: Duration = Duration::from_secs(40);
+const TIMEOUT: Duration = Duration::from_secs(40);
 
 async fn soon<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.unwrap()
+    tokio::time::timeout(TIMEOUT, future).await.unwrap()
 }
 
 fn request(target: &str, body: BodyLength) -> RequestHead {
@@ -145,7 +145,7 @@ async fn an_http2_instance_may_send_one_window_ahead_which_is_wide_only_within_t
     ];
     for (body, window) in cases {
         let mut upstream =
-            engine.to_http2(endpoint, &request("/", body), PATIENCE, &ONE_WIDE_WINDOW);
+            engine.to_http2(endpoint, &request("/", body), TIMEOUT, &ONE_WIDE_WINDOW);
         let instance = async {
             let (socket, _) = listener.accept().await.unwrap();
             let mut builder = h2::server::Builder::new();

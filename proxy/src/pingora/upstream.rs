@@ -1,4 +1,4 @@
-//! One request in `ProxyHttp`, as the exchange sees it.
+//! This is one request in `ProxyHttp`, as the exchange sees it.
 
 use std::io::{self, ErrorKind};
 use std::task::{Context, Poll, ready};

@@ -1,4 +1,4 @@
-//! The responses that the gateway makes itself.
+//! These are the responses that the gateway makes itself.
 
 use std::borrow::Cow;
 

@@ -1,4 +1,5 @@
-//! Who is asking, as far as a service's policy cares: it decides what a sleeping service does.
+//! This decides who is asking, as far as a service's policy cares: it decides what a sleeping
+//! service does.
 
 use http::Method;
 use rouse_shared::config::{Affinity, Monitor, Policy};

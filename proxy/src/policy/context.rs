@@ -1,4 +1,5 @@
-//! One request's way through the gateway, whoever forwards it: routed, admitted, held and counted.
+//! This is one request's way through the gateway, whoever forwards it: routed, admitted, held and
+//! counted.
 
 use std::sync::Arc;
 use std::time::Duration;

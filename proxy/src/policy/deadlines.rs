@@ -1,4 +1,4 @@
-//! How long each part of a request may take, beyond what the settings state outright.
+//! This says how long each part of a request may take, beyond what the settings state outright.
 
 use std::time::Duration;
 

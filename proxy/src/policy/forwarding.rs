@@ -1,4 +1,4 @@
-//! The headers that tell an instance who the client is.
+//! These are the headers that tell an instance who the client is.
 
 use std::net::{IpAddr, SocketAddr};
 

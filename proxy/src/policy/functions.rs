@@ -1,4 +1,4 @@
-//! Finding a request's function, on the pool listener.
+//! This finds a request's function, on the pool listener.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

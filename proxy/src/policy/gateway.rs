@@ -1,4 +1,4 @@
-//! Everything that the proxy knows: services, routes and limits.
+//! This is everything that the proxy knows: services, routes and limits.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;

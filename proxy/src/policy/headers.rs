@@ -1,4 +1,4 @@
-//! What the gateway changes in the heads and trailers that pass through it.
+//! This says what the gateway changes in the heads and trailers that pass through it.
 
 use http::{StatusCode, Version};
 use rouse_shared::function;

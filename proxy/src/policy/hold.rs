@@ -1,4 +1,4 @@
-//! Admitting a request, and holding it in the way that suits its caller.
+//! This admits a request, and holds it in the way that suits its caller.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,11 +18,11 @@ const BEFORE_WAITING_PAGE: Duration = Duration::from_millis(300);
 pub struct Admitted {
     pub permit: Permit,
     pub max_body_bytes: u64,
-    patience: Patience,
+    hold_policy: HoldPolicy,
 }
 
 /// This says what becomes of a request that gets a slot, or does not get one soon.
-enum Patience {
+enum HoldPolicy {
     Full,
     /// No slot at once means this answer.
     None(Box<Answer>),
@@ -45,41 +45,41 @@ impl Admitted {
         if matches!(request.body, BodyLength::Exact(length) if length > max_body_bytes) {
             return Err(Refusal::BodyTooLarge);
         }
-        let patience = match Caller::of(request, policy) {
-            Caller::Monitor(rule) => Patience::None(Box::new(Answer::for_monitor(rule))),
-            Caller::Browser if view.is_cold() => Patience::UntilWaitingPage,
-            Caller::Client | Caller::Browser => Patience::Full,
-            Caller::WaitingPage => Patience::UntilAwake,
+        let hold_policy = match Caller::of(request, policy) {
+            Caller::Monitor(rule) => HoldPolicy::None(Box::new(Answer::for_monitor(rule))),
+            Caller::Browser if view.is_cold() => HoldPolicy::UntilWaitingPage,
+            Caller::Client | Caller::Browser => HoldPolicy::Full,
+            Caller::WaitingPage => HoldPolicy::UntilAwake,
         };
-        let mut permit = gateway.admit(service, !matches!(patience, Patience::None(_)))?;
+        let mut permit = gateway.admit(service, !matches!(hold_policy, HoldPolicy::None(_)))?;
         permit.key = policy
             .affinity
             .as_ref()
             .and_then(|affinity| caller::affinity_key(request, affinity))
             .map(Arc::from);
-        Ok(Self { permit, max_body_bytes, patience })
+        Ok(Self { permit, max_body_bytes, hold_policy })
     }
 
     /// Returns a slot if that takes no waiting.
     pub fn ready_slot(&self) -> Option<Slot> {
-        (!matches!(self.patience, Patience::UntilAwake)).then(|| self.permit.free_slot())?
+        (!matches!(self.hold_policy, HoldPolicy::UntilAwake)).then(|| self.permit.free_slot())?
     }
 
     /// Waits for a slot. The error is what to answer instead.
     pub async fn wait(&mut self) -> Result<Slot, Answer> {
-        match &self.patience {
-            Patience::Full => {}
-            Patience::None(answer) => {
+        match &self.hold_policy {
+            HoldPolicy::Full => {}
+            HoldPolicy::None(answer) => {
                 return self.permit.free_slot().ok_or_else(|| Answer::clone(answer));
             }
-            Patience::UntilAwake => {
+            HoldPolicy::UntilAwake => {
                 return Err(self
                     .permit
                     .slot()
                     .await
                     .map_or_else(Answer::from, |_| Answer::awake()));
             }
-            Patience::UntilWaitingPage => {
+            HoldPolicy::UntilWaitingPage => {
                 if let Ok(outcome) = timeout(BEFORE_WAITING_PAGE, self.permit.slot()).await {
                     return Ok(outcome?);
                 }

@@ -1,4 +1,4 @@
-//! What a request is known by, in logs and traces on either side of the gateway.
+//! This says what a request is known by, in logs and traces on either side of the gateway.
 
 use compact_str::CompactString;
 

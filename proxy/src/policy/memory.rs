@@ -1,4 +1,4 @@
-//! The memory that clients can make the proxy hold outside an admitted request.
+//! This is the memory that clients can make the proxy hold outside an admitted request.
 //!
 //! What an admitted request holds is bounded by `max_requests`. Everything else that can grow is
 //! reserved here first. Each use has a budget of its own, so that running out of one leaves the rest.

@@ -1,5 +1,5 @@
-//! What the gateway decides about a request, whichever protocol brings it and whichever engine
-//! forwards it. Nothing here touches a socket or knows of Pingora.
+//! This says what the gateway decides about a request, whichever protocol brings it and whichever
+//! engine forwards it. Nothing here touches a socket or knows of Pingora.
 
 mod answer;
 mod caller;

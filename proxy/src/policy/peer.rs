@@ -1,8 +1,8 @@
-//! Where a request comes from.
+//! This says where a request comes from.
 
 use std::net::IpAddr;
 
-use rouse_shared::config::Front;
+use rouse_shared::config::FrontProxy;
 
 /// This says which listener a request came in by. Only the pools' one lets a header choose a
 /// tenant.
@@ -24,7 +24,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(address: Option<IpAddr>, front: &Front) -> Self {
+    pub fn new(address: Option<IpAddr>, front: &FrontProxy) -> Self {
         let address = address.map(|address| address.to_canonical());
         let text = address.map_or_else(|| "unknown".into(), |address| address.to_string());
         Self { address, text, is_trusted: front.trusts(address), is_secure: false }

@@ -1,4 +1,4 @@
-//! The other proxies that share this one's instances.
+//! These are the other proxies that share this one's instances.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! The record of one request, which ends up in the metrics, and wherever else it is wanted, exactly once.
+//! This is the record of one request, which ends up in the metrics, and wherever else it is wanted,
+//! exactly once.
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Every way in which the gateway turns a request down.
+//! This is every way in which the gateway turns a request down.
 
 use rouse_shared::function::BadFunction;
 

@@ -1,4 +1,4 @@
-//! Keeping callers away from the path at which an instance is told its tenant.
+//! This keeps callers away from the path at which an instance is told its tenant.
 //!
 //! Servers differ in what they take a path to mean, so this refuses what any of them might take for
 //! that one: in any case, escaped any number of times, with dots, backslashes, parameters, a file

@@ -1,4 +1,4 @@
-//! Which service answers for a host and a path.
+//! This decides which service answers for a host and a path.
 
 use std::sync::Arc;
 

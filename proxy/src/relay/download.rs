@@ -1,4 +1,4 @@
-//! The pump for a response.
+//! This is the pump for a response.
 
 use std::task::{Context, Poll};
 

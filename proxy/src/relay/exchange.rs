@@ -1,4 +1,4 @@
-//! One attempt to deliver a request: both pumps, the deadlines, and how it ends.
+//! This is one attempt to deliver a request: both pumps, the deadlines, and how it ends.
 
 use std::future::poll_fn;
 use std::pin::Pin;

@@ -1,4 +1,4 @@
-//! Speaking HTTP/1 to an instance.
+//! This speaks HTTP/1 to an instance.
 
 use std::io;
 use std::task::{Context, Poll, ready};

@@ -1,4 +1,5 @@
-//! Relaying one request and its response, between a client and the instance that has been chosen.
+//! This relays one request and its response, between a client and the instance that has been
+//! chosen.
 //!
 //! The head goes out with whatever has come of the body. Then two pumps run at once under one set of
 //! deadlines, one for each direction, and after a 101 they give way to a tunnel. For a request that

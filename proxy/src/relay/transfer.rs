@@ -1,4 +1,4 @@
-//! Taking the next part of a body, in either direction.
+//! This takes the next part of a body, in either direction.
 
 use std::task::{Context, Poll, ready};
 

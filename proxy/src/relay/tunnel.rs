@@ -1,4 +1,4 @@
-//! Carrying bytes both ways, as they are, after a switch of protocols.
+//! This carries bytes both ways, as they are, after a switch of protocols.
 //!
 //! A close is passed on as a half-close, and the other direction goes on for as long as it moves.
 
@@ -32,7 +32,7 @@ struct Direction {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Status {
+enum DirectionStatus {
     Reading,
     Writing,
     Closed,
@@ -41,13 +41,18 @@ enum Status {
 
 impl Direction {
     #[inline]
-    fn poll(&mut self, source: &mut Wire, sink: &mut Wire, cx: &mut Context<'_>) -> Status {
+    fn poll(
+        &mut self,
+        source: &mut Wire,
+        sink: &mut Wire,
+        cx: &mut Context<'_>,
+    ) -> DirectionStatus {
         loop {
             match sink.poll_flush(cx) {
-                Poll::Ready(Ok(())) if self.has_ended => return Status::Closed,
+                Poll::Ready(Ok(())) if self.has_ended => return DirectionStatus::Closed,
                 Poll::Ready(Ok(())) => {}
-                Poll::Ready(Err(_)) => return Status::SinkFailed,
-                Poll::Pending => return Status::Writing,
+                Poll::Ready(Err(_)) => return DirectionStatus::SinkFailed,
+                Poll::Pending => return DirectionStatus::Writing,
             }
             match source.poll_pass_to(sink, cx) {
                 Poll::Ready(Ok(count @ 1..)) => self.moved += count,
@@ -56,7 +61,7 @@ impl Direction {
                     self.has_failed = end.is_err();
                     sink.write(Piece::last(Bytes::new(), None));
                 }
-                Poll::Pending => return Status::Reading,
+                Poll::Pending => return DirectionStatus::Reading,
             }
         }
     }
@@ -91,18 +96,23 @@ impl Tunnel {
                 quiet_since = None;
             }
             if up.has_failed
-                || down_status == Status::SinkFailed
-                || (up_status == Status::Writing
+                || down_status == DirectionStatus::SinkFailed
+                || (up_status == DirectionStatus::Writing
                     && client.poll_disconnect(cx, Phase::Forwarded).is_ready())
             {
                 return Poll::Ready(());
             }
             let grace = match (up_status, down_status) {
-                (Status::Closed | Status::SinkFailed, Status::Closed) => return Poll::Ready(()),
-                (Status::Reading, Status::Closed) => CLOSED_TUNNEL_GRACE,
-                (_, Status::Closed) | (Status::Closed | Status::SinkFailed, Status::Reading) => {
-                    context.gateway.stall_timeout()
-                }
+                (
+                    DirectionStatus::Closed | DirectionStatus::SinkFailed,
+                    DirectionStatus::Closed,
+                ) => return Poll::Ready(()),
+                (DirectionStatus::Reading, DirectionStatus::Closed) => CLOSED_TUNNEL_GRACE,
+                (_, DirectionStatus::Closed)
+                | (
+                    DirectionStatus::Closed | DirectionStatus::SinkFailed,
+                    DirectionStatus::Reading,
+                ) => context.gateway.stall_timeout(),
                 _ => return Poll::Pending,
             };
             let deadline = *quiet_since.get_or_insert_with(Instant::now) + grace;

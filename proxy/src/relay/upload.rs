@@ -1,4 +1,4 @@
-//! The pump for a request's body.
+//! This is the pump for a request's body.
 
 use std::task::{Context, Poll};
 

@@ -1,4 +1,4 @@
-//! The instance's side of a request, as one interface for both engines.
+//! This is the instance's side of a request, as one interface for both engines.
 
 use std::task::{Context, Poll};
 

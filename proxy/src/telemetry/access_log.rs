@@ -1,4 +1,5 @@
-//! One line of JSON per request, written by a thread of its own so that no request waits for a disk.
+//! This is one line of JSON per request, written by a thread of its own so that no request waits
+//! for a disk.
 
 use std::fs::OpenOptions;
 use std::io::{self, Write};

@@ -1,4 +1,4 @@
-//! The proxy's Prometheus metrics. No label takes its value from a request.
+//! These are the proxy's Prometheus metrics. No label takes its value from a request.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;

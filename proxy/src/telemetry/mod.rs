@@ -1,4 +1,5 @@
-//! Where a request's record goes: metrics, the access log, traces and the dashboard's sample.
+//! This says where a request's record goes: metrics, the access log, traces and the dashboard's
+//! sample.
 
 pub mod access_log;
 pub mod metrics;

@@ -1,4 +1,5 @@
-//! A sample of the latest requests, for the dashboard. Its cost has a bound, whatever the traffic.
+//! This is a sample of the latest requests, for the dashboard. Its cost has a bound, whatever the
+//! traffic.
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 

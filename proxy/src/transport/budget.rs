@@ -1,4 +1,4 @@
-//! Counting memory that many connections draw on.
+//! This counts memory that many connections draw on.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 

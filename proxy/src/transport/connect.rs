@@ -1,4 +1,4 @@
-//! Opening a connection to an instance.
+//! This opens a connection to an instance.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;

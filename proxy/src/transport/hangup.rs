@@ -1,4 +1,4 @@
-//! Noticing that a peer has gone, without reading what it has sent.
+//! This notices that a peer has gone, without reading what it has sent.
 
 use std::future::pending;
 use std::io::{self, ErrorKind};

@@ -1,4 +1,5 @@
-//! Moving bytes: sockets, buffers, pipes, and connections to instances. Nothing here decides anything.
+//! This moves bytes: sockets, buffers, pipes, and connections to instances. Nothing here decides
+//! anything.
 
 mod budget;
 mod connect;

@@ -1,4 +1,5 @@
-//! Pipes, through which the kernel moves a large body from socket to socket without copying it.
+//! These are pipes, through which the kernel moves a large body from socket to socket without
+//! copying it.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};

@@ -1,5 +1,5 @@
-//! One instance's idle connections. They belong to it and go with it, so none can lead to the next
-//! program that has its address.
+//! This is one instance's idle connections. They belong to it and go with it, so none can lead to
+//! the next program that has its address.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;

@@ -1,4 +1,4 @@
-//! A connection to a client or an instance, with or without TLS.
+//! This is a connection to a client or an instance, with or without TLS.
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind, IoSlice};

@@ -1,4 +1,4 @@
-//! An HTTP/1 connection, to a client or an instance: a socket with the codec on it.
+//! This is an HTTP/1 connection, to a client or an instance: a socket with the codec on it.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::AsFd;

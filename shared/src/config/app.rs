@@ -1,4 +1,4 @@
-//! An application file's top level, and the rules that hold across all of them.
+//! This is an application file's top level, and the rules that hold across all of them.
 
 use std::collections::{HashMap, HashSet};
 

@@ -1,11 +1,12 @@
-//! `[capacity]`: how the room that is left limits the services. And what an instance takes of it locally.
+//! This reads `[capacity]`: how the room that is left limits the services. And what an instance
+//! takes of it locally.
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::platform::Platform;
-use super::pod::Pod;
+use super::pod::PodConfig;
 use super::reader::Table;
 use super::setting::kinds::{Optional, choice, custom, shape, shown_by_name, switch, whole};
 use super::setting::settings;
@@ -90,7 +91,7 @@ fn budget(per_unit: u128, fix: &'static str) -> Optional<u64> {
 }
 
 impl Footprint {
-    pub(super) fn of(pod: &Pod, is_stated: bool) -> Self {
+    pub(super) fn of(pod: &PodConfig, is_stated: bool) -> Self {
         Self {
             cpu_milli: amount(&pod.cpu.request, 1).unwrap_or(u64::MAX),
             memory_bytes: amount(&pod.memory.request, 1000).unwrap_or(u64::MAX),

@@ -1,4 +1,4 @@
-//! Finding and reading the configuration's files.
+//! This finds and reads the configuration's files.
 
 use std::collections::HashSet;
 use std::fs;

@@ -1,4 +1,4 @@
-//! How clients reach the listeners: `[tls]`, and what is believed of proxies in front.
+//! This says how clients reach the listeners: `[tls]`, and what is believed of proxies in front.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -47,7 +47,7 @@ const DEFAULT_LISTENERS: [Listener; 1] = [Listener::Services];
 settings! {
     /// This describes whatever is in front of the services' listener.
     #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-    pub struct Front {
+    pub struct FrontProxy {
         /// A trusted proxy begins each connection with a PROXY header.
         proxy_protocol: bool = switch().or(false).flag(),
         /// Only these addresses and networks are believed about the client. By default everyone is.
@@ -76,7 +76,7 @@ impl Tls {
     }
 }
 
-impl Front {
+impl FrontProxy {
     pub fn trusts(&self, address: Option<IpAddr>) -> bool {
         let Some(trusted) = &self.trusted_proxies else { return true };
         address.is_some_and(|address| trusted.iter().any(|network| network.contains(&address)))

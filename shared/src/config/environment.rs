@@ -1,4 +1,4 @@
-//! `env` and `secrets`.
+//! This reads `env` and `secrets`.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;

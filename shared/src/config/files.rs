@@ -1,4 +1,4 @@
-//! `[services.NAME.files]`: small read-only files that are part of a release.
+//! This reads `[services.NAME.files]`: small read-only files that are part of a release.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};

@@ -1,4 +1,4 @@
-//! `[limits]`: what the whole installation may take on. A change applies at once.
+//! This reads `[limits]`: what the whole installation may take on. A change applies at once.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,4 @@
-//! Reading the configuration from its files.
+//! This reads the configuration from its files.
 
 use std::path::Path;
 

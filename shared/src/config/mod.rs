@@ -1,4 +1,4 @@
-//! The configuration, checked once and then held in types that cannot be wrong.
+//! This is the configuration, checked once and then held in types that cannot be wrong.
 //!
 //! [`Documents`] is the text of the files; [`Config::check`] turns it into a [`Config`] or into
 //! every [`Problem`] found. A problem never quotes a value, which may be a secret.
@@ -36,14 +36,14 @@ mod workload;
 pub use annotations::PREFIX;
 pub use capacity::{Capacity, CapacityModel, Footprint};
 pub use document::{Document, Documents};
-pub use edge::{Front, Listener, Tls};
+pub use edge::{FrontProxy, Listener, Tls};
 pub use environment::Secret;
 pub use files::{FileContent, MountedFile};
 pub use limits::Limits;
 pub use loaded::Loaded;
 pub use monitor::Monitor;
 pub use platform::{Capabilities, Kubernetes, Peering, Platform, PlatformName};
-pub use pod::{Amounts, Pod};
+pub use pod::{PodConfig, RequestAndLimit};
 pub use policy::{Affinity, Policy, WaitingPage};
 pub use pools::{KeySource, Pools, TokenVersion};
 pub use problem::{Invalid, Problem, Severity};

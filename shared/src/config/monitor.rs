@@ -1,4 +1,5 @@
-//! `[[services.NAME.serverless.monitors]]`: requests that neither wake a service nor keep it awake.
+//! This reads `[[services.NAME.serverless.monitors]]`: requests that neither wake a service nor
+//! keep it awake.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,4 @@
-//! `platform`, and the `[kubernetes]` table that goes with it.
+//! This reads `platform`, and the `[kubernetes]` table that goes with it.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

@@ -1,5 +1,5 @@
-//! The keys that describe a container. The local platform uses only the requests, but judges all, so
-//! that a file which passes there is a valid application file anywhere.
+//! These are the keys that describe a container. The local platform uses only the requests, but
+//! judges all, so that a file which passes there is a valid application file anywhere.
 
 use std::sync::LazyLock;
 
@@ -29,11 +29,11 @@ const ARCHITECTURES: [&str; 6] = ["amd64", "arm64", "arm", "ppc64le", "s390x", "
 
 /// This is part of a [`super::Release`], and is stored with it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Pod {
+pub struct PodConfig {
     pub image: String,
     pub port: u16,
-    pub cpu: Amounts,
-    pub memory: Amounts,
+    pub cpu: RequestAndLimit,
+    pub memory: RequestAndLimit,
     pub node_name: Option<String>,
     pub architecture: Option<String>,
     pub run_as_user: u32,
@@ -47,7 +47,7 @@ pub struct Pod {
 
 /// The amounts are spelled as Kubernetes spells them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Amounts {
+pub struct RequestAndLimit {
     pub request: String,
     pub limit: String,
 }
@@ -121,11 +121,11 @@ fn architecture(text: &str) -> Result<String, String> {
     )
 }
 
-impl Pod {
+impl PodConfig {
     /// A program that cannot be told its port has `fixed_port` in a container too.
     pub(super) fn read(table: &Table<'_>, image: String, fixed_port: Option<u16>) -> Self {
         let settings = PodSettings::read(Some(table), &Overrides::default());
-        let [cpu, memory] = Amounts::read_both(table, settings.size.unwrap_or(SIZES[0].1));
+        let [cpu, memory] = RequestAndLimit::read_both(table, settings.size.unwrap_or(SIZES[0].1));
         Self {
             image,
             port: settings.port.or(fixed_port).unwrap_or(DEFAULT_PORT),
@@ -143,7 +143,7 @@ impl Pod {
     }
 
     /// Checks the keys on a platform that runs no pods, and returns what an instance counts for.
-    pub(super) fn judge(table: &Table<'_>, is_auto: bool) -> Footprint {
+    pub(super) fn check(table: &Table<'_>, is_auto: bool) -> Footprint {
         let pod = Self::read(table, String::new(), None);
         static KEYS: LazyLock<Vec<&str>> = LazyLock::new(|| {
             PodSettings::keys().iter().map(|key| key.name).filter(|name| *name != "size").collect()
@@ -161,8 +161,8 @@ impl Pod {
     }
 
     /// Checks the resources of a local pool, whose `size` is a count.
-    pub(super) fn judge_resources(table: &Table<'_>, is_auto: bool) -> Footprint {
-        let [cpu, memory] = Amounts::read_both(table, SIZES[0].1);
+    pub(super) fn check_resources(table: &Table<'_>, is_auto: bool) -> Footprint {
+        let [cpu, memory] = RequestAndLimit::read_both(table, SIZES[0].1);
         Footprint::of(
             &Self { cpu, memory, ..Self::default() },
             is_auto || ResourcesTable::resources(table).is_some(),
@@ -170,7 +170,7 @@ impl Pod {
     }
 }
 
-impl Amounts {
+impl RequestAndLimit {
     /// Reads CPU and memory.
     fn read_both(table: &Table<'_>, [cpu, memory]: [[&str; 2]; 2]) -> [Self; 2] {
         Table::with(ResourcesTable::resources(table), |resources| {

@@ -1,4 +1,4 @@
-//! The part of `[services.NAME.serverless]` that the proxy applies.
+//! This is the part of `[services.NAME.serverless]` that the proxy applies.
 
 use std::time::Duration;
 

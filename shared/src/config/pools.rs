@@ -1,4 +1,4 @@
-//! `[pools]`, whose keys are also Skipper's flags and variables.
+//! This reads `[pools]`, whose keys are also Skipper's flags and variables.
 
 use std::fmt;
 use std::net::SocketAddr;

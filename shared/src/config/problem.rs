@@ -1,4 +1,4 @@
-//! What is wrong with a configuration, where, and what to do about it.
+//! This says what is wrong with a configuration, where, and what to do about it.
 
 use std::cell::RefCell;
 use std::fmt;

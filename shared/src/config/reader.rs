@@ -1,4 +1,4 @@
-//! Typed access to a TOML file that reports each mistake at its place and reads on.
+//! This is typed access to a TOML file that reports each mistake at its place and reads on.
 //!
 //! Serde's derived readers stop at the first mistake and quote the offending value, so the file is
 //! walked by hand instead. A getter returns `None` only for an absent key or after reporting why.

@@ -1,4 +1,5 @@
-//! A release: everything that decides what an instance runs. Changing any of it makes a new one.
+//! This is a release: everything that decides what an instance runs. Changing any of it makes a new
+//! one.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,7 +13,7 @@ use super::Overrides;
 use super::environment::{Environment, EnvironmentKeys, Secret};
 use super::files::{self, FileKeys, MountedFile};
 use super::platform::{Images, Kubernetes, Platform};
-use super::pod::{Pod, PodSettings, ResourcesTable};
+use super::pod::{PodConfig, PodSettings, ResourcesTable};
 use super::reader::{Entry, Table};
 use super::setting::kinds::{any_text, custom, positive, shape, switch, text, texts_shape, whole};
 use super::setting::{Key, Shape, settings};
@@ -46,7 +47,7 @@ pub struct Release {
     pub socket_activation: bool,
     /// A release has this on Kubernetes, unless its program is a workload.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pod: Option<Pod>,
+    pub pod: Option<PodConfig>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -234,9 +235,9 @@ impl Release {
                     let fix = "give an absolute path in the container, such as \"/app\"";
                     entry.parsed(|text| text.starts_with('/').then(|| text.into()), fix)
                 });
-                let pod = Pod {
+                let pod = PodConfig {
                     priority_class: priority_class.clone(),
-                    ..Pod::read(table, image, local_port)
+                    ..PodConfig::read(table, image, local_port)
                 };
                 Self { pod: Some(pod), working_dir, ..anywhere }
             }

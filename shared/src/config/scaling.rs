@@ -1,4 +1,4 @@
-//! The part of `[services.NAME.serverless]` that the planner applies.
+//! This is the part of `[services.NAME.serverless]` that the planner applies.
 
 use std::time::Duration;
 
@@ -113,13 +113,13 @@ impl Scaling {
             cpu_warm_up: Duration::ZERO,
         };
         if let Some(table) = table {
-            scaling.judge(table, policy);
+            scaling.check(table, policy);
         }
         scaling
     }
 
     /// Reports the settings that are each valid, but not together.
-    fn judge(&self, table: &Table<'_>, policy: &Policy) {
+    fn check(&self, table: &Table<'_>, policy: &Policy) {
         let contradictions = [
             (
                 ScalingSettings::min_replicas(table),

@@ -1,4 +1,5 @@
-//! Holds what is generated from the declarations to what is really read, and to the manual.
+//! These tests hold what is generated from the declarations to what is really read, and to the
+//! manual.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};

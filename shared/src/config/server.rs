@@ -1,5 +1,5 @@
-//! `[server]`: the settings of the whole installation. Flags beat `ROUSE_*`
-//! variables, which beat the file.
+//! This reads `[server]`: the settings of the whole installation. Flags beat `ROUSE_*` variables,
+//! which beat the file.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::capacity::Capacity;
 use super::document::Document;
-use super::edge::{Front, Listener, Tls};
+use super::edge::{FrontProxy, Listener, Tls};
 use super::platform::{Peering, Platform, PlatformName};
 use super::pools::Pools;
 use super::problem::{Findings, Invalid};
@@ -40,7 +40,7 @@ pub struct Server {
     /// With `None`, a token is made in the state directory.
     pub admin_token_file: Option<PathBuf>,
     pub tls: Option<Tls>,
-    pub front: Front,
+    pub front: FrontProxy,
     pub domain: String,
     pub platform: Platform,
     pub pools: Option<Pools>,
@@ -130,7 +130,10 @@ settings! {
 shown_by_name!(LogFormat, LogLevel);
 
 pub(super) fn keys() -> Vec<Key> {
-    [ListenSettings::keys(), ServerSettings::keys(), Front::keys()].into_iter().flatten().collect()
+    [ListenSettings::keys(), ServerSettings::keys(), FrontProxy::keys()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 impl Server {
@@ -158,7 +161,7 @@ impl Server {
                 domain: settings.domain,
                 tracing: Tracing::read(root, flags),
                 tls: Tls::read(root, flags),
-                front: Front::read(table, flags),
+                front: FrontProxy::read(table, flags),
                 pools: Pools::read(root, flags, &platform),
                 capacity: Capacity::read(root, flags, &platform),
                 platform,

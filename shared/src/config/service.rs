@@ -1,4 +1,4 @@
-//! One `[services.NAME]` table.
+//! This is one `[services.NAME]` table.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use super::Overrides;
 use super::capacity::Footprint;
 use super::environment::Environment;
 use super::platform::Platform;
-use super::pod::{Pod, PodSettings};
+use super::pod::{PodConfig, PodSettings};
 use super::policy::{self, Policy};
 use super::reader::Table;
 use super::release::{ProtocolSettings, Release, ServiceProgramSettings, program_keys};
@@ -139,7 +139,7 @@ impl Service {
             LocalPoolSettings::read(Some(table), &Overrides::default());
         let is_auto = max_size == Some(Limit::Lifted);
         let max_size = max_size.map_or(size, |limit| limit.into_option().unwrap_or(MOST_REPLICAS));
-        let footprint = Some(Pod::judge_resources(table, is_auto));
+        let footprint = Some(PodConfig::check_resources(table, is_auto));
         if max_size < size {
             table.refuse("max_size is below size", "raise it, or remove it for a pool of one size");
         }
@@ -202,9 +202,9 @@ impl Service {
         if platform.capabilities().has_machine_budget
             && ServiceProgramSettings::workload(table).is_none()
         {
-            service.footprint = Some(Pod::judge(table, service.scaling.is_auto));
+            service.footprint = Some(PodConfig::check(table, service.scaling.is_auto));
         }
-        judge_fixed_keys(table);
+        check_fixed_keys(table);
         serverless.finish();
         table.finish();
         service
@@ -212,7 +212,7 @@ impl Service {
 }
 
 /// Checks the keys that leave a serverless service no choice.
-fn judge_fixed_keys(table: &Table<'_>) {
+fn check_fixed_keys(table: &Table<'_>) {
     if let Some(entry) = ServiceSettings::public(table)
         && entry.flag() == Some(false)
     {

@@ -1,4 +1,4 @@
-//! What the author of an unknown key may have meant.
+//! This says what the author of an unknown key may have meant.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 /// For each key, this lists the tables that have it.
-static HOMES: LazyLock<HashMap<String, Vec<String>>> = LazyLock::new(|| {
+static TABLES_BY_KEY: LazyLock<HashMap<String, Vec<String>>> = LazyLock::new(|| {
     let schema = super::schema();
     let mut homes = HashMap::new();
     for (name, table) in schema["properties"].as_object().into_iter().flatten() {
@@ -35,7 +35,7 @@ pub(super) fn fix(unknown: &str, known: &[&str]) -> String {
         .iter()
         .map(|known| (strsim::jaro_winkler(&name, known), known))
         .max_by(|a, b| a.0.total_cmp(&b.0));
-    let homes = HOMES.get(&name).map(|tables| tables.join(" or "));
+    let homes = TABLES_BY_KEY.get(&name).map(|tables| tables.join(" or "));
     match (nearest.map(|(likeness, key)| (likeness > 0.8, key)), homes) {
         (Some((true, key)), Some(homes)) if *key != name => {
             format!("did you mean `{key}`? `{name}` is a key of {homes}")

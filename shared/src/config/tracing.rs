@@ -1,4 +1,4 @@
-//! `[tracing]`: where spans go. OpenTelemetry's own variables are read too.
+//! This reads `[tracing]`: where spans go. OpenTelemetry's own variables are read too.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,4 @@
-//! The values that several tables have. Each parser's error says what would be valid.
+//! These are the values that several tables have. Each parser's error says what would be valid.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;

@@ -1,4 +1,5 @@
-//! `workload`: a Deployment or StatefulSet that someone else owns, and Rouse only scales.
+//! This reads `workload`: a Deployment or StatefulSet that someone else owns, and Rouse only
+//! scales.
 
 use std::fmt;
 

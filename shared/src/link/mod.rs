@@ -1,4 +1,4 @@
-//! The link between a proxy and its controller: snapshots go down, demand goes up.
+//! This is the link between a proxy and its controller: snapshots go down, demand goes up.
 //!
 //! Every message states how things are, not what changed, so either side may die at any point and
 //! the next connection repairs everything.

@@ -1,10 +1,10 @@
-//! Clients that send bursts of numbered requests, and never send one again.
+//! These are clients that send bursts of numbered requests, and never send one again.
 
 use std::io::ErrorKind;
 use std::rc::Rc;
 use std::time::Duration;
 
-use rouse_loadtest::faults::{Call, Outcome, POOL, Target};
+use rouse_loadtest::faults::{Call, CallOutcome, POOL, Target};
 use rouse_proxy::headless::Destination;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
@@ -52,11 +52,11 @@ pub async fn call(run: Rc<Run>, client: usize, target: Target) -> Vec<Call> {
             let pending = installation.gateways[gateway].send(destination, work);
             let outcome = match timeout(HUNG_AFTER, pending.response()).await {
                 Ok(Response::Answered { answer, .. }) => {
-                    Outcome::Answered { pid: answer.pid.into(), path: path.clone() }
+                    CallOutcome::Answered { pid: answer.pid.into(), path: path.clone() }
                 }
-                Ok(Response::Refused(refused)) => Outcome::Refused(refused.reason.into()),
-                Ok(Response::Broken) => Outcome::Broken(ErrorKind::ConnectionReset),
-                Err(_) => Outcome::Hung,
+                Ok(Response::Refused(refused)) => CallOutcome::Refused(refused.reason.into()),
+                Ok(Response::Broken) => CallOutcome::Broken(ErrorKind::ConnectionReset),
+                Err(_) => CallOutcome::Hung,
             };
             // Without this, rounding could make a request seem to end just short of its deadline.
             let ended = installation.machine.now() + 1e-6;

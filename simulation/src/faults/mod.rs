@@ -1,8 +1,9 @@
-//! The fault run, for a thousand seeds. Numbered requests go to services and tenants that keep falling
-//! asleep, while faults strike, several at a time. The soak's checker then compares the logs.
+//! This is the fault run, for a thousand seeds. Numbered requests go to services and tenants that
+//! keep falling asleep, while faults strike, several at a time. The soak's checker then compares
+//! the logs.
 
 mod clients;
-mod strikes;
+mod injection;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -15,7 +16,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use rouse_controller::driver;
 use rouse_loadtest::faults::{
-    Call, Mishap, POOL, POOL_SIZE, REQUEST_TIMEOUT, SLOTS, STARTUP_TIMEOUT, Verdict, compare,
+    Call, CheckReport, InjectedFault, POOL, POOL_SIZE, REQUEST_TIMEOUT, SLOTS, STARTUP_TIMEOUT,
+    compare,
 };
 use serde_json::Value;
 use tokio::task::spawn_local;
@@ -32,7 +34,7 @@ struct Run {
     installation: Arc<Installation>,
     /// A service or the pool gets a new release when its number changes.
     versions: RefCell<[u32; SERVICES + 1]>,
-    mishaps: RefCell<Vec<Mishap>>,
+    injected_faults: RefCell<Vec<InjectedFault>>,
     /// The faults are over, and the installation has recovered.
     is_calm: Cell<bool>,
 }
@@ -41,7 +43,7 @@ struct Run {
 struct Record {
     calls: Vec<Call>,
     journals: Vec<(String, Vec<Value>)>,
-    mishaps: Vec<Mishap>,
+    injected_faults: Vec<InjectedFault>,
     leftovers: Vec<String>,
 }
 
@@ -73,22 +75,22 @@ fn run(seed: u64) -> Record {
         let run = Rc::new(Run {
             installation,
             versions: versions.into(),
-            mishaps: RefCell::default(),
+            injected_faults: RefCell::default(),
             is_calm: Cell::new(false),
         });
-        spawn_local(strikes::supervise(run.clone()));
+        spawn_local(injection::supervise(run.clone()));
         let clients: Vec<_> = clients::targets()
             .enumerate()
             .map(|(number, target)| spawn_local(clients::call(run.clone(), number, target)))
             .collect();
 
-        let mut strikes = Vec::new();
+        let mut injection = Vec::new();
         for _ in 0..FAULTS {
             sleep(Duration::from_millis(fastrand::u64(..2500))).await;
-            strikes.push(spawn_local(strikes::strike(run.clone())));
+            injection.push(spawn_local(injection::inject(run.clone())));
         }
-        for strike in strikes {
-            strike.await.unwrap();
+        for inject in injection {
+            inject.await.unwrap();
         }
         eventually("the installation has recovered", async || run.installation.is_whole()).await;
         run.is_calm.set(true);
@@ -96,7 +98,7 @@ fn run(seed: u64) -> Record {
 
         let leftovers = await_rest(&run.installation).await;
         let journals = run.installation.machine.journals.lock().clone().into_iter().collect();
-        Record { calls, journals, mishaps: run.mishaps.take(), leftovers }
+        Record { calls, journals, injected_faults: run.injected_faults.take(), leftovers }
     })
 }
 
@@ -129,10 +131,10 @@ async fn await_rest(installation: &Installation) -> Vec<String> {
     }
 }
 
-fn judge(record: &Record) -> Verdict {
-    let mut verdict = Verdict { violations: record.leftovers.clone(), ..Verdict::default() };
-    compare(&record.calls, &record.journals, &record.mishaps, &mut verdict);
-    verdict
+fn check(record: &Record) -> CheckReport {
+    let mut report = CheckReport { violations: record.leftovers.clone(), ..CheckReport::default() };
+    compare(&record.calls, &record.journals, &record.injected_faults, &mut report);
+    report
 }
 
 /// `SEEDS=17` runs one seed, and `SEEDS=0..100000` many.
@@ -154,46 +156,46 @@ fn no_seed_loses_repeats_or_misdelivers_a_request_or_leaves_anything_behind() {
         let judge_seed = |seed| {
             let record = std::panic::catch_unwind(|| run(seed))
                 .unwrap_or_else(|_| panic!("seed {seed} broke down"));
-            let mut verdict = judge(&record);
-            if !verdict.violations.is_empty() {
-                verdict.footprints =
-                    record.mishaps.iter().map(|mishap| format!("{mishap:?}")).collect();
+            let mut report = check(&record);
+            if !report.violations.is_empty() {
+                report.footprints =
+                    record.injected_faults.iter().map(|injected| format!("{injected:?}")).collect();
             }
-            (seed, verdict)
+            (seed, report)
         };
         own.map(judge_seed).collect::<Vec<_>>()
     };
     let threads = std::thread::available_parallelism().unwrap().get();
-    let verdicts: BTreeMap<u64, Verdict> = std::thread::scope(|scope| {
+    let reports: BTreeMap<u64, CheckReport> = std::thread::scope(|scope| {
         let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
         workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
     });
 
     let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
-    for (what, count) in verdicts.values().flat_map(|verdict| &verdict.counts) {
+    for (what, count) in reports.values().flat_map(|report| &report.counts) {
         *counts.entry(what).or_default() += count;
     }
     println!("{counts:#?}");
-    let failed: Vec<&u64> = verdicts
+    let failed: Vec<&u64> = reports
         .iter()
-        .filter(|(_, verdict)| !verdict.violations.is_empty())
+        .filter(|(_, report)| !report.violations.is_empty())
         .map(|(seed, _)| seed)
         .collect();
     if let Some(first) = failed.first() {
         panic!(
             "{} seeds fail: {failed:?}\nSEEDS={first} repeats this:\n{}",
             failed.len(),
-            verdicts[first]
+            reports[first]
         );
     }
-    assert!(counts["requests answered"] > 50 * verdicts.len());
+    assert!(counts["requests answered"] > 50 * reports.len());
 }
 
 #[test]
 fn one_seed_fixes_every_request_every_fault_and_their_times() {
     let trace = |seed| {
-        let Record { calls, journals, mishaps, .. } = run(seed);
-        format!("{calls:?} {journals:?} {mishaps:?}")
+        let Record { calls, journals, injected_faults, .. } = run(seed);
+        format!("{calls:?} {journals:?} {injected_faults:?}")
     };
     for seed in 0..20 {
         assert!(trace(seed) == trace(seed), "seed {seed} ran in two ways");
@@ -204,10 +206,13 @@ fn one_seed_fixes_every_request_every_fault_and_their_times() {
 #[test]
 fn faults_overlap_in_most_runs() {
     let has_overlap = |seed: &u64| {
-        let mishaps = run(*seed).mishaps;
-        let is_within =
-            |inner: &Mishap, outer: &Mishap| outer.began < inner.began && inner.began < outer.ended;
-        mishaps.iter().any(|inner| mishaps.iter().any(|outer| is_within(inner, outer)))
+        let injected_faults = run(*seed).injected_faults;
+        let is_within = |inner: &InjectedFault, outer: &InjectedFault| {
+            outer.began < inner.began && inner.began < outer.ended
+        };
+        injected_faults
+            .iter()
+            .any(|inner| injected_faults.iter().any(|outer| is_within(inner, outer)))
     };
     assert!((0..10).filter(has_overlap).count() >= 8);
 }

@@ -1,4 +1,5 @@
-//! Behaviour that depends only on time, each shown for several seeds and with one or two gateways.
+//! These tests cover behaviour that depends only on time, each shown for several seeds and with one
+//! or two gateways.
 
 mod pools;
 mod services;

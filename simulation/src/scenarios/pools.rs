@@ -1,4 +1,4 @@
-//! Functions, and the pool that they draw from.
+//! These tests cover functions, and the pool that they draw from.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;

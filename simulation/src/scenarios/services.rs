@@ -1,4 +1,4 @@
-//! Waking, sleeping and shrinking.
+//! These tests cover waking, sleeping and shrinking.
 
 use futures_util::future::join_all;
 use rouse_controller::api::{InstanceState, State};

@@ -1,4 +1,4 @@
-//! `make cluster`: the test cluster, for a person to try.
+//! This implements `make cluster`: the test cluster, for a person to try.
 
 use rouse_testkit::cluster::Cluster;
 use tokio::signal::unix::{SignalKind, signal};

@@ -1,5 +1,5 @@
-//! An administrator's calls to the API server. Tests make these often, and each run of `kubectl`
-//! would cost a tenth of a second of CPU time.
+//! This is an administrator's calls to the API server. Tests make these often, and each run of
+//! `kubectl` would cost a tenth of a second of CPU time.
 
 use std::sync::mpsc::channel;
 

@@ -1,4 +1,4 @@
-//! The API server's audit log, which has the calls of service accounts.
+//! This is the API server's audit log, which has the calls of service accounts.
 
 use std::collections::HashMap;
 use std::fs::File;

@@ -1,4 +1,4 @@
-//! Rouse's chart, and Helm.
+//! This is Rouse's chart, and Helm.
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! Running a pod's container as a local process.
+//! This runs a pod's container as a local process.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::{Child, Command};
 
 use super::node::Node;
-use super::pod::Life;
+use super::pod::RunningPod;
 use super::volumes::{self, CREDENTIALS, real_path};
 
 /// The process's whole group is killed on drop.
@@ -26,8 +26,13 @@ pub type Waiting = (&'static str, String);
 /// All pods share one network here, so `HOST` is always the pod's own address, and so is 0.0.0.0 in
 /// front of a port. A path in a volume is rewritten wherever it is a whole argument or value,
 /// except that /tmp is the machine's.
-pub async fn start(node: &Node, life: &Life, index: usize, start: u32) -> Result<Process, Waiting> {
-    let container = &life.containers()[index];
+pub async fn start(
+    node: &Node,
+    running: &RunningPod,
+    index: usize,
+    start: u32,
+) -> Result<Process, Waiting> {
+    let container = &running.containers()[index];
     let image = container.image.clone().unwrap_or_default();
     let entry_point =
         node.images.lock().unwrap().get(&image).map(|program| vec![program.display().to_string()]);
@@ -42,17 +47,17 @@ pub async fn start(node: &Node, life: &Life, index: usize, start: u32) -> Result
         })
     };
     let relocate = |word: String| match word.strip_prefix("0.0.0.0:") {
-        Some(port) => format!("{}:{port}", life.ip),
-        None if is_mounted(&word) => real_path(life, &word).display().to_string(),
+        Some(port) => format!("{}:{port}", running.ip),
+        None if is_mounted(&word) => real_path(running, &word).display().to_string(),
         None => word,
     };
 
-    let mut env = BTreeMap::from([("HOST".to_owned(), life.ip.to_string())]);
+    let mut env = BTreeMap::from([("HOST".to_owned(), running.ip.to_string())]);
     if is_mounted(CREDENTIALS) {
         env.insert("KUBECONFIG".into(), relocate(format!("{CREDENTIALS}/kubeconfig")));
     }
     for variable in container.env.iter().flatten().filter(|variable| variable.name != "HOST") {
-        let value = value(node, life, variable, &env).await;
+        let value = value(node, running, variable, &env).await;
         env.insert(
             variable.name.clone(),
             relocate(value.map_err(|cause| ("CreateContainerConfigError", cause))?),
@@ -63,10 +68,10 @@ pub async fn start(node: &Node, life: &Life, index: usize, start: u32) -> Result
         .chain(container.args.iter().flatten())
         .map(|word| relocate(expand(word, &env)));
 
-    fs::create_dir_all(&life.directory).unwrap();
-    let log = File::create(life.log(index, start)).unwrap();
+    fs::create_dir_all(&running.directory).unwrap();
+    let log = File::create(running.log(index, start)).unwrap();
     let mut command = Command::new(words.next().unwrap_or_default());
-    command.args(words).current_dir(&life.directory).process_group(0);
+    command.args(words).current_dir(&running.directory).process_group(0);
     command
         .env_clear()
         .envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "HOME"))
@@ -95,19 +100,21 @@ impl Drop for Process {
 
 async fn value(
     node: &Node,
-    life: &Life,
+    running: &RunningPod,
     variable: &EnvVar,
     env: &BTreeMap<String, String>,
 ) -> Result<String, String> {
     let from = variable.value_from.clone().unwrap_or_default();
     let (mut data, key) = match (from.secret_key_ref, from.config_map_key_ref, from.field_ref) {
-        (Some(source), ..) => (volumes::secret(node, life, &source.name).await?, source.key),
-        (_, Some(source), _) => (volumes::config_map(node, life, &source.name).await?, source.key),
+        (Some(source), ..) => (volumes::secret(node, running, &source.name).await?, source.key),
+        (_, Some(source), _) => {
+            (volumes::config_map(node, running, &source.name).await?, source.key)
+        }
         (.., Some(field)) => {
             let fields = [
-                ("metadata.name", life.pod.name_any()),
-                ("metadata.namespace", life.pod.namespace().unwrap()),
-                ("status.podIP", life.ip.to_string()),
+                ("metadata.name", running.pod.name_any()),
+                ("metadata.namespace", running.pod.namespace().unwrap()),
+                ("status.podIP", running.ip.to_string()),
             ];
             (
                 fields.into_iter().map(|(path, value)| (path.into(), value.into())).collect(),

@@ -1,4 +1,4 @@
-//! The four programs of a control plane, as ordinary processes.
+//! These are the four programs of a control plane, as ordinary processes.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;

@@ -1,4 +1,4 @@
-//! Fission's two kinds of object, without Fission.
+//! These are Fission's two kinds of object, without Fission.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! Rouse's chart, installed in namespaces of its own.
+//! This is Rouse's chart, installed in namespaces of its own.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! A Kubernetes cluster without containers.
+//! This is a Kubernetes cluster without containers.
 //!
 //! etcd, the API server, the controller manager and the scheduler are the real programs, on
 //! loopback. Only the kubelet is stood in for, by the loopback node, which runs each container's command

@@ -1,4 +1,5 @@
-//! The loopback node: it gives each pod that is bound to one of its Nodes a task of its own.
+//! This is the loopback node: it gives each pod that is bound to one of its Nodes a task of its
+//! own.
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
@@ -14,7 +15,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::pod::{self, Life};
+use super::pod::{self, RunningPod};
 
 /// This stands in for the kubelets of all the Nodes.
 pub struct Node {
@@ -26,7 +27,7 @@ pub struct Node {
     /// This says what each image starts. A pod with a `command` needs none.
     pub images: Mutex<HashMap<String, PathBuf>>,
     /// These are keyed by namespace and name.
-    pub lives: Mutex<HashMap<(String, String), Arc<Life>>>,
+    pub lives: Mutex<HashMap<(String, String), Arc<RunningPod>>>,
 }
 
 /// Returns a Node whose kubelet answers at `server`.

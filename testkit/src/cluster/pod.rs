@@ -1,4 +1,4 @@
-//! One pod's life on the loopback node: started, probed, restarted, and in the end deleted.
+//! This is one pod's life on the loopback node: started, probed, restarted, and in the end deleted.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -26,7 +26,7 @@ pub const HOLLOW: &str = "loopback/hollow";
 /// A kubelet begins at ten seconds, and likewise doubles that with each exit.
 const BACK_OFF: Duration = Duration::from_millis(500);
 
-pub struct Life {
+pub struct RunningPod {
     pub pod: Pod,
     pub ip: IpAddr,
     pub directory: PathBuf,
@@ -51,7 +51,7 @@ pub struct State {
 pub async fn run(node: Arc<Node>, changed: watch::Receiver<Pod>) {
     let pod = changed.borrow().clone();
     let key = (pod.namespace().unwrap(), pod.name_any());
-    let life = Arc::new(Life {
+    let running = Arc::new(RunningPod {
         ip: free_address().ip(),
         directory: node.directory.join(pod.uid().unwrap()),
         states: Mutex::new(vec![State::default(); pod.spec.as_ref().unwrap().containers.len()]),
@@ -59,27 +59,31 @@ pub async fn run(node: Arc<Node>, changed: watch::Receiver<Pod>) {
         changed,
         pod,
     });
-    node.lives.lock().unwrap().insert(key.clone(), life.clone());
+    node.lives.lock().unwrap().insert(key.clone(), running.clone());
     let is_mounted = tokio::select! {
         biased;
-        _ = life.deletion() => false,
-        () = life.mount(&node) => true,
+        _ = running.deletion() => false,
+        () = running.mount(&node) => true,
     };
     if is_mounted {
-        join_all((0..life.containers().len()).map(|index| life.run_container(&node, index))).await;
+        join_all((0..running.containers().len()).map(|index| running.run_container(&node, index)))
+            .await;
     }
-    node.lives.lock().unwrap().retain(|other, known| *other != key || !Arc::ptr_eq(known, &life));
+    node.lives
+        .lock()
+        .unwrap()
+        .retain(|other, known| *other != key || !Arc::ptr_eq(known, &running));
     // A StatefulSet's next pod has the same name.
-    let this_one = Preconditions { uid: life.pod.uid(), resource_version: None };
+    let this_one = Preconditions { uid: running.pod.uid(), resource_version: None };
     let at_once = DeleteParams::default().grace_period(0).preconditions(this_one);
-    while let Err(error) = life.api::<Pod>(&node).delete(&key.1, &at_once).await
-        && is_passing(&error)
+    while let Err(error) = running.api::<Pod>(&node).delete(&key.1, &at_once).await
+        && is_transient(&error)
     {
         sleep(BACK_OFF).await;
     }
 }
 
-impl Life {
+impl RunningPod {
     pub fn containers(&self) -> &[Container] {
         &self.pod.spec.as_ref().unwrap().containers
     }
@@ -173,7 +177,7 @@ impl Life {
             let start = self.states.lock().unwrap()[index].starts + 1;
             match container::start(node, self, index, start).await {
                 Ok(started) => {
-                    let exit = self.attend(node, index, process.insert(started)).await;
+                    let exit = self.follow_readiness(node, index, process.insert(started)).await;
                     *process = None;
                     let waiting = json!({ "reason": "CrashLoopBackOff", "message": "back-off restarting the failed container" });
                     let ended = State {
@@ -196,7 +200,7 @@ impl Life {
     }
 
     /// Reports readiness until the process exits, and says how it did.
-    async fn attend(&self, node: &Node, index: usize, process: &mut Process) -> Value {
+    async fn follow_readiness(&self, node: &Node, index: usize, process: &mut Process) -> Value {
         let container = &self.containers()[index];
         let group = Some(process.id());
         let is_ready = container.readiness_probe.is_none();
@@ -237,7 +241,7 @@ impl Life {
             .api::<Pod>(node)
             .patch_status(&self.pod.name_any(), &PatchParams::default(), &patch)
             .await
-            && is_passing(&error)
+            && is_transient(&error)
         {
             sleep(BACK_OFF).await;
         }
@@ -269,6 +273,6 @@ impl Life {
 }
 
 /// Says whether an error is temporary. Anything else means that the pod is gone.
-fn is_passing(error: &kube::Error) -> bool {
+fn is_transient(error: &kube::Error) -> bool {
     !matches!(error, kube::Error::Api(status) if (400..500).contains(&status.code))
 }

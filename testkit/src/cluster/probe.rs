@@ -1,4 +1,4 @@
-//! A container's readiness probe, asked as a kubelet asks it.
+//! This is a container's readiness probe, asked as a kubelet asks it.
 
 use std::net::IpAddr;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! A way to the API server that can be cut, or whose answers can be delayed.
+//! This is a way to the API server that can be cut, or whose answers can be delayed.
 
 use std::net::SocketAddr;
 

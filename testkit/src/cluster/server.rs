@@ -1,5 +1,5 @@
-//! What the API server asks others: a kubelet for containers' output, metrics-server for their
-//! usage, and an admission webhook for leave to write.
+//! This says what the API server asks others: a kubelet for containers' output, metrics-server for
+//! their usage, and an admission webhook for leave to write.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -60,28 +60,28 @@ async fn logs(
     Path((namespace, pod, container)): Path<(String, String, String)>,
     options: Options,
 ) -> Result<Body, StatusCode> {
-    let life =
+    let running =
         node.lives.lock().unwrap().get(&(namespace, pod)).cloned().ok_or(StatusCode::NOT_FOUND)?;
-    let index = life
+    let index = running
         .containers()
         .iter()
         .position(|candidate| candidate.name == container)
         .ok_or(StatusCode::NOT_FOUND)?;
-    let state = life.states.lock().unwrap()[index].clone();
+    let state = running.states.lock().unwrap()[index].clone();
     let start = state.starts - u32::from(options.contains_key("previous") && state.group.is_some());
-    let path = life.log(index, start);
+    let path = running.log(index, start);
     let text = std::fs::read(&path).or(Err(StatusCode::BAD_REQUEST))?;
     let tail = options.get("tailLines").map_or(usize::MAX, |lines| lines.parse().unwrap());
     let kept: usize =
         text.split_inclusive(|&byte| byte == b'\n').rev().take(tail).map(<[u8]>::len).sum();
     let follows = options.contains_key("follow");
     let pieces = futures_util::stream::unfold(Some(text.len() - kept), move |offset| {
-        let life = life.clone();
+        let running = running.clone();
         let path = path.clone();
         async move {
             let offset = offset?;
             sleep(Duration::from_millis(20)).await;
-            let state = life.states.lock().unwrap()[index].clone();
+            let state = running.states.lock().unwrap()[index].clone();
             let text = std::fs::read(path).ok()?;
             let goes_on = follows && state.starts == start && state.group.is_some();
             Some((std::io::Result::Ok(text[offset..].to_vec()), goes_on.then_some(text.len())))
@@ -97,10 +97,11 @@ async fn usage(
 ) -> Json<Value> {
     let selector = options.get("labelSelector").map_or("", String::as_str);
     let mut lives = node.lives.lock().unwrap().clone();
-    lives.retain(|key, life| {
+    lives.retain(|key, running| {
         let mut wanted = selector.split(',').filter_map(|term| term.split_once('='));
         key.0 == namespace
-            && wanted.all(|(key, value)| life.labels().get(key).is_some_and(|label| label == value))
+            && wanted
+                .all(|(key, value)| running.labels().get(key).is_some_and(|label| label == value))
     });
     let before = totals();
     sleep(CPU_WINDOW).await;
@@ -114,8 +115,8 @@ async fn usage(
             json!({ "usage": { "cpu": format!("{nanocores}n"), "memory": format!("{}Ki", pages * procfs::page_size() / 1024) } }),
         )
     };
-    let items = lives.iter().filter_map(|((_, name), life)| {
-        let containers: Option<Vec<Value>> = life.states.lock().unwrap().iter().map(|state| of_group(state.group?)).collect();
+    let items = lives.iter().filter_map(|((_, name), running)| {
+        let containers: Option<Vec<Value>> = running.states.lock().unwrap().iter().map(|state| of_group(state.group?)).collect();
         Some(json!({ "metadata": { "name": name, "namespace": namespace }, "containers": containers? }))
     });
     Json(

@@ -1,4 +1,4 @@
-//! The one cluster of a test run.
+//! This is the one cluster of a test run.
 //!
 //! Most tests use it side by side, each in namespaces of its own. A test that counts every node or
 //! pod, or that restarts the API server, waits until it has the cluster to itself.

@@ -1,4 +1,4 @@
-//! A pod's volumes. Nothing can be mounted, so they are written under the pod's directory.
+//! This is a pod's volumes. Nothing can be mounted, so they are written under the pod's directory.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::control_plane;
 use super::node::Node;
-use super::pod::Life;
+use super::pod::RunningPod;
 
 pub type Data = BTreeMap<String, Vec<u8>>;
 
@@ -20,24 +20,24 @@ pub type Data = BTreeMap<String, Vec<u8>>;
 pub const CREDENTIALS: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// Returns where a path in a container is.
-pub fn real_path(life: &Life, path: &str) -> PathBuf {
-    life.directory.join("root").join(path.trim_start_matches('/'))
+pub fn real_path(running: &RunningPod, path: &str) -> PathBuf {
+    running.directory.join("root").join(path.trim_start_matches('/'))
 }
 
 /// The error is worded as a kubelet words it.
-pub async fn write(node: &Node, life: &Life) -> Result<(), String> {
-    if life.pod.annotations().contains_key(super::HOLLOW) {
+pub async fn write(node: &Node, running: &RunningPod) -> Result<(), String> {
+    if running.pod.annotations().contains_key(super::HOLLOW) {
         return Ok(());
     }
-    let volumes = life.pod.spec.as_ref().unwrap().volumes.iter().flatten();
+    let volumes = running.pod.spec.as_ref().unwrap().volumes.iter().flatten();
     for mount in
-        life.containers().iter().flat_map(|container| container.volume_mounts.iter().flatten())
+        running.containers().iter().flat_map(|container| container.volume_mounts.iter().flatten())
     {
         let volume = volumes.clone().find(|volume| volume.name == mount.name).unwrap();
         let failed =
             |cause| format!("MountVolume.SetUp failed for volume {:?} : {cause}", volume.name);
-        let mut data = read(node, life, volume).await.map_err(failed)?;
-        let root = real_path(life, &mount.mount_path);
+        let mut data = read(node, running, volume).await.map_err(failed)?;
+        let root = real_path(running, &mount.mount_path);
         let files = match &mount.sub_path {
             Some(key) => vec![(
                 root,
@@ -57,8 +57,8 @@ pub async fn write(node: &Node, life: &Life) -> Result<(), String> {
     Ok(())
 }
 
-pub async fn config_map(node: &Node, life: &Life, name: &str) -> Result<Data, String> {
-    let found = life
+pub async fn config_map(node: &Node, running: &RunningPod, name: &str) -> Result<Data, String> {
+    let found = running
         .api::<ConfigMap>(node)
         .get(name)
         .await
@@ -66,8 +66,8 @@ pub async fn config_map(node: &Node, life: &Life, name: &str) -> Result<Data, St
     Ok(found.data.into_iter().flatten().map(|(key, text)| (key, text.into_bytes())).collect())
 }
 
-pub async fn secret(node: &Node, life: &Life, name: &str) -> Result<Data, String> {
-    let found = life
+pub async fn secret(node: &Node, running: &RunningPod, name: &str) -> Result<Data, String> {
+    let found = running
         .api::<Secret>(node)
         .get(name)
         .await
@@ -75,16 +75,16 @@ pub async fn secret(node: &Node, life: &Life, name: &str) -> Result<Data, String
     Ok(found.data.into_iter().flatten().map(|(key, bytes)| (key, bytes.0)).collect())
 }
 
-async fn read(node: &Node, life: &Life, volume: &Volume) -> Result<Data, String> {
+async fn read(node: &Node, running: &RunningPod, volume: &Volume) -> Result<Data, String> {
     let mut projected =
         volume.projected.iter().flat_map(|projection| projection.sources.iter().flatten());
     match (&volume.config_map, &volume.secret) {
-        (Some(source), _) => config_map(node, life, &source.name).await,
+        (Some(source), _) => config_map(node, running, &source.name).await,
         (_, Some(source)) => {
-            secret(node, life, source.secret_name.as_deref().unwrap_or_default()).await
+            secret(node, running, source.secret_name.as_deref().unwrap_or_default()).await
         }
         _ if projected.any(|source| source.service_account_token.is_some()) => {
-            credentials(node, life).await
+            credentials(node, running).await
         }
         _ => Ok(Data::new()),
     }
@@ -92,15 +92,15 @@ async fn read(node: &Node, life: &Life, volume: &Volume) -> Result<Data, String>
 
 /// Returns a pod's credentials as a kubeconfig, because the usual files cannot be put where a
 /// program would look for them.
-async fn credentials(node: &Node, life: &Life) -> Result<Data, String> {
+async fn credentials(node: &Node, running: &RunningPod) -> Result<Data, String> {
     let account =
-        life.pod.spec.as_ref().unwrap().service_account_name.as_deref().unwrap_or("default");
-    let accounts = life.api::<ServiceAccount>(node);
+        running.pod.spec.as_ref().unwrap().service_account_name.as_deref().unwrap_or("default");
+    let accounts = running.api::<ServiceAccount>(node);
     let request = json!({ "spec": { "audiences": [] } });
     let granted: kube::Result<TokenRequest> =
         accounts.create_subresource("token", account, &PostParams::default(), &request).await;
     let token = json!(granted.map_err(|cause| cause.to_string())?)["status"]["token"].take();
     let mut kubeconfig = control_plane::kubeconfig_like(&node.kubeconfig, token.as_str().unwrap());
-    kubeconfig["contexts"][0]["context"]["namespace"] = life.pod.namespace().into();
+    kubeconfig["contexts"][0]["context"]["namespace"] = running.pod.namespace().into();
     Ok(Data::from([("kubeconfig".into(), kubeconfig.to_string().into())]))
 }

@@ -1,4 +1,5 @@
-//! Autofission's flags and variables. A flag beats a variable, and an empty variable is none.
+//! These are Autofission's flags and variables. A flag beats a variable, and an empty variable is
+//! none.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -87,14 +88,14 @@ pub struct Capacity {
 
     /// Exit 0 if a cycle has ended lately: for readiness, one without errors
     #[arg(long, conflicts_with = "once")]
-    pub probe: Option<Probe>,
+    pub probe: Option<ProbeKind>,
     /// What lately means
     #[arg(long, value_name = "N", value_parser = seconds, default_value = "60")]
     pub max_age_seconds: Duration,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Probe {
+pub enum ProbeKind {
     Readiness,
     Liveness,
 }

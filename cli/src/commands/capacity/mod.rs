@@ -1,4 +1,4 @@
-//! `rouse capacity`.
+//! This implements `rouse capacity`.
 
 mod args;
 
@@ -7,8 +7,8 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rouse_controller::capacity::{Ceiling, Verdict, View, calculate};
-use rouse_controller::platforms::autofission::{Connection, Marker};
+use rouse_controller::capacity::{Ceiling, CeilingResult, View, calculate};
+use rouse_controller::platforms::autofission::{CeilingWriter, Marker};
 use rouse_shared::config::LogFormat;
 use rouse_shared::signals::StopSignals;
 use serde_json::json;
@@ -20,12 +20,13 @@ use super::explain::{by_node, size};
 use crate::args::Output;
 use crate::terminal::{self, count, plain};
 use crate::{Misuse, logging};
-use args::{Probe, Resolved};
+use args::{ProbeKind, Resolved};
 
 pub async fn run(options: &Capacity) -> Result<()> {
     let Resolved { settings, pace, credentials, log_level, state_directory } = options.resolve()?;
     if let Some(probe) = options.probe {
-        let marker = if matches!(probe, Probe::Readiness) { Marker::Ready } else { Marker::Live };
+        let marker =
+            if matches!(probe, ProbeKind::Readiness) { Marker::Ready } else { Marker::Live };
         ensure!(
             marker.is_fresh(&state_directory, options.max_age_seconds),
             "no such cycle has ended lately"
@@ -34,16 +35,16 @@ pub async fn run(options: &Capacity) -> Result<()> {
     }
     if let Some(path) = &options.from {
         let view = read(path).map_err(|cause| Misuse(format!("{}: {cause}", path.display())))?;
-        let verdicts = calculate(&view, &settings);
+        let results = calculate(&view, &settings);
         // Freeing a large cluster pod by pod takes a tenth of the time, and the process is about to exit.
         std::mem::forget(view);
-        return report(&verdicts, options.format.output);
+        return report(&results, options.format.output);
     }
     logging::start(log_level, LogFormat::Auto);
-    let connection = Connection::open(credentials, settings, pace).await.map_err(Misuse)?;
+    let writer = CeilingWriter::open(credentials, settings, pace).await.map_err(Misuse)?;
     if options.once {
         return report(
-            &connection.once().await.map_err(|cause| anyhow!(cause))?,
+            &writer.once().await.map_err(|cause| anyhow!(cause))?,
             options.format.output,
         );
     }
@@ -54,7 +55,7 @@ pub async fn run(options: &Capacity) -> Result<()> {
         signals.recv().await;
         stopper.cancel();
     });
-    let outcome = connection.keep(&state_directory, &stop).await;
+    let outcome = writer.keep(&state_directory, &stop).await;
     outcome
         .with_context(|| format!("cannot use {}; set --state-directory", state_directory.display()))
 }
@@ -66,37 +67,37 @@ fn read(path: &Path) -> Result<View, String> {
     }
 }
 
-fn report(verdicts: &BTreeMap<String, Verdict>, output: Output) -> Result<()> {
+fn report(results: &BTreeMap<String, CeilingResult>, output: Output) -> Result<()> {
     let errors: Vec<&String> =
-        verdicts.values().filter_map(|verdict| verdict.as_ref().err()).collect();
+        results.values().filter_map(|result| result.as_ref().err()).collect();
     match output {
         Output::Json => {
-            let entry = |verdict: &Verdict| {
-                verdict
+            let entry = |result: &CeilingResult| {
+                result
                     .as_ref()
                     .map_or_else(|error| json!({ "error": error }), |ceiling| json!(ceiling))
             };
             terminal::say_json(
-                &verdicts
+                &results
                     .iter()
-                    .map(|(name, verdict)| (name, entry(verdict)))
+                    .map(|(name, result)| (name, entry(result)))
                     .collect::<BTreeMap<_, _>>(),
             )?;
         }
-        Output::Text if verdicts.is_empty() => {
+        Output::Text if results.is_empty() => {
             terminal::say("No Function has opted in by its label.")
         }
-        Output::Text => terminal::say(&text(verdicts)),
+        Output::Text => terminal::say(&text(results)),
     }
-    ensure!(errors.is_empty(), "{} of {} failed", errors.len(), count(verdicts.len(), "Function"));
+    ensure!(errors.is_empty(), "{} of {} failed", errors.len(), count(results.len(), "Function"));
     Ok(())
 }
 
-fn text(verdicts: &BTreeMap<String, Verdict>) -> String {
+fn text(results: &BTreeMap<String, CeilingResult>) -> String {
     let mut rows = vec![["FUNCTION", "WAS", "MAXSCALE", "REPLICA", "BOUND BY"].map(String::from)];
     let mut notes = Vec::new();
-    for (name, verdict) in verdicts {
-        match verdict {
+    for (name, result) in results {
+        match result {
             Ok(ceiling) => {
                 rows.push(row(name, ceiling));
                 if !ceiling.not_modelled.is_empty() {

@@ -1,4 +1,4 @@
-//! Saying that the gateway is up, to a person and to systemd.
+//! This says that the gateway is up, to a person and to systemd.
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! The processes that `rouse up` starts. They are known by id alone, which survives an `exec`.
+//! These are the processes that `rouse up` starts. They are known by id alone, which survives an
+//! `exec`.
 
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -12,18 +13,18 @@ use rouse_shared::state_dir::Socket;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 use serde::{Deserialize, Serialize};
 
-use super::Succession;
-use crate::commands::serve::Briefing;
+use super::Upgrade;
+use crate::commands::serve::ChildConfig;
 
 const RUNNING_PROGRAM: &str = "/proc/self/exe";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Part {
+pub enum ChildKind {
     Proxy,
     Controller,
 }
 
-impl Part {
+impl ChildKind {
     pub fn name(self) -> &'static str {
         if self == Self::Proxy { "proxy" } else { "controller" }
     }
@@ -65,7 +66,7 @@ pub struct Launcher {
     /// A new release will be found at this path.
     pub program: PathBuf,
     config: PathBuf,
-    briefing: String,
+    child_config: String,
     /// This is empty unless the key was given as text.
     key: String,
 }
@@ -93,18 +94,18 @@ impl Launcher {
         mut overrides: Overrides,
     ) -> Result<Self> {
         let key = overrides.take(KeySource::FLAG);
-        let briefing =
-            Briefing { supervisor: getpid().as_raw_pid(), server: server.clone(), overrides };
+        let child_config =
+            ChildConfig { supervisor: getpid().as_raw_pid(), server: server.clone(), overrides };
         Ok(Self {
             program,
             config: std::path::absolute(config)?,
-            briefing: serde_json::to_string(&briefing)?,
+            child_config: serde_json::to_string(&child_config)?,
             key: key.unwrap_or_default(),
         })
     }
 
     /// Starts a child of this release, even if the file has been replaced.
-    pub fn start(&self, part: Part, mode: StartMode) -> io::Result<Child> {
+    pub fn start(&self, kind: ChildKind, mode: StartMode) -> io::Result<Child> {
         let file = if is_running_program(&self.program) {
             &self.program
         } else {
@@ -113,17 +114,17 @@ impl Launcher {
         // In a group of its own, so that Ctrl-C reaches only this process, which knows the order.
         let mut child = Command::new(file)
             .arg0(&self.program)
-            .args([part.name(), "--config"])
+            .args([kind.name(), "--config"])
             .arg(&self.config)
             .args((mode == StartMode::Upgrade).then_some("--upgrade"))
-            .env(Briefing::VARIABLE, &self.briefing)
+            .env(ChildConfig::VARIABLE, &self.child_config)
             .env_remove(KeySource::VARIABLE)
-            .env_remove(Succession::VARIABLE)
+            .env_remove(Upgrade::VARIABLE)
             .env_remove("NOTIFY_SOCKET")
             .stdin(Stdio::piped())
             .process_group(0)
             .spawn()?;
-        if let Some(mut input) = child.stdin.take().filter(|_| part == Part::Controller) {
+        if let Some(mut input) = child.stdin.take().filter(|_| kind == ChildKind::Controller) {
             // If this fails the child has died, which is seen when it is reaped.
             let _ = input.write_all(self.key.as_bytes());
         }

@@ -1,14 +1,15 @@
-//! `rouse up`: runs the proxy and the controller, restarts either, and leaves nothing behind.
+//! This implements `rouse up`, which runs the proxy and the controller, restarts either, and leaves
+//! nothing behind.
 
 mod announce;
 mod child;
-pub mod succession;
 mod supervisor;
+pub mod upgrade;
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rouse_controller::{Key, Lock, Role, platforms};
+use rouse_controller::{Lock, LockRole, SigningKey, platforms};
 use rouse_shared::config::{Loaded, Overrides, Server};
 use rouse_shared::listen;
 use rouse_shared::signals::{self, StopSignals};
@@ -17,35 +18,33 @@ use tokio_util::sync::CancellationToken;
 use super::check;
 use crate::{Misuse, logging, terminal};
 use child::Launcher;
-use succession::Succession;
 use supervisor::Supervisor;
+use upgrade::Upgrade;
 
 pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
     let mut stop = StopSignals::new()?;
-    let succession = Succession::receive()?;
-    let loaded = match &succession {
+    let upgrade = Upgrade::receive()?;
+    let loaded = match &upgrade {
         None => Loaded::read(path, &overrides)?,
-        Some(Succession { children: None, state_dir, .. }) => {
+        Some(Upgrade { children: None, state_dir, .. }) => {
             let loaded = Loaded::read(path, &overrides)?;
             ensure!(
                 loaded.config.server.state_dir == *state_dir,
                 "state_dir has changed, and that takes a restart"
             );
             verify(&loaded).map_err(Misuse::of)?;
-            terminal::say(Succession::CONSENT);
+            terminal::say(Upgrade::TRIAL_PASSED);
             return Ok(());
         }
         // The files may have been spoiled since the trial, and there is no way back.
-        Some(Succession { state_dir, .. }) => {
-            Loaded::read(path, &overrides).or_else(|invalid| {
-                rouse_controller::load_last_good(state_dir, &overrides).ok_or(invalid)
-            })?
-        }
+        Some(Upgrade { state_dir, .. }) => Loaded::read(path, &overrides).or_else(|invalid| {
+            rouse_controller::load_last_good(state_dir, &overrides).ok_or(invalid)
+        })?,
     };
     let server = &loaded.config.server;
-    let _owner = Lock::take(&server.state_dir, Role::Supervisor).map_err(Misuse::of)?;
-    if succession.is_none() {
-        ensure_vacant(server).map_err(Misuse::of)?;
+    let _owner = Lock::take(&server.state_dir, LockRole::Supervisor).map_err(Misuse::of)?;
+    if upgrade.is_none() {
+        ensure_not_running(server).map_err(Misuse::of)?;
         verify(&loaded).map_err(Misuse::of)?;
     }
     terminal::report(&check::remarks(path, &loaded.config));
@@ -56,9 +55,8 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
 
     let started = CancellationToken::new();
     let hurry = CancellationToken::new();
-    let program = succession
-        .as_ref()
-        .map_or_else(child::own_path, |succession| Ok(succession.program.clone()));
+    let program =
+        upgrade.as_ref().map_or_else(child::own_path, |upgrade| Ok(upgrade.program.clone()));
     let launcher = Launcher::new(
         program.context("cannot find this program's file")?,
         path,
@@ -68,8 +66,8 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
     let supervisor =
         Supervisor::new(launcher, server.state_dir.clone(), started.clone(), hurry.clone())?;
     signals::unblock();
-    let outcome = match succession.and_then(|succession| succession.children) {
-        Some(children) => supervisor.succeed(children, &mut stop).await,
+    let outcome = match upgrade.and_then(|upgrade| upgrade.children) {
+        Some(children) => supervisor.take_over(children, &mut stop).await,
         None => {
             let announcement = async {
                 announce::announce(server, &started).await;
@@ -82,8 +80,8 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
         }
     };
     // The controller has normally done this, but may have been dead or hurried.
-    if let Ok(_controller) = Lock::take(&server.state_dir, Role::Controller) {
-        let impatience = async {
+    if let Ok(_controller) = Lock::take(&server.state_dir, LockRole::Controller) {
+        let second_signal = async {
             stop.recv().await;
             hurry.cancel();
             std::future::pending().await
@@ -91,14 +89,14 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
         let platform = platforms::choose(server);
         tokio::select! {
             stopped = platform.stop_instances(&hurry) => stopped?,
-            never = impatience => never,
+            never = second_signal => never,
         }
     }
     outcome
 }
 
-fn ensure_vacant(server: &Server) -> Result<()> {
-    let _controller = Lock::take(&server.state_dir, Role::Controller)?;
+fn ensure_not_running(server: &Server) -> Result<()> {
+    let _controller = Lock::take(&server.state_dir, LockRole::Controller)?;
     let _ports: Vec<_> = server
         .listeners()
         .into_iter()
@@ -110,6 +108,6 @@ fn ensure_vacant(server: &Server) -> Result<()> {
 /// Makes sure that the children will find the files that they need.
 fn verify(Loaded { config, .. }: &Loaded) -> Result<()> {
     check::credentials(config)?;
-    Key::for_server(&config.server, config.key.as_ref())?;
+    SigningKey::for_server(&config.server, config.key.as_ref())?;
     Ok(rouse_proxy::check_access_log(&config.server)?)
 }

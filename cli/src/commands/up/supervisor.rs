@@ -1,4 +1,4 @@
-//! Keeping one proxy and one controller running, replacing them, and stopping them in order.
+//! This keeps one proxy and one controller running, replaces them, and stops them in order.
 
 use std::io;
 use std::time::Duration;
@@ -15,8 +15,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use super::child::{Child, Launcher, Part, StartMode};
-use super::succession::{Children, Outcome, Succession};
+use super::child::{Child, ChildKind, Launcher, StartMode};
+use super::upgrade::{Children, Upgrade, UpgradeResult};
 
 /// A child that lived this long is restarted at once; otherwise the pauses grow up to it.
 const STABLE_AFTER: Duration = Duration::from_secs(2);
@@ -28,7 +28,7 @@ pub struct Supervisor {
     state_dir: StateDir,
     /// These are in the order in which they are stopped: the proxy's held requests may still need a
     /// wake.
-    posts: [Post; 2],
+    slots: [ChildSlot; 2],
     /// These have been replaced, and exit when their requests have ended.
     retiring: Vec<Child>,
     /// Once the supervisor is stopping, it will exit with this.
@@ -40,13 +40,13 @@ pub struct Supervisor {
     hangups: unix::Signal,
 }
 
-struct Post {
-    part: Part,
+struct ChildSlot {
+    kind: ChildKind,
     child: Option<Child>,
     /// The child began then, or the next one is to.
     begins: Instant,
     pause: Duration,
-    is_dismissed: bool,
+    is_stopping: bool,
 }
 
 impl Supervisor {
@@ -56,17 +56,17 @@ impl Supervisor {
         started: CancellationToken,
         hurry: CancellationToken,
     ) -> io::Result<Self> {
-        let post = |part| Post {
-            part,
+        let slot = |kind| ChildSlot {
+            kind,
             child: None,
             begins: Instant::now(),
             pause: Duration::ZERO,
-            is_dismissed: false,
+            is_stopping: false,
         };
         Ok(Self {
             launcher,
             state_dir,
-            posts: [Part::Proxy, Part::Controller].map(post),
+            slots: [ChildKind::Proxy, ChildKind::Controller].map(slot),
             retiring: Vec::new(),
             ending: None,
             started,
@@ -77,15 +77,15 @@ impl Supervisor {
     }
 
     /// Replaces the previous release's children, and then runs. One that cannot be replaced stays.
-    pub async fn succeed(mut self, children: Children, stop: &mut StopSignals) -> Result<()> {
-        let [proxy, controller] = &mut self.posts;
+    pub async fn take_over(mut self, children: Children, stop: &mut StopSignals) -> Result<()> {
+        let [proxy, controller] = &mut self.slots;
         proxy.child = children.proxy;
         controller.child = children.controller;
         self.retiring = children.retiring;
         self.started.cancel();
         // A proxy serves without a controller that it understands, so the controller goes first.
-        let replaced = match self.replace(Part::Controller).await {
-            Ok(()) => self.replace(Part::Proxy).await,
+        let replaced = match self.replace(ChildKind::Controller).await {
+            Ok(()) => self.replace(ChildKind::Proxy).await,
             failed => failed,
         };
         match &replaced {
@@ -95,43 +95,43 @@ impl Supervisor {
         self.run(replaced.map_err(|error| error.to_string()), stop).await
     }
 
-    async fn replace(&mut self, part: Part) -> Result<()> {
-        let post = &mut self.posts[part as usize];
-        let successor = self.launcher.start(post.part, StartMode::Upgrade)?;
+    async fn replace(&mut self, kind: ChildKind) -> Result<()> {
+        let slot = &mut self.slots[kind as usize];
+        let successor = self.launcher.start(slot.kind, StartMode::Upgrade)?;
         let deadline = Instant::now() + SUCCESSORS_TIME;
-        while handover::incumbent(&self.state_dir, post.part.socket()) != Some(successor.0) {
+        while handover::current_owner(&self.state_dir, slot.kind.socket()) != Some(successor.0) {
             if let Some(status) = successor.reap() {
                 bail!(
                     "the new {} ended ({status}), and the old one goes on; the gateway's log says why",
-                    post.part.name()
+                    slot.kind.name()
                 );
             } else if Instant::now() > deadline {
                 successor.signal(Signal::KILL);
             }
             sleep(Duration::from_millis(5)).await;
         }
-        self.retiring.extend(post.child.replace(successor));
+        self.retiring.extend(slot.child.replace(successor));
         Ok(())
     }
 
     /// Runs until every child has exited.
-    pub async fn run(mut self, last_upgrade: Outcome, stop: &mut StopSignals) -> Result<()> {
+    pub async fn run(mut self, last_upgrade: UpgradeResult, stop: &mut StopSignals) -> Result<()> {
         let (requests, mut upgrades) = mpsc::channel(1);
-        let succession = Succession {
+        let upgrade = Upgrade {
             program: self.launcher.program.clone(),
             state_dir: self.state_dir.clone(),
             children: None,
         };
-        let desk = tokio::spawn(succession.serve(last_upgrade, requests));
+        let upgrade_server = tokio::spawn(upgrade.serve(last_upgrade, requests));
         loop {
             self.reap();
-            self.dismiss();
-            self.fill_posts();
-            if self.posts.iter().all(|post| post.is_dismissed) && self.children().next().is_none() {
+            self.stop_children();
+            self.start_missing();
+            if self.slots.iter().all(|slot| slot.is_stopping) && self.children().next().is_none() {
                 return self.ending.unwrap_or(Ok(()));
             }
             let next_start =
-                self.posts.iter().filter(|post| post.is_vacant()).map(|post| post.begins).min();
+                self.slots.iter().filter(|slot| slot.needs_child()).map(|slot| slot.begins).min();
             tokio::select! {
                 biased;
                 () = stop.recv() => if self.ending.is_some() {
@@ -140,52 +140,52 @@ impl Supervisor {
                     info!("stopping once requests have ended; signal again to stop now");
                     let _ = sd_notify::notify(false, &[NotifyState::Stopping]);
                     self.ending = Some(Ok(()));
-                    desk.abort();
+                    upgrade_server.abort();
                 },
                 _ = self.exits.recv() => {}
                 _ = self.hangups.recv() => { for child in self.children() { child.signal(Signal::HUP); } },
                 () = sleep_until(next_start.unwrap_or_else(Instant::now)), if next_start.is_some() => {}
                 Some(request) = upgrades.recv(), if self.ending.is_none() && self.started.is_cancelled() => {
-                    let [proxy, controller] = self.posts.each_ref().map(|post| post.child);
-                    request.grant(Children { proxy, controller, retiring: self.retiring.clone() }).await;
+                    let [proxy, controller] = self.slots.each_ref().map(|slot| slot.child);
+                    request.execute(Children { proxy, controller, retiring: self.retiring.clone() }).await;
                 }
             }
         }
     }
 
     fn children(&self) -> impl Iterator<Item = Child> {
-        self.posts.iter().filter_map(|post| post.child).chain(self.retiring.iter().copied())
+        self.slots.iter().filter_map(|slot| slot.child).chain(self.retiring.iter().copied())
     }
 
     fn reap(&mut self) {
         self.retiring.retain(|child| child.reap().is_none());
-        for post in &mut self.posts {
-            let Some(status) = post.child.and_then(Child::reap) else { continue };
-            post.vacate();
+        for slot in &mut self.slots {
+            let Some(status) = slot.child.and_then(Child::reap) else { continue };
+            slot.back_off();
             if !self.started.is_cancelled() && status.code().is_some_and(|code| code != 0) {
-                post.is_dismissed = true;
-                self.ending.get_or_insert(Err(anyhow!("the {} could not start", post.part.name())));
-            } else if !post.is_dismissed {
-                warn!(%status, "the {} exited; restarting it", post.part.name());
+                slot.is_stopping = true;
+                self.ending.get_or_insert(Err(anyhow!("the {} could not start", slot.kind.name())));
+            } else if !slot.is_stopping {
+                warn!(%status, "the {} exited; restarting it", slot.kind.name());
             }
         }
     }
 
-    fn dismiss(&mut self) {
+    fn stop_children(&mut self) {
         let mut is_due = self.ending.is_some();
-        for post in &mut self.posts {
-            if is_due && !post.is_dismissed {
-                post.is_dismissed = true;
-                if let Some(child) = post.child {
+        for slot in &mut self.slots {
+            if is_due && !slot.is_stopping {
+                slot.is_stopping = true;
+                if let Some(child) = slot.child {
                     child.signal(Signal::TERM);
                     child.signal(Signal::CONT);
                 }
             }
-            is_due &= post.child.is_none() && self.retiring.is_empty();
+            is_due &= slot.child.is_none() && self.retiring.is_empty();
         }
         if self.hurry.is_cancelled() {
-            for post in &mut self.posts {
-                post.is_dismissed = true;
+            for slot in &mut self.slots {
+                slot.is_stopping = true;
             }
             for child in self.children() {
                 child.signal(Signal::KILL);
@@ -193,28 +193,28 @@ impl Supervisor {
         }
     }
 
-    fn fill_posts(&mut self) {
-        for post in
-            self.posts.iter_mut().filter(|post| post.is_vacant() && post.begins <= Instant::now())
+    fn start_missing(&mut self) {
+        for slot in
+            self.slots.iter_mut().filter(|slot| slot.needs_child() && slot.begins <= Instant::now())
         {
-            post.begins = Instant::now();
-            match self.launcher.start(post.part, StartMode::Fresh) {
-                Ok(child) => post.child = Some(child),
+            slot.begins = Instant::now();
+            match self.launcher.start(slot.kind, StartMode::Fresh) {
+                Ok(child) => slot.child = Some(child),
                 Err(cause) => {
-                    error!(%cause, "cannot run the {}; trying again", post.part.name());
-                    post.vacate();
+                    error!(%cause, "cannot run the {}; trying again", slot.kind.name());
+                    slot.back_off();
                 }
             }
         }
     }
 }
 
-impl Post {
-    fn is_vacant(&self) -> bool {
-        self.child.is_none() && !self.is_dismissed
+impl ChildSlot {
+    fn needs_child(&self) -> bool {
+        self.child.is_none() && !self.is_stopping
     }
 
-    fn vacate(&mut self) {
+    fn back_off(&mut self) {
         self.pause = match self.begins.elapsed() {
             lived if lived >= STABLE_AFTER => Duration::ZERO,
             _ => (self.pause * 2).clamp(Duration::from_millis(20), STABLE_AFTER),

@@ -1,4 +1,5 @@
-//! The chart and the Dockerfile, as far as they can be tested without building an image.
+//! These tests cover the chart and the Dockerfile, as far as they can be tested without building an
+//! image.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! StatefulSets whose volumes Kubernetes deletes when they are scaled down.
+//! These tests cover StatefulSets whose volumes Kubernetes deletes when they are scaled down.
 
 use rouse_testkit::{Site, eventually};
 use serde_json::{Value, json};

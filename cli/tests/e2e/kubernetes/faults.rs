@@ -1,4 +1,4 @@
-//! An API server that refuses, or has another owner.
+//! These tests cover an API server that refuses, or has another owner.
 
 use rouse_testkit::process::Signal;
 use rouse_testkit::{eventually, http};

@@ -1,4 +1,4 @@
-//! Two gateways of one installation.
+//! These tests cover two gateways of one installation.
 
 use std::process::Command;
 

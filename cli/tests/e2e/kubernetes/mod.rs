@@ -1,4 +1,4 @@
-//! What only the Kubernetes platform does, under the chart's own RBAC.
+//! These tests cover what only the Kubernetes platform does, under the chart's own RBAC.
 
 mod chart;
 mod claims;

@@ -1,4 +1,4 @@
-//! What an application file becomes.
+//! These tests cover what an application file becomes.
 
 use rouse_testkit::process::Signal;
 use rouse_testkit::{Site, eventually};

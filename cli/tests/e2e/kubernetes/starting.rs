@@ -1,4 +1,4 @@
-//! Pods that are nearly ready, and pods that cannot be.
+//! These tests cover pods that are nearly ready, and pods that cannot be.
 
 use rouse_testkit::eventually;
 use rouse_testkit::http::head;
@@ -17,8 +17,8 @@ fn a_pod_serves_ahead_of_its_ready_condition_unless_only_the_kubelet_can_ask_its
     opaque.container()["readinessProbe"] =
         json!({ "exec": { "command": ["test", "-e", site.path("warm")] }, "periodSeconds": 1 });
     plain.app.set("sick");
-    for item in [&plain, &opaque] {
-        Workload::apply(item);
+    for workload in [&plain, &opaque] {
+        workload.apply();
     }
     site.configure(&(plain.service("") + &opaque.service("")));
     let _up = site.up();

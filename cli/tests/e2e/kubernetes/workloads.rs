@@ -1,4 +1,4 @@
-//! Deployments and StatefulSets that someone else owns.
+//! These tests cover Deployments and StatefulSets that someone else owns.
 
 use std::collections::HashSet;
 
@@ -20,8 +20,8 @@ fn with_no_file_a_labelled_workload_sleeps_one_idle_period_after_it_is_found_and
     let unmanaged = Workload::new(&site, "Deployment", "other", 1);
     let mut unwatched = Workload::new(&site, "Deployment", "unwatched", 0).opting_in(json!({}));
     unwatched.manifest["metadata"]["namespace"] = "default".into();
-    for item in [&api, &unmanaged, &unwatched] {
-        Workload::apply(item);
+    for workload in [&api, &unmanaged, &unwatched] {
+        workload.apply();
     }
     api.app.await_count("start", 1);
     let mut spec = api.spec();
@@ -65,8 +65,8 @@ fn a_bad_annotation_or_a_taken_host_affects_its_own_workload_only_and_also_after
     let first = Workload::new(&site, "Deployment", "first", 0).opting_in(host.clone());
     let nosy = Workload::new(&site, "Deployment", "nosy", 1)
         .opting_in(json!({ "rouse/waiting-page": site.path("kubeconfig") }));
-    for item in [&older, &first, &nosy] {
-        Workload::apply(item);
+    for workload in [&older, &first, &nosy] {
+        workload.apply();
     }
     let up = site.up();
     nosy.await_event("SettingsRefused", "rouse/waiting-page: an annotation cannot name a file");

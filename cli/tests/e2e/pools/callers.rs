@@ -1,4 +1,4 @@
-//! What callers may send to the pool listener, and what becomes of it.
+//! These tests cover what callers may send to the pool listener, and what becomes of it.
 
 use rouse_testkit::http::{self, Connection, head};
 use serde_json::json;

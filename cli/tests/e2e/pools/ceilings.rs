@@ -1,4 +1,4 @@
-//! A pool in too little room.
+//! These tests cover a pool in too little room.
 
 use rouse_testkit::eventually;
 use serde_json::json;
@@ -15,7 +15,7 @@ fn a_tenant_that_fills_its_pools_room_makes_way_for_another_and_a_third_is_refus
         Pool::new(platform, 1, "max_concurrency = 1\nqueue_depth = 9\n[capacity]\ncpu = \"240m\"");
     let site = &pool.site;
     let app = &pool.app;
-    if !pool.is_local {
+    if !pool.has_local_pool {
         site.installation()
             .kubectl(&format!("create quota room --hard pods=2 --namespace {}", pool.namespace));
     }

@@ -1,4 +1,4 @@
-//! The key, the tokens that it signs, and Skipper's way of giving settings.
+//! These tests cover the key, the tokens that it signs, and Skipper's way of giving settings.
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! Pools as Skipper's users have them.
+//! These tests cover pools as Skipper's users have them.
 
 use std::collections::HashSet;
 use std::path::Path;

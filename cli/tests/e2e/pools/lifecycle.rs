@@ -1,4 +1,4 @@
-//! A function's instances, from the claim to the end.
+//! These tests cover a function's instances, from the claim to the end.
 
 use std::collections::HashSet;
 

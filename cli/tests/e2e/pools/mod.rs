@@ -1,4 +1,4 @@
-//! Warm pools, and the functions that are assigned their instances.
+//! These tests cover warm pools, and the functions that are assigned their instances.
 
 mod callers;
 mod ceilings;
@@ -19,7 +19,7 @@ struct Pool {
     site: Site,
     app: App,
     namespace: String,
-    is_local: bool,
+    has_local_pool: bool,
     settings: String,
 }
 
@@ -44,7 +44,7 @@ impl Pool {
             app: site.app("echo"),
             site,
             namespace,
-            is_local: matches!(platform, Platform::Local),
+            has_local_pool: matches!(platform, Platform::Local),
             settings,
         };
         pool.release(size, size, "1");
@@ -62,7 +62,7 @@ impl Pool {
     /// Gives the pool a release whose instances have `version` in the variable V.
     fn release(&self, size: u32, max_size: u32, version: &str) {
         let command = self.app.command();
-        if self.is_local {
+        if self.has_local_pool {
             let keys = format!(
                 "command = {command:?}\nsize = {size}\nmax_size = {max_size}\nenv = {{ V = {version:?} }}"
             );

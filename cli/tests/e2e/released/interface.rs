@@ -1,5 +1,5 @@
-//! The commands, flags, variables, keys, routes, JSON fields, metrics and chart values of a release, as
-//! one line each.
+//! These tests cover the commands, flags, variables, keys, routes, JSON fields, metrics and chart
+//! values of a release, as one line each.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -1,4 +1,4 @@
-//! The objects that a release left in a cluster.
+//! These tests cover the objects that a release left in a cluster.
 
 use std::path::Path;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! A state directory as a release left it when it was killed.
+//! These tests cover a state directory as a release left it when it was killed.
 
 use std::fs;
 use std::os::unix::process::CommandExt;

@@ -1,4 +1,5 @@
-//! What earlier releases offered and stored, which this one must still offer and open.
+//! These tests cover what earlier releases offered and stored, which this one must still offer and
+//! open.
 //!
 //! Each folder of `tests/released` was written by the release that it is named after, through the
 //! `record` tests here. docs/contributing.md says how to add one.

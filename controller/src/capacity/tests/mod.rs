@@ -23,7 +23,7 @@ fn settings(model: Model) -> Settings {
     }
 }
 
-fn judge(items: &[Value], settings: &Settings) -> Verdict {
+fn ceiling_of(items: &[Value], settings: &Settings) -> CeilingResult {
     let environment =
         json!({ "kind": "Environment", "metadata": { "namespace": "a", "name": "env" } });
     let list = json!({ "items": items.iter().chain([&environment]).collect::<Vec<_>>() });
@@ -65,11 +65,14 @@ fn the_scheduler_model_counts_a_resize_at_its_larger_size_and_seats_pods_of_high
     huge["spec"]["priority"] = 1.into();
     let items = [node("n", 10), shrinking, urgent, huge, equal, function(Value::Null)];
     assert_eq!(
-        [AUTOFISSION, Model::Scheduler].map(|model| judge(&items, &settings(model)).unwrap().fit),
+        [AUTOFISSION, Model::Scheduler]
+            .map(|model| ceiling_of(&items, &settings(model)).unwrap().fit),
         [9, 5]
     );
     assert_eq!(
-        judge(&items, &Settings { headroom_percent: 20, ..settings(AUTOFISSION) }).unwrap().fit,
+        ceiling_of(&items, &Settings { headroom_percent: 20, ..settings(AUTOFISSION) })
+            .unwrap()
+            .fit,
         7
     );
 }
@@ -80,7 +83,7 @@ fn what_is_not_modelled_is_named() {
     let quota = json!({ "kind": "ResourceQuota", "metadata": { "namespace": "a", "name": "q" }, "spec": { "scopes": ["BestEffort"] } });
     let items = [node("n", 4), quota, function(spec)];
     let [plain, exact] =
-        [AUTOFISSION, Model::Scheduler].map(|model| judge(&items, &settings(model)).unwrap());
+        [AUTOFISSION, Model::Scheduler].map(|model| ceiling_of(&items, &settings(model)).unwrap());
     assert_eq!(exact.not_modelled, ["topologySpreadConstraints", "a ResourceQuota with scopes"]);
     assert_eq!((exact.fit, exact.max_scale, exact.bound_by.as_str()), (0, 1, "nodeSelector"));
     assert!(plain.fit == 4 && plain.not_modelled[2].contains("scheduler model"));
@@ -91,7 +94,7 @@ fn a_malformed_object_is_named_with_its_field_and_only_a_node_or_pod_stops_every
     let mut other = function(Value::Null);
     let mut bad_pod = pod("p", Some("n"), 1);
     other["spec"]["resources"]["requests"]["cpu"] = "1 core".into();
-    let error = judge(&[node("n", 4), other.clone()], &settings(AUTOFISSION)).unwrap_err();
+    let error = ceiling_of(&[node("n", 4), other.clone()], &settings(AUTOFISSION)).unwrap_err();
     assert!(
         error.starts_with("Function a/f: spec.resources.requests.cpu: expected a quantity"),
         "{error}"
@@ -99,12 +102,14 @@ fn a_malformed_object_is_named_with_its_field_and_only_a_node_or_pod_stops_every
 
     other["metadata"]["name"] = "other".into();
     assert_eq!(
-        judge(&[node("n", 4), other, function(Value::Null)], &settings(AUTOFISSION)).unwrap().fit,
+        ceiling_of(&[node("n", 4), other, function(Value::Null)], &settings(AUTOFISSION))
+            .unwrap()
+            .fit,
         4
     );
     bad_pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] = (-1).into();
-    let error =
-        judge(&[node("n", 4), bad_pod, function(Value::Null)], &settings(AUTOFISSION)).unwrap_err();
+    let error = ceiling_of(&[node("n", 4), bad_pod, function(Value::Null)], &settings(AUTOFISSION))
+        .unwrap_err();
     assert!(error.contains("Pod a/p: spec.containers[0].resources.requests.cpu"), "{error}");
     assert!(View::of_list(&br#"{"items": [{}]}"#[..]).err().unwrap().starts_with("items[0].kind"));
 }
@@ -158,12 +163,12 @@ proptest! {
         }
         items.extend(sizes.iter().enumerate().map(|(number, cpu)| node(&name(number), *cpu)));
         for settings in [AUTOFISSION, Model::Scheduler].map(settings) {
-            let before = judge(&items, &settings).unwrap();
+            let before = ceiling_of(&items, &settings).unwrap();
 let mut changed = items.clone();
             fastrand::Rng::with_seed(seed).shuffle(&mut changed);
-            prop_assert_eq!(&judge(&changed, &settings).unwrap(), &before);
+            prop_assert_eq!(&ceiling_of(&changed, &settings).unwrap(), &before);
             changed.push(node(&name(grown), sizes.get(grown).unwrap_or(&0) + 3));
-            prop_assert!(judge(&changed, &settings).unwrap().max_scale >= before.max_scale);
+            prop_assert!(ceiling_of(&changed, &settings).unwrap().max_scale >= before.max_scale);
         }
     }
 }

@@ -16,7 +16,7 @@ fn share(cpu: u64, memory: u64, slots: u64, services: &[(u64, u64, u32, u32)]) -
         Vec::from_iter(services.iter().map(|service| Template::of_request(service.0, service.1)));
     let shapes =
         Vec::from_iter(templates.iter().map(|template| template.shape(&room, Vec::new()).unwrap()));
-    let appetite = |&(.., weight, wanted): &(u64, u64, u32, u32)| Appetite {
+    let replicas = |&(.., weight, wanted): &(u64, u64, u32, u32)| ReplicaDemand {
         least: 0,
         needed: wanted,
         wanted,
@@ -24,8 +24,8 @@ fn share(cpu: u64, memory: u64, slots: u64, services: &[(u64, u64, u32, u32)]) -
         weight,
         rank: Rank::Busy,
     };
-    let shares = Shares::of(&room, &shapes, &Vec::from_iter(services.iter().map(appetite)));
-    (0..services.len()).map(|who| shares.table.seated(who)).collect()
+    let shares = Shares::of(&room, &shapes, &Vec::from_iter(services.iter().map(replicas)));
+    (0..services.len()).map(|index| shares.packing.placed_count(index)).collect()
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn named(name: &str, cpu: u32, podspec: Value) -> Value {
     function
 }
 
-fn verdicts(items: &[Value], settings: &Settings) -> Vec<Verdict> {
+fn results(items: &[Value], settings: &Settings) -> Vec<CeilingResult> {
     let environment =
         json!({ "kind": "Environment", "metadata": { "namespace": "a", "name": "env" } });
     let list = json!({ "items": items.iter().chain([&environment]).collect::<Vec<_>>() });
@@ -55,7 +55,7 @@ fn verdicts(items: &[Value], settings: &Settings) -> Vec<Verdict> {
 }
 
 fn fair(items: &[Value], model: Model) -> Vec<u64> {
-    verdicts(items, &Settings { fair_share: true, ..settings(model) })
+    results(items, &Settings { fair_share: true, ..settings(model) })
         .into_iter()
         .map(|result| result.unwrap().fit)
         .collect()
@@ -74,7 +74,7 @@ fn functions_share_by_weight_and_one_that_runs_may_grow_at_the_cost_of_one_that_
     assert_eq!(fair(&items, AUTOFISSION), [1, 11]);
 
     items[1]["metadata"]["annotations"]["rouse/weight"] = "heavy".into();
-    let all = verdicts(&items, &Settings { fair_share: true, ..settings(AUTOFISSION) });
+    let all = results(&items, &Settings { fair_share: true, ..settings(AUTOFISSION) });
     assert!(all[0].as_ref().unwrap_err().contains("a/f: metadata.annotations.rouse/weight"));
     assert_eq!(all[1].as_ref().unwrap().fit, 12);
 }
@@ -117,7 +117,7 @@ proptest! {
         let mut left = Vec::from_iter(sizes.iter().map(|size| i64::from(*size)));
         for (number, cpu) in requests.iter().enumerate() {
             let settings = Settings { fair_share: true, explain: Some(format!("a/f{number}")), ..settings(Model::Scheduler) };
-            let ceiling = verdicts(&items, &settings).remove(number).unwrap();
+            let ceiling = results(&items, &settings).remove(number).unwrap();
             let nodes = ceiling.nodes.unwrap();
             prop_assert_eq!(nodes.iter().map(|node| node.replicas).sum::<u64>(), ceiling.fit);
             for (left, node) in left.iter_mut().zip(nodes) { *left -= node.replicas as i64 * i64::from(*cpu); }

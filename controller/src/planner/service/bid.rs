@@ -2,9 +2,9 @@
 
 use rouse_shared::config::Service;
 
-use super::instances::Instances;
+use super::instances::InstanceSet;
 use super::outbox::Outbox;
-use crate::capacity::{Appetite, Rank};
+use crate::capacity::{Rank, ReplicaDemand};
 use crate::planner::event::{Action, Allowance, Bid};
 use crate::planner::model::InstanceState;
 
@@ -16,7 +16,7 @@ pub struct Bidder {
 }
 
 /// A service would like this, if there were room for all.
-pub struct Wish {
+pub struct DesiredReplicas {
     pub wanted: u32,
     /// So many of those are to prove a release beside the ones that serve.
     pub surge: u32,
@@ -47,7 +47,7 @@ impl Bidder {
     }
 
     pub fn wants_room(&self) -> bool {
-        self.last_bid.as_ref().is_some_and(|bid| bid.appetite.wanted > 0)
+        self.last_bid.as_ref().is_some_and(|bid| bid.replicas.wanted > 0)
     }
 
     /// Returns the names of the instances whose room has gone to another service.
@@ -56,15 +56,21 @@ impl Bidder {
     }
 
     /// Sends a bid if it differs from the last.
-    pub fn bid(&mut self, wish: Wish, spec: &Service, instances: &Instances, outbox: &mut Outbox) {
-        let Wish { wanted, surge, rank } = wish;
+    pub fn bid(
+        &mut self,
+        desired: DesiredReplicas,
+        spec: &Service,
+        instances: &InstanceSet,
+        outbox: &mut Outbox,
+    ) {
+        let DesiredReplicas { wanted, surge, rank } = desired;
         let least = if spec.id.is_function() { 0 } else { spec.scaling.min_replicas.min(wanted) };
         let has = instances.count(|instance| {
             instance.state != InstanceState::Stopping && instance.obstacle.is_none()
         });
         let up = instances.iter().filter(|instance| instance.is_up());
         let bid = Bid {
-            appetite: Appetite {
+            replicas: ReplicaDemand {
                 least,
                 needed: if matches!(rank, Rank::Idle(_)) { least } else { wanted },
                 wanted,

@@ -1,4 +1,5 @@
-//! Dividing a service's slots among the proxies, so that no instance gets more requests than it takes.
+//! This divides a service's slots among the proxies, so that no instance gets more requests than it
+//! takes.
 //!
 //! Each proxy has an equal share, and may borrow what the others do not need. With fewer slots than
 //! proxies that want one, they take turns.
@@ -11,8 +12,8 @@ use rouse_shared::link::{Demand, Holding, Share};
 use rouse_shared::name::ProxyId;
 
 use super::PlanContext;
-use super::instances::Instances;
-use super::ledger::Ledger;
+use super::instances::InstanceSet;
+use super::slot_shares::SlotShares;
 use super::traffic::Traffic;
 
 /// Passing a slot on leaves it unused for two round trips, so whoever gets it has it this long.
@@ -39,44 +40,44 @@ impl SlotDivider {
     /// Changes the instances' grants, which the next snapshot then publishes.
     pub fn divide(
         &mut self,
-        instances: &mut Instances,
+        instances: &mut InstanceSet,
         traffic: &Traffic,
         spec: &Service,
         context: &mut PlanContext<'_>,
     ) {
         let limit = slots_per_instance(spec);
-        let mut ledgers = Vec::new();
+        let mut all_shares = Vec::new();
         for instance in instances.iter_mut() {
-            instance.ledger.expire(context.proxies, &mut context.alarm);
+            instance.slot_shares.expire(context.proxies, &mut context.alarm);
             match instance.endpoint() {
-                Some(_) => ledgers.push(&mut instance.ledger),
-                None => instance.ledger.recall_all(),
+                Some(_) => all_shares.push(&mut instance.slot_shares),
+                None => instance.slot_shares.recall_all(),
             }
         }
-        if ledgers.is_empty() {
+        if all_shares.is_empty() {
             return;
         }
         // The second round is for a turn that has just passed on.
         for _ in 0..2 {
             let claimant = |(proxy, is_draining)| {
-                let parts = || ledgers.iter().map(|ledger| ledger.of(proxy));
+                let by_proxy = || all_shares.iter().map(|slot_shares| slot_shares.of(proxy));
                 Claimant {
                     proxy,
                     is_draining,
                     waiting: traffic.held_by(proxy),
-                    busy: total(parts().map(|part| part.busy.min(limit))),
-                    granted: total(parts().map(|part| part.granted)),
+                    busy: total(by_proxy().map(|share| share.busy.min(limit))),
+                    granted: total(by_proxy().map(|share| share.granted)),
                     due: 0,
                 }
             };
             let mut claimants: Vec<_> =
                 context.proxies.connected(self.first).map(claimant).collect();
-            apportion(&mut claimants, &ledgers, limit);
+            apportion(&mut claimants, &all_shares, limit);
             for claimant in &mut claimants {
-                claimant.keep_no_more_than_due(&mut ledgers, limit);
+                claimant.keep_no_more_than_due(&mut all_shares, limit);
             }
-            for ledger in &mut ledgers {
-                let has_granted = give_out(ledger, &mut claimants, limit);
+            for slot_shares in &mut all_shares {
+                let has_granted = give_out(slot_shares, &mut claimants, limit);
                 if has_granted {
                     self.last_grant_at = Some(context.alarm.now);
                 }
@@ -97,33 +98,38 @@ impl SlotDivider {
     }
 }
 
-pub fn shares(instances: &Instances) -> Vec<Share> {
+pub fn shares(instances: &InstanceSet) -> Vec<Share> {
     let mut shares = Vec::new();
     for instance in instances.iter() {
-        for (proxy, part) in instance.ledger.parts().filter(|(_, part)| part.granted > 0) {
-            shares.push(Share { instance: instance.known_as, proxy, slots: part.granted });
+        for (proxy, share) in instance.slot_shares.by_proxy().filter(|(_, share)| share.granted > 0)
+        {
+            shares.push(Share { instance: instance.known_as, proxy, slots: share.granted });
         }
     }
     shares
 }
 
 /// Notes that the snapshot `generation` has the grants as they are now.
-pub fn record_snapshot(instances: &mut Instances, generation: u64) {
+pub fn record_snapshot(instances: &mut InstanceSet, generation: u64) {
     for instance in instances.iter_mut() {
-        instance.ledger.note_published(generation);
+        instance.slot_shares.note_published(generation);
     }
 }
 
 /// Notes which snapshot a proxy has in force, and which slots it is using.
-pub fn record_report(instances: &mut Instances, proxy: ProxyId, demand: &Demand) {
+pub fn record_report(instances: &mut InstanceSet, proxy: ProxyId, demand: &Demand) {
     for instance in instances.iter_mut() {
-        instance.ledger.hear(proxy, demand.generation, demand.in_flight_on(instance.known_as));
+        instance.slot_shares.record_report(
+            proxy,
+            demand.generation,
+            demand.in_flight_on(instance.known_as),
+        );
     }
 }
 
 /// Notes which slots a proxy has as it connects.
 pub fn record_holdings(
-    instances: &mut Instances,
+    instances: &mut InstanceSet,
     proxy: ProxyId,
     holdings: &[&Holding],
     spec: &Service,
@@ -131,8 +137,10 @@ pub fn record_holdings(
     let limit = slots_per_instance(spec);
     for instance in instances.iter_mut() {
         match holdings.iter().find(|holding| holding.instance == instance.known_as) {
-            Some(holding) => instance.ledger.declare(proxy, holding.slots, holding.busy, limit),
-            None => instance.ledger.retain(|holder| holder != proxy),
+            Some(holding) => {
+                instance.slot_shares.declare(proxy, holding.slots, holding.busy, limit)
+            }
+            None => instance.slot_shares.retain(|holder| holder != proxy),
         }
     }
 }
@@ -142,12 +150,11 @@ fn slots_per_instance(spec: &Service) -> u32 {
 }
 
 /// Sets what each is due: first what it needs, as far as that is fair, and then a part of the rest.
-fn apportion(claimants: &mut [Claimant], ledgers: &[&mut Ledger], limit: u32) {
+fn apportion(claimants: &mut [Claimant], all_shares: &[&mut SlotShares], limit: u32) {
     let is_absent = |proxy| claimants.iter().all(|claimant| claimant.proxy != proxy);
-    let slots =
-        total(ledgers.iter().map(|ledger| {
-            ledger.size(limit).saturating_sub(ledger.sum(is_absent, |part| part.held))
-        }));
+    let slots = total(all_shares.iter().map(|slot_shares| {
+        slot_shares.size(limit).saturating_sub(slot_shares.sum(is_absent, |share| share.held))
+    }));
     let needs = level(
         slots,
         claimants.iter().map(|claimant| (0, claimant.waiting.saturating_add(claimant.busy))),
@@ -168,17 +175,17 @@ impl Claimant {
     /// Lowers the proxy's grants to its due, leaving it the slots that are in use. A proxy that
     /// uses more than its due starts no request at all, so that whichever of them ends first frees
     /// a slot.
-    fn keep_no_more_than_due(&mut self, ledgers: &mut [&mut Ledger], limit: u32) {
-        let bounds = ledgers.iter().map(|ledger| {
-            let own = ledger.of(self.proxy);
-            let others = ledger.sum(|proxy| proxy != self.proxy, |part| part.granted);
+    fn keep_no_more_than_due(&mut self, all_shares: &mut [&mut SlotShares], limit: u32) {
+        let bounds = all_shares.iter().map(|slot_shares| {
+            let own = slot_shares.of(self.proxy);
+            let others = slot_shares.sum(|proxy| proxy != self.proxy, |share| share.granted);
             let most =
                 if self.busy > self.due { 0 } else { own.held.min(limit.saturating_sub(others)) };
             (own.busy.min(most), most)
         });
         let kept = level(self.due, bounds);
-        for (ledger, slots) in ledgers.iter_mut().zip(&kept) {
-            ledger.grant(self.proxy, *slots);
+        for (slot_shares, slots) in all_shares.iter_mut().zip(&kept) {
+            slot_shares.grant(self.proxy, *slots);
         }
         self.granted = total(kept.into_iter());
     }
@@ -189,14 +196,15 @@ impl Claimant {
 }
 
 /// Gives an instance's free slots to those that lack some, and says whether there were any.
-fn give_out(ledger: &mut Ledger, claimants: &mut [Claimant], limit: u32) -> bool {
-    let free = ledger.size(limit).saturating_sub(ledger.sum(|_| true, |part| part.held));
+fn give_out(slot_shares: &mut SlotShares, claimants: &mut [Claimant], limit: u32) -> bool {
+    let free =
+        slot_shares.size(limit).saturating_sub(slot_shares.sum(|_| true, |share| share.held));
     if free == 0 {
         return false;
     }
     let mut takers: Vec<_> = claimants
         .iter_mut()
-        .map(|claimant| (ledger.of(claimant.proxy).granted, claimant))
+        .map(|claimant| (slot_shares.of(claimant.proxy).granted, claimant))
         .collect();
     takers.sort_by_key(|(_, taker)| taker.waiting == 0);
     let bounds = takers.iter().map(|(has, taker)| (*has, has.saturating_add(taker.lacks())));
@@ -205,7 +213,7 @@ fn give_out(ledger: &mut Ledger, claimants: &mut [Claimant], limit: u32) -> bool
     for ((had, taker), slots) in
         takers.into_iter().zip(raised).filter(|((had, _), slots)| slots > had)
     {
-        ledger.grant(taker.proxy, slots);
+        slot_shares.grant(taker.proxy, slots);
         taker.granted += slots - had;
         gave_any = true;
     }

@@ -1,4 +1,5 @@
-//! What a function keeps beyond a service's state: its callers describe it, and may disagree.
+//! This says what a function keeps beyond a service's state: its callers describe it, and may
+//! disagree.
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -9,7 +9,7 @@ use super::prewarm::{self, Forecast};
 use super::scaling::Reason;
 use crate::capacity::Rank;
 use crate::planner::alarm::Alarm;
-use crate::planner::model::Memory;
+use crate::planner::model::PersistedState;
 
 /// Short requests are rarely in flight when a report is made. Traffic that has gone on this long,
 /// with no gap as long, counts as if they were.
@@ -22,7 +22,7 @@ pub struct Idleness {
     /// The idle period starts here. It is `None` while the service is asleep.
     active_at: Option<Instant>,
     /// An operator's request stays until it has been met.
-    asked: Option<Asked>,
+    asked: Option<OperatorRequest>,
     /// The service has had requests without a gap since then.
     streak_from: Option<Instant>,
     /// The last request ended then. An operator's command clears this, and with it any expectation.
@@ -34,36 +34,36 @@ pub struct Idleness {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Asked {
+enum OperatorRequest {
     Wake,
     Sleep,
 }
 
 /// A service should be awake or asleep, for a reason.
 #[derive(Clone, Copy)]
-pub enum Activity {
+pub enum WakeDecision {
     Awake(Reason),
     Asleep(Reason),
 }
 
 /// These facts about the rest of the service bear on its idleness.
-pub struct Situation {
+pub struct IdlenessInputs {
     pub has_requests: bool,
     /// The first instance is on its way.
     pub is_waking: bool,
     /// There may be requests that no proxy has reported.
-    pub is_blind: bool,
+    pub lacks_reports: bool,
 }
 
 impl Idleness {
-    pub fn new(memory: &Memory, settings: &Scaling, epoch: Instant) -> Self {
-        let since_epoch = memory.quiet_since.map(Duration::from_millis);
+    pub fn new(persisted: &PersistedState, settings: &Scaling, epoch: Instant) -> Self {
+        let since_epoch = persisted.quiet_since.map(Duration::from_millis);
         let mut idleness = Self {
             active_at: None,
             asked: None,
             streak_from: None,
             quiet_since: since_epoch.and_then(|elapsed| epoch.checked_add(elapsed)),
-            gaps: memory.gaps.iter().copied().filter(|gap| (0.0..1e9).contains(gap)).collect(),
+            gaps: persisted.gaps.iter().copied().filter(|gap| (0.0..1e9).contains(gap)).collect(),
             forecast: None,
             start_took: Duration::ZERO,
             epoch,
@@ -77,11 +77,11 @@ impl Idleness {
     }
 
     pub fn is_asked_to_wake(&self) -> bool {
-        self.asked == Some(Asked::Wake)
+        self.asked == Some(OperatorRequest::Wake)
     }
 
     pub fn is_asked_to_sleep(&self) -> bool {
-        self.asked == Some(Asked::Sleep)
+        self.asked == Some(OperatorRequest::Sleep)
     }
 
     pub fn gaps(&self) -> &[f64] {
@@ -93,17 +93,17 @@ impl Idleness {
     }
 
     pub fn ask_to_wake(&mut self, now: Instant) {
-        self.asked = Some(Asked::Wake);
+        self.asked = Some(OperatorRequest::Wake);
         self.mark_active(now);
     }
 
     pub fn ask_to_sleep(&mut self) {
-        self.asked = Some(Asked::Sleep);
+        self.asked = Some(OperatorRequest::Sleep);
     }
 
     /// Ends an operator's request to wake, because it has been met or has failed.
     pub fn finish_wake(&mut self) {
-        self.asked.take_if(|asked| *asked == Asked::Wake);
+        self.asked.take_if(|asked| *asked == OperatorRequest::Wake);
     }
 
     pub fn expect_nothing(&mut self) {
@@ -162,31 +162,36 @@ impl Idleness {
         };
     }
 
-    pub fn decide(&self, settings: &Scaling, situation: &Situation, alarm: &mut Alarm) -> Activity {
+    pub fn decide(
+        &self,
+        settings: &Scaling,
+        inputs: &IdlenessInputs,
+        alarm: &mut Alarm,
+    ) -> WakeDecision {
         let expectation = self.expectation(alarm);
         let idle = match (&self.forecast, self.quiet_since) {
             (Some(forecast), Some(_)) => Duration::from_secs_f64(forecast.linger),
             _ => settings.idle,
         };
-        if situation.has_requests {
-            return Activity::Awake(Reason::Requests);
+        if inputs.has_requests {
+            return WakeDecision::Awake(Reason::Requests);
         }
         match (self.asked, expectation) {
-            (Some(Asked::Wake), _) => return Activity::Awake(Reason::WakeAsked),
-            (Some(Asked::Sleep), _) => return Activity::Asleep(Reason::SleepAsked),
-            (None, Some(expected @ Activity::Awake(_))) => return expected,
+            (Some(OperatorRequest::Wake), _) => return WakeDecision::Awake(Reason::WakeAsked),
+            (Some(OperatorRequest::Sleep), _) => return WakeDecision::Asleep(Reason::SleepAsked),
+            (None, Some(expected @ WakeDecision::Awake(_))) => return expected,
             (None, _) => {}
         }
         let Some(active_at) = self.active_at else {
-            return expectation.unwrap_or(Activity::Asleep(Reason::NoRequests));
+            return expectation.unwrap_or(WakeDecision::Asleep(Reason::NoRequests));
         };
-        if situation.is_blind {
-            Activity::Awake(Reason::NoProxy)
-        } else if situation.is_waking || alarm.poll(active_at + idle).is_pending() {
+        if inputs.lacks_reports {
+            WakeDecision::Awake(Reason::NoProxy)
+        } else if inputs.is_waking || alarm.poll(active_at + idle).is_pending() {
             // A start is seen through, or a program slower than its idle period would never be up.
-            Activity::Awake(Reason::RecentlyActive(idle))
+            WakeDecision::Awake(Reason::RecentlyActive(idle))
         } else {
-            expectation.unwrap_or(Activity::Asleep(Reason::Idle(idle)))
+            expectation.unwrap_or(WakeDecision::Asleep(Reason::Idle(idle)))
         }
     }
 
@@ -221,15 +226,15 @@ impl Idleness {
     }
 
     /// Says whether the next request is expected now or only later. `None` means that none is expected.
-    fn expectation(&self, alarm: &mut Alarm) -> Option<Activity> {
+    fn expectation(&self, alarm: &mut Alarm) -> Option<WakeDecision> {
         let quiet_since = self.quiet_since?;
         let expected = &self.forecast.as_ref()?.expected;
         let from = Duration::from_secs_f64(*expected.start());
         let until = Duration::from_secs_f64(*expected.end());
         if alarm.poll(quiet_since + from).is_pending() {
-            Some(Activity::Asleep(Reason::NotExpected(from)))
+            Some(WakeDecision::Asleep(Reason::NotExpected(from)))
         } else if alarm.poll(quiet_since + until).is_pending() {
-            Some(Activity::Awake(Reason::Expected(until)))
+            Some(WakeDecision::Awake(Reason::Expected(until)))
         } else {
             None
         }

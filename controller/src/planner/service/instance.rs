@@ -1,4 +1,4 @@
-//! The planner's view of one instance.
+//! This is the planner's view of one instance.
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -7,7 +7,7 @@ use rouse_shared::config::ReleaseId;
 use rouse_shared::link::Endpoint;
 use rouse_shared::name::InstanceId;
 
-use super::ledger::Ledger;
+use super::slot_shares::SlotShares;
 use crate::planner::model::{InstanceState, Obstacle, Placement};
 
 /// This says whether an instance's processes are running. It is in routing only while there is no
@@ -26,7 +26,7 @@ pub struct Instance {
     pub id: InstanceId,
     /// This is the instance's id on the link.
     pub known_as: InstanceId,
-    pub ledger: Ledger,
+    pub slot_shares: SlotShares,
     pub release: ReleaseId,
     pub state: InstanceState,
     /// The instance entered its state then.
@@ -46,11 +46,11 @@ pub struct Instance {
     pub kept_until: Option<Instant>,
     pub pause: Pause,
     /// Some proxy may have been told of the instance.
-    pub exposed: bool,
+    pub was_published: bool,
     /// The instance became ready and has not failed, so it can be put back while it drains.
-    pub sound: bool,
+    pub is_healthy: bool,
     /// The service's last failure is this instance's.
-    pub blamed: bool,
+    pub caused_last_failure: bool,
     /// While the instance drains, this is the first snapshot that is known to leave it out.
     pub left_out_of: Option<u64>,
 }
@@ -60,7 +60,7 @@ impl Instance {
         Self {
             id,
             known_as: id,
-            ledger: Ledger::default(),
+            slot_shares: SlotShares::default(),
             release,
             state: InstanceState::Starting,
             since: now,
@@ -74,9 +74,9 @@ impl Instance {
             is_spare: false,
             kept_until: None,
             pause: Pause::None,
-            exposed: false,
-            sound: false,
-            blamed: false,
+            was_published: false,
+            is_healthy: false,
+            caused_last_failure: false,
             left_out_of: None,
         }
     }
@@ -87,10 +87,10 @@ impl Instance {
         self.left_out_of = None;
         self.obstacle = None;
         match state {
-            InstanceState::Starting => self.sound = false,
+            InstanceState::Starting => self.is_healthy = false,
             InstanceState::Ready => {
-                self.exposed = true;
-                self.sound = true;
+                self.was_published = true;
+                self.is_healthy = true;
             }
             InstanceState::Draining | InstanceState::Stopping => {}
         }
@@ -101,7 +101,7 @@ impl Instance {
         if self.is_up() {
             self.enter(InstanceState::Draining, now);
         }
-        self.sound = false;
+        self.is_healthy = false;
     }
 
     pub fn is_starting(&self) -> bool {
@@ -113,8 +113,8 @@ impl Instance {
         self.is_starting() && self.obstacle.is_none()
     }
 
-    pub fn is_hopeless(&self) -> bool {
-        self.obstacle.as_ref().is_some_and(|obstacle| obstacle.is_hopeless)
+    pub fn is_fatal(&self) -> bool {
+        self.obstacle.as_ref().is_some_and(|obstacle| obstacle.is_fatal)
     }
 
     pub fn is_ready(&self) -> bool {
@@ -135,7 +135,7 @@ impl Instance {
     }
 
     pub fn can_return(&self) -> bool {
-        self.state == InstanceState::Draining && self.sound
+        self.state == InstanceState::Draining && self.is_healthy
     }
 
     pub fn endpoint(&self) -> Option<Endpoint> {

@@ -1,4 +1,4 @@
-//! A service's instances: which of them stay, and when the others are frozen or stopped.
+//! This is a service's instances: which of them stay, and when the others are frozen or stopped.
 //!
 //! Nothing is frozen or stopped until every proxy has reported it drained, so no request is ever left with
 //! a process that cannot answer.
@@ -13,8 +13,8 @@ use rouse_shared::name::InstanceId;
 use super::PlanContext;
 use super::instance::{Instance, Pause};
 use super::outbox::Outbox;
+use super::release_state::ReleaseState;
 use super::rollout::Releases;
-use super::track::Track;
 use super::traffic::Traffic;
 use crate::planner::alarm::Alarm;
 use crate::planner::event::{Action, Note};
@@ -22,10 +22,10 @@ use crate::planner::model::InstanceState;
 use crate::planner::proxies::Proxies;
 
 #[derive(Default)]
-pub struct Instances(Vec<Instance>);
+pub struct InstanceSet(Vec<Instance>);
 
 /// A plan keeps this many instances.
-pub struct Headroom<'a> {
+pub struct InstanceTargets<'a> {
     /// So many should be in routing.
     pub wanted: u32,
     /// This also counts the spare ones.
@@ -34,7 +34,7 @@ pub struct Headroom<'a> {
     pub displaced: &'a [String],
 }
 
-impl Deref for Instances {
+impl Deref for InstanceSet {
     type Target = [Instance];
 
     fn deref(&self) -> &[Instance] {
@@ -42,13 +42,13 @@ impl Deref for Instances {
     }
 }
 
-impl DerefMut for Instances {
+impl DerefMut for InstanceSet {
     fn deref_mut(&mut self) -> &mut [Instance] {
         &mut self.0
     }
 }
 
-impl Instances {
+impl InstanceSet {
     pub fn add(&mut self, instance: Instance) {
         self.0.push(instance);
     }
@@ -74,18 +74,20 @@ impl Instances {
     }
 
     /// Returns how many instances of a release can usefully be started now.
-    pub fn missing(&self, track: &Track, wanted: u32, alarm: &mut Alarm) -> u32 {
-        let up = self.count(|instance| instance.release == track.id && instance.is_up());
+    pub fn missing(&self, release_state: &ReleaseState, wanted: u32, alarm: &mut Alarm) -> u32 {
+        let up = self.count(|instance| instance.release == release_state.id && instance.is_up());
         let missing = wanted.saturating_sub(up);
-        let port = track.release.local_port;
+        let port = release_state.release.local_port;
         let is_port_taken = port.is_some() && self.any(|instance| instance.port == port);
-        if track.poll_retry(alarm).is_pending() || is_port_taken {
+        if release_state.poll_retry(alarm).is_pending() || is_port_taken {
             return 0;
         }
-        let goes_one_at_a_time = track.cannot_start || port.is_some();
+        let goes_one_at_a_time = release_state.cannot_start || port.is_some();
         if !goes_one_at_a_time {
             missing
-        } else if self.any(|instance| instance.release == track.id && instance.is_starting()) {
+        } else if self
+            .any(|instance| instance.release == release_state.id && instance.is_starting())
+        {
             0
         } else {
             missing.min(1)
@@ -99,14 +101,14 @@ impl Instances {
     pub fn keep_most_useful(
         &mut self,
         releases: &Releases,
-        headroom: &Headroom<'_>,
+        targets: &InstanceTargets<'_>,
         traffic: &Traffic,
         alarm: &Alarm,
     ) {
-        let mut places = Countdown(headroom.with_spares);
-        let mut routed = Countdown(headroom.wanted);
+        let mut places = Countdown(targets.with_spares);
+        let mut routed = Countdown(targets.wanted);
         let mut proofs = Countdown(1);
-        for instance in self.by_usefulness(releases.serving, headroom.displaced, traffic) {
+        for instance in self.by_usefulness(releases.serving, targets.displaced, traffic) {
             let keep = if Some(instance.release) == releases.serving {
                 let has_place = places.take();
                 instance.is_spare = has_place && !instance.is_starting() && !routed.take();
@@ -152,7 +154,7 @@ impl Instances {
         for instance in self.iter_mut().filter(|instance| instance.is_ready()) {
             let Pause::Announced(left_out_of) = &mut instance.pause else { continue };
             let left_out_of = *left_out_of.get_or_insert(outbox.generation());
-            if traffic.has_let_go(instance.known_as, left_out_of, proxies) {
+            if traffic.has_drained(instance.known_as, left_out_of, proxies) {
                 instance.pause = Pause::Frozen;
                 outbox.push(Action::Freeze(instance.id));
             }
@@ -177,15 +179,15 @@ impl Instances {
             if instance.kept_until.is_some_and(|until| alarm.poll(until).is_pending()) {
                 continue;
             }
-            let may_have_requests = instance.exposed
-                && !traffic.has_let_go(instance.known_as, left_out_of, context.proxies);
+            let may_have_requests = instance.was_published
+                && !traffic.has_drained(instance.known_as, left_out_of, context.proxies);
             if may_have_requests {
                 if limit.is_none_or(|limit| alarm.poll(instance.since + limit).is_pending()) {
                     continue;
                 }
                 outbox.note(Note::DrainLimit(instance.id));
             }
-            has_stopped_healthy |= instance.sound;
+            has_stopped_healthy |= instance.is_healthy;
             instance.enter(InstanceState::Stopping, alarm.now);
             outbox.push(Action::Stop(instance.id));
         }

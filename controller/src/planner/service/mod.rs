@@ -1,4 +1,4 @@
-//! One service's lifecycle, made of parts that each own their state.
+//! This is one service's lifecycle, made of parts that each own their state.
 //!
 //! This file takes in settings, commands and traffic, and `observe` takes in what the platform sees.
 //! `plan` decides what follows from it all, and `status` describes the result.
@@ -9,16 +9,16 @@ mod function;
 mod idleness;
 mod instance;
 mod instances;
-mod ledger;
 mod observe;
 mod outbox;
 mod plan;
 mod prewarm;
+mod release_state;
 mod rollout;
 mod scaling;
+mod slot_shares;
 mod start;
 mod status;
-mod track;
 mod traffic;
 
 use std::collections::HashMap;
@@ -34,12 +34,12 @@ pub use plan::PlanContext;
 
 use super::coordinator::Needs;
 use super::event::{Action, Allowance, Note, Usage};
-use super::model::{Command, CommandError, Failure, Memory};
+use super::model::{Command, CommandError, Failure, PersistedState};
 use bid::Bidder;
 use division::SlotDivider;
 use function::FunctionState;
 use idleness::Idleness;
-use instances::Instances;
+use instances::InstanceSet;
 use outbox::Outbox;
 use rollout::Rollout;
 use scaling::Scaling;
@@ -57,7 +57,7 @@ pub struct Lifecycle {
     scaling: Scaling,
     /// This asks for room, and says how many instances it may have.
     bidder: Bidder,
-    instances: Instances,
+    instances: InstanceSet,
     traffic: Traffic,
     slots: SlotDivider,
     /// Only a function has this part.
@@ -68,15 +68,15 @@ pub struct Lifecycle {
 
 impl Lifecycle {
     /// `epoch` is the beginning of 1970, from which stored times are counted.
-    pub fn new(spec: Service, memory: Memory, epoch: Instant) -> Self {
+    pub fn new(spec: Service, persisted: PersistedState, epoch: Instant) -> Self {
         let mut lifecycle = Self {
             is_removed: false,
-            is_stopped: memory.stopped,
-            idleness: Idleness::new(&memory, &spec.scaling, epoch),
-            rollout: Rollout::new(memory.good),
+            is_stopped: persisted.stopped,
+            idleness: Idleness::new(&persisted, &spec.scaling, epoch),
+            rollout: Rollout::new(persisted.good),
             scaling: Scaling::default(),
             bidder: Bidder::default(),
-            instances: Instances::default(),
+            instances: InstanceSet::default(),
             traffic: Traffic::default(),
             slots: SlotDivider::default(),
             function: None,
@@ -89,7 +89,7 @@ impl Lifecycle {
     }
 
     /// Makes the service a function, whose callers describe it and whose pool supplies it.
-    pub fn draw_from(&mut self, pools: Arc<Pools>) {
+    pub fn make_function(&mut self, pools: Arc<Pools>) {
         self.function = Some(Box::new(FunctionState::new(pools)));
     }
 
@@ -110,8 +110,8 @@ impl Lifecycle {
         self.outbox.published()
     }
 
-    pub fn memory(&self) -> Memory {
-        Memory {
+    pub fn persisted(&self) -> PersistedState {
+        PersistedState {
             stopped: self.is_stopped,
             good: self.rollout.good().map(|good| good.release.clone()),
             gaps: self.idleness.gaps().to_vec(),
@@ -151,7 +151,7 @@ impl Lifecycle {
             }
             Command::Stop | Command::Resume => {
                 self.is_stopped = command == Command::Stop;
-                self.remember();
+                self.persist();
             }
             Command::Wake => self.idleness.ask_to_wake(now),
             Command::Sleep => self.idleness.ask_to_sleep(),
@@ -178,8 +178,8 @@ impl Lifecycle {
             }
         }
         division::record_report(&mut self.instances, proxy, &demand);
-        if let Some(stretch) = self.traffic.hear(proxy, demand) {
-            self.scaling.record_load(proxy, stretch, &self.spec, now);
+        if let Some(sample) = self.traffic.record_report(proxy, demand) {
+            self.scaling.record_load(proxy, sample, &self.spec, now);
         }
     }
 
@@ -213,7 +213,7 @@ impl Lifecycle {
         // A oneshot instance may have had its request from that proxy, which can no longer say so.
         if self.spec.is_oneshot() {
             for instance in self.instances.iter_mut() {
-                if instance.ledger.of(proxy).held > 0 {
+                if instance.slot_shares.of(proxy).held > 0 {
                     instance.retire(now);
                 }
             }
@@ -241,7 +241,7 @@ impl Lifecycle {
         }
         let has_learned = self.idleness.learn_gap(last_request_at, &self.spec.scaling);
         if has_learned {
-            self.remember();
+            self.persist();
         }
     }
 
@@ -274,13 +274,13 @@ impl Lifecycle {
     fn prove(&mut self, release: ReleaseId) {
         let is_newly_proven = self.rollout.promote(release);
         if is_newly_proven && !self.spec.id.is_function() {
-            self.remember();
+            self.persist();
             self.outbox.note(Note::Proven(release));
         }
     }
 
-    fn remember(&mut self) {
-        self.outbox.push(Action::Remember(self.spec.id.clone(), self.memory()));
+    fn persist(&mut self) {
+        self.outbox.push(Action::Persist(self.spec.id.clone(), self.persisted()));
     }
 
     fn is_halted(&self) -> bool {

@@ -14,9 +14,9 @@ impl Lifecycle {
     pub fn adopt(&mut self, adopted: &Adopted, now: Instant) {
         let Adopted { instance: id, release, address, pid, http2, state, host_port, .. } = *adopted;
         let starting = Instance::starting(id, release, host_port, now);
-        let mut instance = Instance { address, pid, http2, exposed: true, ..starting };
+        let mut instance = Instance { address, pid, http2, was_published: true, ..starting };
         instance.enter(state, now);
-        instance.ledger.await_declarations();
+        instance.slot_shares.await_declarations();
         if instance.is_ready() {
             self.prove(release);
         }
@@ -76,13 +76,13 @@ impl Lifecycle {
 
     pub(super) fn on_obstacle(&mut self, index: usize, obstacle: Option<Obstacle>, now: Instant) {
         let instance = &mut self.instances[index];
-        let was_hopeless = instance.is_hopeless();
+        let was_fatal = instance.is_fatal();
         instance.obstacle = obstacle.clone().map(Box::new);
-        let Some(Obstacle { failure, is_hopeless }) = obstacle else {
+        let Some(Obstacle { failure, is_fatal }) = obstacle else {
             instance.since = now;
             return;
         };
-        if is_hopeless && !was_hopeless {
+        if is_fatal && !was_fatal {
             let release = instance.release;
             self.record_failure(release, failure, None, now);
         } else {
@@ -94,7 +94,7 @@ impl Lifecycle {
     /// Takes an instance out for good, and holds that against its release if it was meant to be up.
     pub(super) fn mark_failed(&mut self, index: usize, failure: Failure, now: Instant) {
         let instance = &mut self.instances[index];
-        instance.sound = false;
+        instance.is_healthy = false;
         if !instance.is_up() {
             return;
         }
@@ -102,7 +102,7 @@ impl Lifecycle {
         let served = instance.is_ready().then(|| now - instance.since);
         instance.enter(InstanceState::Draining, now);
         self.record_failure(release, failure, served, now);
-        self.instances[index].blamed = true;
+        self.instances[index].caused_last_failure = true;
     }
 
     fn on_ready(&mut self, index: usize, now: Instant) {
@@ -111,7 +111,7 @@ impl Lifecycle {
         let Instance { id, release, since, .. } = *instance;
         instance.enter(InstanceState::Ready, now);
         // Once a oneshot instance has been in a snapshot it may have had its request, so it is never put back.
-        instance.sound = !self.spec.is_oneshot();
+        instance.is_healthy = !self.spec.is_oneshot();
         self.idleness.record_start(now - since, &self.spec.scaling);
         self.outbox.note(Note::Ready { instance: id, after: now - since });
         self.prove(release);
@@ -136,7 +136,7 @@ impl Lifecycle {
 
     /// The exit of an instance that has already failed only adds its status and output to that failure.
     fn on_exit(&mut self, index: usize, failure: Failure, now: Instant) {
-        if self.instances[index].blamed
+        if self.instances[index].caused_last_failure
             && let Some(known) = self.rollout.last_failure_mut()
         {
             *known = Failure { message: std::mem::take(&mut known.message), ..failure };
@@ -155,7 +155,7 @@ impl Lifecycle {
         now: Instant,
     ) {
         for instance in self.instances.iter_mut() {
-            instance.blamed = false;
+            instance.caused_last_failure = false;
         }
         let message = failure.message.clone();
         let retry_in = self.rollout.record_failure(release, failure, served, now);

@@ -1,4 +1,4 @@
-//! The actions that a service has decided on, and the snapshot that it last published.
+//! These are the actions that a service has decided on, and the snapshot that it last published.
 
 use rouse_shared::link::Snapshot;
 use rouse_shared::name::ServiceId;

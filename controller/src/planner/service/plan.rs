@@ -1,23 +1,24 @@
-//! One plan for one service. Waking, sleeping, scaling and rollouts are all these same steps.
+//! This is one plan for one service. Waking, sleeping, scaling and rollouts are all these same
+//! steps.
 
 use std::cmp::Reverse;
 use std::time::Duration;
 
 use rouse_shared::link::{Gate, Snapshot};
 
-use super::bid::Wish;
-use super::idleness::Situation;
-use super::instances::Headroom;
+use super::bid::DesiredReplicas;
+use super::idleness::IdlenessInputs;
+use super::instances::InstanceTargets;
+use super::release_state::ReleaseState;
 use super::rollout::Releases;
 use super::scaling::{self, Decision, Reason};
-use super::track::Track;
 use super::{Instance, Lifecycle, division};
 use crate::capacity::Rank;
 use crate::planner::alarm::Alarm;
 use crate::planner::coordinator::{Directives, Needs};
 use crate::planner::event::{Action, Note};
 use crate::planner::proxies::Proxies;
-use crate::planner::turns::Turn;
+use crate::planner::start_queue::Turn;
 
 /// A plan may use this much from outside its service.
 pub struct PlanContext<'a> {
@@ -102,14 +103,14 @@ impl Lifecycle {
         if is_serving {
             self.idleness.finish_wake();
         }
-        let situation = Situation {
+        let inputs = IdlenessInputs {
             has_requests: self.traffic.requests() > 0,
             is_waking: !is_serving
                 && self.scaling.wanted() > 0
                 && self.instances.any(Instance::is_underway),
-            is_blind: context.proxies.is_blind(),
+            lacks_reports: context.proxies.lacks_reports(),
         };
-        let activity = self.idleness.decide(&self.spec.scaling, &situation, &mut context.alarm);
+        let activity = self.idleness.decide(&self.spec.scaling, &inputs, &mut context.alarm);
         let Self { scaling, spec, instances, traffic, outbox, .. } = self;
         let mut advice = scaling.advise(spec, activity, instances, traffic, context, outbox);
         if let Some(function) = &self.function
@@ -130,12 +131,12 @@ impl Lifecycle {
         };
         let startup_timeout = self.spec.policy.startup_timeout;
         let releases = self.rollout.choose(proving, &self.instances, startup_timeout, alarm);
-        let headroom = Headroom {
+        let targets = InstanceTargets {
             wanted,
             with_spares: self.wanted_with_spares(),
             displaced: self.bidder.displaced(),
         };
-        self.instances.keep_most_useful(&releases, &headroom, &self.traffic, alarm);
+        self.instances.keep_most_useful(&releases, &targets, &self.traffic, alarm);
         releases
     }
 
@@ -169,17 +170,18 @@ impl Lifecycle {
             return false;
         };
         self.traffic.requests() == 0
-            && !context.proxies.is_blind()
+            && !context.proxies.lacks_reports()
             && context.alarm.poll(active_at + after).is_ready()
     }
 
     fn gate(&self, alarm: &mut Alarm) -> Gate {
-        let mut is_failing = |track: &Track| {
-            self.instances.any(|instance| instance.release == track.id && instance.is_hopeless())
-                || (track.cannot_start && track.poll_retry(alarm).is_pending())
+        let mut is_failing = |release_state: &ReleaseState| {
+            self.instances
+                .any(|instance| instance.release == release_state.id && instance.is_fatal())
+                || (release_state.cannot_start && release_state.poll_retry(alarm).is_pending())
         };
         let may_serve = |instance: &Instance| {
-            (instance.is_up() && !instance.is_hopeless()) || instance.can_return()
+            (instance.is_up() && !instance.is_fatal()) || instance.can_return()
         };
         if self.is_removed {
             Gate::Removed
@@ -207,9 +209,9 @@ impl Lifecycle {
             return;
         }
         if has_stopped_healthy {
-            self.rollout.forgive();
+            self.rollout.reset_failures();
             if self.spec.scaling.prewarm {
-                self.remember();
+                self.persist();
             }
             self.outbox.note(Note::Sleeping { reason: self.scaling.reason().to_string() });
         }
@@ -231,10 +233,13 @@ impl Lifecycle {
     fn bid(&mut self, releases: &Releases, context: &mut PlanContext<'_>) {
         let alarm = &mut context.alarm;
         let is_proving = releases.proving.is_some()
-            && self.rollout.candidate().is_some_and(|track| track.poll_retry(alarm).is_ready());
+            && self
+                .rollout
+                .candidate()
+                .is_some_and(|release_state| release_state.poll_retry(alarm).is_ready());
         let surge = u32::from(is_proving && self.instances.any(Instance::is_ready));
         let wanted = self.count_without_ceiling().max(is_proving.into()) + surge;
-        let keeps_its_room = is_proving || self.spec.is_pool || context.proxies.is_blind();
+        let keeps_its_room = is_proving || self.spec.is_pool || context.proxies.lacks_reports();
         let rank = if wanted == 0 {
             Rank::Idle(Reverse(None))
         } else {
@@ -244,7 +249,7 @@ impl Lifecycle {
             }
         };
         self.bidder.bid(
-            Wish { wanted, surge, rank },
+            DesiredReplicas { wanted, surge, rank },
             &self.spec,
             &self.instances,
             &mut self.outbox,

@@ -1,4 +1,4 @@
-//! Learning when a service's next request comes, so that it sleeps until just before.
+//! This learns when a service's next request comes, so that it sleeps until just before.
 //!
 //! Whether the gaps between requests have a pattern, and which are outliers, is decided by the
 //! hybrid histogram of Shahrad et al., "Serverless in the Wild" (USENIX ATC 2020). Its interval is

@@ -5,16 +5,16 @@ use std::time::{Duration, Instant};
 
 use rouse_shared::config::{Release, ReleaseId, Workload};
 
-use super::instances::Instances;
-use super::track::Track;
+use super::instances::InstanceSet;
+use super::release_state::ReleaseState;
 use crate::planner::alarm::Alarm;
 use crate::planner::model::Failure;
 
 pub struct Rollout {
     /// This is the last release that became ready.
-    good: Option<Track>,
+    good: Option<ReleaseState>,
     /// This is the configured release, until it has become ready.
-    candidate: Option<Track>,
+    candidate: Option<ReleaseState>,
     last_failure: Option<Failure>,
 }
 
@@ -31,14 +31,14 @@ pub struct Releases {
 
 impl Rollout {
     pub fn new(good: Option<Arc<Release>>) -> Self {
-        Self { good: good.map(Track::new), candidate: None, last_failure: None }
+        Self { good: good.map(ReleaseState::new), candidate: None, last_failure: None }
     }
 
-    pub fn good(&self) -> Option<&Track> {
+    pub fn good(&self) -> Option<&ReleaseState> {
         self.good.as_ref()
     }
 
-    pub fn candidate(&self) -> Option<&Track> {
+    pub fn candidate(&self) -> Option<&ReleaseState> {
         self.candidate.as_ref()
     }
 
@@ -60,7 +60,7 @@ impl Rollout {
     pub fn begin(&mut self, release: &Release) -> ReleaseId {
         let id = release.id();
         let is_proven = self.good().is_some_and(|good| good.id == id);
-        self.candidate = (!is_proven).then(|| Track::new(Arc::new(release.clone())));
+        self.candidate = (!is_proven).then(|| ReleaseState::new(Arc::new(release.clone())));
         self.last_failure = None;
         id
     }
@@ -77,9 +77,9 @@ impl Rollout {
 
     /// Notes that an instance has become ready, and says whether its release has no failures against it.
     pub fn record_start(&mut self, release: ReleaseId) -> bool {
-        let Some(track) = self.track_mut(release) else { return false };
-        track.started();
-        track.failures == 0
+        let Some(release_state) = self.state_mut(release) else { return false };
+        release_state.started();
+        release_state.failures == 0
     }
 
     /// Holds a failure against its release, and returns the pause before the next attempt. `served`
@@ -92,9 +92,9 @@ impl Rollout {
         now: Instant,
     ) -> Duration {
         self.last_failure = Some(failure);
-        match (self.track_mut(release), served) {
-            (Some(track), Some(served)) => track.crashed(served, now),
-            (Some(track), None) => track.failed_to_start(now),
+        match (self.state_mut(release), served) {
+            (Some(release_state), Some(served)) => release_state.crashed(served, now),
+            (Some(release_state), None) => release_state.failed_to_start(now),
             (None, _) => Duration::ZERO,
         }
     }
@@ -105,20 +105,20 @@ impl Rollout {
     }
 
     pub fn retry_now(&mut self) {
-        for track in self.good.iter_mut().chain(&mut self.candidate) {
-            track.retry_now();
+        for release_state in self.good.iter_mut().chain(&mut self.candidate) {
+            release_state.retry_now();
         }
     }
 
     /// A service that has gone to sleep in good order starts afresh.
-    pub fn forgive(&mut self) {
+    pub fn reset_failures(&mut self) {
         if let Some(good) = &mut self.good {
-            good.forgive();
+            good.reset_failures();
         }
     }
 
     /// Returns the candidate, unless trying it would take its fixed port from a release that works.
-    pub fn release_to_prove(&self, instances: &Instances, wanted: u32) -> Option<ReleaseId> {
+    pub fn release_to_prove(&self, instances: &InstanceSet, wanted: u32) -> Option<ReleaseId> {
         let candidate = self.candidate()?;
         let is_underway =
             instances.any(|instance| instance.release == candidate.id && instance.is_starting());
@@ -130,7 +130,7 @@ impl Rollout {
     pub fn choose(
         &self,
         proving: Option<ReleaseId>,
-        instances: &Instances,
+        instances: &InstanceSet,
         startup_timeout: Duration,
         alarm: &mut Alarm,
     ) -> Releases {
@@ -143,26 +143,32 @@ impl Rollout {
             (good, _) => good.map(|good| good.id),
         };
         let tracks = self.candidate.iter().chain(&self.good);
-        let chosen = tracks.filter(|track| [proving, serving].contains(&Some(track.id)));
-        let fixed_ports = chosen.filter_map(|track| Some((track.id, track.release.local_port?)));
+        let chosen =
+            tracks.filter(|release_state| [proving, serving].contains(&Some(release_state.id)));
+        let fixed_ports = chosen.filter_map(|release_state| {
+            Some((release_state.id, release_state.release.local_port?))
+        });
         Releases { proving, serving, fixed_ports: fixed_ports.collect() }
     }
 
     fn shares_one_port(&self) -> bool {
-        let port = |track: Option<&Track>| track?.release.local_port;
+        let port = |release_state: Option<&ReleaseState>| release_state?.release.local_port;
         port(self.candidate()).is_some() && port(self.candidate()) == port(self.good())
     }
 
-    fn track_mut(&mut self, release: ReleaseId) -> Option<&mut Track> {
-        self.good.iter_mut().chain(&mut self.candidate).find(|track| track.id == release)
+    fn state_mut(&mut self, release: ReleaseId) -> Option<&mut ReleaseState> {
+        self.good
+            .iter_mut()
+            .chain(&mut self.candidate)
+            .find(|release_state| release_state.id == release)
     }
 }
 
 /// Requests wait for the first try of a new release rather than wake the old one, unless that try is slow.
 fn should_serve_meanwhile(
-    good: &Track,
-    candidate: &Track,
-    instances: &Instances,
+    good: &ReleaseState,
+    candidate: &ReleaseState,
+    instances: &InstanceSet,
     startup_timeout: Duration,
     alarm: &mut Alarm,
 ) -> bool {

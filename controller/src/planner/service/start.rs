@@ -1,4 +1,5 @@
-//! The steps of a plan that start missing instances, and give up on those that take too long.
+//! These are the steps of a plan that start missing instances, and give up on those that take too
+//! long.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,13 +7,13 @@ use std::time::Duration;
 use rouse_shared::config::{Release, ReleaseId};
 use rouse_shared::name::InstanceId;
 
+use super::release_state::ReleaseState;
 use super::rollout::Releases;
-use super::track::Track;
 use super::{Instance, Lifecycle, PlanContext};
 use crate::planner::alarm::Alarm;
 use crate::planner::event::{Action, Note};
 use crate::planner::model::{Failure, InstanceState, Obstacle};
-use crate::planner::turns::{Turn, Urgency};
+use crate::planner::start_queue::{Turn, Urgency};
 
 /// A start may outlast the requests that were held for it, and still be of use to the next ones.
 /// It is given up after as long again, and at least this long.
@@ -31,7 +32,7 @@ impl Lifecycle {
             if let Some(workload) = self.rollout.borrowed_workload(instance.release) {
                 let message =
                     format!("is not ready after {seconds} s; {}", workload.how_to_inspect());
-                self.on_obstacle(index, Some(Obstacle::passing(message)), alarm.now);
+                self.on_obstacle(index, Some(Obstacle::transient(message)), alarm.now);
             } else {
                 let message = format!(
                     "was not ready after {seconds} s; it must listen on $HOST and $PORT, and pass its healthcheck if it has one"
@@ -58,18 +59,22 @@ impl Lifecycle {
         let has_turn = context.directives.has_turn;
         let is_cold = !self.instances.any(Instance::is_ready);
         let needs_turn = |release| is_cold || Some(release) == releases.proving;
-        let proof = self.rollout.candidate().filter(|track| Some(track.id) == releases.proving);
-        let good = self.rollout.good().filter(|track| Some(track.id) == releases.serving);
+        let proof = self
+            .rollout
+            .candidate()
+            .filter(|release_state| Some(release_state.id) == releases.proving);
+        let good =
+            self.rollout.good().filter(|release_state| Some(release_state.id) == releases.serving);
 
         let mut starts = Vec::new();
         let mut urgencies = Vec::new();
-        for (track, wanted) in [(proof, 1), (good, self.wanted_with_spares())] {
-            let Some(track) = track else { continue };
-            let missing = self.instances.missing(track, wanted, &mut context.alarm);
-            if missing > 0 && needs_turn(track.id) && !has_turn {
-                urgencies.push(self.urgency(track));
+        for (release_state, wanted) in [(proof, 1), (good, self.wanted_with_spares())] {
+            let Some(release_state) = release_state else { continue };
+            let missing = self.instances.missing(release_state, wanted, &mut context.alarm);
+            if missing > 0 && needs_turn(release_state.id) && !has_turn {
+                urgencies.push(self.urgency(release_state));
             } else {
-                starts.push((track.id, track.release.clone(), missing));
+                starts.push((release_state.id, release_state.release.clone(), missing));
             }
         }
         if let Some(urgency) = urgencies.into_iter().min() {
@@ -119,11 +124,11 @@ impl Lifecycle {
         self.start(good.id, &release, count, context);
     }
 
-    fn urgency(&self, track: &Track) -> Urgency {
+    fn urgency(&self, release_state: &ReleaseState) -> Urgency {
         let is_awaited = self.traffic.held() > 0 || self.idleness.is_asked_to_wake();
         if is_awaited && !self.instances.any(Instance::is_ready) {
             Urgency::Awaited
-        } else if track.failures == 0 {
+        } else if release_state.failures == 0 {
             Urgency::Background
         } else {
             Urgency::Retry
@@ -138,7 +143,10 @@ impl Lifecycle {
         context: &mut PlanContext<'_>,
     ) {
         if count > 0 && !self.instances.any(Instance::is_up) {
-            let is_proof = self.rollout.candidate().is_some_and(|track| track.id == release_id);
+            let is_proof = self
+                .rollout
+                .candidate()
+                .is_some_and(|release_state| release_state.id == release_id);
             let reason = if is_proof {
                 "proving a new release".into()
             } else {

@@ -1,4 +1,4 @@
-//! Describing a service's state to operators.
+//! This describes a service's state to operators.
 
 use std::time::Instant;
 
@@ -7,15 +7,15 @@ use rouse_shared::link::Gate;
 use super::scaling::Reason;
 use super::{Instance, Lifecycle};
 use crate::planner::model::InstanceState;
-use crate::planner::status::{Explanation, Headcount, ServiceState, ServiceStatus};
-use crate::planner::turns::Turn;
+use crate::planner::start_queue::Turn;
+use crate::planner::status::{Explanation, InstanceCount, ServiceState, ServiceStatus};
 
 impl Lifecycle {
-    pub fn headcount(&self) -> Headcount {
+    pub fn instance_count(&self) -> InstanceCount {
         let instances = self.instances.count(|instance| instance.state != InstanceState::Stopping);
         let can_sleep = !self.spec.is_pool && !self.spec.id.is_function();
         let is_asleep = can_sleep.then(|| instances == 0 && self.is_open());
-        Headcount { instances, ceiling: self.ceiling(), is_asleep }
+        InstanceCount { instances, ceiling: self.ceiling(), is_asleep }
     }
 
     pub fn status(&self, now: Instant) -> ServiceStatus<'_> {
@@ -29,8 +29,8 @@ impl Lifecycle {
             wanted: self.scaling.wanted(),
             ceiling: self.ceiling(),
             instances: &self.instances,
-            release: self.rollout.good().map(|track| track.id),
-            pending_release: self.rollout.candidate().map(|track| track.id),
+            release: self.rollout.good().map(|release_state| release_state.id),
+            pending_release: self.rollout.candidate().map(|release_state| release_state.id),
             last_failure: self.rollout.last_failure(),
         }
     }
@@ -83,7 +83,7 @@ impl Lifecycle {
             (ServiceState::Waking, format!("it {obstacle}"))
         } else if needs_instance || self.instances.any(Instance::is_starting) {
             (ServiceState::Waking, self.rollout_reason(decided))
-        } else if self.instances.any(|instance| !instance.blamed) {
+        } else if self.instances.any(|instance| !instance.caused_last_failure) {
             (ServiceState::Running, "going to sleep".into())
         } else {
             (ServiceState::Sleeping, self.rollout_reason(decided))

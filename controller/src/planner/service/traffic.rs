@@ -6,7 +6,7 @@ use std::time::Duration;
 use rouse_shared::link::Demand;
 use rouse_shared::name::{InstanceId, ProxyId};
 
-use super::scaling::Stretch;
+use super::scaling::LoadSample;
 use crate::planner::proxies::Proxies;
 
 /// This holds each proxy's latest report.
@@ -15,14 +15,14 @@ pub struct Traffic(BTreeMap<ProxyId, Demand>);
 
 impl Traffic {
     /// Returns the load since the proxy's last report. A connection's first may cover any length of time.
-    pub fn hear(&mut self, proxy: ProxyId, demand: Demand) -> Option<Stretch> {
-        let stretch = self.0.get(&proxy).map(|last| Stretch {
+    pub fn record_report(&mut self, proxy: ProxyId, demand: Demand) -> Option<LoadSample> {
+        let sample = self.0.get(&proxy).map(|last| LoadSample {
             length: Duration::from_micros(demand.at_micros.saturating_sub(last.at_micros)),
             request_time: Duration::from_micros(demand.request_micros),
             requests: demand.requests.saturating_add(demand.ended),
         });
         self.0.insert(proxy, demand);
-        stretch
+        sample
     }
 
     pub fn forget(&mut self, proxy: ProxyId) {
@@ -48,7 +48,7 @@ impl Traffic {
 
     /// Says whether no proxy has a request on `instance` or can still send it one, given that the
     /// snapshots from `generation` on leave it out.
-    pub fn has_let_go(&self, instance: InstanceId, generation: u64, proxies: &Proxies) -> bool {
+    pub fn has_drained(&self, instance: InstanceId, generation: u64, proxies: &Proxies) -> bool {
         let knows =
             |(proxy, _)| self.0.get(&proxy).is_some_and(|demand| demand.generation >= generation);
         !proxies.is_any_absent()

@@ -1,4 +1,4 @@
-//! Several proxies and one service, whose links deliver only when a test says so.
+//! These tests cover several proxies and one service, whose links deliver only when a test says so.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::net::{Ipv6Addr, SocketAddr};
@@ -141,7 +141,7 @@ impl Cluster {
         self.act();
     }
 
-    fn tell(&mut self, event: Event) {
+    fn send(&mut self, event: Event) {
         self.planner.handle(event, self.now);
         self.act();
     }
@@ -198,7 +198,7 @@ impl Cluster {
             )
         };
         let holdings = BTreeMap::from_iter(all.map(holding)).into_values().collect();
-        self.tell(Event::ProxyJoined(Hello {
+        self.send(Event::ProxyJoined(Hello {
             proxy: ProxyId(index as u64),
             is_draining: false,
             roster: gateway.roster.clone(),
@@ -220,7 +220,7 @@ impl Cluster {
 
     fn cut(&mut self, index: usize) {
         if std::mem::take(&mut self.gateways[index].is_linked) {
-            self.tell(Event::ProxyLost(ProxyId(index as u64)));
+            self.send(Event::ProxyLost(ProxyId(index as u64)));
         }
     }
 
@@ -248,7 +248,7 @@ impl Cluster {
     fn deliver_up(&mut self, index: usize) -> bool {
         let gateway = &mut self.gateways[index];
         let demand = gateway.up.pop_front().filter(|_| gateway.is_linked);
-        demand.map(|demand| self.tell(Event::Demand(ProxyId(index as u64), demand))).is_some()
+        demand.map(|demand| self.send(Event::Demand(ProxyId(index as u64), demand))).is_some()
     }
 
     /// Checks the law that no instance ever has more requests than it takes.

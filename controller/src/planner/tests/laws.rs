@@ -1,4 +1,4 @@
-//! What holds after any order of events.
+//! These tests cover what holds after any order of events.
 //!
 //! The model platform checks at every signal that no request is on the instance or could be sent
 //! to it. After the events, the world turns kind, and every held request must get its answer.
@@ -27,7 +27,7 @@ enum Step {
     BecomeReady(Index),
     FinishStopping(Index),
     Crash(Index),
-    FallIll(Index),
+    BecomeUnhealthy(Index),
     Tick(u64),
     Wait(u64),
     Command(&'static str, Command),
@@ -68,7 +68,7 @@ fn step() -> impl Strategy<Value = Step> {
         7 => any::<Index>().prop_map(Step::BecomeReady),
         3 => any::<Index>().prop_map(Step::FinishStopping),
         1 => any::<Index>().prop_map(Step::Crash),
-        1 => any::<Index>().prop_map(Step::FallIll),
+        1 => any::<Index>().prop_map(Step::BecomeUnhealthy),
         4 => (1..2500u64).prop_map(Step::Tick),
         1 => (1..40_000u64).prop_map(Step::Wait),
         3 => (select(&NAMES[..]), select(commands)).prop_map(|(name, command)| Step::Command(name, command)),
@@ -91,8 +91,8 @@ fn take(world: &mut World, step: Step, outage: &mut Duration) {
         Step::FinishStopping(index) => {
             on(index, InstanceState::Stopping, World::exit);
         }
-        Step::FallIll(index) => {
-            on(index, InstanceState::Ready, World::fall_ill);
+        Step::BecomeUnhealthy(index) => {
+            on(index, InstanceState::Ready, World::become_unhealthy);
         }
         Step::Crash(index) => {
             if let Some(instance) = pick(index, world.processes.keys().copied().collect()) {

@@ -1,4 +1,4 @@
-//! Waking, sleeping, failing and taking turns.
+//! These tests cover waking, sleeping, failing and taking turns.
 
 use std::time::Duration;
 

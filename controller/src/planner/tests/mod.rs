@@ -1,4 +1,4 @@
-//! The planner on a virtual clock, between a model proxy and a model platform.
+//! This is the planner on a virtual clock, between a model proxy and a model platform.
 
 mod gateways;
 mod laws;

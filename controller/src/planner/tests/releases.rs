@@ -1,4 +1,4 @@
-//! Proofs and rollouts.
+//! These tests cover proofs and rollouts.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The rules together: growing, shrinking, freezing and prewarming.
+//! These tests cover the rules together: growing, shrinking, freezing and prewarming.
 
 use std::time::Duration;
 

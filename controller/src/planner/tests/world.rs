@@ -1,4 +1,4 @@
-//! A proxy, a link and a platform, each of which moves only when a test says so.
+//! This is a proxy, a link and a platform, each of which moves only when a test says so.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::{Ipv6Addr, SocketAddr};
@@ -43,7 +43,7 @@ pub struct World {
     pub now: Instant,
     pub planner: Planner,
     config: Config,
-    memories: HashMap<ServiceId, Memory>,
+    persisted_states: HashMap<ServiceId, PersistedState>,
     restarts: u64,
     pub notes: Vec<Note>,
 
@@ -77,7 +77,7 @@ impl World {
             now,
             planner: Planner::new(HashMap::new(), Duration::ZERO, 0, now, now),
             config: check(text),
-            memories: HashMap::new(),
+            persisted_states: HashMap::new(),
             restarts: 0,
             notes: vec![],
             processes: BTreeMap::new(),
@@ -114,14 +114,14 @@ impl World {
 
     pub fn configure(&mut self, text: &str) {
         self.config = check(text);
-        self.tell(Event::Configured(self.config.limits, self.config.services.clone()));
+        self.send(Event::Configured(self.config.limits, self.config.services.clone()));
     }
 
     pub fn restart_controller(&mut self) {
         self.link = None;
         self.restarts += 1;
         self.planner = Planner::new(
-            self.memories.clone(),
+            self.persisted_states.clone(),
             Duration::from_secs(60),
             self.restarts << 32,
             self.epoch,
@@ -159,7 +159,7 @@ impl World {
         self.planner.status(&id(name), self.now).unwrap()
     }
 
-    fn tell(&mut self, event: Event) {
+    fn send(&mut self, event: Event) {
         self.planner.handle(event, self.now);
         self.act();
     }
@@ -183,15 +183,15 @@ impl World {
                         .extend(self.usage.map(|usage| Event::Measured(service, of_each(usage))));
                 }
                 Action::Publish(snapshot) => self.down.extend(self.link.map(|_| *snapshot)),
-                Action::Remember(service, memory) => {
-                    self.memories.insert(service, memory);
+                Action::Persist(service, persisted) => {
+                    self.persisted_states.insert(service, persisted);
                 }
                 Action::Note(_, note) => self.notes.push(note),
                 Action::Check(_) | Action::Forget(_) | Action::Bid(..) => {}
             }
         }
         for event in readings {
-            self.tell(event);
+            self.send(event);
         }
     }
 
@@ -247,7 +247,7 @@ impl World {
         let process = self.processes.get_mut(&instance).unwrap();
         process.state = InstanceState::Ready;
         let service = process.service.clone();
-        self.tell(Event::Observed(service, instance, Observation::Ready));
+        self.send(Event::Observed(service, instance, Observation::Ready));
     }
 
     pub fn exit(&mut self, instance: InstanceId) {
@@ -257,17 +257,17 @@ impl World {
         {
             self.finish(broken);
         }
-        self.tell(Event::Observed(
+        self.send(Event::Observed(
             service.clone(),
             instance,
             Observation::Exited(Failure::new("exited")),
         ));
-        self.tell(Event::Observed(service, instance, Observation::Gone));
+        self.send(Event::Observed(service, instance, Observation::Gone));
     }
 
-    pub fn fall_ill(&mut self, instance: InstanceId) {
+    pub fn become_unhealthy(&mut self, instance: InstanceId) {
         let service = self.processes[&instance].service.clone();
-        self.tell(Event::Observed(service, instance, Observation::Unhealthy(Failure::new("ill"))));
+        self.send(Event::Observed(service, instance, Observation::Unhealthy(Failure::new("ill"))));
     }
 
     // The link.
@@ -276,13 +276,13 @@ impl World {
         self.down.clear();
         self.up.clear();
         if let Some(proxy) = self.link.take() {
-            self.tell(Event::ProxyLost(proxy));
+            self.send(Event::ProxyLost(proxy));
         }
     }
 
     pub fn connect(&mut self) {
         if self.link.is_none() {
-            self.tell(Event::ProxyJoined(Hello {
+            self.send(Event::ProxyJoined(Hello {
                 proxy: PROXY,
                 holdings: self.holdings(),
                 ..Hello::default()
@@ -312,7 +312,7 @@ impl World {
 
     pub fn deliver_up(&mut self) -> bool {
         let message = self.link.zip(self.up.pop_front());
-        message.map(|(proxy, demand)| self.tell(Event::Demand(proxy, demand))).is_some()
+        message.map(|(proxy, demand)| self.send(Event::Demand(proxy, demand))).is_some()
     }
 
     /// Delivers everything that either side has to say.

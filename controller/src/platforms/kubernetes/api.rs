@@ -1,4 +1,4 @@
-//! Calls to the API server. Every write goes through here, and needs the Lease.
+//! These are calls to the API server. Every write goes through here, and needs the Lease.
 
 use std::time::Duration;
 
@@ -15,12 +15,12 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use super::lease::Tenure;
+use super::lease::LeaseTerm;
 use crate::planner::Obstacle;
 
 /// The API server records Rouse's fields under this name.
 pub const MANAGER: &str = "rouse";
-const PATIENCE: Duration = Duration::from_secs(10);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 /// The pause stays short, because a held request may be waiting for the server to come back.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -118,20 +118,20 @@ impl<'a> Scope<'a> {
         verb: &str,
         deadline: Instant,
         call: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, ApiError> {
         match timeout_at(deadline, call).await {
-            Ok(outcome) => outcome.map_err(|error| self.fault(verb, &error)),
-            Err(_) => Err(Fault::timeout()),
+            Ok(outcome) => outcome.map_err(|error| self.api_error(verb, &error)),
+            Err(_) => Err(ApiError::timeout()),
         }
     }
 
-    pub fn fault(self, verb: &str, error: &kube::Error) -> Fault {
+    pub fn api_error(self, verb: &str, error: &kube::Error) -> ApiError {
         let kube::Error::Api(status) = error else {
             let causes = std::iter::successors(Some(error as &dyn std::error::Error), |cause| {
                 cause.source()
             });
             let root = causes.last().map(ToString::to_string).unwrap_or_default();
-            return Fault::passing(format!("the Kubernetes API is unreachable ({root})"));
+            return ApiError::transient(format!("the Kubernetes API is unreachable ({root})"));
         };
         let ApiResource { plural, group, .. } = self.kind.resource();
         let (place, role) = match self.namespace {
@@ -154,30 +154,34 @@ impl<'a> Scope<'a> {
             }
         };
         let asked = status.details.as_ref().map_or(0, |details| details.retry_after_seconds);
-        Fault { message, code: status.code, retry_after: Duration::from_secs(asked.min(30).into()) }
+        ApiError {
+            message,
+            code: status.code,
+            retry_after: Duration::from_secs(asked.min(30).into()),
+        }
     }
 }
 
 /// This says why a call failed, and what to do about it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Fault {
+pub struct ApiError {
     pub message: String,
     /// This is the HTTP status, or 0 if there was no answer.
     pub code: u16,
     retry_after: Duration,
 }
 
-impl Fault {
-    pub fn passing(message: impl Into<String>) -> Self {
+impl ApiError {
+    pub fn transient(message: impl Into<String>) -> Self {
         Self { message: message.into(), code: 0, retry_after: Duration::ZERO }
     }
 
     pub fn timeout() -> Self {
-        Self::passing("the Kubernetes API does not answer in time")
+        Self::transient("the Kubernetes API does not answer in time")
     }
 
     pub fn refusal(message: String) -> Self {
-        Self { code: 403, ..Self::passing(message) }
+        Self { code: 403, ..Self::transient(message) }
     }
 
     /// Says whether someone has to change something before the call can succeed.
@@ -204,29 +208,32 @@ impl Fault {
 
     pub fn obstacle(&self) -> Obstacle {
         let message = format!("cannot be started: {}", self.message);
-        if self.is_refusal() { Obstacle::hopeless(message) } else { Obstacle::passing(message) }
+        if self.is_refusal() { Obstacle::fatal(message) } else { Obstacle::transient(message) }
     }
 }
 
 #[derive(Clone)]
 pub struct Api {
     pub client: kube::Client,
-    pub(super) tenure: watch::Receiver<Tenure>,
+    pub(super) term: watch::Receiver<LeaseTerm>,
 }
 
 impl Api {
-    pub fn new(client: kube::Client, tenure: watch::Receiver<Tenure>) -> Self {
-        Self { client, tenure }
+    pub fn new(client: kube::Client, term: watch::Receiver<LeaseTerm>) -> Self {
+        Self { client, term }
     }
 
     /// Returns a client for a writer that is alone, or whose every write has a precondition.
     pub fn without_lease(client: kube::Client) -> Self {
         const FOR_EVER: Duration = Duration::from_hours(24 * 365 * 30);
-        Self::new(client, watch::channel(Tenure { until: Instant::now() + FOR_EVER, lapses: 0 }).1)
+        Self::new(
+            client,
+            watch::channel(LeaseTerm { until: Instant::now() + FOR_EVER, lapses: 0 }).1,
+        )
     }
 
     pub fn may_write(&self) -> bool {
-        Instant::now() < self.tenure.borrow().until
+        Instant::now() < self.term.borrow().until
     }
 
     pub(super) async fn read<T>(
@@ -234,15 +241,15 @@ impl Api {
         verb: &str,
         scope: Scope<'_>,
         call: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, Fault> {
-        scope.call(verb, Instant::now() + PATIENCE, call).await
+    ) -> Result<T, ApiError> {
+        scope.call(verb, Instant::now() + CALL_TIMEOUT, call).await
     }
 
     pub(super) async fn get(
         &self,
         scope: Scope<'_>,
         name: &str,
-    ) -> Result<Option<DynamicObject>, Fault> {
+    ) -> Result<Option<DynamicObject>, ApiError> {
         self.read("get", scope, scope.objects(&self.client).get_opt(name)).await
     }
 
@@ -250,7 +257,7 @@ impl Api {
         &self,
         scope: Scope<'_>,
         which: &ListParams,
-    ) -> Result<Vec<DynamicObject>, Fault> {
+    ) -> Result<Vec<DynamicObject>, ApiError> {
         Ok(self.read("list", scope, scope.objects(&self.client).list(which)).await?.items)
     }
 
@@ -258,7 +265,7 @@ impl Api {
         &self,
         scope: Scope<'_>,
         object: &DynamicObject,
-    ) -> Result<DynamicObject, Fault> {
+    ) -> Result<DynamicObject, ApiError> {
         let params = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
         self.write("create", scope, scope.objects(&self.client).create(&params, object)).await
     }
@@ -269,21 +276,21 @@ impl Api {
         scope: Scope<'_>,
         name: &str,
         object: &Value,
-    ) -> Result<DynamicObject, Fault> {
+    ) -> Result<DynamicObject, ApiError> {
         let params = PatchParams::apply(MANAGER).force();
         let patch = Patch::Apply(object);
         let outcome = self
             .write("patch", scope, scope.objects(&self.client).patch(name, &params, &patch))
             .await;
-        outcome.map_err(|fault| match fault.code {
+        outcome.map_err(|api_error| match api_error.code {
             // Applying what is not there yet takes both verbs.
-            403 => Fault {
-                message: fault
+            403 => ApiError {
+                message: api_error
                     .message
                     .replace("the verb \"patch\"", "the verbs \"create\" and \"patch\""),
-                ..fault
+                ..api_error
             },
-            _ => fault,
+            _ => api_error,
         })
     }
 
@@ -292,7 +299,7 @@ impl Api {
         scope: Scope<'_>,
         name: &str,
         patch: &Value,
-    ) -> Result<DynamicObject, Fault> {
+    ) -> Result<DynamicObject, ApiError> {
         let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
         let objects = scope.objects(&self.client);
         let patch = Patch::Merge(patch);
@@ -311,11 +318,11 @@ impl Api {
         scope: Scope<'_>,
         name: &str,
         uid: &str,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ApiError> {
         let this_one = Preconditions { uid: Some(uid.into()), resource_version: None };
         let params = DeleteParams::background().preconditions(this_one);
         match self.write("delete", scope, scope.objects(&self.client).delete(name, &params)).await {
-            Err(fault) if !matches!(fault.code, 404 | 409) => Err(fault),
+            Err(api_error) if !matches!(api_error.code, 404 | 409) => Err(api_error),
             _ => Ok(()),
         }
     }
@@ -327,13 +334,13 @@ impl Api {
         verb: &str,
         scope: Scope<'_>,
         call: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, ApiError> {
         if !self.may_write() {
-            return Err(Fault::passing(
+            return Err(ApiError::transient(
                 "Rouse cannot renew its Lease, and writes nothing until it has",
             ));
         }
-        let until = self.tenure.borrow().until;
+        let until = self.term.borrow().until;
         scope.call(verb, until, call).await
     }
 }

@@ -12,11 +12,11 @@ use tracing::{error, info, warn};
 
 pub use super::room::Pace;
 
-use super::api::{self, Api, Fault, Scope};
+use super::api::{self, Api, ApiError, Scope};
 use super::lease::Lease;
 use super::room::ClusterRoom;
 use crate::allocator::RoomSource;
-use crate::capacity::{Kind, LiveView, Settings, Verdict, calculate};
+use crate::capacity::{CeilingResult, LiveView, Settings, ViewKind, calculate};
 use crate::warnings::Warnings;
 
 /// Changes come in bursts, which one cycle should take together.
@@ -42,7 +42,7 @@ pub enum Marker {
     Live,
 }
 
-pub struct Connection {
+pub struct CeilingWriter {
     client: kube::Client,
     settings: Settings,
     pace: Pace,
@@ -50,7 +50,7 @@ pub struct Connection {
     room: LiveView,
 }
 
-impl Connection {
+impl CeilingWriter {
     pub async fn open(
         credentials: Credentials,
         settings: Settings,
@@ -83,15 +83,15 @@ impl Connection {
     }
 
     /// Runs one cycle, which takes no Lease. A write that fails becomes its Function's error.
-    pub async fn once(&self) -> Result<BTreeMap<String, Verdict>, String> {
+    pub async fn once(&self) -> Result<BTreeMap<String, CeilingResult>, String> {
         self.source
             .read_once(self.settings.model, &self.room)
             .await
-            .map_err(|fault| fault.message)?;
-        let mut verdicts = calculate(&self.room.view.borrow(), &self.settings);
-        self.write(&Api::without_lease(self.client.clone()), &mut verdicts, Duration::ZERO, |_| {})
+            .map_err(|api_error| api_error.message)?;
+        let mut results = calculate(&self.room.view.borrow(), &self.settings);
+        self.write(&Api::without_lease(self.client.clone()), &mut results, Duration::ZERO, |_| {})
             .await;
-        Ok(verdicts)
+        Ok(results)
     }
 
     /// Runs until `stop`. Every copy calculates, and the one that has the Lease writes.
@@ -110,9 +110,9 @@ impl Connection {
             &selection,
             Warnings::default(),
         );
-        let leased = Api::new(self.client.clone(), lease.tenure());
+        let leased = Api::new(self.client.clone(), lease.term());
         let (may_elect, api) = match lease.check_access().await {
-            Err(Fault { code: 403, message, .. }) => {
+            Err(ApiError { code: 403, message, .. }) => {
                 warn!("{message}. Until then no writer is elected, so run only one copy");
                 (false, Api::without_lease(self.client.clone()))
             }
@@ -130,8 +130,8 @@ impl Connection {
                 let _ = timeout(self.pace.interval, room.changed.notified()).await;
                 sleep(BEFORE_CYCLE).await;
                 let began = Instant::now();
-                if let Some(wholeness) = room.wholeness() {
-                    let is_whole = wholeness
+                if let Some(completeness) = room.completeness() {
+                    let is_whole = completeness
                         .inspect_err(|cause| {
                             error!(cause, "part of the cluster is not known, so nothing is changed")
                         })
@@ -156,30 +156,30 @@ impl Connection {
 
     /// Runs one cycle, and says whether it had no errors.
     async fn cycle(&self, api: &Api) -> bool {
-        let mut verdicts = calculate(&self.room.view.borrow(), &self.settings);
+        let mut results = calculate(&self.room.view.borrow(), &self.settings);
         if api.may_write() {
             // The answer is taken at once, or the next cycle would write the same with a stale version.
-            self.write(api, &mut verdicts, BETWEEN_WRITES, |function| {
-                self.room.view.borrow_mut().put(Kind::Function, function);
+            self.write(api, &mut results, BETWEEN_WRITES, |function| {
+                self.room.view.borrow_mut().put(ViewKind::Function, function);
             })
             .await;
         }
-        for cause in verdicts.values().filter_map(|verdict| verdict.as_ref().err()) {
+        for cause in results.values().filter_map(|result| result.as_ref().err()) {
             error!("{cause}");
         }
-        verdicts.values().all(Result::is_ok)
+        results.values().all(Result::is_ok)
     }
 
     async fn write(
         &self,
         api: &Api,
-        verdicts: &mut BTreeMap<String, Verdict>,
+        results: &mut BTreeMap<String, CeilingResult>,
         pause: Duration,
         written: impl Fn(&str),
     ) {
-        for (function, verdict) in verdicts {
+        for (function, result) in results {
             let Some((ceiling, patch)) =
-                verdict.as_ref().ok().and_then(|ceiling| Some((ceiling, ceiling.patch.as_ref()?)))
+                result.as_ref().ok().and_then(|ceiling| Some((ceiling, ceiling.patch.as_ref()?)))
             else {
                 continue;
             };
@@ -187,7 +187,7 @@ impl Connection {
             let write = api.merge(Scope::of(api::Kind::Function, namespace), name, patch);
             match timeout(self.pace.request_timeout, write)
                 .await
-                .unwrap_or(Err(Fault::passing("the write was not answered in time")))
+                .unwrap_or(Err(ApiError::transient("the write was not answered in time")))
             {
                 Ok(object) => {
                     info!(
@@ -199,12 +199,14 @@ impl Connection {
                     );
                     written(&serde_json::to_string(&object).unwrap_or_default());
                 }
-                Err(Fault { code: 409, .. }) => {
-                    *verdict = Err(format!(
+                Err(ApiError { code: 409, .. }) => {
+                    *result = Err(format!(
                         "Function {function}: it changed after it was read (409); the next cycle tries again"
                     ))
                 }
-                Err(fault) => *verdict = Err(format!("Function {function}: {}", fault.message)),
+                Err(api_error) => {
+                    *result = Err(format!("Function {function}: {}", api_error.message))
+                }
             }
             if !pause.is_zero() {
                 sleep(pause).await;

@@ -1,4 +1,4 @@
-//! The workloads and pods of the namespaces that are read, as they were last seen.
+//! These are the workloads and pods of the namespaces that are read, as they were last seen.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -6,55 +6,60 @@ use std::sync::Arc;
 use rouse_shared::config::Workload;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Reach;
-use super::api::{Fault, Kind};
-use super::pod::Pod;
-use super::watch::{self, News, Sighting, Source};
-use super::workload::Seen;
+use super::Handles;
+use super::api::{ApiError, Kind};
+use super::pod::ObservedPod;
+use super::watch::{self, WatchEvent, WatchSource, WatchedObject};
+use super::workload::ObservedWorkload;
 
 /// Pods are keyed by name.
-pub type Pods = BTreeMap<String, Arc<Pod>>;
+pub type Pods = BTreeMap<String, Arc<ObservedPod>>;
 
 static NO_PODS: Pods = Pods::new();
 
 #[derive(Default)]
 pub struct Cache {
-    feeds: HashMap<Source, Feed>,
-    workloads: HashMap<Workload, Seen>,
+    watches: HashMap<WatchSource, WatchState>,
+    workloads: HashMap<Workload, ObservedWorkload>,
     pods: HashMap<Workload, Pods>,
     /// These workloads have changed, or their pods have.
     pub changed: HashSet<Workload>,
 }
 
-struct Feed {
+struct WatchState {
     _watch: AbortOnDropHandle<()>,
     is_listed: bool,
-    fault: Option<Fault>,
+    api_error: Option<ApiError>,
     /// This gives the workload that each object is, or belongs to.
     names: HashMap<String, Workload>,
 }
 
 /// This is what can be said of one workload.
-pub enum Knowledge<'a> {
+pub enum WorkloadLookup<'a> {
     /// The workload's namespace has not been read, so it may or may not exist.
-    Unknown(Option<&'a Fault>),
-    Known(Option<&'a Seen>, &'a Pods),
+    Unknown(Option<&'a ApiError>),
+    Known(Option<&'a ObservedWorkload>, &'a Pods),
 }
 
 impl Cache {
     /// Reads these sources and no others from now on.
-    pub fn follow(&mut self, sources: BTreeSet<Source>, installation: &str, reach: &Reach) {
-        let unwanted: Vec<Source> =
-            self.feeds.keys().filter(|source| !sources.contains(source)).cloned().collect();
+    pub fn follow(
+        &mut self,
+        sources: BTreeSet<WatchSource>,
+        installation: &str,
+        handles: &Handles,
+    ) {
+        let unwanted: Vec<WatchSource> =
+            self.watches.keys().filter(|source| !sources.contains(source)).cloned().collect();
         for source in unwanted {
-            self.hear(&source, News::Listed(Vec::new()));
-            self.feeds.remove(&source);
+            self.on_watch_event(&source, WatchEvent::Listed(Vec::new()));
+            self.watches.remove(&source);
         }
         for source in sources {
-            self.feeds.entry(source.clone()).or_insert_with(|| Feed {
-                _watch: watch::start(source, installation.into(), reach.clone()),
+            self.watches.entry(source.clone()).or_insert_with(|| WatchState {
+                _watch: watch::start(source, installation.into(), handles.clone()),
                 is_listed: false,
-                fault: None,
+                api_error: None,
                 names: HashMap::new(),
             });
         }
@@ -62,42 +67,55 @@ impl Cache {
 
     /// Takes in an event, and says whether the source has become known or has failed, which
     /// concerns all its workloads.
-    pub fn hear(&mut self, source: &Source, news: News) -> bool {
-        let Some(feed) = self.feeds.get_mut(source) else { return false };
-        match news {
-            News::Changed(name, sighting) => {
-                self.put(source, name, sighting.map(|boxed| *boxed));
+    pub fn on_watch_event(&mut self, source: &WatchSource, watch_event: WatchEvent) -> bool {
+        let Some(watch_state) = self.watches.get_mut(source) else { return false };
+        match watch_event {
+            WatchEvent::Changed(name, watched) => {
+                self.put(source, name, watched.map(|boxed| *boxed));
                 false
             }
-            News::Failed(fault) => feed.fault.replace(fault.clone()) != Some(fault),
-            News::Listed(sightings) => {
-                feed.is_listed = true;
-                feed.fault = None;
-                let listed: HashSet<&String> = sightings.iter().map(|(name, _)| name).collect();
-                let gone: Vec<String> =
-                    feed.names.keys().filter(|name| !listed.contains(name)).cloned().collect();
+            WatchEvent::Failed(api_error) => {
+                watch_state.api_error.replace(api_error.clone()) != Some(api_error)
+            }
+            WatchEvent::Listed(all_watched) => {
+                watch_state.is_listed = true;
+                watch_state.api_error = None;
+                let listed: HashSet<&String> = all_watched.iter().map(|(name, _)| name).collect();
+                let gone: Vec<String> = watch_state
+                    .names
+                    .keys()
+                    .filter(|name| !listed.contains(name))
+                    .cloned()
+                    .collect();
                 for name in gone {
                     self.put(source, name, None);
                 }
-                for (name, sighting) in sightings {
-                    self.put(source, name, Some(sighting));
+                for (name, watched) in all_watched {
+                    self.put(source, name, Some(watched));
                 }
                 true
             }
         }
     }
 
-    pub fn about(&self, workload: &Workload) -> Knowledge<'_> {
+    pub fn about(&self, workload: &Workload) -> WorkloadLookup<'_> {
         for kind in [workload.kind.into(), Kind::Pod] {
-            match self.feeds.get(&Source { namespace: workload.namespace.clone(), kind }) {
-                Some(feed) if feed.is_listed => {}
-                feed => return Knowledge::Unknown(feed.and_then(|feed| feed.fault.as_ref())),
+            match self.watches.get(&WatchSource { namespace: workload.namespace.clone(), kind }) {
+                Some(watch_state) if watch_state.is_listed => {}
+                watch_state => {
+                    return WorkloadLookup::Unknown(
+                        watch_state.and_then(|watch_state| watch_state.api_error.as_ref()),
+                    );
+                }
             }
         }
-        Knowledge::Known(self.workloads.get(workload), self.pods.get(workload).unwrap_or(&NO_PODS))
+        WorkloadLookup::Known(
+            self.workloads.get(workload),
+            self.pods.get(workload).unwrap_or(&NO_PODS),
+        )
     }
 
-    pub fn workload(&self, workload: &Workload) -> Option<&Seen> {
+    pub fn workload(&self, workload: &Workload) -> Option<&ObservedWorkload> {
         self.workloads.get(workload)
     }
 
@@ -107,16 +125,17 @@ impl Cache {
 
     /// Says whether every source has been listed. One that is refused holds up only what needs it,
     /// unless everything does.
-    pub fn has_heard_from_all(&self, is_needed_by_all: impl Fn(&Source) -> bool) -> bool {
-        self.feeds.iter().all(|(source, feed)| {
-            feed.is_listed
-                || (!is_needed_by_all(source) && feed.fault.as_ref().is_some_and(Fault::is_refusal))
+    pub fn is_synced(&self, is_needed_by_all: impl Fn(&WatchSource) -> bool) -> bool {
+        self.watches.iter().all(|(source, watch_state)| {
+            watch_state.is_listed
+                || (!is_needed_by_all(source)
+                    && watch_state.api_error.as_ref().is_some_and(ApiError::is_refusal))
         })
     }
 
-    fn put(&mut self, source: &Source, name: String, sighting: Option<Sighting>) {
-        let Some(feed) = self.feeds.get_mut(source) else { return };
-        if let Some(workload) = feed.names.remove(&name) {
+    fn put(&mut self, source: &WatchSource, name: String, watched: Option<WatchedObject>) {
+        let Some(watch_state) = self.watches.get_mut(source) else { return };
+        if let Some(workload) = watch_state.names.remove(&name) {
             if source.kind != Kind::Pod {
                 self.workloads.remove(&workload);
             } else if let Some(pods) = self.pods.get_mut(&workload) {
@@ -127,18 +146,18 @@ impl Cache {
             }
             self.changed.insert(workload);
         }
-        let workload = match sighting {
-            Some(Sighting::Pod(workload, pod)) => {
+        let workload = match watched {
+            Some(WatchedObject::Pod(workload, pod)) => {
                 self.pods.entry(workload.clone()).or_default().insert(name.clone(), Arc::new(pod));
                 workload
             }
-            Some(Sighting::Workload(workload, seen)) => {
-                self.workloads.insert(workload.clone(), seen);
+            Some(WatchedObject::Workload(workload, observed)) => {
+                self.workloads.insert(workload.clone(), observed);
                 workload
             }
-            Some(Sighting::Object(_)) | None => return,
+            Some(WatchedObject::Object(_)) | None => return,
         };
-        feed.names.insert(name, workload.clone());
+        watch_state.names.insert(name, workload.clone());
         self.changed.insert(workload);
     }
 }

@@ -1,4 +1,5 @@
-//! The platform as the driver sees it. Every call becomes a message to the operator or the pools' watcher.
+//! This is the platform as the driver sees it. Every call becomes a message to the operator or the
+//! pools' watcher.
 
 use std::sync::Arc;
 
@@ -11,62 +12,62 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::notices::Notice;
-use super::operator::{Input, Request};
-use super::{EXIT_PATIENCE, Orders, pools};
-use crate::planner::{Memory, Note};
+use super::operator::{OperatorInput, OperatorRequest};
+use super::{EXIT_TIMEOUT, OperatorHandle, pools};
+use crate::planner::{Note, PersistedState};
 use crate::platform::{Confirmation, Discovery, Instances, PoolMembers, StateStore};
 
 pub struct Handle {
-    operator: Orders,
-    pools: Option<Arc<pools::Context>>,
+    operator: OperatorHandle,
+    pools: Option<Arc<pools::PoolContext>>,
     _tasks: Vec<AbortOnDropHandle<()>>,
 }
 
 impl Handle {
     /// The tasks end when this is dropped.
     pub(super) fn new(
-        operator: Orders,
-        pools: Option<Arc<pools::Context>>,
+        operator: OperatorHandle,
+        pools: Option<Arc<pools::PoolContext>>,
         tasks: Vec<AbortOnDropHandle<()>>,
     ) -> Self {
         Self { operator, pools, _tasks: tasks }
     }
 
-    fn request(&self, request: Request) {
-        self.operator.send(Input::Request(request));
+    fn request(&self, request: OperatorRequest) {
+        self.operator.send(OperatorInput::Request(request));
     }
 
-    fn send_to_pools(&self, input: pools::Input) {
+    fn send_to_pools(&self, input: pools::PoolInput) {
         if let Some(pools) = &self.pools {
-            pools.tell(input);
+            pools.send(input);
         }
     }
 }
 
 impl Discovery for Handle {
     fn configure(&self, config: Config) {
-        self.operator.send(Input::Configured(Box::new(config)));
+        self.operator.send(OperatorInput::Configured(Box::new(config)));
     }
 }
 
 impl Instances for Handle {
     fn start(&self, service: ServiceId, instance: InstanceId, release: Arc<Release>) {
-        self.request(Request::Start(service, instance, release.id()));
+        self.request(OperatorRequest::Start(service, instance, release.id()));
     }
 
     fn stop(&self, instance: InstanceId) {
-        self.request(Request::Stop(instance));
+        self.request(OperatorRequest::Stop(instance));
     }
 
     fn check(&self, instance: InstanceId) {
-        self.request(Request::Check(instance));
+        self.request(OperatorRequest::Check(instance));
     }
 
     fn measure(&self, service: ServiceId, instances: Vec<InstanceId>) {
         if service.is_function() {
-            self.send_to_pools(pools::Input::Measure(service, instances));
+            self.send_to_pools(pools::PoolInput::Measure(service, instances));
         } else {
-            self.request(Request::Measure(service, instances));
+            self.request(OperatorRequest::Measure(service, instances));
         }
     }
 
@@ -74,9 +75,11 @@ impl Instances for Handle {
         match note {
             // A function has no workload to record an event on.
             _ if service.is_function() => {}
-            Note::Waking { reason } => self.request(Request::AnnounceWake(Notice::wake(reason))),
+            Note::Waking { reason } => {
+                self.request(OperatorRequest::AnnounceWake(Notice::wake(reason)))
+            }
             Note::Sleeping { reason } => {
-                self.request(Request::AnnounceSleep(service.clone(), Notice::sleep(reason)))
+                self.request(OperatorRequest::AnnounceSleep(service.clone(), Notice::sleep(reason)))
             }
             _ => {}
         }
@@ -85,31 +88,31 @@ impl Instances for Handle {
 
 impl PoolMembers for Handle {
     fn claim(&self, member: InstanceId, function: Arc<Function>) {
-        self.send_to_pools(pools::Input::Claim(member, function));
+        self.send_to_pools(pools::PoolInput::Claim(member, function));
     }
 
     fn release(&self, member: InstanceId) {
-        self.send_to_pools(pools::Input::Release(member));
+        self.send_to_pools(pools::PoolInput::Release(member));
     }
 
     fn limit(&self, pool: &str, unclaimed: Option<u32>) {
-        self.send_to_pools(pools::Input::Ceiling(pool.into(), unclaimed));
+        self.send_to_pools(pools::PoolInput::Ceiling(pool.into(), unclaimed));
     }
 }
 
 #[async_trait]
 impl StateStore for Handle {
-    fn save(&self, service: ServiceId, memory: Memory) {
-        self.request(Request::Save(service, memory));
+    fn save(&self, service: ServiceId, persisted: PersistedState) {
+        self.request(OperatorRequest::Save(service, persisted));
     }
 
     fn confirm(&self, service: ServiceId, answer: Confirmation) {
-        self.operator.send(Input::Confirm(service, answer));
+        self.operator.send(OperatorInput::Confirm(service, answer));
     }
 
     async fn flush(&self) {
         let (done, is_done) = oneshot::channel();
-        self.operator.send(Input::Finish(done));
-        let _ = timeout(EXIT_PATIENCE, is_done).await;
+        self.operator.send(OperatorInput::Finish(done));
+        let _ = timeout(EXIT_TIMEOUT, is_done).await;
     }
 }

@@ -1,4 +1,4 @@
-//! An id for an instance that does not depend on which controller found it.
+//! This is an id for an instance that does not depend on which controller found it.
 
 use rouse_shared::name::InstanceId;
 use sha2::{Digest, Sha256};

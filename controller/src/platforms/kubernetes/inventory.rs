@@ -1,4 +1,4 @@
-//! Making the objects that this installation owns agree with the ones it wants.
+//! This makes the objects that this installation owns agree with the ones it wants.
 //!
 //! Objects are handled by name, since those of one release share theirs. Only an object with this
 //! installation's labels is ever changed or deleted.
@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::api::{Api, Fault, Kind, Scope};
-use super::operator::Input;
-use super::render::{self, Object};
-use super::watch::{News, Sighting};
+use super::api::{Api, ApiError, Kind, Scope};
+use super::operator::OperatorInput;
+use super::render::{self, RenderedObject};
+use super::watch::{WatchEvent, WatchedObject};
 use super::workload::Role;
-use super::{Home, Reach};
+use super::{Handles, InstallationInfo};
 
 /// This many names are worked on at once, unless a request is waiting for one.
 const MOST_AT_ONCE: usize = 4;
@@ -26,96 +26,94 @@ pub struct Existing {
 
 #[derive(Default)]
 pub struct Inventory {
-    bundles: HashMap<String, Bundle>,
-    line: VecDeque<String>,
+    groups: HashMap<String, ObjectGroup>,
+    queue: VecDeque<String>,
     retries: BTreeSet<(Instant, String)>,
     busy: usize,
 }
 
 #[derive(Default)]
-struct Bundle {
-    wanted: Arc<[Object]>,
+struct ObjectGroup {
+    wanted: Arc<[RenderedObject]>,
     existing: BTreeMap<Kind, Existing>,
     /// The objects are not wanted, but still run instances.
-    is_spared: bool,
+    is_left_alone: bool,
     work: Work,
     failures: u32,
-    fault: Option<Fault>,
+    api_error: Option<ApiError>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Work {
     #[default]
     None,
-    InLine,
+    Queued,
     UnderWay,
     Pausing,
 }
 
 /// This says what a round of work left of each kind that it touched, and why it stopped short.
-pub struct Outcome {
+pub struct ApplyOutcome {
     left: Vec<(Kind, Option<Existing>)>,
-    fault: Option<Fault>,
+    api_error: Option<ApiError>,
 }
 
 impl Inventory {
-    pub fn want(&mut self, name: &str, objects: Vec<Object>) {
-        self.change(name, |bundle| {
-            bundle.wanted = objects.into();
-            bundle.is_spared = false;
+    pub fn want(&mut self, name: &str, objects: Vec<RenderedObject>) {
+        self.change(name, |group| {
+            group.wanted = objects.into();
+            group.is_left_alone = false;
         });
     }
 
     /// Leaves what there is of this name alone, until something is wanted of it.
-    pub fn spare(&mut self, name: &str) {
-        self.change(name, |bundle| {
-            bundle.wanted = Arc::default();
-            bundle.is_spared = true;
+    pub fn leave_alone(&mut self, name: &str) {
+        self.change(name, |group| {
+            group.wanted = Arc::default();
+            group.is_left_alone = true;
         });
     }
 
     /// Takes in an event of the installation's own namespace.
-    pub fn hear(&mut self, kind: Kind, news: &News) {
-        let existing = |sighting: &Sighting| match sighting {
-            Sighting::Object(existing) => Some(existing.clone()),
-            Sighting::Workload(_, seen) => match &seen.role {
+    pub fn on_watch_event(&mut self, kind: Kind, watch_event: &WatchEvent) {
+        let existing = |watched: &WatchedObject| match watched {
+            WatchedObject::Object(existing) => Some(existing.clone()),
+            WatchedObject::Workload(_, observed) => match &observed.role {
                 Role::Owned(owned) => {
-                    Some(Existing { uid: seen.uid.clone(), digest: owned.digest.clone() })
+                    Some(Existing { uid: observed.uid.clone(), digest: owned.digest.clone() })
                 }
-                Role::Stranger | Role::OptedIn(..) => None,
+                Role::Unmanaged | Role::OptedIn(..) => None,
             },
-            Sighting::Pod(..) => None,
+            WatchedObject::Pod(..) => None,
         };
-        match news {
+        match watch_event {
             _ if !matches!(kind, Kind::ConfigMap | Kind::NetworkPolicy | Kind::Deployment) => {}
-            News::Changed(name, sighting) => {
-                self.see(name, kind, sighting.as_deref().and_then(existing))
+            WatchEvent::Changed(name, watched) => {
+                self.set_existing(name, kind, watched.as_deref().and_then(existing))
             }
-            News::Listed(sightings) => {
-                let known: Vec<String> = self.bundles.keys().cloned().collect();
+            WatchEvent::Listed(all_watched) => {
+                let known: Vec<String> = self.groups.keys().cloned().collect();
                 for name in &known {
-                    self.see(name, kind, None);
+                    self.set_existing(name, kind, None);
                 }
-                for (name, sighting) in sightings {
-                    self.see(name, kind, existing(sighting));
+                for (name, watched) in all_watched {
+                    self.set_existing(name, kind, existing(watched));
                 }
             }
-            News::Failed(_) => {}
+            WatchEvent::Failed(_) => {}
         }
     }
 
     pub fn is_settled(&self, name: &str) -> bool {
-        self.bundles
-            .get(name)
-            .is_none_or(|bundle| bundle.work != Work::UnderWay && bundle.is_settled())
+        self.groups.get(name).is_none_or(|group| group.work != Work::UnderWay && group.is_settled())
     }
 
-    pub fn fault(&self, name: &str) -> Option<&Fault> {
-        self.bundles.get(name).filter(|bundle| !bundle.is_settled())?.fault.as_ref()
+    pub fn api_error(&self, name: &str) -> Option<&ApiError> {
+        self.groups.get(name).filter(|group| !group.is_settled())?.api_error.as_ref()
     }
 
     pub fn is_idle(&self) -> bool {
-        self.busy == 0 && self.line.is_empty()
+        self.busy == 0 && self.queue.is_empty()
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -123,80 +121,84 @@ impl Inventory {
     }
 
     /// Works on a name now, ahead of the queue.
-    pub fn hurry(&mut self, name: &str, home: &Home, reach: &Reach) {
-        let Some(bundle) = self.bundles.get_mut(name).filter(|bundle| bundle.work == Work::InLine)
+    pub fn apply_now(&mut self, name: &str, install: &InstallationInfo, handles: &Handles) {
+        let Some(group) = self.groups.get_mut(name).filter(|group| group.work == Work::Queued)
         else {
             return;
         };
-        if bundle.is_settled() {
-            return self.change(name, |bundle| bundle.work = Work::None);
+        if group.is_settled() {
+            return self.change(name, |group| group.work = Work::None);
         }
-        bundle.work = Work::UnderWay;
+        group.work = Work::UnderWay;
         self.busy += 1;
-        let job = Job {
+        let job = ApplyJob {
             name: name.into(),
-            home: home.clone(),
-            wanted: bundle.wanted.clone(),
-            existing: bundle.existing.clone(),
+            install: install.clone(),
+            wanted: group.wanted.clone(),
+            existing: group.existing.clone(),
         };
-        let reach = reach.clone();
+        let handles = handles.clone();
         tokio::spawn(async move {
             let mut left = Vec::new();
-            let fault = job.run(&reach.api, &mut left).await.err();
-            reach.operator.send(Input::Stocked(job.name, Outcome { left, fault }));
+            let api_error = job.run(&handles.api, &mut left).await.err();
+            handles
+                .operator
+                .send(OperatorInput::Applied(job.name, ApplyOutcome { left, api_error }));
         });
     }
 
-    pub fn work(&mut self, home: &Home, reach: &Reach) {
+    pub fn work(&mut self, install: &InstallationInfo, handles: &Handles) {
         while self.next_deadline().is_some_and(|at| at <= Instant::now())
             && let Some((_, name)) = self.retries.pop_first()
         {
-            self.change(&name, |bundle| bundle.work = Work::None);
+            self.change(&name, |group| group.work = Work::None);
         }
         while self.busy < MOST_AT_ONCE
-            && let Some(name) = self.line.pop_front()
+            && let Some(name) = self.queue.pop_front()
         {
-            self.hurry(&name, home, reach);
+            self.apply_now(&name, install, handles);
         }
     }
 
-    pub fn finish(&mut self, name: &str, Outcome { left, fault }: Outcome) {
+    pub fn finish(&mut self, name: &str, ApplyOutcome { left, api_error }: ApplyOutcome) {
         self.busy -= 1;
         let mut retry_at = None;
-        self.change(name, |bundle| {
+        self.change(name, |group| {
             for (kind, existing) in left {
-                bundle.put(kind, existing);
+                group.put(kind, existing);
             }
-            bundle.failures = if fault.is_some() { bundle.failures + 1 } else { 0 };
-            retry_at = fault.as_ref().map(|fault| Instant::now() + fault.pause(bundle.failures));
-            bundle.work = if fault.is_some() { Work::Pausing } else { Work::None };
-            bundle.fault = fault;
+            group.failures = if api_error.is_some() { group.failures + 1 } else { 0 };
+            retry_at = api_error
+                .as_ref()
+                .map(|api_error| Instant::now() + api_error.pause(group.failures));
+            group.work = if api_error.is_some() { Work::Pausing } else { Work::None };
+            group.api_error = api_error;
         });
         if let Some(at) = retry_at {
             self.retries.insert((at, name.into()));
         }
     }
 
-    fn see(&mut self, name: &str, kind: Kind, existing: Option<Existing>) {
-        self.change(name, |bundle| bundle.put(kind, existing));
+    fn set_existing(&mut self, name: &str, kind: Kind, existing: Option<Existing>) {
+        self.change(name, |group| group.put(kind, existing));
     }
 
-    fn change(&mut self, name: &str, change: impl FnOnce(&mut Bundle)) {
-        let bundle = self.bundles.entry(name.into()).or_default();
-        change(bundle);
-        if bundle.work != Work::None {
+    fn change(&mut self, name: &str, change: impl FnOnce(&mut ObjectGroup)) {
+        let group = self.groups.entry(name.into()).or_default();
+        change(group);
+        if group.work != Work::None {
             return;
         }
-        if !bundle.is_settled() {
-            bundle.work = Work::InLine;
-            self.line.push_back(name.into());
-        } else if bundle.wanted.is_empty() && !bundle.is_spared {
-            self.bundles.remove(name);
+        if !group.is_settled() {
+            group.work = Work::Queued;
+            self.queue.push_back(name.into());
+        } else if group.wanted.is_empty() && !group.is_left_alone {
+            self.groups.remove(name);
         }
     }
 }
 
-impl Bundle {
+impl ObjectGroup {
     fn put(&mut self, kind: Kind, existing: Option<Existing>) {
         match existing {
             Some(existing) => self.existing.insert(kind, existing),
@@ -205,23 +207,27 @@ impl Bundle {
     }
 
     fn is_settled(&self) -> bool {
-        let is_current = |object: &Object| {
+        let is_current = |object: &RenderedObject| {
             self.existing.get(&object.kind).is_some_and(|found| found.digest == object.digest)
         };
-        self.is_spared
+        self.is_left_alone
             || (self.existing.len() == self.wanted.len() && self.wanted.iter().all(is_current))
     }
 }
 
-struct Job {
+struct ApplyJob {
     name: String,
-    home: Home,
-    wanted: Arc<[Object]>,
+    install: InstallationInfo,
+    wanted: Arc<[RenderedObject]>,
     existing: BTreeMap<Kind, Existing>,
 }
 
-impl Job {
-    async fn run(&self, api: &Api, left: &mut Vec<(Kind, Option<Existing>)>) -> Result<(), Fault> {
+impl ApplyJob {
+    async fn run(
+        &self,
+        api: &Api,
+        left: &mut Vec<(Kind, Option<Existing>)>,
+    ) -> Result<(), ApiError> {
         for object in self.wanted.iter() {
             if self.existing.get(&object.kind).is_none_or(|found| found.digest != object.digest) {
                 left.push((object.kind, Some(self.apply(api, object).await?)));
@@ -230,7 +236,7 @@ impl Job {
         // The Deployment goes before the policy that guards its pods.
         for (&kind, existing) in self.existing.iter().rev() {
             if self.wanted.iter().all(|object| object.kind != kind) {
-                api.delete(Scope::of(kind, &self.home.namespace), &self.name, &existing.uid)
+                api.delete(Scope::of(kind, &self.install.namespace), &self.name, &existing.uid)
                     .await?;
                 left.push((kind, None));
             }
@@ -239,13 +245,13 @@ impl Job {
     }
 
     /// Looks first, because applying would take over an object that is someone else's.
-    async fn apply(&self, api: &Api, object: &Object) -> Result<Existing, Fault> {
-        let Self { name, home, .. } = self;
+    async fn apply(&self, api: &Api, object: &RenderedObject) -> Result<Existing, ApiError> {
+        let Self { name, install, .. } = self;
         let kind = object.kind;
-        let scope = Scope::of(kind, &home.namespace);
+        let scope = Scope::of(kind, &install.namespace);
         let mut manifest = object.manifest.clone();
         if let Some(found) = api.get(scope, name).await? {
-            match render::digest_of(&found.metadata, &home.installation) {
+            match render::digest_of(&found.metadata, &install.installation) {
                 Some(digest) if digest == object.digest => {
                     return Ok(Existing { uid: found.metadata.uid.unwrap_or_default(), digest });
                 }
@@ -253,8 +259,8 @@ impl Job {
                     manifest["metadata"]["resourceVersion"] = found.metadata.resource_version.into()
                 }
                 None => {
-                    let namespace = &home.namespace;
-                    return Err(Fault::refusal(format!(
+                    let namespace = &install.namespace;
+                    return Err(ApiError::refusal(format!(
                         "the {kind:?} {namespace}/{name} exists and is not Rouse's; delete it, or change restart_nonce for another name"
                     )));
                 }

@@ -1,6 +1,6 @@
-//! One owner per installation, by a Lease.
+//! A Lease gives each installation one owner.
 //!
-//! No two clocks are compared. The owner stops writing [`TENURE`] after it began its last renewal.
+//! No two clocks are compared. The owner stops writing [`TERM`] after it began its last renewal.
 //! Another takes over only when it has seen the Lease unchanged for [`DURATION`], which is longer.
 
 use std::net::SocketAddr;
@@ -17,14 +17,14 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
-use super::Home;
-use super::api::{Fault, Kind, MANAGER, Scope};
+use super::InstallationInfo;
+use super::api::{ApiError, Kind, MANAGER, Scope};
 use crate::platform::Owner;
 use crate::warnings::Warnings;
 
 // The figures that Kubernetes' own controllers use.
 const DURATION: Duration = Duration::from_secs(15);
-const TENURE: Duration = Duration::from_secs(10);
+const TERM: Duration = Duration::from_secs(10);
 const RENEWAL_PERIOD: Duration = Duration::from_secs(2);
 
 const RETRY_PERIOD: Duration = Duration::from_millis(500);
@@ -33,10 +33,10 @@ const RETRY_PERIOD: Duration = Duration::from_millis(500);
 const STANDBY_PERIOD: Duration = Duration::from_millis(250);
 /// This annotation says where the other gateways reach the holder.
 const ADDRESS: &str = "rouse/peer-address";
-const PATIENCE: Duration = Duration::from_secs(4);
+const CALL_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy)]
-pub struct Tenure {
+pub struct LeaseTerm {
     /// Writes are allowed before this time.
     pub until: Instant,
     /// This counts how often the term has run out and been renewed after all. Watches may have died
@@ -49,7 +49,7 @@ pub struct Lease {
     namespace: String,
     name: String,
     identity: String,
-    tenure: watch::Sender<Tenure>,
+    term: watch::Sender<LeaseTerm>,
     /// This is the Lease as this controller last wrote it.
     written: Option<DynamicObject>,
     /// This is the version that another holder was last seen at, and since when.
@@ -60,8 +60,8 @@ pub struct Lease {
     warnings: Warnings,
 }
 
-enum Miss {
-    Fault(Fault),
+enum AcquireError {
+    ApiError(ApiError),
     Taken(String),
 }
 
@@ -69,14 +69,14 @@ impl Lease {
     /// The caller must hold the state directory's lock.
     pub(super) fn new(
         client: kube::Client,
-        home: &Home,
+        install: &InstallationInfo,
         state_dir: &StateDir,
         warnings: Warnings,
     ) -> Self {
         Self::named(
             client,
-            home.namespace.clone(),
-            home.installation.clone(),
+            install.namespace.clone(),
+            install.installation.clone(),
             identity(Some(state_dir)),
             warnings,
         )
@@ -107,13 +107,13 @@ impl Lease {
         identity: String,
         warnings: Warnings,
     ) -> Self {
-        let tenure = watch::Sender::new(Tenure { until: Instant::now(), lapses: 0 });
+        let term = watch::Sender::new(LeaseTerm { until: Instant::now(), lapses: 0 });
         Self {
             client,
             namespace,
             name,
             identity,
-            tenure,
+            term,
             written: None,
             watched: None,
             peer: None,
@@ -125,28 +125,28 @@ impl Lease {
         self.peer = Some((address, owner));
     }
 
-    pub async fn check_access(&self) -> Result<(), Fault> {
+    pub async fn check_access(&self) -> Result<(), ApiError> {
         match self.read().await {
-            Err(Miss::Fault(fault)) => Err(fault),
+            Err(AcquireError::ApiError(api_error)) => Err(api_error),
             _ => Ok(()),
         }
     }
 
-    pub fn tenure(&self) -> watch::Receiver<Tenure> {
-        self.tenure.subscribe()
+    pub fn term(&self) -> watch::Receiver<LeaseTerm> {
+        self.term.subscribe()
     }
 
     pub async fn acquire(&mut self) {
-        while let Err(miss) = self.claim().await {
-            let (warning, pause) = match miss {
-                Miss::Fault(Fault { code: 409, .. }) if self.peer.is_some() => {
+        while let Err(failure) = self.claim().await {
+            let (warning, pause) = match failure {
+                AcquireError::ApiError(ApiError { code: 409, .. }) if self.peer.is_some() => {
                     (None, STANDBY_PERIOD / 10)
                 }
-                Miss::Fault(fault) => {
-                    (Some(fault.message.clone()), fault.pause(1).max(RETRY_PERIOD))
+                AcquireError::ApiError(api_error) => {
+                    (Some(api_error.message.clone()), api_error.pause(1).max(RETRY_PERIOD))
                 }
-                Miss::Taken(_) if self.follows_another() => (None, STANDBY_PERIOD),
-                Miss::Taken(why) => {
+                AcquireError::Taken(_) if self.follows_another() => (None, STANDBY_PERIOD),
+                AcquireError::Taken(why) => {
                     (Some(format!("{why}; this one waits to take over")), RETRY_PERIOD)
                 }
             };
@@ -170,22 +170,24 @@ impl Lease {
         let mut pause = RENEWAL_PERIOD;
         loop {
             sleep(pause).await;
-            let fault = match self.renew().await {
+            let api_error = match self.renew().await {
                 Ok(()) => None,
-                Err(Miss::Fault(fault)) => Some(fault),
-                Err(Miss::Taken(why)) => {
-                    self.end_tenure();
+                Err(AcquireError::ApiError(api_error)) => Some(api_error),
+                Err(AcquireError::Taken(why)) => {
+                    self.end_term();
                     return why;
                 }
             };
-            pause = fault.as_ref().map_or(RENEWAL_PERIOD, |fault| fault.pause(1).max(RETRY_PERIOD));
-            self.warnings.set(None, "lease", fault.map(|fault| fault.message));
+            pause = api_error
+                .as_ref()
+                .map_or(RENEWAL_PERIOD, |api_error| api_error.pause(1).max(RETRY_PERIOD));
+            self.warnings.set(None, "lease", api_error.map(|api_error| api_error.message));
         }
     }
 
     /// Gives the Lease up, so that the next owner need not wait.
     pub async fn release(&mut self) {
-        self.end_tenure();
+        self.end_term();
         if let Ok(Some(mut lease)) = self.read().await
             && holder(&lease) == self.identity
         {
@@ -194,7 +196,7 @@ impl Lease {
         }
     }
 
-    async fn claim(&mut self) -> Result<(), Miss> {
+    async fn claim(&mut self) -> Result<(), AcquireError> {
         let found = self.read().await?;
         // One that was deleted under its holder is waited out like any other.
         let is_free = match &found {
@@ -227,48 +229,48 @@ impl Lease {
             "leaseTransitions": transitions,
             "acquireTime": now(),
         });
-        self.stamp(lease).await
+        self.write_renewal(lease).await
     }
 
-    async fn renew(&mut self) -> Result<(), Miss> {
+    async fn renew(&mut self) -> Result<(), AcquireError> {
         let Some(written) = self.written.clone() else { return self.claim().await };
-        match self.stamp(written).await {
-            Err(Miss::Fault(Fault { code: 404 | 409, .. })) => {}
+        match self.write_renewal(written).await {
+            Err(AcquireError::ApiError(ApiError { code: 404 | 409, .. })) => {}
             outcome => return outcome,
         }
         // An earlier renewal may have arrived although its answer did not.
         match self.read().await? {
-            Some(lease) if holder(&lease) == self.identity => self.stamp(lease).await,
-            None if Instant::now() < self.tenure.borrow().until => self.claim().await,
+            Some(lease) if holder(&lease) == self.identity => self.write_renewal(lease).await,
+            None if Instant::now() < self.term.borrow().until => self.claim().await,
             other => Err(self.taken(other.as_ref())),
         }
     }
 
     /// Writes the renewal, which succeeds only if nobody has changed the Lease since `lease` was
     /// read.
-    async fn stamp(&mut self, mut lease: DynamicObject) -> Result<(), Miss> {
+    async fn write_renewal(&mut self, mut lease: DynamicObject) -> Result<(), AcquireError> {
         let began = Instant::now();
         lease.data["spec"]["renewTime"] = now().into();
         let is_renewal = self.written.replace(self.save(&lease).await?).is_some();
-        self.tenure.send_modify(|tenure| {
-            tenure.lapses += u32::from(is_renewal && tenure.until <= Instant::now());
-            tenure.until = began + TENURE;
+        self.term.send_modify(|term| {
+            term.lapses += u32::from(is_renewal && term.until <= Instant::now());
+            term.until = began + TERM;
         });
         Ok(())
     }
 
-    async fn read(&self) -> Result<Option<DynamicObject>, Miss> {
+    async fn read(&self) -> Result<Option<DynamicObject>, AcquireError> {
         let scope = Scope::of(Kind::Lease, &self.namespace);
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + CALL_TIMEOUT;
         scope
             .call("get", deadline, scope.objects(&self.client).get_opt(&self.name))
             .await
-            .map_err(Miss::Fault)
+            .map_err(AcquireError::ApiError)
     }
 
-    async fn save(&self, lease: &DynamicObject) -> Result<DynamicObject, Miss> {
+    async fn save(&self, lease: &DynamicObject) -> Result<DynamicObject, AcquireError> {
         let scope = Scope::of(Kind::Lease, &self.namespace);
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + CALL_TIMEOUT;
         let leases = scope.objects(&self.client);
         let params = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
         let saved = match lease.metadata.resource_version {
@@ -277,16 +279,16 @@ impl Lease {
             }
             None => scope.call("create", deadline, leases.create(&params, lease)).await,
         };
-        saved.map_err(Miss::Fault)
+        saved.map_err(AcquireError::ApiError)
     }
 
     fn blank(&self) -> DynamicObject {
         DynamicObject::new(&self.name, &Kind::Lease.resource()).data(json!({}))
     }
 
-    fn taken(&self, lease: Option<&DynamicObject>) -> Miss {
+    fn taken(&self, lease: Option<&DynamicObject>) -> AcquireError {
         let Self { namespace, name, .. } = self;
-        Miss::Taken(match lease.map(holder) {
+        AcquireError::Taken(match lease.map(holder) {
             Some("") | None => format!("another Rouse may have had the Lease {namespace}/{name}"),
             Some(holder) => format!("another Rouse, {holder}, holds the Lease {namespace}/{name}"),
         })
@@ -295,8 +297,8 @@ impl Lease {
     fn follow(&self, holder: Option<SocketAddr>) {
         let found = holder.map_or(Owner::Unknown, Owner::Other);
         let Some((_, sender)) = &self.peer else { return };
-        let is_news = sender.send_if_modified(|known| std::mem::replace(known, found) != found);
-        if is_news && let Some(owner) = holder {
+        let has_changed = sender.send_if_modified(|known| std::mem::replace(known, found) != found);
+        if has_changed && let Some(owner) = holder {
             info!(%owner, "another gateway is the owner; relaying to it");
         }
     }
@@ -305,8 +307,8 @@ impl Lease {
         self.peer.as_ref().is_some_and(|(_, owner)| matches!(*owner.borrow(), Owner::Other(_)))
     }
 
-    fn end_tenure(&self) {
-        self.tenure.send_modify(|tenure| tenure.until = Instant::now());
+    fn end_term(&self) {
+        self.term.send_modify(|term| term.until = Instant::now());
     }
 }
 

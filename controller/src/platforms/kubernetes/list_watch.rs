@@ -1,4 +1,4 @@
-//! Listing and then watching the objects of one kind, with kube's watcher.
+//! This lists and then watches the objects of one kind, with kube's watcher.
 
 use std::fmt::Debug;
 
@@ -8,7 +8,7 @@ use kube::Resource;
 use kube::runtime::watcher::{self, Event, watcher};
 use serde::de::DeserializeOwned;
 
-use super::api::{Fault, Scope};
+use super::api::{ApiError, Scope};
 
 /// Whole objects are in memory only a page at a time.
 const PAGE: u32 = 250;
@@ -42,25 +42,27 @@ where
     }
 
     /// Dropping the future loses no event.
-    pub async fn next(&mut self) -> Result<Event<K>, Fault> {
+    pub async fn next(&mut self) -> Result<Event<K>, ApiError> {
         let events = self
             .events
             .get_or_insert_with(|| watcher(self.api.clone(), self.config.clone()).boxed());
-        let fault = match events.next().await {
+        let api_error = match events.next().await {
             Some(Ok(event)) => return Ok(event),
-            Some(Err(watcher::Error::InitialListFailed(error))) => self.scope.fault("list", &error),
+            Some(Err(watcher::Error::InitialListFailed(error))) => {
+                self.scope.api_error("list", &error)
+            }
             Some(Err(
                 watcher::Error::WatchStartFailed(error) | watcher::Error::WatchFailed(error),
-            )) => self.scope.fault("watch", &error),
+            )) => self.scope.api_error("watch", &error),
             Some(Err(watcher::Error::WatchError(status))) => {
-                self.scope.fault("watch", &kube::Error::Api(status))
+                self.scope.api_error("watch", &kube::Error::Api(status))
             }
             Some(Err(other @ watcher::Error::NoResourceVersion)) => {
-                Fault::passing(other.to_string())
+                ApiError::transient(other.to_string())
             }
-            None => Fault::passing("a watch has ended"),
+            None => ApiError::transient("a watch has ended"),
         };
         self.restart();
-        Err(fault)
+        Err(api_error)
     }
 }

@@ -13,8 +13,8 @@ use rouse_shared::name::ServiceId;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::Reach;
-use super::api::{Api, Fault, Kind, Scope};
+use super::Handles;
+use super::api::{Api, ApiError, Kind, Scope};
 use crate::api::LogQuery;
 use crate::planner::{Event, Placement};
 use crate::platform::{InstanceList, Logs};
@@ -26,7 +26,7 @@ const LINE_BYTES: u64 = 64 * 1024;
 const POLL: Duration = Duration::from_millis(200);
 
 /// Tells the planner how a container that has exited ended its output, if that can be read.
-pub(super) fn quote_last_lines(reach: Reach, service: ServiceId, placement: Placement) {
+pub(super) fn report_last_lines(handles: Handles, service: ServiceId, placement: Placement) {
     tokio::spawn(async move {
         // `previous` is refused until the kubelet has moved on from the exit.
         for previous in [true, false] {
@@ -36,11 +36,13 @@ pub(super) fn quote_last_lines(reach: Reach, service: ServiceId, placement: Plac
                 limit_bytes: Some(LAST_BYTES),
                 ..params(&placement)
             };
-            let pods = pods(&reach.api, &placement);
-            if let Ok(text) =
-                reach.api.read("get", scope(&placement), pods.logs(&placement.name, &params)).await
+            let pods = pods(&handles.api, &placement);
+            if let Ok(text) = handles
+                .api
+                .read("get", scope(&placement), pods.logs(&placement.name, &params))
+                .await
             {
-                return reach
+                return handles
                     .inbox
                     .send(Event::LastLines(service, text.lines().map(String::from).collect()));
             }
@@ -109,9 +111,9 @@ async fn read(api: Api, placement: Placement, params: LogParams, lines: mpsc::Se
         match api.read("get", scope(&placement), pods.log_stream(&placement.name, &params)).await {
             Ok(output) => break output,
             // Its container has not started.
-            Err(Fault { code: 400, .. }) if params.follow => tokio::time::sleep(5 * POLL).await,
-            Err(Fault { code: 400 | 404, .. }) => return,
-            Err(Fault { message, .. }) => {
+            Err(ApiError { code: 400, .. }) if params.follow => tokio::time::sleep(5 * POLL).await,
+            Err(ApiError { code: 400 | 404, .. }) => return,
+            Err(ApiError { message, .. }) => {
                 let line = format!("rouse: no output of {}: {message}\n", placement.name);
                 let _ = lines.send(line.into()).await;
                 return;

@@ -1,4 +1,4 @@
-//! The Kubernetes platform: an instance is one life of one pod's container.
+//! This is the Kubernetes platform: an instance is one life of one pod's container.
 //!
 //! Kubernetes schedules, restarts and stores. Rouse writes a Deployment for each release and the
 //! scale of what it runs, watches pods, and gives the proxy their addresses. One task, the
@@ -8,13 +8,13 @@ mod api;
 pub mod autofission;
 mod cache;
 mod handle;
-mod home;
 mod identity;
+mod installation;
 mod inventory;
-mod keeper;
 mod lease;
 mod list_watch;
 mod logs;
+mod monitor;
 mod notices;
 mod operator;
 mod opt_in;
@@ -38,21 +38,21 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::allocator::Allotter;
+use crate::allocator::Allocator;
 use crate::platform::{
     Connection, Context, Inbox, Owner, Ownership, Parts, Platform, PlatformError, Takeover,
 };
 use crate::warnings::Warnings;
 use api::Api;
 use handle::Handle;
-use home::Home;
+use installation::InstallationInfo;
 use lease::Lease;
-use operator::{Input, Operator};
+use operator::{Operator, OperatorInput};
 use pools::PoolWatcher;
 use room::ClusterRoom;
 
 /// A controller that is exiting waits this long for each of its last writes.
-const EXIT_PATIENCE: Duration = Duration::from_secs(3);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -78,7 +78,7 @@ pub struct Kubernetes {
 /// This is a cluster that has not been asked anything yet.
 struct Cluster {
     api: Api,
-    home: Home,
+    install: InstallationInfo,
     server: Server,
     watch_namespaces: Vec<String>,
     warnings: Warnings,
@@ -102,20 +102,21 @@ impl Platform for Kubernetes {
         let mut credentials = kube::Config::infer().await.map_err(|cause| unusable(&cause))?;
         // A write that is repeated out of sight could be one that is no longer wanted.
         credentials.default_retry = false;
-        let home = Home::new(server, settings, credentials.default_namespace.clone());
+        let install =
+            InstallationInfo::new(server, settings, credentials.default_namespace.clone());
         let client = kube::Client::try_from(credentials).map_err(|cause| unusable(&cause))?;
-        let mut lease = Lease::new(client.clone(), &home, &server.state_dir, warnings.clone());
+        let mut lease = Lease::new(client.clone(), &install, &server.state_dir, warnings.clone());
         if let Some(peering) = &settings.peering {
             lease.among_gateways(peering.listen, owner.clone());
         }
-        let api = Api::new(client.clone(), lease.tenure());
+        let api = Api::new(client.clone(), lease.term());
         Ok(Connection {
             ownership: Box::new(lease),
             room: Box::new(ClusterRoom::new(client)),
             logs: Arc::new(api.clone()),
             takeover: Box::new(Cluster {
                 api,
-                home,
+                install,
                 server: server.clone(),
                 watch_namespaces: settings.watch_namespaces.clone(),
                 warnings: warnings.clone(),
@@ -135,36 +136,43 @@ impl Ownership for Lease {
     }
 
     async fn release(&mut self) {
-        let _ = timeout(EXIT_PATIENCE, Lease::release(self)).await;
+        let _ = timeout(EXIT_TIMEOUT, Lease::release(self)).await;
     }
 }
 
 #[async_trait]
 impl Takeover for Cluster {
     async fn take_over(self: Box<Self>, context: Context) -> Result<Parts, PlatformError> {
-        let Self { api, home, server, watch_namespaces, warnings } = *self;
-        let Context { config, inbox, allotter, assigner } = context;
+        let Self { api, install, server, watch_namespaces, warnings } = *self;
+        let Context { config, inbox, allocator, assigner } = context;
         let (sender, inputs) = mpsc::unbounded_channel();
-        let reach = Reach { api, warnings, inbox, allotter, operator: Orders(sender) };
+        let handles = Handles { api, warnings, inbox, allocator, operator: OperatorHandle(sender) };
 
-        let stored = state::recall(&reach, &home).await?;
-        let operator =
-            Operator::new(reach.clone(), home.clone(), server, watch_namespaces, config, stored);
-        let memories = operator.memories();
+        let stored = state::load_state(&handles, &install).await?;
+        let operator = Operator::new(
+            handles.clone(),
+            install.clone(),
+            server,
+            watch_namespaces,
+            config,
+            stored,
+        );
+        let persisted_states = operator.persisted_states();
         let (started, has_started) = oneshot::channel();
         let mut tasks = vec![AbortOnDropHandle::new(tokio::spawn(operator.run(inputs, started)))];
         has_started.await?;
 
         let mut pools = None;
         if let Some(assigner) = assigner {
-            let mut watcher = PoolWatcher::new(reach.clone(), assigner, home.installation.clone());
+            let mut watcher =
+                PoolWatcher::new(handles.clone(), assigner, install.installation.clone());
             watcher.read_all().await?;
             pools = Some(watcher.context.clone());
             tasks.push(AbortOnDropHandle::new(tokio::spawn(watcher.run())));
         }
-        let handle = Arc::new(Handle::new(reach.operator, pools, tasks));
+        let handle = Arc::new(Handle::new(handles.operator, pools, tasks));
         Ok(Parts {
-            memories,
+            persisted_states,
             discovery: handle.clone(),
             instances: handle.clone(),
             pools: handle.clone(),
@@ -175,22 +183,22 @@ impl Takeover for Cluster {
 
 /// Everything else reaches the operator through this.
 #[derive(Clone)]
-struct Orders(mpsc::UnboundedSender<Input>);
+struct OperatorHandle(mpsc::UnboundedSender<OperatorInput>);
 
-impl Orders {
+impl OperatorHandle {
     /// An input is lost only when the operator has ended.
-    fn send(&self, input: Input) {
+    fn send(&self, input: OperatorInput) {
         let _ = self.0.send(input);
     }
 }
 
 /// A task of this platform talks to everything else through these.
 #[derive(Clone)]
-struct Reach {
+struct Handles {
     api: Api,
     warnings: Warnings,
     /// This inbox is the driver's.
     inbox: Inbox,
-    allotter: Allotter,
-    operator: Orders,
+    allocator: Allocator,
+    operator: OperatorHandle,
 }

@@ -1,4 +1,5 @@
-//! Kubernetes events on workloads. They are for people, so none is waited for or tried again.
+//! These are Kubernetes events on workloads. They are for people, so none is waited for or tried
+//! again.
 
 use jiff::Timestamp;
 use kube::api::DynamicObject;
@@ -6,9 +7,9 @@ use rouse_shared::config::Workload;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::Reach;
+use super::Handles;
 use super::api::{Kind, MANAGER, Scope};
-use super::workload::Seen;
+use super::workload::ObservedWorkload;
 
 const MOST_WAITING: usize = 1024;
 const SLEEP: &str = "HTTPIdleSleep";
@@ -37,7 +38,7 @@ impl Notice {
         Self { is_warning: true, reason: "SettingsRefused", message }
     }
 
-    pub fn rivalry(message: String) -> Self {
+    pub fn contention(message: String) -> Self {
         Self { is_warning: true, reason: "ReplicasContested", message }
     }
 
@@ -49,20 +50,22 @@ impl Notice {
 pub struct Notices(mpsc::Sender<(String, DynamicObject)>);
 
 impl Notices {
-    pub fn start(reach: Reach) -> Self {
+    pub fn start(handles: Handles) -> Self {
         let (sender, mut events) = mpsc::channel::<(String, DynamicObject)>(MOST_WAITING);
         tokio::spawn(async move {
             while let Some((namespace, event)) = events.recv().await {
-                let fault =
-                    reach.api.create(Scope::of(Kind::Event, &namespace), &event).await.err();
-                let refusal = fault.filter(|fault| fault.is_refusal()).map(|fault| fault.message);
-                reach.warnings.set(None, &format!("events in {namespace}"), refusal);
+                let api_error =
+                    handles.api.create(Scope::of(Kind::Event, &namespace), &event).await.err();
+                let refusal = api_error
+                    .filter(|api_error| api_error.is_refusal())
+                    .map(|api_error| api_error.message);
+                handles.warnings.set(None, &format!("events in {namespace}"), refusal);
             }
         });
         Self(sender)
     }
 
-    pub fn record(&self, workload: &Workload, seen: &Seen, notice: Notice) {
+    pub fn record(&self, workload: &Workload, observed: &ObservedWorkload, notice: Notice) {
         let Workload { namespace, kind, name } = workload;
         let now = Timestamp::now();
         let resource = Kind::from(*kind).resource();
@@ -73,7 +76,7 @@ impl Notices {
             now.as_nanosecond()
         );
         let event = DynamicObject::new(&own_name, &Kind::Event.resource()).data(json!({
-            "involvedObject": { "apiVersion": resource.api_version, "kind": resource.kind, "namespace": namespace, "name": name, "uid": seen.uid },
+            "involvedObject": { "apiVersion": resource.api_version, "kind": resource.kind, "namespace": namespace, "name": name, "uid": observed.uid },
             "type": if notice.is_warning { "Warning" } else { "Normal" },
             "reason": notice.reason,
             "message": format!("{:.1000}", notice.message),

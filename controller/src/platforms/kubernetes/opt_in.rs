@@ -1,4 +1,5 @@
-//! Workloads that ask to be services by a label, and who has which name, host and workload.
+//! These are workloads that ask to be services by a label, and who has which name, host and
+//! workload.
 //!
 //! The files come first, and then whoever claimed a thing first. Annotations that are refused
 //! change nothing: the workload's last good ones stay in force. This does no I/O.
@@ -10,26 +11,26 @@ use rouse_shared::config::{Config, Server, Service, Workload};
 use rouse_shared::name::ServiceId;
 
 use super::render::label;
-use super::workload::{Annotations, DELETES_CLAIMS, Role, Seen};
+use super::workload::{Annotations, DELETES_CLAIMS, ObservedWorkload, Role};
 
 pub struct OptIns {
     server: Server,
     /// The files leave room for this many services.
     room: usize,
-    claims: HashMap<Claim, Vec<Holder>>,
+    claims: HashMap<Exclusive, Vec<ClaimOwner>>,
     accepted: BTreeMap<Workload, (Annotations, Service)>,
     /// Each is tried again when a claim is given up.
     refused: BTreeMap<Workload, String>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Claim {
+enum Exclusive {
     Name(ServiceId),
     Workload(Workload),
     Host(String),
 }
 
-struct Holder {
+struct ClaimOwner {
     service: ServiceId,
     /// This is `None` for a service of the files.
     opted_in: Option<Workload>,
@@ -79,15 +80,19 @@ impl OptIns {
     }
 
     /// `observed` is `None` only if the workload is known not to exist.
-    pub fn see(&mut self, workload: &Workload, seen: Option<&Seen>) -> Vec<Change> {
+    pub fn observe(
+        &mut self,
+        workload: &Workload,
+        observed: Option<&ObservedWorkload>,
+    ) -> Vec<Change> {
         let mut changes = Vec::new();
-        let refusal = match seen.map(|seen| &seen.role) {
+        let refusal = match observed.map(|observed| &observed.role) {
             Some(Role::OptedIn(value, _)) if value != "true" => {
                 Some(format!("the label {} must be \"true\" or \"false\"", label::ENABLED))
             }
             // One that is already a service keeps its routes, and its target stops scaling it.
             Some(Role::OptedIn(..))
-                if seen.is_some_and(|seen| seen.deletes_claims)
+                if observed.is_some_and(|observed| observed.deletes_claims)
                     && !self.accepted.contains_key(workload) =>
             {
                 Some(DELETES_CLAIMS.into())
@@ -107,7 +112,7 @@ impl OptIns {
                 }
                 Err(why) => Some(why),
             },
-            Some(Role::Stranger | Role::Owned(_)) | None => {
+            Some(Role::Unmanaged | Role::Owned(_)) | None => {
                 changes.extend(self.withdraw(workload).map(Change::Withdrawn));
                 None
             }
@@ -131,7 +136,7 @@ impl OptIns {
         let service = Service::of_annotations(workload, annotations, &self.server)?;
         for (claim, prefix) in claims(&service) {
             // A prefix of another namespace's host would take some of its requests.
-            let is_in_the_way = |holder: &&Holder| match &holder.opted_in {
+            let is_in_the_way = |holder: &&ClaimOwner| match &holder.opted_in {
                 Some(other) => {
                     other != workload
                         && (holder.prefix == prefix || other.namespace != workload.namespace)
@@ -161,7 +166,7 @@ impl OptIns {
 
     fn grant(&mut self, service: &Service, opted_in: Option<&Workload>) {
         for (claim, prefix) in claims(service) {
-            let holder = Holder {
+            let holder = ClaimOwner {
                 service: service.id.clone(),
                 opted_in: opted_in.cloned(),
                 prefix: prefix.into(),
@@ -185,16 +190,19 @@ impl OptIns {
 
 /// Returns what a service claims, each with the part of it that is claimed. An empty part stands
 /// for the whole.
-fn claims(service: &Service) -> impl Iterator<Item = (Claim, &str)> {
-    let workload = service.release.workload().cloned().map(Claim::Workload);
+fn claims(service: &Service) -> impl Iterator<Item = (Exclusive, &str)> {
+    let workload = service.release.workload().cloned().map(Exclusive::Workload);
     let whole =
-        workload.into_iter().chain([Claim::Name(service.id.clone())]).map(|claim| (claim, ""));
+        workload.into_iter().chain([Exclusive::Name(service.id.clone())]).map(|claim| (claim, ""));
     whole.chain(
-        service.routes.iter().map(|route| (Claim::Host(route.host.clone()), route.prefix.as_str())),
+        service
+            .routes
+            .iter()
+            .map(|route| (Exclusive::Host(route.host.clone()), route.prefix.as_str())),
     )
 }
 
-impl Claim {
+impl Exclusive {
     fn fix(&self) -> &'static str {
         match self {
             Self::Name(_) => "rename one of the two",
@@ -206,7 +214,7 @@ impl Claim {
     }
 }
 
-impl fmt::Display for Claim {
+impl fmt::Display for Exclusive {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Name(name) => write!(f, "the name {name}"),

@@ -14,18 +14,18 @@ use crate::planner::InstanceState;
 use crate::planner::Obstacle;
 use crate::platform::probe::{GRPC_CHECK, Probe};
 
-/// A ReplicaSet that shrinks deletes the pods with the lowest first, among those of one [`Stage`].
+/// A ReplicaSet that shrinks deletes the pods with the lowest first, among those of one [`PodStage`].
 pub const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Pod {
+pub struct ObservedPod {
     pub uid: String,
     pub name: String,
     /// This is the name of the pod's ReplicaSet or StatefulSet.
     pub parent: String,
     pub node: Option<String>,
     pub ip: Option<IpAddr>,
-    pub stage: Stage,
+    pub stage: PodStage,
     /// Someone has deleted the pod.
     pub is_ending: bool,
     pub deletion_cost: i32,
@@ -41,7 +41,7 @@ pub struct Pod {
 
 /// A ReplicaSet that shrinks gives pods up in this order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Stage {
+pub enum PodStage {
     #[default]
     Unscheduled,
     Pending,
@@ -79,7 +79,7 @@ pub struct Exit {
     was_out_of_memory: bool,
 }
 
-impl Pod {
+impl ObservedPod {
     /// Returns `None` for a pod that has no workload, or will never run again.
     pub fn with_workload(pod: core::Pod) -> Option<(Workload, Self)> {
         let metadata = &pod.metadata;
@@ -107,14 +107,14 @@ impl Pod {
         };
         let stage = match status.phase.as_deref() {
             Some("Succeeded" | "Failed") => return None,
-            _ if spec.node_name.is_none() => Stage::Unscheduled,
+            _ if spec.node_name.is_none() => PodStage::Unscheduled,
             Some("Running")
                 if condition("Ready").is_some_and(|condition| condition.status == "True") =>
             {
-                Stage::Ready
+                PodStage::Ready
             }
-            Some("Running") => Stage::Running,
-            _ => Stage::Pending,
+            Some("Running") => PodStage::Running,
+            _ => PodStage::Pending,
         };
         let statuses =
             || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
@@ -125,7 +125,7 @@ impl Pod {
         let unscheduled = condition("PodScheduled")
             .filter(|condition| condition.status == "False")
             .map(|condition| {
-                Obstacle::passing(format!(
+                Obstacle::transient(format!(
                     "cannot be scheduled: {:.500}",
                     condition.message.as_deref().unwrap_or_default()
                 ))
@@ -157,13 +157,13 @@ impl Pod {
             obstacle: unscheduled
                 .or_else(|| waits().find_map(|(name, waiting)| obstacle(name, waiting)))
                 .map(Box::new),
-            is_being_created: stage == Stage::Pending && status.pod_ip.is_none(),
+            is_being_created: stage == PodStage::Pending && status.pod_ip.is_none(),
             node: spec.node_name,
         })
     }
 
     pub fn is_ready(&self) -> bool {
-        self.stage == Stage::Ready
+        self.stage == PodStage::Ready
     }
 
     /// Returns the ordinal of a StatefulSet's pod.
@@ -308,5 +308,5 @@ fn obstacle(container: &str, waiting: &core::ContainerStateWaiting) -> Option<Ob
         }
         _ => return None,
     };
-    Some(Obstacle::hopeless(message))
+    Some(Obstacle::fatal(message))
 }

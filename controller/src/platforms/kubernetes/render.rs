@@ -1,4 +1,4 @@
-//! The objects that a release becomes.
+//! These are the objects that a release becomes.
 //!
 //! Each release has a Deployment of its own, whose template never changes. The planner then rolls
 //! out by scaling one up and the other down, draining as it goes, which Kubernetes' own rollout
@@ -7,13 +7,13 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use rouse_shared::config::{FileContent, Pod, Program, Release, Secret};
+use rouse_shared::config::{FileContent, PodConfig, Program, Release, Secret};
 use rouse_shared::name::ServiceId;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::api::Kind;
-pub use super::home::Home;
+pub use super::installation::InstallationInfo;
 use crate::platform::expand::for_kubelet;
 use crate::platform::probe::GRPC_CHECK;
 
@@ -39,16 +39,16 @@ pub(super) const HTTP2: &str = "rouse/backend-http2";
 const SOURCE_DIRECTORY: &str = "/rouse";
 
 #[derive(Clone, Debug)]
-pub struct Object {
+pub struct RenderedObject {
     pub(super) kind: Kind,
     pub(super) digest: String,
     pub manifest: Value,
 }
 
-impl Object {
+impl RenderedObject {
     pub(super) fn new(
         kind: Kind,
-        home: &Home,
+        install: &InstallationInfo,
         name: &str,
         labels: Value,
         mut manifest: Value,
@@ -58,7 +58,7 @@ impl Object {
         manifest["kind"] = resource.kind.into();
         let metadata = &mut manifest["metadata"];
         metadata["name"] = name.into();
-        metadata["namespace"] = home.namespace.as_str().into();
+        metadata["namespace"] = install.namespace.as_str().into();
         metadata["labels"] = labels;
         metadata["labels"][label::MANAGED_BY] = "rouse".into();
         prune(&mut manifest);
@@ -84,22 +84,26 @@ pub(super) fn digest_of(metadata: &ObjectMeta, installation: &str) -> Option<Str
 
 /// Returns an object's name. The hash keeps `a-b/c` apart from `a/b-c`, and installations from each
 /// other.
-pub(super) fn name(home: &Home, service: &ServiceId, part: &str) -> String {
-    let hash = hash(&format!("{} {service} {part}", home.installation));
+pub(super) fn name(install: &InstallationInfo, service: &ServiceId, part: &str) -> String {
+    let hash = hash(&format!("{} {service} {part}", install.installation));
     format!("{}-{}-{hash:.8}", service.app(), service.service())
 }
 
-pub(super) fn labels(home: &Home, service: &ServiceId) -> Value {
-    json!({ label::INSTALLATION: home.installation, label::APP: service.app(), label::SERVICE: service.service() })
+pub(super) fn labels(install: &InstallationInfo, service: &ServiceId) -> Value {
+    json!({ label::INSTALLATION: install.installation, label::APP: service.app(), label::SERVICE: service.service() })
 }
 
 /// Returns a release's objects, which all have one name, in the order in which they are created.
 /// Someone else's workload has none.
-pub fn objects(home: &Home, service: &ServiceId, release: &Release) -> Vec<Object> {
+pub fn objects(
+    install: &InstallationInfo,
+    service: &ServiceId,
+    release: &Release,
+) -> Vec<RenderedObject> {
     let Some(pod) = &release.pod else { return Vec::new() };
     let id = release.id().to_string();
-    let name = name(home, service, &id);
-    let mut labels = labels(home, service);
+    let name = name(install, service, &id);
+    let mut labels = labels(install, service);
     labels[label::RELEASE] = id.into();
     let files = Files::of(release, pod, &name);
     let deployment = json!({
@@ -113,23 +117,23 @@ pub fn objects(home: &Home, service: &ServiceId, release: &Release) -> Vec<Objec
     let parts = [
         (!files.texts.is_empty())
             .then(|| (Kind::ConfigMap, json!({ "immutable": true, "data": files.texts }))),
-        Some((Kind::NetworkPolicy, network_policy(home, &labels, pod.port))),
+        Some((Kind::NetworkPolicy, network_policy(install, &labels, pod.port))),
         Some((Kind::Deployment, deployment)),
     ];
     parts
         .into_iter()
         .flatten()
-        .map(|(kind, manifest)| Object::new(kind, home, &name, labels.clone(), manifest))
+        .map(|(kind, manifest)| RenderedObject::new(kind, install, &name, labels.clone(), manifest))
         .collect()
 }
 
-fn network_policy(home: &Home, labels: &Value, port: u16) -> Value {
+fn network_policy(install: &InstallationInfo, labels: &Value, port: u16) -> Value {
     let gateway = json!({
-        "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": home.gateway_namespace } },
-        "podSelector": { "matchLabels": { label::GATEWAY: home.installation } },
+        "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": install.gateway_namespace } },
+        "podSelector": { "matchLabels": { label::GATEWAY: install.installation } },
     });
     let outside =
-        home.gateway_addresses.iter().map(|network| json!({ "ipBlock": { "cidr": network } }));
+        install.gateway_addresses.iter().map(|network| json!({ "ipBlock": { "cidr": network } }));
     let from: Vec<Value> = [gateway].into_iter().chain(outside).collect();
     json!({ "spec": {
         "podSelector": { "matchLabels": labels },
@@ -139,7 +143,7 @@ fn network_policy(home: &Home, labels: &Value, port: u16) -> Value {
 }
 
 /// Returns a spec that meets the `restricted` Pod Security Standard.
-fn pod_spec(release: &Release, pod: &Pod, files: &Files) -> Value {
+fn pod_spec(release: &Release, pod: &PodConfig, files: &Files) -> Value {
     // Through the scheduler rather than `nodeName`, so that a full node is reported as one.
     let on_node = pod.node_name.as_ref().map(|node| {
         let term = json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [node] }] });
@@ -165,7 +169,7 @@ fn pod_spec(release: &Release, pod: &Pod, files: &Files) -> Value {
     })
 }
 
-fn container(release: &Release, pod: &Pod, files: &Files) -> Value {
+fn container(release: &Release, pod: &PodConfig, files: &Files) -> Value {
     let is_set_first =
         |name: &str| matches!(name, "HOST" | "PORT") || release.secrets.contains_key(name);
     let words = |words: &[String]| -> Vec<String> {
@@ -246,7 +250,7 @@ struct Files {
 }
 
 impl Files {
-    fn of(release: &Release, pod: &Pod, config_map: &str) -> Self {
+    fn of(release: &Release, pod: &PodConfig, config_map: &str) -> Self {
         let mut files = Self::default();
         if let Program::Source(source) = &release.program {
             let path = format!("{SOURCE_DIRECTORY}/{}", source.file_name());
@@ -301,8 +305,8 @@ fn prune(value: &mut Value) {
             fields.retain(|_, field| {
                 !field.is_null() && field.as_array().is_none_or(|items| !items.is_empty())
             });
-            for item in fields.values_mut() {
-                prune(item);
+            for field in fields.values_mut() {
+                prune(field);
             }
         }
         Value::Array(items) => {

@@ -1,4 +1,4 @@
-//! Reading a cluster's room: by watching where that is allowed, and by listing where it is not.
+//! This reads a cluster's room: by watching where that is allowed, and by listing where it is not.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -14,10 +14,10 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use tokio::time::{sleep, timeout};
 
-use super::api::{self, Fault, Scope};
+use super::api::{self, ApiError, Scope};
 use super::list_watch::ListWatch;
 use crate::allocator::RoomSource;
-use crate::capacity::{Kind, LiveView, Model, View};
+use crate::capacity::{LiveView, Model, View, ViewKind};
 
 const RELIST_PAUSE: Duration = Duration::from_secs(1);
 
@@ -55,8 +55,8 @@ impl ClusterRoom {
         Self { client, pace, functions: None }
     }
 
-    pub async fn read_once(&self, model: Model, room: &LiveView) -> Result<(), Fault> {
-        let read = async |kinds: (Kind, api::Kind)| {
+    pub async fn read_once(&self, model: Model, room: &LiveView) -> Result<(), ApiError> {
+        let read = async |kinds: (ViewKind, api::Kind)| {
             room.replace(kinds.0, self.list(kinds.0, &mut self.list_watch(kinds.1)).await?);
             Ok(())
         };
@@ -64,15 +64,15 @@ impl ClusterRoom {
     }
 
     /// Returns the kinds that are read, as the model and the API know each.
-    fn kinds(&self, model: Model) -> Vec<(Kind, api::Kind)> {
-        let mut kinds = vec![(Kind::Node, api::Kind::Node), (Kind::Pod, api::Kind::Pod)];
+    fn kinds(&self, model: Model) -> Vec<(ViewKind, api::Kind)> {
+        let mut kinds = vec![(ViewKind::Node, api::Kind::Node), (ViewKind::Pod, api::Kind::Pod)];
         if model == Model::Scheduler {
-            kinds.push((Kind::ResourceQuota, api::Kind::ResourceQuota));
-            kinds.push((Kind::LimitRange, api::Kind::LimitRange));
+            kinds.push((ViewKind::ResourceQuota, api::Kind::ResourceQuota));
+            kinds.push((ViewKind::LimitRange, api::Kind::LimitRange));
         }
         if self.functions.is_some() {
-            kinds.push((Kind::Function, api::Kind::Function));
-            kinds.push((Kind::Environment, api::Kind::Environment));
+            kinds.push((ViewKind::Function, api::Kind::Function));
+            kinds.push((ViewKind::Environment, api::Kind::Environment));
         }
         kinds
     }
@@ -85,7 +85,7 @@ impl ClusterRoom {
 
     async fn follow_kind(
         &self,
-        kind: Kind,
+        kind: ViewKind,
         mut objects: ListWatch<'_, RawObject>,
         room: &LiveView,
     ) {
@@ -93,8 +93,8 @@ impl ClusterRoom {
         loop {
             match self.list(kind, &mut objects).await {
                 Ok(listed) => room.replace(kind, listed),
-                Err(fault) => {
-                    room.fail(kind, fault.message);
+                Err(api_error) => {
+                    room.fail(kind, api_error.message);
                     sleep(self.pace.interval.min(5 * RELIST_PAUSE)).await;
                     continue;
                 }
@@ -105,9 +105,9 @@ impl ClusterRoom {
                     Ok(Event::Delete(object)) => room.remove(kind, object.json.get()),
                     // The watcher has begun a list of its own, which `list` begins again.
                     Ok(Event::Init | Event::InitApply(_) | Event::InitDone) => break,
-                    Err(Fault { code: 403, .. }) => may_watch = false,
-                    Err(fault) => {
-                        room.fail(kind, fault.message);
+                    Err(ApiError { code: 403, .. }) => may_watch = false,
+                    Err(api_error) => {
+                        room.fail(kind, api_error.message);
                         break;
                     }
                 }
@@ -119,31 +119,33 @@ impl ClusterRoom {
     /// Returns all the objects of a kind, or none.
     async fn list(
         &self,
-        kind: Kind,
+        kind: ViewKind,
         objects: &mut ListWatch<'_, RawObject>,
-    ) -> Result<View, Fault> {
+    ) -> Result<View, ApiError> {
         let mut listed = View::default();
         let mut attempt = 1;
         objects.restart();
         loop {
             let event = timeout(self.pace.request_timeout, objects.next()).await;
-            match event.unwrap_or_else(|_| Err(Fault::timeout())) {
+            match event.unwrap_or_else(|_| Err(ApiError::timeout())) {
                 Ok(Event::Init) => listed = View::default(),
                 Ok(Event::InitApply(object)) => {
                     listed.put(kind, object.json.get());
                 }
                 Ok(Event::InitDone | Event::Apply(_) | Event::Delete(_)) => return Ok(listed),
                 // A list whose later pages have expired is begun again, even if nothing else is.
-                Err(fault) if fault.code == 410 && attempt <= self.pace.attempts => attempt += 1,
-                Err(fault)
-                    if matches!(fault.code, 0 | 429 | 500 | 502..=504)
+                Err(api_error) if api_error.code == 410 && attempt <= self.pace.attempts => {
+                    attempt += 1
+                }
+                Err(api_error)
+                    if matches!(api_error.code, 0 | 429 | 500 | 502..=504)
                         && attempt < self.pace.attempts =>
                 {
                     objects.restart();
-                    sleep(fault.pause(attempt + 2)).await;
+                    sleep(api_error.pause(attempt + 2)).await;
                     attempt += 1;
                 }
-                Err(fault) => return Err(fault),
+                Err(api_error) => return Err(api_error),
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Each service's releases as workloads: which are needed, and what is left of those that are not.
+//! These are each service's releases as workloads: which are needed, and what is left of those that
+//! are not.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -7,17 +8,17 @@ use rouse_shared::config::{Program, Release, ReleaseId, Workload};
 use rouse_shared::name::ServiceId;
 
 use super::inventory::Inventory;
-use super::keeper::Manner;
-use super::state::{self, State};
+use super::monitor::ProbeSpec;
+use super::state::{self, StoredService};
 use super::target::Target;
 use super::workload::Owned;
-use super::{Home, Reach, render};
+use super::{Handles, InstallationInfo, render};
 use crate::planner::Event;
 
 pub struct Services {
-    pub home: Home,
-    reach: Reach,
-    records: HashMap<ServiceId, Record>,
+    pub install: InstallationInfo,
+    handles: Handles,
+    records: HashMap<ServiceId, ServiceRecord>,
     pub targets: HashMap<Workload, Target>,
     pub inventory: Inventory,
     /// These targets have to be settled.
@@ -29,18 +30,18 @@ pub struct Services {
 }
 
 #[derive(Default)]
-pub struct Record {
+pub struct ServiceRecord {
     /// This is `None` once the service is removed.
     pub configured: Option<Arc<Release>>,
-    pub state: State,
+    pub state: StoredService,
     workloads: BTreeSet<Workload>,
 }
 
 impl Services {
-    pub fn new(home: Home, reach: Reach) -> Self {
+    pub fn new(install: InstallationInfo, handles: Handles) -> Self {
         Self {
-            home,
-            reach,
+            install,
+            handles,
             records: HashMap::new(),
             targets: HashMap::new(),
             inventory: Inventory::default(),
@@ -50,22 +51,24 @@ impl Services {
         }
     }
 
-    pub fn records(&self) -> impl Iterator<Item = (&ServiceId, &Record)> {
+    pub fn records(&self) -> impl Iterator<Item = (&ServiceId, &ServiceRecord)> {
         self.records.iter()
     }
 
     /// Changes what is known of a service, and brings its workloads into line.
-    pub fn change(&mut self, service: &ServiceId, change: impl FnOnce(&mut Record)) {
+    pub fn change(&mut self, service: &ServiceId, change: impl FnOnce(&mut ServiceRecord)) {
         let record = self.records.entry(service.clone()).or_default();
         change(record);
         self.reshaped.insert(service.clone());
-        self.inventory
-            .want(&state::name(&self.home, service), record.state.objects(&self.home, service));
+        self.inventory.want(
+            &state::name(&self.install, service),
+            record.state.objects(&self.install, service),
+        );
 
         // The last good release is woken until the configured one has proved itself.
         let configured = record.configured.clone();
         let needs_proof = configured.as_ref().is_some_and(|release| release.workload().is_none());
-        let good = record.state.memory.good.clone().filter(|_| needs_proof);
+        let good = record.state.persisted.good.clone().filter(|_| needs_proof);
         let known = record.workloads.clone();
         let needed: Vec<Workload> = [(configured, true), (good, false)]
             .into_iter()
@@ -80,9 +83,9 @@ impl Services {
     /// Takes on a Deployment of this installation's that no release accounts for, to drain it.
     pub fn inherit(&mut self, workload: &Workload, Owned { service, release, http2, .. }: &Owned) {
         if !self.targets.contains_key(workload) {
-            let manner = Manner { http2: *http2, ..Manner::default() };
+            let probe_spec = ProbeSpec { http2: *http2, ..ProbeSpec::default() };
             let is_owned = true;
-            self.add(workload, service, *release, manner, is_owned);
+            self.add(workload, service, *release, probe_spec, is_owned);
             self.retire(service, workload);
         }
     }
@@ -101,12 +104,12 @@ impl Services {
     }
 
     pub fn good_release(&self, service: &ServiceId) -> Option<ReleaseId> {
-        Some(self.records.get(service)?.state.memory.good.as_ref()?.id())
+        Some(self.records.get(service)?.state.persisted.good.as_ref()?.id())
     }
 
     /// Returns the workload by which a service's room is judged: its good release's, or else its
     /// new one's.
-    pub fn measure_of(&self, service: &ServiceId) -> Option<(&Workload, &Target)> {
+    pub fn workload_for_sizing(&self, service: &ServiceId) -> Option<(&Workload, &Target)> {
         let good = self.good_release(service);
         let targets = self
             .records
@@ -126,7 +129,7 @@ impl Services {
         if target.is_owned {
             self.inventory.want(&workload.name, Vec::new());
         }
-        target.let_go(&mut self.events);
+        target.release_all(&mut self.events);
         self.records.entry(service.clone()).or_default().workloads.remove(workload);
         self.tidy(&service);
     }
@@ -139,7 +142,7 @@ impl Services {
     ) -> Option<Workload> {
         let id = release.id();
         let workload = release.workload().cloned().unwrap_or_else(|| {
-            self.home.workload(render::name(&self.home, service, &id.to_string()))
+            self.install.workload(render::name(&self.install, service, &id.to_string()))
         });
         match self.targets.get_mut(&workload) {
             Some(target) if target.service == *service && target.release == id => {
@@ -157,12 +160,12 @@ impl Services {
                 };
                 let healthcheck =
                     release.healthcheck.clone().filter(|_| render::is_beyond_kubelet(release));
-                let manner = Manner { port, healthcheck, http2: release.http2 };
-                self.add(&workload, service, id, manner, release.workload().is_none());
+                let probe_spec = ProbeSpec { port, healthcheck, http2: release.http2 };
+                self.add(&workload, service, id, probe_spec, release.workload().is_none());
             }
         }
         if release.workload().is_none() {
-            self.inventory.want(&workload.name, render::objects(&self.home, service, release));
+            self.inventory.want(&workload.name, render::objects(&self.install, service, release));
         }
         Some(workload)
     }
@@ -172,7 +175,7 @@ impl Services {
         workload: &Workload,
         service: &ServiceId,
         release: ReleaseId,
-        manner: Manner,
+        probe_spec: ProbeSpec,
         is_owned: bool,
     ) {
         self.remove(workload);
@@ -180,9 +183,9 @@ impl Services {
             workload.clone(),
             service.clone(),
             release,
-            manner,
+            probe_spec,
             is_owned,
-            self.reach.clone(),
+            self.handles.clone(),
         );
         self.targets.insert(workload.clone(), target);
         self.records.entry(service.clone()).or_default().workloads.insert(workload.clone());
@@ -194,7 +197,7 @@ impl Services {
         match self.targets.get_mut(workload).filter(|target| target.service == *service) {
             Some(target) if target.is_owned => {
                 target.is_retired = true;
-                self.inventory.spare(&workload.name);
+                self.inventory.leave_alone(&workload.name);
                 self.changed.insert(workload.clone());
             }
             Some(_) => self.remove(workload),
@@ -203,10 +206,10 @@ impl Services {
     }
 
     fn tidy(&mut self, service: &ServiceId) {
-        let is_blank = |record: &Record| {
+        let is_blank = |record: &ServiceRecord| {
             record.configured.is_none()
                 && record.workloads.is_empty()
-                && record.state == State::default()
+                && record.state == StoredService::default()
         };
         if self.records.get(service).is_some_and(is_blank) {
             self.records.remove(service);

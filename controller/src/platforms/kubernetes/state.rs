@@ -11,37 +11,37 @@ use serde_json::json;
 use tracing::warn;
 
 use super::api::{Kind, Scope};
-use super::render::{self, Object, label};
+use super::render::{self, RenderedObject, label};
 use super::workload::Annotations;
-use super::{Error, Home, Reach};
-use crate::planner::Memory;
-use crate::store::{self, MemoryFormat, Unreadable};
+use super::{Error, Handles, InstallationInfo};
+use crate::planner::PersistedState;
+use crate::store::{self, StateFormat, Unreadable};
 
 const KEY: &str = "state.json";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct State {
-    #[serde(rename = "memory", with = "MemoryFormat")]
-    pub memory: Memory,
+pub struct StoredService {
+    #[serde(rename = "memory", with = "StateFormat")]
+    pub persisted: PersistedState,
     /// These are the annotations in force, by which a workload keeps its hosts across a restart.
     pub opt_in: Option<(Workload, Annotations)>,
 }
 
-pub fn name(home: &Home, service: &ServiceId) -> String {
-    format!("{}-state", render::name(home, service, "state"))
+pub fn name(install: &InstallationInfo, service: &ServiceId) -> String {
+    format!("{}-state", render::name(install, service, "state"))
 }
 
-impl State {
+impl StoredService {
     /// Returns the ConfigMap, or nothing while there is nothing to persist.
-    pub fn objects(&self, home: &Home, service: &ServiceId) -> Vec<Object> {
-        let mut labels = render::labels(home, service);
+    pub fn objects(&self, install: &InstallationInfo, service: &ServiceId) -> Vec<RenderedObject> {
+        let mut labels = render::labels(install, service);
         labels[label::STATE] = "true".into();
         let text = store::encode(self).ok().filter(|_| *self != Self::default());
         let object = |text| {
-            Object::new(
+            RenderedObject::new(
                 Kind::ConfigMap,
-                home,
-                &name(home, service),
+                install,
+                &name(install, service),
                 labels,
                 json!({ "data": { KEY: text } }),
             )
@@ -51,19 +51,29 @@ impl State {
 }
 
 /// Reads every service's state, waiting for the API server if need be.
-pub async fn recall(reach: &Reach, home: &Home) -> Result<HashMap<ServiceId, State>, Error> {
-    let ours = format!("{}={},{}", label::INSTALLATION, home.installation, label::STATE);
+pub async fn load_state(
+    handles: &Handles,
+    install: &InstallationInfo,
+) -> Result<HashMap<ServiceId, StoredService>, Error> {
+    let ours = format!("{}={},{}", label::INSTALLATION, install.installation, label::STATE);
     let mut failures = 0;
     let found = loop {
-        let listed = reach
+        let listed = handles
             .api
-            .list(Scope::of(Kind::ConfigMap, &home.namespace), &ListParams::default().labels(&ours))
+            .list(
+                Scope::of(Kind::ConfigMap, &install.namespace),
+                &ListParams::default().labels(&ours),
+            )
             .await;
-        reach.warnings.set(None, "state", listed.as_ref().err().map(|fault| fault.message.clone()));
+        handles.warnings.set(
+            None,
+            "state",
+            listed.as_ref().err().map(|api_error| api_error.message.clone()),
+        );
         failures += 1;
         match listed {
             Ok(found) => break found,
-            Err(fault) => tokio::time::sleep(fault.pause(failures)).await,
+            Err(api_error) => tokio::time::sleep(api_error.pause(failures)).await,
         }
     };
     let mut states = HashMap::new();

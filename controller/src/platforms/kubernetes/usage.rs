@@ -1,4 +1,4 @@
-//! Pods' CPU and memory, from `metrics.k8s.io`.
+//! This is pods' CPU and memory, from `metrics.k8s.io`.
 
 use std::collections::HashMap;
 
@@ -8,8 +8,8 @@ use kube::api::{DynamicObject, ListParams};
 use rouse_shared::name::{InstanceId, ServiceId};
 use rouse_shared::quantity::parse_milli;
 
-use super::Reach;
-use super::api::{Fault, Kind, Scope};
+use super::Handles;
+use super::api::{ApiError, Kind, Scope};
 use crate::planner::{Event, Usage};
 
 /// This is the topic of the warning that there are no figures.
@@ -24,25 +24,27 @@ pub struct Batch {
 }
 
 /// Where the API is only failing, nothing is said, and the planner keeps the count as the HPA does.
-pub async fn measure(reach: Reach, service: ServiceId, batches: Vec<Batch>) {
-    let outcome = try_join_all(batches.iter().map(|batch| read(&reach, batch))).await;
-    let warning = outcome.as_ref().err().map(|fault| match fault.code {
+pub async fn measure(handles: Handles, service: ServiceId, batches: Vec<Batch>) {
+    let outcome = try_join_all(batches.iter().map(|batch| read(&handles, batch))).await;
+    let warning = outcome.as_ref().err().map(|api_error| match api_error.code {
         404 => "the cluster has no metrics.k8s.io, so only requests scale this service; install metrics-server for its CPU and memory targets".into(),
-        _ => format!("CPU and memory cannot be read from metrics.k8s.io: {}", fault.message),
+        _ => format!("CPU and memory cannot be read from metrics.k8s.io: {}", api_error.message),
     });
-    reach.warnings.set(Some(&service), TOPIC, warning);
+    handles.warnings.set(Some(&service), TOPIC, warning);
     match outcome {
         Ok(usage) => {
-            reach.inbox.send(Event::Measured(service, usage.into_iter().flatten().collect()))
+            handles.inbox.send(Event::Measured(service, usage.into_iter().flatten().collect()))
         }
-        Err(fault) if fault.is_refusal() => reach.inbox.send(Event::Unmeasurable(service)),
+        Err(api_error) if api_error.is_refusal() => {
+            handles.inbox.send(Event::Unmeasurable(service))
+        }
         Err(_) => {}
     }
 }
 
-async fn read(reach: &Reach, batch: &Batch) -> Result<Vec<(InstanceId, Usage)>, Fault> {
+async fn read(handles: &Handles, batch: &Batch) -> Result<Vec<(InstanceId, Usage)>, ApiError> {
     let scope = Scope::of(Kind::PodMetrics, &batch.namespace);
-    let pods = reach.api.list(scope, &ListParams::default().labels(&batch.selector)).await?;
+    let pods = handles.api.list(scope, &ListParams::default().labels(&batch.selector)).await?;
     let usage = |pod: &DynamicObject| Usage {
         cpu_milli: total_milli(pod, "cpu"),
         memory_mib: total_milli(pod, "memory").map(|milli| milli / 1000.0 / f64::from(1 << 20)),

@@ -1,4 +1,4 @@
-//! Following the objects of one kind in one namespace.
+//! This follows the objects of one kind in one namespace.
 //!
 //! A list is passed on only when it is whole, and a failure is never passed on as a list.
 
@@ -16,72 +16,77 @@ use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Reach;
-use super::api::{Fault, Kind, Scope};
+use super::Handles;
+use super::api::{ApiError, Kind, Scope};
 use super::inventory::Existing;
 use super::list_watch::ListWatch;
-use super::operator::Input;
-use super::pod::Pod;
+use super::operator::OperatorInput;
+use super::pod::ObservedPod;
 use super::render::{self, label};
-use super::workload::Seen;
+use super::workload::ObservedWorkload;
 
 /// A watch that has lasted this long since its list works.
 const SETTLED_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Source {
+pub struct WatchSource {
     pub namespace: String,
     pub kind: Kind,
 }
 
 /// This is what matters of an object.
-pub enum Sighting {
-    Pod(Workload, Pod),
-    Workload(Workload, Seen),
+pub enum WatchedObject {
+    Pod(Workload, ObservedPod),
+    Workload(Workload, ObservedWorkload),
     /// This is a ConfigMap or NetworkPolicy of this installation's.
     Object(Existing),
 }
 
 /// Objects are known by name.
-pub enum News<T = Sighting> {
+pub enum WatchEvent<T = WatchedObject> {
     Listed(Vec<(String, T)>),
     /// The object is `None` if it is gone, or no longer matters.
     Changed(String, Option<Box<T>>),
-    Failed(Fault),
+    Failed(ApiError),
 }
 
 /// Starts a watch that reports to the operator, until the result is dropped.
-pub fn start(source: Source, installation: String, reach: Reach) -> AbortOnDropHandle<()> {
+pub fn start(source: WatchSource, installation: String, handles: Handles) -> AbortOnDropHandle<()> {
     AbortOnDropHandle::new(tokio::spawn(async move {
-        let client = reach.api.client.clone();
+        let client = handles.api.client.clone();
         let namespace = source.namespace.as_str();
-        let workload = |(workload, seen)| Sighting::Workload(workload, seen);
-        let tell = |news| reach.operator.send(Input::News(source.clone(), news));
-        let watch = Watch { source: &source, labels: None, reach: &reach, tell: &tell };
+        let workload = |(workload, observed)| WatchedObject::Workload(workload, observed);
+        let emit = |watch_event| {
+            handles.operator.send(OperatorInput::WatchEvent(source.clone(), watch_event))
+        };
+        let watch = Watch { source: &source, labels: None, handles: &handles, emit: &emit };
         match source.kind {
             Kind::Pod => {
-                let slim = |object| {
-                    Pod::with_workload(object).map(|(workload, pod)| Sighting::Pod(workload, pod))
+                let reduce = |object| {
+                    ObservedPod::with_workload(object)
+                        .map(|(workload, pod)| WatchedObject::Pod(workload, pod))
                 };
-                watch.follow(kube::Api::<core::Pod>::namespaced(client, namespace), slim).await
+                watch.follow(kube::Api::<core::Pod>::namespaced(client, namespace), reduce).await
             }
             Kind::Deployment => {
-                let slim = |object| Seen::of_deployment(object, &installation).map(workload);
-                watch.follow(kube::Api::<Deployment>::namespaced(client, namespace), slim).await
+                let reduce =
+                    |object| ObservedWorkload::of_deployment(object, &installation).map(workload);
+                watch.follow(kube::Api::<Deployment>::namespaced(client, namespace), reduce).await
             }
             Kind::StatefulSet => {
-                let slim = |object| Seen::of_stateful_set(object, &installation).map(workload);
-                watch.follow(kube::Api::<StatefulSet>::namespaced(client, namespace), slim).await
+                let reduce =
+                    |object| ObservedWorkload::of_stateful_set(object, &installation).map(workload);
+                watch.follow(kube::Api::<StatefulSet>::namespaced(client, namespace), reduce).await
             }
             kind => {
-                let slim = |object: PartialObjectMeta<DynamicObject>| {
+                let reduce = |object: PartialObjectMeta<DynamicObject>| {
                     let digest = render::digest_of(&object.metadata, &installation)?;
-                    Some(Sighting::Object(Existing { digest, uid: object.metadata.uid? }))
+                    Some(WatchedObject::Object(Existing { digest, uid: object.metadata.uid? }))
                 };
                 let ours = format!("{}={installation}", label::INSTALLATION);
                 let watch = Watch { labels: Some(&ours), ..watch };
                 watch
-                    .follow(kube::Api::namespaced_with(client, namespace, &kind.resource()), slim)
+                    .follow(kube::Api::namespaced_with(client, namespace, &kind.resource()), reduce)
                     .await
             }
         }
@@ -89,59 +94,59 @@ pub fn start(source: Source, installation: String, reach: Reach) -> AbortOnDropH
 }
 
 pub struct Watch<'a, T> {
-    pub source: &'a Source,
+    pub source: &'a WatchSource,
     /// This is a label selector.
     pub labels: Option<&'a str>,
-    pub reach: &'a Reach,
-    pub tell: &'a (dyn Fn(News<T>) + Sync),
+    pub handles: &'a Handles,
+    pub emit: &'a (dyn Fn(WatchEvent<T>) + Sync),
 }
 
 impl<T> Watch<'_, T> {
     /// Lists and watches the objects, and never returns.
-    pub async fn follow<K>(&self, api: kube::Api<K>, slim: impl Fn(K) -> Option<T>)
+    pub async fn follow<K>(&self, api: kube::Api<K>, reduce: impl Fn(K) -> Option<T>)
     where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
         let scope = Scope::of(self.source.kind, &self.source.namespace);
         let mut objects = ListWatch::new(scope, api, self.labels);
-        let mut tenure = self.reach.api.tenure.clone();
+        let mut term = self.handles.api.term.clone();
         let mut failures = 0;
         loop {
             objects.restart();
-            let lapses = tenure.borrow().lapses;
-            let fault = tokio::select! {
-                fault = self.until_failure(&mut objects, &slim, &mut failures) => fault,
+            let lapses = term.borrow().lapses;
+            let api_error = tokio::select! {
+                api_error = self.until_failure(&mut objects, &reduce, &mut failures) => api_error,
                 // A connection that a network fault cut without a word would stay silent for minutes.
-                true = async { tenure.wait_for(|current| current.lapses != lapses).await.is_ok() } => continue,
+                true = async { term.wait_for(|current| current.lapses != lapses).await.is_ok() } => continue,
             };
             failures += 1;
             // An expired watch is routine.
-            if fault.code != 410 {
-                self.warn(Some(fault.message.clone()));
-                self.tell(News::Failed(fault.clone()));
+            if api_error.code != 410 {
+                self.warn(Some(api_error.message.clone()));
+                self.emit(WatchEvent::Failed(api_error.clone()));
             }
-            sleep(fault.pause(failures)).await;
+            sleep(api_error.pause(failures)).await;
         }
     }
 
     async fn until_failure<K>(
         &self,
         objects: &mut ListWatch<'_, K>,
-        slim: impl Fn(K) -> Option<T>,
+        reduce: impl Fn(K) -> Option<T>,
         failures: &mut u32,
-    ) -> Fault
+    ) -> ApiError
     where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
         let mut listed = Vec::new();
         let mut settled = pin!(sleep(SETTLED_AFTER));
-        let mut is_on_trial = false;
+        let mut is_settling = false;
         loop {
             let event = tokio::select! {
                 event = objects.next() => event,
-                () = &mut settled, if is_on_trial => {
+                () = &mut settled, if is_settling => {
                     *failures = 0;
-                    is_on_trial = false;
+                    is_settling = false;
                     self.warn(None);
                     continue;
                 }
@@ -150,28 +155,30 @@ impl<T> Watch<'_, T> {
                 Ok(Event::Init) => listed.clear(),
                 Ok(Event::InitApply(object)) => {
                     let name = object.name_any();
-                    listed.extend(slim(object).map(|kept| (name, kept)));
+                    listed.extend(reduce(object).map(|kept| (name, kept)));
                 }
                 Ok(Event::InitDone) => {
-                    self.tell(News::Listed(std::mem::take(&mut listed)));
+                    self.emit(WatchEvent::Listed(std::mem::take(&mut listed)));
                     settled.set(sleep(SETTLED_AFTER));
-                    is_on_trial = true;
+                    is_settling = true;
                 }
                 Ok(Event::Apply(object)) => {
-                    self.tell(News::Changed(object.name_any(), slim(object).map(Box::new)))
+                    self.emit(WatchEvent::Changed(object.name_any(), reduce(object).map(Box::new)))
                 }
-                Ok(Event::Delete(object)) => self.tell(News::Changed(object.name_any(), None)),
-                Err(fault) => return fault,
+                Ok(Event::Delete(object)) => {
+                    self.emit(WatchEvent::Changed(object.name_any(), None))
+                }
+                Err(api_error) => return api_error,
             }
         }
     }
 
-    fn tell(&self, news: News<T>) {
-        (self.tell)(news);
+    fn emit(&self, watch_event: WatchEvent<T>) {
+        (self.emit)(watch_event);
     }
 
     fn warn(&self, warning: Option<String>) {
-        self.reach.warnings.set(None, &format!("{:?} {:?}", self.source, self.labels), warning);
+        self.handles.warnings.set(None, &format!("{:?} {:?}", self.source, self.labels), warning);
     }
 }
 

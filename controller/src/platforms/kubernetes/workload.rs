@@ -14,7 +14,7 @@ use super::render::{self, label};
 use crate::capacity::Template;
 use crate::planner::Obstacle;
 
-/// This says why a workload that [deletes its claims](Seen::deletes_claims) is refused, and what to
+/// This says why a workload that [deletes its claims](ObservedWorkload::deletes_claims) is refused, and what to
 /// do about it.
 pub const DELETES_CLAIMS: &str = "persistentVolumeClaimRetentionPolicy.whenScaled is Delete, so \
     scaling down would delete its volumes' data; set it to Retain";
@@ -22,13 +22,13 @@ pub const DELETES_CLAIMS: &str = "persistentVolumeClaimRetentionPolicy.whenScale
 pub type Annotations = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Seen {
+pub struct ObservedWorkload {
     pub uid: String,
     pub version: u64,
     pub created: Option<Time>,
     pub replicas: u32,
     /// This names whoever else has a say in `replicas`.
-    pub rival: Option<String>,
+    pub other_writer: Option<String>,
     pub first_ordinal: u32,
     /// Kubernetes deletes the PersistentVolumeClaims of any pod that is scaled away.
     pub deletes_claims: bool,
@@ -43,7 +43,7 @@ pub struct Seen {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Role {
     #[default]
-    Stranger,
+    Unmanaged,
     /// The workload has the label, with this value.
     OptedIn(String, Annotations),
     Owned(Owned),
@@ -58,7 +58,7 @@ pub struct Owned {
     pub digest: String,
 }
 
-impl Seen {
+impl ObservedWorkload {
     pub fn of_deployment(deployment: Deployment, installation: &str) -> Option<(Workload, Self)> {
         let spec = deployment.spec?;
         let conditions = deployment.status.and_then(|status| status.conditions).unwrap_or_default();
@@ -68,12 +68,12 @@ impl Seen {
         let obstacle = refusal.and_then(|condition| condition.message).map(|cause| {
             let message = format!("cannot be created: {cause:.500}");
             if cause.contains("exceeded quota") {
-                Obstacle::passing(message)
+                Obstacle::transient(message)
             } else {
-                Obstacle::hopeless(message)
+                Obstacle::fatal(message)
             }
         });
-        let (workload, seen) = Self::of(
+        let (workload, observed) = Self::of(
             WorkloadKind::Deployment,
             deployment.metadata,
             spec.replicas,
@@ -81,7 +81,7 @@ impl Seen {
             &spec.template,
             installation,
         )?;
-        Some((workload, Self { obstacle, ..seen }))
+        Some((workload, Self { obstacle, ..observed }))
     }
 
     pub fn of_stateful_set(set: StatefulSet, installation: &str) -> Option<(Workload, Self)> {
@@ -91,7 +91,7 @@ impl Seen {
         let deletes_claims = spec
             .persistent_volume_claim_retention_policy
             .is_some_and(|policy| policy.when_scaled.as_deref() == Some("Delete"));
-        let (workload, seen) = Self::of(
+        let (workload, observed) = Self::of(
             WorkloadKind::StatefulSet,
             set.metadata,
             spec.replicas,
@@ -99,7 +99,7 @@ impl Seen {
             &spec.template,
             installation,
         )?;
-        Some((workload, Self { first_ordinal, deletes_claims, ..seen }))
+        Some((workload, Self { first_ordinal, deletes_claims, ..observed }))
     }
 
     fn of(
@@ -117,17 +117,17 @@ impl Seen {
                 .flatten()
                 .map(|(key, value)| (key.as_str(), value.as_str()))
         };
-        let rival = metadata.managed_fields.iter().flatten().find(|entry| {
+        let other_writer = metadata.managed_fields.iter().flatten().find(|entry| {
             let has_replicas = entry
                 .fields_v1
                 .as_ref()
                 .is_some_and(|fields| fields.0["f:spec"].get("f:replicas").is_some());
             has_replicas && entry.manager.as_deref() != Some(MANAGER)
         });
-        let seen = Self {
+        let observed = Self {
             version: version(&metadata),
             replicas: replicas.unwrap_or(1).unsigned_abs(),
-            rival: rival.and_then(|entry| entry.manager.clone()),
+            other_writer: other_writer.and_then(|entry| entry.manager.clone()),
             selector: labels()
                 .map(|(key, value)| format!("{key}={value}"))
                 .collect::<Vec<_>>()
@@ -139,7 +139,7 @@ impl Seen {
             created: metadata.creation_timestamp,
             ..Self::default()
         };
-        Some((Workload { namespace: metadata.namespace?, kind, name: metadata.name? }, seen))
+        Some((Workload { namespace: metadata.namespace?, kind, name: metadata.name? }, observed))
     }
 }
 
@@ -169,7 +169,7 @@ impl Role {
                     ours.map(|(key, value)| (key.clone(), value.clone())).collect(),
                 )
             }
-            (None, _) => Self::Stranger,
+            (None, _) => Self::Unmanaged,
         }
     }
 }

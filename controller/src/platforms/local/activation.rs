@@ -1,5 +1,5 @@
-//! Socket activation, by systemd's convention: the program finds its listening socket as descriptor 3,
-//! with `LISTEN_FDS=1`, and its own pid in `LISTEN_PID`.
+//! This is socket activation, by systemd's convention: the program finds its listening socket as
+//! descriptor 3, with `LISTEN_FDS=1`, and its own pid in `LISTEN_PID`.
 
 use std::ffi::{CString, OsStr};
 use std::io::{self, Write};

@@ -5,7 +5,7 @@ use std::path::Path;
 use rouse_shared::function::Function;
 use serde::{Deserialize, Serialize};
 
-use crate::store::{self, Outlast};
+use crate::store::{self, Durability};
 
 /// This is written beside a process's record before the process is told its tenant, so that no crash
 /// can leave one that knows a tenant among the free ones.
@@ -36,7 +36,7 @@ impl AssignmentRecord {
 
     /// The error is worded to follow "it".
     pub fn write(&self, path: &Path) -> Result<(), String> {
-        store::write(path, self, Outlast::Crash).map_err(|cause| {
+        store::write(path, self, Durability::Crash).map_err(|cause| {
             format!("could not be assigned: cannot write {}: {cause}", path.display())
         })
     }

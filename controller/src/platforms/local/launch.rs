@@ -1,4 +1,4 @@
-//! Turning a release into a running process. No shell is involved unless the user names one.
+//! This turns a release into a running process. No shell is involved unless the user names one.
 
 use std::env;
 use std::ffi::OsString;
@@ -16,10 +16,10 @@ use rouse_shared::state_dir::{StateDir, create_private};
 use tokio::process::{Child, Command};
 
 use super::group::MARK;
-use super::keeper::Keeper;
-use super::output::Output;
+use super::monitor::InstanceMonitor;
+use super::output::OutputLog;
 use super::port::{BINDING, PortReservation};
-use super::record::{Readiness, Record};
+use super::record::{InstanceRecord, ReadyWhen};
 use super::{activation, secrets};
 use crate::planner::InstanceState;
 use crate::platform::expand::{Variables, expand};
@@ -60,10 +60,10 @@ pub struct Launch {
 
 impl Launch {
     /// Starts the program, and may block. The error says what is missing and how to supply it.
-    pub fn spawn(&self) -> Result<Keeper, String> {
+    pub fn spawn(&self) -> Result<InstanceMonitor, String> {
         let port =
             self.release.local_port.map_or_else(PortReservation::any, PortReservation::fixed)?;
-        let record = Record {
+        let record = InstanceRecord {
             service: self.service.clone(),
             instance: self.instance,
             release: self.release.id(),
@@ -76,22 +76,27 @@ impl Launch {
             grace_seconds: self.release.grace_seconds(),
             readiness: match *self.release {
                 Release { socket_activation: false, .. } | Release { healthcheck: Some(_), .. } => {
-                    Readiness::Probed
+                    ReadyWhen::Probed
                 }
-                _ if self.is_proven => Readiness::Presumed,
-                _ => Readiness::Accepts,
+                _ if self.is_proven => ReadyWhen::Presumed,
+                _ => ReadyWhen::Accepts,
             },
             leader: None,
         };
         record.save(&self.state_dir).map_err(|cause| self.unwritable(&cause))?;
-        let mut output = Output::of(&self.service, &self.state_dir);
+        let mut output = OutputLog::of(&self.service, &self.state_dir);
         let child = self.run(port.address, &record.files(&self.state_dir), &mut output);
         let child = child.inspect_err(|_| record.remove(&self.state_dir))?;
-        Keeper::parenting(record, child, output, port, &self.state_dir)
+        InstanceMonitor::for_child(record, child, output, port, &self.state_dir)
             .ok_or_else(|| "it has no process id".into())
     }
 
-    fn run(&self, address: SocketAddr, files: &Path, output: &mut Output) -> Result<Child, String> {
+    fn run(
+        &self,
+        address: SocketAddr,
+        files: &Path,
+        output: &mut OutputLog,
+    ) -> Result<Child, String> {
         let release = &*self.release;
         self.write_files(files)?;
         let variables = self.variables(address, files)?;

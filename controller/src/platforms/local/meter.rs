@@ -1,4 +1,4 @@
-//! The CPU and memory that an instance's process group uses.
+//! This is the CPU and memory that an instance's process group uses.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -10,7 +10,7 @@ use rouse_shared::name::InstanceId;
 use super::group::{Group, living};
 use crate::planner::Usage;
 
-pub struct Meter {
+pub struct UsageMeter {
     group: Group,
     /// This is the previous reading of CPU seconds. The first reading has no rate, which also
     /// leaves out what starting cost.
@@ -25,7 +25,7 @@ struct Total {
 
 /// Measures the instances. It blocks for one look at every process, since nothing else lists a
 /// group's members.
-pub fn read_all(meters: Vec<(InstanceId, Arc<Meter>)>) -> HashMap<InstanceId, Usage> {
+pub fn read_all(meters: Vec<(InstanceId, Arc<UsageMeter>)>) -> HashMap<InstanceId, Usage> {
     let mut totals: HashMap<i32, Option<Total>> =
         meters.iter().map(|(_, meter)| (meter.group.id(), None)).collect();
     for (process, stat) in living() {
@@ -33,13 +33,13 @@ pub fn read_all(meters: Vec<(InstanceId, Arc<Meter>)>) -> HashMap<InstanceId, Us
             total.get_or_insert_default().add(&process, &stat);
         }
     }
-    let usage = |(id, meter): (InstanceId, Arc<Meter>)| {
+    let usage = |(id, meter): (InstanceId, Arc<UsageMeter>)| {
         Some((id, meter.usage(&totals.remove(&meter.group.id())??)))
     };
     meters.into_iter().filter_map(usage).collect()
 }
 
-impl Meter {
+impl UsageMeter {
     pub fn of(group: Group) -> Self {
         Self { group, previous: Mutex::default() }
     }

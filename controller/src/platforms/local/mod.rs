@@ -1,4 +1,4 @@
-//! The local platform: an instance is a process group that listens on a loopback port.
+//! This is the local platform: an instance is a process group that listens on a loopback port.
 //!
 //! Instances do not depend on the controller. They write to files rather than pipes, and each has
 //! a record in the state directory by which the next controller adopts it.
@@ -6,11 +6,11 @@
 mod activation;
 mod assignment;
 mod group;
-mod keeper;
 mod launch;
-mod memory;
 mod meter;
+mod monitor;
 mod output;
+mod persisted;
 mod port;
 mod processes;
 mod record;
@@ -33,7 +33,7 @@ use crate::task::unblock;
 use crate::warnings::Warnings;
 use output::OutputFiles;
 use processes::Processes;
-use record::{Record, RecordFile};
+use record::{InstanceRecord, RecordFile};
 
 pub struct Local {
     server: Server,
@@ -72,9 +72,10 @@ impl Platform for Local {
 
     async fn stop_instances(&self, hurry: &CancellationToken) -> io::Result<()> {
         let state_dir = &self.server.state_dir;
-        let stops = Record::survivors(state_dir)?.into_iter().map(|(record, group)| async move {
-            RecordFile::new(record, state_dir).terminate(group, hurry).await;
-        });
+        let stops =
+            InstanceRecord::survivors(state_dir)?.into_iter().map(|(record, group)| async move {
+                RecordFile::new(record, state_dir).terminate(group, hurry).await;
+            });
         join_all(stops).await;
         Ok(())
     }
@@ -84,14 +85,17 @@ impl Platform for Local {
 impl Takeover for LocalTakeover {
     async fn take_over(self: Box<Self>, context: Context) -> Result<Parts, PlatformError> {
         let state_dir = self.server.state_dir.clone();
-        let (memories, survivors) = unblock(move || {
-            io::Result::Ok((memory::recall(&state_dir)?, processes::find_survivors(&state_dir)?))
+        let (persisted_states, survivors) = unblock(move || {
+            io::Result::Ok((
+                persisted::load_state(&state_dir)?,
+                processes::find_survivors(&state_dir)?,
+            ))
         })
         .await?;
         let processes =
-            Processes::take_over(&self.server, self.budget, context, &memories, survivors)?;
+            Processes::take_over(&self.server, self.budget, context, &persisted_states, survivors)?;
         Ok(Parts {
-            memories,
+            persisted_states,
             discovery: Arc::new(processes.clone()),
             instances: Arc::new(processes.clone()),
             pools: Arc::new(processes.clone()),

@@ -24,7 +24,7 @@ const LAST_LINES: usize = 20;
 const TAIL_BYTES: u64 = 256 * 1024;
 const LAST_BYTES: u64 = 8 * 1024;
 
-pub struct Output {
+pub struct OutputLog {
     older: PathBuf,
     current: PathBuf,
     /// This instance's part of the file begins here.
@@ -77,7 +77,7 @@ fn read_from(path: &Path, offset: u64, most: u64) -> io::Result<io::Take<File>> 
     Ok(file.take(most))
 }
 
-impl Output {
+impl OutputLog {
     pub fn of(service: &ServiceId, state_dir: &StateDir) -> Self {
         let [older, current] = state_dir.output(service);
         let mut output = Self { older, current, start: 0, hidden: Vec::new() };

@@ -1,5 +1,5 @@
-//! Choosing a port that will still be free when the program gets round to binding it. Whoever took
-//! it first would pass the probe, and be sent the service's requests.
+//! This chooses a port that will still be free when the program gets round to binding it. Whoever
+//! took it first would pass the probe, and be sent the service's requests.
 
 use std::io;
 use std::iter::repeat_with;

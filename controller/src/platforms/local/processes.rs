@@ -1,4 +1,5 @@
-//! The local platform as the driver sees it. Each process has a task, and these methods only signal those.
+//! This is the local platform as the driver sees it. Each process has a task, and these methods
+//! only signal those.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -19,13 +20,13 @@ use tracing::info;
 
 use super::assignment::{AssignmentRecord, FoundClaim};
 use super::group::Group;
-use super::keeper::{Control, Keeper};
 use super::launch::Launch;
-use super::memory::Scribe;
 use super::meter;
-use super::record::Record;
-use crate::allocator::Allotter;
-use crate::planner::{Adopted, Event, Failure, InstanceState, Memory, Observation};
+use super::monitor::{Control, InstanceMonitor};
+use super::persisted::StateWriter;
+use super::record::InstanceRecord;
+use crate::allocator::Allocator;
+use crate::planner::{Adopted, Event, Failure, InstanceState, Observation, PersistedState};
 use crate::platform::budget::{Budget, Reservation, Start};
 use crate::platform::{
     Confirmation, Context, Discovery, Inbox, Instances, PoolMembers, Report, StateStore,
@@ -34,7 +35,7 @@ use crate::pools::{Assigner, Assignment, ClaimOutcome, FoundMember, PoolReport};
 use crate::task::unblock;
 
 /// A controller that is exiting waits this long for launches that a stalled disk holds up.
-const LAUNCH_PATIENCE: Duration = Duration::from_secs(3);
+const LAUNCH_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Processes(Arc<Shared>);
@@ -43,16 +44,16 @@ struct Shared {
     state_dir: StateDir,
     secrets_dir: PathBuf,
     inbox: Inbox,
-    allotter: Allotter,
+    allocator: Allocator,
     budget: Budget,
     assigner: Option<Assigner>,
-    scribe: Scribe,
+    state_writer: StateWriter,
     launches: TaskTracker,
-    table: Mutex<Table>,
+    registry: Mutex<Registry>,
 }
 
 #[derive(Default)]
-struct Table {
+struct Registry {
     /// This has every instance that is not yet gone.
     controls: BTreeMap<InstanceId, Arc<Control>>,
     pools: HashSet<ServiceId>,
@@ -62,17 +63,17 @@ struct Table {
 
 /// An earlier controller left this process running.
 pub struct Survivor {
-    keeper: Keeper,
+    monitor: InstanceMonitor,
     claim: FoundClaim,
 }
 
 /// Reads the state directory, and so may block.
 pub fn find_survivors(state_dir: &StateDir) -> io::Result<Vec<Survivor>> {
-    let survivor = |(record, group): (Record, Group)| Survivor {
-        claim: AssignmentRecord::read(&Record::assignment_of(record.instance, state_dir)),
-        keeper: Keeper::adopting(record, group, state_dir),
+    let survivor = |(record, group): (InstanceRecord, Group)| Survivor {
+        claim: AssignmentRecord::read(&InstanceRecord::assignment_of(record.instance, state_dir)),
+        monitor: InstanceMonitor::for_adopted(record, group, state_dir),
     };
-    Ok(Record::survivors(state_dir)?.into_iter().map(survivor).collect())
+    Ok(InstanceRecord::survivors(state_dir)?.into_iter().map(survivor).collect())
 }
 
 impl Processes {
@@ -80,48 +81,53 @@ impl Processes {
     pub fn take_over(
         server: &Server,
         budget: Budget,
-        Context { config, inbox, allotter, assigner }: Context,
-        memories: &HashMap<ServiceId, Memory>,
+        Context { config, inbox, allocator, assigner }: Context,
+        persisted_states: &HashMap<ServiceId, PersistedState>,
         survivors: Vec<Survivor>,
     ) -> io::Result<Self> {
-        let proven =
-            memories.iter().filter_map(|(id, memory)| Some((id.clone(), memory.good.clone()?)));
+        let proven = persisted_states
+            .iter()
+            .filter_map(|(id, persisted)| Some((id.clone(), persisted.good.clone()?)));
         let processes = Self(Arc::new(Shared {
             state_dir: server.state_dir.clone(),
             secrets_dir: server.secrets_dir.clone(),
             inbox,
-            allotter,
+            allocator,
             budget,
             assigner,
-            scribe: Scribe::start(server.state_dir.clone())?,
+            state_writer: StateWriter::start(server.state_dir.clone())?,
             launches: TaskTracker::new(),
-            table: Mutex::new(Table { proven: proven.collect(), ..Table::default() }),
+            registry: Mutex::new(Registry { proven: proven.collect(), ..Registry::default() }),
         }));
-        let mut reports = vec![Report::Event(processes.take_in(config))];
-        let mut keepers = Vec::new();
-        for Survivor { mut keeper, claim } in survivors {
-            reports.extend(processes.describe_survivor(&mut keeper, claim));
-            keepers.push(keeper);
+        let mut reports = vec![Report::Event(processes.apply_config(config))];
+        let mut monitors = Vec::new();
+        for Survivor { mut monitor, claim } in survivors {
+            reports.extend(processes.describe_survivor(&mut monitor, claim));
+            monitors.push(monitor);
         }
         processes.0.inbox.send_all(reports);
-        for keeper in keepers {
-            processes.adopt(keeper);
+        for monitor in monitors {
+            processes.adopt(monitor);
         }
         Ok(processes)
     }
 
-    fn take_in(&self, config: Config) -> Event {
+    fn apply_config(&self, config: Config) -> Event {
         let pools = config.services.iter().filter(|service| service.is_pool);
-        self.0.table.lock().pools = pools.map(|pool| pool.id.clone()).collect();
-        self.0.budget.configure(&config.services, &self.0.allotter);
+        self.0.registry.lock().pools = pools.map(|pool| pool.id.clone()).collect();
+        self.0.budget.configure(&config.services, &self.0.allocator);
         Event::Configured(config.limits, config.services)
     }
 
     /// A process whose assignment is in doubt is nobody's. It is not reported, and its monitor ends
     /// it.
-    fn describe_survivor(&self, keeper: &mut Keeper, claim: FoundClaim) -> Option<Report> {
-        let pid = keeper.group.id();
-        let record = &mut keeper.file.record;
+    fn describe_survivor(
+        &self,
+        monitor: &mut InstanceMonitor,
+        claim: FoundClaim,
+    ) -> Option<Report> {
+        let pid = monitor.group.id();
+        let record = &mut monitor.file.record;
         let address = record.probe.address;
         info!(service = %record.service, instance = %record.instance, pid, "adopted");
         let may_serve = self.0.assigner.is_some() && record.state != InstanceState::Stopping;
@@ -157,15 +163,15 @@ impl Processes {
         }
     }
 
-    fn adopt(&self, keeper: Keeper) {
-        let Record { service, instance, release, .. } = &keeper.file.record;
+    fn adopt(&self, monitor: InstanceMonitor) {
+        let InstanceRecord { service, instance, release, .. } = &monitor.file.record;
         let start = Start { service: service.clone(), instance: *instance, release: *release };
         let control = self.register(start.instance);
         let reservation = self.0.budget.adopt(start.clone());
-        control.attach(&keeper);
+        control.attach(&monitor);
         let processes = self.clone();
         tokio::spawn(async move {
-            keeper.run(&control, |seen| processes.report(&start, seen)).await;
+            monitor.run(&control, |seen| processes.report(&start, seen)).await;
             processes.finish(&start, Some(reservation));
         });
     }
@@ -182,10 +188,10 @@ impl Processes {
         }
         let launch = self.prepare_launch(&start, release);
         match self.0.launches.track_future(unblock(move || launch.spawn())).await {
-            Ok(keeper) => {
-                control.attach(&keeper);
-                report(keeper.launched());
-                keeper.run(&control, report).await;
+            Ok(monitor) => {
+                control.attach(&monitor);
+                report(monitor.launched());
+                monitor.run(&control, report).await;
             }
             Err(cause) => {
                 report(Observation::Exited(Failure::new(format!("could not be started: {cause}"))))
@@ -195,8 +201,8 @@ impl Processes {
     }
 
     fn prepare_launch(&self, start: &Start, release: Arc<Release>) -> Launch {
-        let table = self.0.table.lock();
-        let is_pool = table.pools.contains(&start.service);
+        let registry = self.0.registry.lock();
+        let is_pool = registry.pools.contains(&start.service);
         let assigner = self.0.assigner.as_ref().filter(|_| is_pool);
         Launch {
             service: start.service.clone(),
@@ -205,7 +211,7 @@ impl Processes {
             secrets_dir: self.0.secrets_dir.clone(),
             public_key: assigner.map(|assigner| assigner.key.public_pem()),
             // A pool is worth something only if its instances are really up.
-            is_proven: !is_pool && table.proven.get(&start.service) == Some(&release),
+            is_proven: !is_pool && registry.proven.get(&start.service) == Some(&release),
             release,
         }
     }
@@ -219,7 +225,7 @@ impl Processes {
         };
         let record = async |is_complete| {
             let assignment = AssignmentRecord { function: function.clone(), is_complete };
-            let path = Record::assignment_of(member, &self.0.state_dir);
+            let path = InstanceRecord::assignment_of(member, &self.0.state_dir);
             let stop = control.stop.clone();
             // Once the process is being stopped, its files may already have been removed.
             let write = move || if stop.is_cancelled() { Ok(()) } else { assignment.write(&path) };
@@ -237,11 +243,11 @@ impl Processes {
     }
 
     fn register(&self, instance: InstanceId) -> Arc<Control> {
-        self.0.table.lock().controls.entry(instance).or_default().clone()
+        self.0.registry.lock().controls.entry(instance).or_default().clone()
     }
 
     fn control(&self, instance: InstanceId) -> Option<Arc<Control>> {
-        self.0.table.lock().controls.get(&instance).cloned()
+        self.0.registry.lock().controls.get(&instance).cloned()
     }
 
     fn report(&self, start: &Start, observation: Observation) {
@@ -250,7 +256,7 @@ impl Processes {
 
     /// The planner hears that the instance is gone before it hears of any that gets its room.
     fn finish(&self, start: &Start, reservation: Option<Reservation>) {
-        self.0.table.lock().controls.remove(&start.instance);
+        self.0.registry.lock().controls.remove(&start.instance);
         self.report(start, Observation::Gone);
         drop(reservation);
     }
@@ -268,7 +274,7 @@ impl Processes {
 
 impl Discovery for Processes {
     fn configure(&self, config: Config) {
-        self.0.inbox.send(self.take_in(config));
+        self.0.inbox.send(self.apply_config(config));
     }
 }
 
@@ -312,7 +318,7 @@ impl Instances for Processes {
     /// A process that began after the state directory was swept would be left behind.
     async fn close(&self) {
         self.0.launches.close();
-        let _ = timeout(LAUNCH_PATIENCE, self.0.launches.wait()).await;
+        let _ = timeout(LAUNCH_TIMEOUT, self.0.launches.wait()).await;
     }
 }
 
@@ -335,20 +341,20 @@ impl PoolMembers for Processes {
 
 #[async_trait]
 impl StateStore for Processes {
-    fn save(&self, service: ServiceId, memory: Memory) {
-        let proven = &mut self.0.table.lock().proven;
-        match &memory.good {
+    fn save(&self, service: ServiceId, persisted: PersistedState) {
+        let proven = &mut self.0.registry.lock().proven;
+        match &persisted.good {
             Some(good) => proven.insert(service.clone(), good.clone()),
             None => proven.remove(&service),
         };
-        self.0.scribe.write(service, memory);
+        self.0.state_writer.write(service, persisted);
     }
 
     fn confirm(&self, service: ServiceId, answer: Confirmation) {
-        self.0.scribe.confirm(service, answer);
+        self.0.state_writer.confirm(service, answer);
     }
 
     async fn flush(&self) {
-        self.0.scribe.finish().await;
+        self.0.state_writer.finish().await;
     }
 }

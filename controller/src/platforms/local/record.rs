@@ -17,19 +17,19 @@ use tracing::warn;
 use super::group::{Group, Leader};
 use crate::planner::InstanceState;
 use crate::platform::probe::Probe;
-use crate::store::{self, Outlast};
+use crate::store::{self, Durability};
 use crate::task::BlockingQueue;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct InstanceRecord {
     pub service: ServiceId,
     pub instance: InstanceId,
     pub release: ReleaseId,
-    #[serde(with = "StoredState")]
+    #[serde(with = "InstanceStateFormat")]
     pub state: InstanceState,
     pub probe: Probe,
     #[serde(default)]
-    pub readiness: Readiness,
+    pub readiness: ReadyWhen,
     pub grace_seconds: u32,
     /// This is absent at first, because the record is written before the program is started, so
     /// that no crash can leave a process without one.
@@ -39,7 +39,7 @@ pub struct Record {
 /// This says when a new instance counts as ready.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Readiness {
+pub enum ReadyWhen {
     #[default]
     Probed,
     /// This and the next are for a program that is handed its socket. It is ready when it takes a
@@ -50,7 +50,7 @@ pub enum Readiness {
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "InstanceState", rename_all = "snake_case")]
-enum StoredState {
+enum InstanceStateFormat {
     Starting,
     Ready,
     Draining,
@@ -59,19 +59,19 @@ enum StoredState {
 
 /// This keeps a record current on disk, without blocking.
 pub struct RecordFile {
-    pub record: Record,
+    pub record: InstanceRecord,
     pub disk: BlockingQueue,
     state_dir: StateDir,
 }
 
 impl RecordFile {
-    pub fn new(record: Record, state_dir: &StateDir) -> Self {
+    pub fn new(record: InstanceRecord, state_dir: &StateDir) -> Self {
         Self { record, disk: BlockingQueue::default(), state_dir: state_dir.clone() }
     }
 
     pub async fn update(&mut self, state: InstanceState) {
         self.record.state = state;
-        if let Err(error) = self.on_disk(Record::save).await {
+        if let Err(error) = self.on_disk(InstanceRecord::save).await {
             warn!(service = %self.record.service, %error, "cannot update an instance's record");
         }
     }
@@ -92,17 +92,17 @@ impl RecordFile {
             group.signal(Signal::KILL);
             group.emptied().await;
         }
-        self.on_disk(Record::remove).await;
+        self.on_disk(InstanceRecord::remove).await;
     }
 
-    async fn on_disk<T: Send + 'static>(&self, work: fn(&Record, &StateDir) -> T) -> T {
+    async fn on_disk<T: Send + 'static>(&self, work: fn(&InstanceRecord, &StateDir) -> T) -> T {
         let record = self.record.clone();
         let state_dir = self.state_dir.clone();
         self.disk.run(move || work(&record, &state_dir)).await
     }
 }
 
-impl Record {
+impl InstanceRecord {
     /// Returns the recorded instances that still have processes. The other records are removed.
     pub fn survivors(state_dir: &StateDir) -> io::Result<Vec<(Self, Group)>> {
         let mut survivors = Vec::new();
@@ -126,7 +126,7 @@ impl Record {
     }
 
     pub fn save(&self, state_dir: &StateDir) -> io::Result<()> {
-        store::write(&self.path(state_dir), self, Outlast::Crash)
+        store::write(&self.path(state_dir), self, Durability::Crash)
     }
 
     /// Whatever cannot be removed now is found dead, and tried again, by the next controller.

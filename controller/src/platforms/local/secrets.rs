@@ -1,4 +1,4 @@
-//! Fetching a secret's value, for one start.
+//! This fetches a secret's value, for one start.
 
 use std::env;
 use std::ffi::OsString;

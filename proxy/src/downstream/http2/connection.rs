@@ -1,4 +1,5 @@
-//! One HTTP/2 connection: its streams as they come, its deadlines, and the memory that it holds.
+//! This is one HTTP/2 connection: its streams as they come, its deadlines, and the memory that it
+//! holds.
 
 use std::future::poll_fn;
 use std::pin::Pin;

@@ -1,4 +1,4 @@
-//! Converting heads from and to the `h2` crate's types.
+//! This converts heads from and to the `h2` crate's types.
 
 use http::header::{CONTENT_LENGTH, COOKIE, DATE, HOST};
 use http::request::Parts;

@@ -1,4 +1,4 @@
-//! Watching an HTTP/2 connection's socket for what the `h2` crate does not tell: that a head is
+//! This watches an HTTP/2 connection's socket for what the `h2` crate does not tell: that a head is
 //! unfinished, how many frames it has had to store, and whether all that it wrote has left.
 
 use std::io::{self, IoSlice};

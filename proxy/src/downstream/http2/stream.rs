@@ -1,4 +1,4 @@
-//! One HTTP/2 stream.
+//! This is one HTTP/2 stream.
 //!
 //! The `h2` crate queues whatever it is given, without a limit. So data is handed to it only as far
 //! as the client's window has room, and a flush is ready only once the connection has written it.

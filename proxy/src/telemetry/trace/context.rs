@@ -1,4 +1,4 @@
-//! W3C Trace Context: which trace a request belongs to, and what its instance is told.
+//! This is W3C Trace Context: which trace a request belongs to, and what its instance is told.
 
 pub const PARENT: &str = "traceparent";
 pub const STATE: &str = "tracestate";

@@ -1,4 +1,5 @@
-//! Sending spans to an OTLP/HTTP receiver. No request waits for it: what cannot be sent is counted as lost.
+//! This sends spans to an OTLP/HTTP receiver. No request waits for it: what cannot be sent is
+//! counted as lost.
 
 use std::error::Error;
 use std::io;
@@ -30,7 +31,7 @@ const HEADERS_VARIABLE: &str = "OTEL_EXPORTER_OTLP_HEADERS";
 const BACKLOG: usize = 2048;
 const BATCH: usize = 256;
 const GATHERING: Duration = Duration::from_millis(200);
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const MOST_ANSWER_BYTES: usize = 64 * 1024;
 
 pub struct Tracer {
@@ -94,7 +95,7 @@ impl Tracer {
     pub async fn flush(&self) {
         let (done, sent) = oneshot::channel();
         if self.messages.try_send(Message::Flush(done)).is_ok() {
-            let _ = timeout(PATIENCE, sent).await;
+            let _ = timeout(TIMEOUT, sent).await;
         }
     }
 }
@@ -108,7 +109,7 @@ impl Exporter {
                 if let Message::Spans(spans) = message { Some(spans) } else { None }
             }));
             if !requests.is_empty() {
-                let outcome = timeout(PATIENCE, self.post(&requests))
+                let outcome = timeout(TIMEOUT, self.post(&requests))
                     .await
                     .unwrap_or_else(|late| Err(late.into()));
                 let cause = outcome.err().map(|error| {

@@ -1,4 +1,5 @@
-//! OpenTelemetry. A request's spans are made when it has ended, from times that are taken anyway.
+//! This is OpenTelemetry. A request's spans are made when it has ended, from times that are taken
+//! anyway.
 //!
 //! The SDK is not used: it would add a second account of each request, and Protobuf, for three spans.
 

@@ -1,4 +1,4 @@
-//! One request's spans, in OTLP's JSON encoding.
+//! This is one request's spans, in OTLP's JSON encoding.
 
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};

@@ -1,4 +1,4 @@
-//! The flags and variables that stand in for keys of the file.
+//! These are the flags and variables that stand in for keys of the file.
 
 use std::collections::BTreeMap;
 use std::fmt;

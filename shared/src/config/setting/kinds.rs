@@ -1,4 +1,5 @@
-//! The kinds of value that a setting can have. Each is read alike from the file and from a flag.
+//! These are the kinds of value that a setting can have. Each is read alike from the file and from
+//! a flag.
 
 use std::fmt::Display;
 use std::net::SocketAddr;

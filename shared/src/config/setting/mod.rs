@@ -1,4 +1,4 @@
-//! Declaring a setting, once.
+//! This declares a setting, once.
 //!
 //! A [`settings!`] block gives each setting its key, its description, its kind of value, its default and
 //! its flag. The struct that holds it, its reader, the flag, the JSON Schema and the manual's page of

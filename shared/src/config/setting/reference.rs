@@ -1,4 +1,4 @@
-//! The manual's page of settings.
+//! This is the manual's page of settings.
 
 use std::collections::{HashSet, VecDeque};
 

@@ -1,4 +1,4 @@
-//! The file's JSON Schema, for editors.
+//! This is the file's JSON Schema, for editors.
 
 use serde_json::{Map, Value, json};
 

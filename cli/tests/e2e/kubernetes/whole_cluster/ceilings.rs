@@ -1,4 +1,4 @@
-//! Ceilings that come from the nodes.
+//! These tests cover ceilings that come from the nodes.
 
 use rouse_testkit::cluster::Installation;
 use rouse_testkit::eventually;

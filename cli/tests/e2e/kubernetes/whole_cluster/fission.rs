@@ -1,4 +1,4 @@
-//! `rouse capacity` against an API server, under the chart's RBAC.
+//! These tests cover `rouse capacity` against an API server, under the chart's RBAC.
 
 use std::sync::Arc;
 

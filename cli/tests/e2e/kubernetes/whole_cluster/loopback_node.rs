@@ -1,4 +1,5 @@
-//! The loopback node itself, which stands in for the kubelet in all the other tests.
+//! These tests cover the loopback node itself, which stands in for the kubelet in all the other
+//! tests.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,5 @@
-//! Tests that need the cluster to themselves, since they count every node and pod or restart the API server.
+//! These tests cover tests that need the cluster to themselves, since they count every node and pod
+//! or restart the API server.
 
 mod ceilings;
 mod fission;

@@ -1,4 +1,4 @@
-//! An API server that is away, and a cluster without metrics.
+//! These tests cover an API server that is away, and a cluster without metrics.
 
 use rouse_testkit::cluster::Installation;
 use rouse_testkit::{Site, eventually};

@@ -1,4 +1,4 @@
-//! The real scheduler as the judge of the scheduler model.
+//! These tests cover the real scheduler as the judge of the scheduler model.
 //!
 //! Each seeded cluster is a few Nodes with a label of their own, and a namespace whose pods all
 //! select that label, so that one control plane can hold them all.

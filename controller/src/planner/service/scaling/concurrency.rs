@@ -1,4 +1,4 @@
-//! Knative's autoscaler: a stable window for the long run, and a panic window for a surge.
+//! This is Knative's autoscaler: a stable window for the long run, and a panic window for a surge.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! A service's load over time: requests in flight or held, averaged over any recent span.
+//! This is a service's load over time: requests in flight or held, averaged over any recent span.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -14,14 +14,14 @@ const SHORTEST_SPAN: Duration = Duration::from_secs(1);
 
 /// A sample is the load that a proxy had between two of its reports.
 #[derive(Clone, Copy)]
-pub struct Stretch {
+pub struct LoadSample {
     pub length: Duration,
     pub request_time: Duration,
     /// This many requests had a part in the sample.
     pub requests: u32,
 }
 
-pub struct History {
+pub struct LoadHistory {
     since: Instant,
     curves: BTreeMap<ProxyId, Curve>,
 }
@@ -34,7 +34,7 @@ struct Curve {
     heard_at: Instant,
 }
 
-impl History {
+impl LoadHistory {
     pub fn new(now: Instant) -> Self {
         Self { since: now, curves: BTreeMap::new() }
     }
@@ -42,13 +42,13 @@ impl History {
     pub fn record(
         &mut self,
         proxy: ProxyId,
-        stretch: Stretch,
+        sample: LoadSample,
         longest_span: Duration,
         now: Instant,
     ) {
         let fresh = || Curve { points: VecDeque::from([(Duration::ZERO, 0.0)]), heard_at: now };
         let curve = self.curves.entry(proxy).or_insert_with(fresh);
-        curve.extend(stretch, longest_span);
+        curve.extend(sample, longest_span);
         curve.heard_at = now;
     }
 
@@ -67,19 +67,19 @@ impl History {
 }
 
 impl Curve {
-    fn extend(&mut self, stretch: Stretch, longest_span: Duration) {
+    fn extend(&mut self, sample: LoadSample, longest_span: Duration) {
         let (last, total) = self.last();
-        let end = last.saturating_add(stretch.length);
+        let end = last.saturating_add(sample.length);
         // A service without requests is not reported, so after a long gap the load is of the latest
         // period, or of as much more as so few requests must have taken.
-        let busy = REPORT_PERIOD.max(stretch.request_time / stretch.requests.max(1));
-        if stretch.length > busy + REPORT_PERIOD {
+        let busy = REPORT_PERIOD.max(sample.request_time / sample.requests.max(1));
+        if sample.length > busy + REPORT_PERIOD {
             self.points.push_back((end - busy, total));
         } else if self.points.iter().nth_back(1).is_some_and(|(time, _)| last - *time < RESOLUTION)
         {
             self.points.pop_back();
         }
-        self.points.push_back((end, total + stretch.request_time.as_secs_f64()));
+        self.points.push_back((end, total + sample.request_time.as_secs_f64()));
         while self.points.get(1).is_some_and(|(second, _)| end - *second > longest_span) {
             self.points.pop_front();
         }
@@ -114,11 +114,21 @@ mod tests {
         Duration::from_secs_f64(count)
     }
 
-    impl History {
-        fn hear(&mut self, proxy: u64, length: f64, request_time: f64, requests: u32, at: f64) {
-            let stretch =
-                Stretch { length: seconds(length), request_time: seconds(request_time), requests };
-            self.record(ProxyId(proxy), stretch, seconds(60.0), self.since + seconds(at));
+    impl LoadHistory {
+        fn record_report(
+            &mut self,
+            proxy: u64,
+            length: f64,
+            request_time: f64,
+            requests: u32,
+            at: f64,
+        ) {
+            let sample = LoadSample {
+                length: seconds(length),
+                request_time: seconds(request_time),
+                requests,
+            };
+            self.record(ProxyId(proxy), sample, seconds(60.0), self.since + seconds(at));
         }
 
         fn mean_at(&self, span: f64, at: f64) -> f64 {
@@ -128,25 +138,25 @@ mod tests {
 
     #[test]
     fn a_short_history_is_divided_by_its_own_length_and_silence_counts_as_no_load() {
-        let mut history = History::new(Instant::now());
+        let mut history = LoadHistory::new(Instant::now());
         for report in 1..=20 {
-            history.hear(1, 0.5, 4.0, 8, f64::from(report) * 0.5);
+            history.record_report(1, 0.5, 4.0, 8, f64::from(report) * 0.5);
         }
         assert_eq!(history.mean_at(60.0, 10.2), 8.0);
         assert_eq!(history.mean_at(60.0, 20.5), 4.0);
         assert_eq!(history.mean_at(6.0, 13.5), 4.0);
 
-        history.hear(1, 90.0, 3.0, 20, 100.0);
+        history.record_report(1, 90.0, 3.0, 20, 100.0);
         assert_eq!(history.mean_at(6.0, 100.0), 0.5);
     }
 
     #[test]
     fn reports_that_are_made_late_or_arrive_together_are_no_surge() {
-        let mut history = History::new(Instant::now());
+        let mut history = LoadHistory::new(Instant::now());
         for (length, at) in
             [(0.5, 1.0), (0.5, 1.01), (0.5, 2.4), (0.5, 2.41), (0.5, 2.5), (3.0, 5.5)]
         {
-            history.hear(1, length, length, 1, at);
+            history.record_report(1, length, length, 1, at);
             assert!(history.mean_at(1.0, at) <= 1.0, "at {at}");
         }
         assert_eq!([history.mean_at(1.0, 5.5), history.mean_at(60.0, 5.5)], [1.0, 1.0]);
@@ -154,24 +164,25 @@ mod tests {
 
     #[test]
     fn the_loads_of_proxies_add_up_even_if_one_began_later() {
-        let mut history = History::new(Instant::now());
+        let mut history = LoadHistory::new(Instant::now());
         for report in 1..=20 {
-            history.hear(1, 0.5, 1.0, 2, f64::from(report) * 0.5);
+            history.record_report(1, 0.5, 1.0, 2, f64::from(report) * 0.5);
         }
         for report in 11..=20 {
-            history.hear(2, 0.5, 2.0, 4, f64::from(report) * 0.5 - 0.2);
+            history.record_report(2, 0.5, 2.0, 4, f64::from(report) * 0.5 - 0.2);
         }
         assert_eq!([history.mean_at(1.0, 10.0), history.mean_at(60.0, 10.0)], [6.0, 4.0]);
     }
 
     #[test]
     fn a_flood_of_reports_loses_no_load_and_takes_little_room() {
-        let mut history = History::new(Instant::now());
-        let stretch = Stretch { length: seconds(0.001), request_time: seconds(0.003), requests: 3 };
+        let mut history = LoadHistory::new(Instant::now());
+        let sample =
+            LoadSample { length: seconds(0.001), request_time: seconds(0.003), requests: 3 };
         for report in 1..=100_000 {
             history.record(
                 ProxyId(1),
-                stretch,
+                sample,
                 seconds(10.0),
                 history.since + Duration::from_millis(report),
             );

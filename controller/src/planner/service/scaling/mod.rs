@@ -15,10 +15,10 @@ use rouse_shared::config::Service;
 use rouse_shared::name::{InstanceId, ProxyId};
 
 pub use decision::{Decision, Reason};
-pub use history::Stretch;
+pub use history::LoadSample;
 
-use super::idleness::Activity;
-use super::instances::Instances;
+use super::idleness::WakeDecision;
+use super::instances::InstanceSet;
 use super::outbox::Outbox;
 use super::traffic::Traffic;
 use super::{Instance, PlanContext};
@@ -26,7 +26,7 @@ use crate::planner::alarm::Alarm;
 use crate::planner::claims::Claims;
 use crate::planner::event::{Action, Usage};
 use crate::planner::status::Advice;
-use scaler::{Present, Scaler};
+use scaler::{CurrentLoad, Scaler};
 
 #[derive(Default)]
 pub struct Scaling {
@@ -77,13 +77,13 @@ impl Scaling {
     pub fn advise(
         &mut self,
         spec: &Service,
-        activity: Activity,
-        instances: &Instances,
+        activity: WakeDecision,
+        instances: &InstanceSet,
         traffic: &Traffic,
         context: &mut PlanContext<'_>,
         outbox: &mut Outbox,
     ) -> Vec<Decision> {
-        let is_awake = matches!(activity, Activity::Awake(_));
+        let is_awake = matches!(activity, WakeDecision::Awake(_));
         // A function's minimum holds only while it has requests.
         let minimum =
             if spec.id.is_function() && !is_awake { 0 } else { spec.scaling.min_replicas };
@@ -92,32 +92,32 @@ impl Scaling {
             advice.push(Decision { wanted: minimum, reason: Reason::Minimum });
         }
         match activity {
-            Activity::Awake(reason) => advice.push(Decision { wanted: 1, reason }),
-            Activity::Asleep(reason) if minimum == 0 => {
+            WakeDecision::Awake(reason) => advice.push(Decision { wanted: 1, reason }),
+            WakeDecision::Asleep(reason) if minimum == 0 => {
                 return vec![Decision { wanted: 0, reason }];
             }
             // With a minimum the service never sleeps, so its other rules go on while it is idle.
-            Activity::Asleep(_) => {}
+            WakeDecision::Asleep(_) => {}
         }
         if spec.scaling.max_replicas <= minimum.max(1) {
             return advice;
         }
 
         let in_service = || instances.iter().filter(|instance| instance.is_in_service());
-        let present = Present {
+        let current_load = CurrentLoad {
             wanted: self.decision.wanted,
             ready: in_service().count() as u32,
             requests: traffic.requests(),
             held: traffic.held(),
-            is_blind: context.proxies.is_blind(),
+            lacks_reports: context.proxies.lacks_reports(),
         };
         let alarm = &mut context.alarm;
         let scaler = self.scaler.get_or_insert_with(|| Box::new(Scaler::new(alarm.now)));
-        if present.ready > 0 && scaler.poll_measurement(spec, alarm).is_ready() {
+        if current_load.ready > 0 && scaler.poll_measurement(spec, alarm).is_ready() {
             let measured = in_service().map(|instance| instance.id).collect();
             outbox.push(Action::Measure(spec.id.clone(), measured));
         }
-        advice.extend(scaler.advise(spec, &present, alarm));
+        advice.extend(scaler.advise(spec, &current_load, alarm));
         advice
     }
 
@@ -157,16 +157,22 @@ impl Scaling {
         self.claims.record(now);
     }
 
-    pub fn record_load(&mut self, proxy: ProxyId, stretch: Stretch, spec: &Service, now: Instant) {
+    pub fn record_load(
+        &mut self,
+        proxy: ProxyId,
+        sample: LoadSample,
+        spec: &Service,
+        now: Instant,
+    ) {
         if let Some(scaler) = &mut self.scaler {
-            scaler.record_load(proxy, stretch, spec, now);
+            scaler.record_load(proxy, sample, spec, now);
         }
     }
 
     pub fn record_usage(
         &mut self,
         readings: &HashMap<InstanceId, Usage>,
-        instances: &Instances,
+        instances: &InstanceSet,
         spec: &Service,
         now: Instant,
     ) {

@@ -1,4 +1,4 @@
-//! The highest of the recent decisions.
+//! This is the highest of the recent decisions.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

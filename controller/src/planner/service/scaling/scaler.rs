@@ -1,4 +1,4 @@
-//! The rules that follow a service's load while it is awake.
+//! These are the rules that follow a service's load while it is awake.
 
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use rouse_shared::name::ProxyId;
 
 use super::concurrency::{self, Concurrency};
 use super::decision::{Decision, Metric, Reason};
-use super::history::{History, Stretch};
+use super::history::{LoadHistory, LoadSample};
 use super::peak::Peak;
 use super::usage::Gauge;
 use crate::planner::alarm::Alarm;
@@ -19,7 +19,7 @@ const EVALUATION_PERIOD: Duration = Duration::from_secs(2);
 
 /// A scaler holds what a service has learned since it woke. It starts again after every sleep.
 pub struct Scaler {
-    history: History,
+    history: LoadHistory,
     concurrency: Concurrency,
     load_advice: Option<Decision>,
     evaluate_at: Instant,
@@ -33,20 +33,20 @@ pub struct Scaler {
 }
 
 /// This describes the service as it is now.
-pub struct Present {
+pub struct CurrentLoad {
     pub wanted: u32,
     pub ready: u32,
     /// This many requests are in flight or held.
     pub requests: u32,
     pub held: u32,
     /// Some of the load may be unreported.
-    pub is_blind: bool,
+    pub lacks_reports: bool,
 }
 
 impl Scaler {
     pub fn new(now: Instant) -> Self {
         Self {
-            history: History::new(now),
+            history: LoadHistory::new(now),
             concurrency: Concurrency::default(),
             load_advice: None,
             evaluate_at: now + EVALUATION_PERIOD,
@@ -58,8 +58,14 @@ impl Scaler {
         }
     }
 
-    pub fn record_load(&mut self, proxy: ProxyId, stretch: Stretch, spec: &Service, now: Instant) {
-        self.history.record(proxy, stretch, spec.scaling.stable_window, now);
+    pub fn record_load(
+        &mut self,
+        proxy: ProxyId,
+        sample: LoadSample,
+        spec: &Service,
+        now: Instant,
+    ) {
+        self.history.record(proxy, sample, spec.scaling.stable_window, now);
     }
 
     /// `usage` has an entry for every instance that is up, which is `None` for one that is not
@@ -76,7 +82,7 @@ impl Scaler {
 
     /// Some load went unseen, so what there is stays until a whole window has been seen again.
     pub fn lose_history(&mut self, instances: u32, now: Instant) {
-        self.history = History::new(now);
+        self.history = LoadHistory::new(now);
         self.kept.push(Decision { wanted: instances, reason: Reason::UnknownLoad }, now);
     }
 
@@ -92,16 +98,16 @@ impl Scaler {
     pub fn advise(
         &mut self,
         spec: &Service,
-        present: &Present,
+        current_load: &CurrentLoad,
         alarm: &mut Alarm,
     ) -> Vec<Decision> {
         let scaling = &spec.scaling;
         let now = alarm.now;
-        let floor = present
-            .is_blind
-            .then_some(Decision { wanted: present.wanted, reason: Reason::NoProxy });
-        if present.held > 0 {
-            let requests = present.requests;
+        let floor = current_load
+            .lacks_reports
+            .then_some(Decision { wanted: current_load.wanted, reason: Reason::NoProxy });
+        if current_load.held > 0 {
+            let requests = current_load.requests;
             let slots = spec.policy.max_concurrency;
             self.kept.push(
                 Decision {
@@ -121,11 +127,12 @@ impl Scaler {
             let panic = self.history.mean(concurrency::panic_window(scaling), now);
             let rules = concurrency::Rules::of(scaling, target);
             self.load_advice =
-                Some(self.concurrency.evaluate(&rules, present.ready, stable, panic, now));
+                Some(self.concurrency.evaluate(&rules, current_load.ready, stable, panic, now));
         }
         let kept = self.kept.highest(scaling.stable_window, now);
-        let usage = [&self.cpu, &self.memory]
-            .map(|gauge| gauge.advice(scaling, present.wanted, now).filter(|_| !self.lacks_usage));
+        let usage = [&self.cpu, &self.memory].map(|gauge| {
+            gauge.advice(scaling, current_load.wanted, now).filter(|_| !self.lacks_usage)
+        });
         [floor, self.load_advice, kept].into_iter().chain(usage).flatten().collect()
     }
 }

@@ -1,4 +1,4 @@
-//! The Horizontal Pod Autoscaler's rules, for CPU or for memory.
+//! These are the Horizontal Pod Autoscaler's rules, for CPU or for memory.
 
 use std::time::Instant;
 

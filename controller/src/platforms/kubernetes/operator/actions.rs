@@ -1,4 +1,4 @@
-//! Carrying out what the planner asks for.
+//! This carries out what the planner asks for.
 
 use std::collections::HashMap;
 
@@ -7,43 +7,45 @@ use rouse_shared::name::{InstanceId, ServiceId};
 
 use super::Operator;
 use crate::planner::Failure;
-use crate::planner::{Event, Memory, Observation};
+use crate::planner::{Event, Observation, PersistedState};
 use crate::platforms::kubernetes::notices::Notice;
 use crate::platforms::kubernetes::target::Target;
 use crate::platforms::kubernetes::usage::{self, Batch};
 
 /// The driver asks this of the operator.
-pub enum Request {
+pub enum OperatorRequest {
     Start(ServiceId, InstanceId, ReleaseId),
     Stop(InstanceId),
     Check(InstanceId),
     Measure(ServiceId, Vec<InstanceId>),
-    Save(ServiceId, Memory),
+    Save(ServiceId, PersistedState),
     /// The notice is about the start that follows.
     AnnounceWake(Notice),
     AnnounceSleep(ServiceId, Notice),
 }
 
 impl Operator {
-    pub(super) fn carry_out(&mut self, request: Request) {
+    pub(super) fn carry_out(&mut self, request: OperatorRequest) {
         match request {
-            Request::Start(service, instance, release) => self.start(service, instance, release),
-            Request::Stop(instance) => {
+            OperatorRequest::Start(service, instance, release) => {
+                self.start(service, instance, release)
+            }
+            OperatorRequest::Stop(instance) => {
                 if let Some(target) = self.target_of(instance) {
                     target.stop(instance);
                 }
             }
-            Request::Check(instance) => {
+            OperatorRequest::Check(instance) => {
                 if let Some(target) = self.target_of(instance) {
                     target.check(instance);
                 }
             }
-            Request::Measure(service, instances) => self.measure(service, &instances),
-            Request::Save(service, memory) => {
-                self.services.change(&service, |record| record.state.memory = memory)
+            OperatorRequest::Measure(service, instances) => self.measure(service, &instances),
+            OperatorRequest::Save(service, persisted) => {
+                self.services.change(&service, |record| record.state.persisted = persisted)
             }
-            Request::AnnounceWake(notice) => self.waking = Some(notice),
-            Request::AnnounceSleep(service, notice) => {
+            OperatorRequest::AnnounceWake(notice) => self.waking = Some(notice),
+            OperatorRequest::AnnounceSleep(service, notice) => {
                 if let Some(good) = self.services.good_release(&service)
                     && let Some((_, target)) = self.services.target_of(&service, good)
                 {
@@ -81,18 +83,22 @@ impl Operator {
         let mut batches: HashMap<&Workload, Batch> = HashMap::new();
         for &instance in instances {
             if let Some(workload) = self.workload_of.get(&instance)
-                && let Some(seen) = self.cache.workload(workload)
+                && let Some(observed) = self.cache.workload(workload)
                 && let Some(target) = self.services.targets.get(workload)
                 && let Some(pod) = target.pod_of(instance)
             {
                 let batch = batches.entry(workload).or_insert_with(|| Batch {
                     namespace: workload.namespace.clone(),
-                    selector: seen.selector.clone(),
+                    selector: observed.selector.clone(),
                     instances: HashMap::new(),
                 });
                 batch.instances.insert(pod.name.clone(), instance);
             }
         }
-        tokio::spawn(usage::measure(self.reach.clone(), service, batches.into_values().collect()));
+        tokio::spawn(usage::measure(
+            self.handles.clone(),
+            service,
+            batches.into_values().collect(),
+        ));
     }
 }

@@ -1,7 +1,7 @@
-//! The one task that owns what is known of the cluster. It never waits for the API server.
+//! This is the one task that owns what is known of the cluster. It never waits for the API server.
 
 mod actions;
-mod enrolment;
+mod registration;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -11,41 +11,41 @@ use rouse_shared::name::{InstanceId, ServiceId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-pub use actions::Request;
+pub use actions::OperatorRequest;
 
-use super::api::{Fault, Kind};
+use super::api::{ApiError, Kind};
 use super::cache::Cache;
-use super::inventory::Outcome;
-use super::keeper::Verdict;
+use super::inventory::ApplyOutcome;
+use super::monitor::HealthReport;
 use super::notices::{Notice, Notices};
 use super::opt_in::OptIns;
 use super::render::label;
 use super::services::Services;
-use super::state::{self, State};
-use super::target::Groundwork;
-use super::watch::{News, Source};
-use super::{Home, Reach};
-use crate::allocator::Party;
-use crate::planner::{Adopted, Event, Memory, Observation};
+use super::state::{self, StoredService};
+use super::target::Prerequisites;
+use super::watch::{WatchEvent, WatchSource};
+use super::{Handles, InstallationInfo};
+use crate::allocator::Consumer;
+use crate::planner::{Adopted, Event, Observation, PersistedState};
 use crate::platform::Confirmation;
 use crate::timer;
 
-pub enum Input {
+pub enum OperatorInput {
     Configured(Box<Config>),
-    Request(Request),
+    Request(OperatorRequest),
     Confirm(ServiceId, Confirmation),
-    News(Source, News),
-    Verdict(InstanceId, Verdict),
+    WatchEvent(WatchSource, WatchEvent),
+    HealthReport(InstanceId, HealthReport),
     /// This answers a target's write.
-    Written(Workload, Result<Option<(u32, u64)>, Fault>),
+    Written(Workload, Result<Option<(u32, u64)>, ApiError>),
     /// The inventory has finished its work on a name.
-    Stocked(String, Outcome),
+    Applied(String, ApplyOutcome),
     /// This is answered when nothing is left to store.
     Finish(oneshot::Sender<()>),
 }
 
 pub struct Operator {
-    reach: Reach,
+    handles: Handles,
     server: Server,
     watch_namespaces: Vec<String>,
     cache: Cache,
@@ -62,27 +62,27 @@ pub struct Operator {
 
 impl Operator {
     pub fn new(
-        reach: Reach,
-        home: Home,
+        handles: Handles,
+        install: InstallationInfo,
         server: Server,
         watch_namespaces: Vec<String>,
         config: Config,
-        stored: HashMap<ServiceId, State>,
+        stored: HashMap<ServiceId, StoredService>,
     ) -> Self {
         let earlier = stored.values().filter_map(|state| state.opt_in.clone());
         let earlier =
             earlier.filter(|(workload, _)| watch_namespaces.contains(&workload.namespace));
         let opt_ins = OptIns::new(&config, &server, earlier);
         let mut operator = Self {
-            notices: Notices::start(reach.clone()),
-            services: Services::new(home, reach.clone()),
+            notices: Notices::start(handles.clone()),
+            services: Services::new(install, handles.clone()),
             cache: Cache::default(),
             workload_of: HashMap::new(),
             deadlines: BTreeSet::new(),
             waking: None,
             confirmations: Vec::new(),
             finishing: None,
-            reach,
+            handles,
             server,
             watch_namespaces,
             opt_ins,
@@ -92,7 +92,7 @@ impl Operator {
         let configured: HashSet<ServiceId> = in_files.map(|service| service.id.clone()).collect();
         for (service, mut state) in stored {
             if !configured.contains(&service) {
-                state.memory = state.memory.after_removal();
+                state.persisted = state.persisted.after_removal();
             }
             operator.services.change(&service, |record| record.state = state);
         }
@@ -100,23 +100,23 @@ impl Operator {
         operator
     }
 
-    pub fn memories(&self) -> HashMap<ServiceId, Memory> {
+    pub fn persisted_states(&self) -> HashMap<ServiceId, PersistedState> {
         self.services
             .records()
-            .map(|(id, record)| (id.clone(), record.state.memory.clone()))
+            .map(|(id, record)| (id.clone(), record.state.persisted.clone()))
             .collect()
     }
 
     /// Nothing is written, and the planner is told nothing, until all that runs has been seen.
     pub async fn run(
         mut self,
-        mut inputs: mpsc::UnboundedReceiver<Input>,
+        mut inputs: mpsc::UnboundedReceiver<OperatorInput>,
         started: oneshot::Sender<()>,
     ) {
-        let home = self.services.home.namespace.clone();
+        let install = self.services.install.namespace.clone();
         let is_needed_by_all =
-            |source: &Source| source.namespace == home && source.kind != Kind::StatefulSet;
-        while !self.cache.has_heard_from_all(is_needed_by_all) {
+            |source: &WatchSource| source.namespace == install && source.kind != Kind::StatefulSet;
+        while !self.cache.is_synced(is_needed_by_all) {
             let Some(input) = inputs.recv().await else { return };
             self.handle(input);
         }
@@ -134,18 +134,18 @@ impl Operator {
         }
     }
 
-    fn handle(&mut self, input: Input) {
+    fn handle(&mut self, input: OperatorInput) {
         match input {
-            Input::Configured(config) => self.reconfigure(*config),
-            Input::Request(request) => self.carry_out(request),
-            Input::Confirm(service, answer) => {
-                self.confirmations.push((state::name(&self.services.home, &service), answer))
+            OperatorInput::Configured(config) => self.reconfigure(*config),
+            OperatorInput::Request(request) => self.carry_out(request),
+            OperatorInput::Confirm(service, answer) => {
+                self.confirmations.push((state::name(&self.services.install, &service), answer))
             }
-            Input::News(source, news) => {
-                if source.namespace == self.services.home.namespace {
-                    self.services.inventory.hear(source.kind, &news);
+            OperatorInput::WatchEvent(source, watch_event) => {
+                if source.namespace == self.services.install.namespace {
+                    self.services.inventory.on_watch_event(source.kind, &watch_event);
                 }
-                if self.cache.hear(&source, news) {
+                if self.cache.on_watch_event(&source, watch_event) {
                     let all = self.services.targets.keys().chain(self.cache.workloads());
                     let concerned: Vec<_> = all
                         .filter(|workload| workload.namespace == source.namespace)
@@ -154,12 +154,12 @@ impl Operator {
                     self.cache.changed.extend(concerned);
                 }
             }
-            Input::Verdict(instance, verdict) => {
+            OperatorInput::HealthReport(instance, health) => {
                 if let Some(target) = self.target_of(instance) {
-                    target.on_health_report(instance, verdict);
+                    target.on_health_report(instance, health);
                 }
             }
-            Input::Written(workload, outcome) => {
+            OperatorInput::Written(workload, outcome) => {
                 let notice = self
                     .services
                     .targets
@@ -170,11 +170,11 @@ impl Operator {
                 }
                 self.services.changed.insert(workload);
             }
-            Input::Stocked(name, outcome) => {
+            OperatorInput::Applied(name, outcome) => {
                 self.services.inventory.finish(&name, outcome);
-                self.services.changed.insert(self.services.home.workload(name));
+                self.services.changed.insert(self.services.install.workload(name));
             }
-            Input::Finish(done) => self.finishing = Some(done),
+            OperatorInput::Finish(done) => self.finishing = Some(done),
         }
     }
 
@@ -184,7 +184,10 @@ impl Operator {
             // Of those that claim a host at once, the older workload is first.
             let mut changed = Vec::from_iter(std::mem::take(&mut self.cache.changed));
             changed.sort_by_cached_key(|workload| {
-                (self.cache.workload(workload).map(|seen| seen.created.clone()), workload.clone())
+                (
+                    self.cache.workload(workload).map(|observed| observed.created.clone()),
+                    workload.clone(),
+                )
             });
             for workload in changed {
                 self.review(workload);
@@ -197,19 +200,22 @@ impl Operator {
             self.settle_target(workload);
         }
         self.describe_services();
-        self.tell_planner();
+        self.report_to_planner();
 
-        let Services { inventory, home, .. } = &mut self.services;
+        let Services { inventory, install, .. } = &mut self.services;
         for (name, _) in &self.confirmations {
-            inventory.hurry(name, home, &self.reach);
+            inventory.apply_now(name, install, &self.handles);
         }
-        inventory.work(home, &self.reach);
+        inventory.work(install, &self.handles);
         let is_answerable = |(name, _): &mut (String, _)| {
-            inventory.is_settled(name) || inventory.fault(name).is_some()
+            inventory.is_settled(name) || inventory.api_error(name).is_some()
         };
         for (name, answer) in self.confirmations.extract_if(.., is_answerable) {
-            let _ = answer
-                .send(inventory.fault(&name).map_or(Ok(()), |fault| Err(fault.message.clone())));
+            let _ = answer.send(
+                inventory
+                    .api_error(&name)
+                    .map_or(Ok(()), |api_error| Err(api_error.message.clone())),
+            );
         }
         // Dropping the sender answers it.
         if inventory.is_idle() {
@@ -218,18 +224,18 @@ impl Operator {
     }
 
     fn settle_target(&mut self, workload: &Workload) {
-        let Services { targets, inventory, home, events, .. } = &mut self.services;
+        let Services { targets, inventory, install, events, .. } = &mut self.services;
         let Some(target) = targets.get_mut(workload) else { return };
         if target.is_owned && !target.is_empty() {
-            inventory.hurry(&workload.name, home, &self.reach);
+            inventory.apply_now(&workload.name, install, &self.handles);
         }
-        let groundwork = match target.is_owned && !inventory.is_settled(&workload.name) {
-            true => Groundwork::Pending(inventory.fault(&workload.name)),
-            false => Groundwork::Done,
+        let prerequisites = match target.is_owned && !inventory.is_settled(&workload.name) {
+            true => Prerequisites::Pending(inventory.api_error(&workload.name)),
+            false => Prerequisites::Done,
         };
         self.deadlines.remove(&(target.deadline.unwrap_or_else(Instant::now), workload.clone()));
         let told = events.len();
-        target.settle(self.cache.about(workload), groundwork, &self.notices, events);
+        target.settle(self.cache.about(workload), prerequisites, &self.notices, events);
         for event in &events[told..] {
             if let Event::Adopted(Adopted { instance, .. })
             | Event::Observed(_, _, Observation::ReplacedBy(instance)) = event
@@ -247,30 +253,31 @@ impl Operator {
 
     fn describe_services(&mut self) {
         for service in std::mem::take(&mut self.services.reshaped) {
-            let template = self.services.measure_of(&service).and_then(|(workload, target)| {
-                let template = self.cache.workload(workload)?.template.clone()?;
-                Some(if target.is_owned {
-                    Arc::new(template.without_selecting(label::RELEASE))
-                } else {
-                    template
-                })
-            });
-            self.reach.allotter.describe(Party::Service(service), template);
+            let template =
+                self.services.workload_for_sizing(&service).and_then(|(workload, target)| {
+                    let template = self.cache.workload(workload)?.template.clone()?;
+                    Some(if target.is_owned {
+                        Arc::new(template.without_selecting(label::RELEASE))
+                    } else {
+                        template
+                    })
+                });
+            self.handles.allocator.describe(Consumer::Service(service), template);
         }
     }
 
-    fn tell_planner(&mut self) {
+    fn report_to_planner(&mut self) {
         for event in &self.services.events {
             if let Event::Observed(_, instance, Observation::Gone) = event {
                 self.workload_of.remove(instance);
             }
         }
-        self.reach.inbox.send_all(std::mem::take(&mut self.services.events));
+        self.handles.inbox.send_all(std::mem::take(&mut self.services.events));
     }
 
     fn record(&self, workload: &Workload, notice: Notice) {
-        if let Some(seen) = self.cache.workload(workload) {
-            self.notices.record(workload, seen, notice);
+        if let Some(observed) = self.cache.workload(workload) {
+            self.notices.record(workload, observed, notice);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One pod of a pool: what is seen of it, and the calls that claim and delete it.
+//! This is one pod of a pool: what is seen of it, and the calls that claim and delete it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,26 +10,26 @@ use rouse_shared::name::InstanceId;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::claim::{self, Chosen, Outcome};
-use super::seen::{Claim, PoolPod, Standing};
-use super::{Input, Key, PoolWatcher};
+use super::claim::{self, Chosen, ClaimResult};
+use super::observed::{ClaimState, PodClaim, PoolPod};
+use super::{PodKey, PoolInput, PoolWatcher};
 use crate::planner::{Failure, Observation, Placement};
 use crate::platforms::kubernetes::identity::known_as;
 use crate::pools::{Assignment, Blockage, ClaimOutcome, FoundMember, PoolReport};
 
 const ENDED_EARLY: &str = "ended just as it was assigned";
 
-pub struct Member {
+pub struct PoolMember {
     id: InstanceId,
-    seen: PoolPod,
-    written: Written,
+    observed: PoolPod,
+    written: LastWrite,
     /// The pod is on offer, as one of this revision of its Deployment.
     offered: Option<u64>,
     first_seen: Instant,
 }
 
 /// This is what this controller has done to a pod, which the watch may not show yet.
-enum Written {
+enum LastWrite {
     Nothing,
     /// A claim failed on this version of the pod.
     Contested(String),
@@ -52,41 +52,43 @@ struct Assigned {
     has_failed: bool,
 }
 
-impl Member {
+impl PoolMember {
     pub fn assigned_at(&self) -> Option<Timestamp> {
-        match &self.seen.standing {
-            Standing::Claimed(claim) => claim.assigned_at,
-            Standing::Unclaimed | Standing::Other => None,
+        match &self.observed.claim_state {
+            ClaimState::Claimed(claim) => claim.assigned_at,
+            ClaimState::Unclaimed | ClaimState::Other => None,
         }
     }
 
     /// Returns the pod as a claim needs it, if it is free.
-    fn choose(&self, key: &Key) -> Option<Chosen> {
-        let is_unclaimed =
-            matches!((&self.written, &self.seen.standing), (Written::Nothing, Standing::Unclaimed));
-        let (container, address) = self.seen.server().filter(|_| is_unclaimed)?;
+    fn choose(&self, key: &PodKey) -> Option<Chosen> {
+        let is_unclaimed = matches!(
+            (&self.written, &self.observed.claim_state),
+            (LastWrite::Nothing, ClaimState::Unclaimed)
+        );
+        let (container, address) = self.observed.server().filter(|_| is_unclaimed)?;
         Some(Chosen {
             member: self.id,
             key: key.clone(),
-            uid: self.seen.uid.clone(),
-            version: self.seen.version.clone(),
-            replica_set: self.seen.pod.as_ref()?.parent.clone(),
+            uid: self.observed.uid.clone(),
+            version: self.observed.version.clone(),
+            replica_set: self.observed.pod.as_ref()?.parent.clone(),
             address,
             exits: container.exits,
         })
     }
 
     /// Notes the pod as assigned, if it serves, and returns where.
-    fn assign(&mut self, (namespace, name): &Key, replica_set: String) -> Option<Assignment> {
-        let (container, address) = self.seen.server()?;
+    fn assign(&mut self, (namespace, name): &PodKey, replica_set: String) -> Option<Assignment> {
+        let (container, address) = self.observed.server()?;
         let placement = Placement {
             namespace: namespace.clone(),
             name: name.clone(),
             container: container.name.clone(),
-            node: self.seen.pod.as_ref()?.node.clone(),
+            node: self.observed.pod.as_ref()?.node.clone(),
         };
         let exits = container.exits;
-        self.written = Written::Assigned(Assigned {
+        self.written = LastWrite::Assigned(Assigned {
             address,
             exits,
             replica_set,
@@ -95,7 +97,7 @@ impl Member {
         });
         Some(Assignment {
             address,
-            known_as: known_as(&self.seen.uid, exits),
+            known_as: known_as(&self.observed.uid, exits),
             pid: None,
             placement: Some(placement),
         })
@@ -103,32 +105,34 @@ impl Member {
 }
 
 impl PoolWatcher {
-    pub(super) fn see_pod(&mut self, key: Key, seen: Option<PoolPod>) {
-        let is_same = |old: &Member| {
-            seen.as_ref().is_some_and(|new| new.uid == old.seen.uid && new.pool == old.seen.pool)
+    pub(super) fn observe_pod(&mut self, key: PodKey, observed: Option<PoolPod>) {
+        let is_same = |old: &PoolMember| {
+            observed
+                .as_ref()
+                .is_some_and(|new| new.uid == old.observed.uid && new.pool == old.observed.pool)
         };
         if self.members.get(&key).is_some_and(|old| !is_same(old)) {
-            self.let_go(&key);
+            self.mark_ended(&key);
             self.review_offer(&key);
             if let Some(old) = self.members.remove(&key) {
                 self.keys.remove(&old.id);
-                self.pool(&old.seen.pool).pods.remove(&key.1);
+                self.pool(&old.observed.pool).pods.remove(&key.1);
             }
         }
-        let Some(seen) = seen else { return };
-        self.pool(&seen.pool).pods.insert(key.1.clone());
+        let Some(observed) = observed else { return };
+        self.pool(&observed.pool).pods.insert(key.1.clone());
         self.changed_members.insert(key.clone());
         if let Some(member) = self.members.get_mut(&key) {
-            member.seen = seen;
+            member.observed = observed;
         } else {
             let id = InstanceId(fastrand::u64(..));
             self.keys.insert(id, key.clone());
             self.members.insert(
                 key,
-                Member {
+                PoolMember {
                     id,
-                    seen,
-                    written: Written::Nothing,
+                    observed,
+                    written: LastWrite::Nothing,
                     offered: None,
                     first_seen: Instant::now(),
                 },
@@ -136,22 +140,23 @@ impl PoolWatcher {
         }
     }
 
-    pub(super) fn review(&mut self, key: &Key, now: Instant) {
+    pub(super) fn review(&mut self, key: &PodKey, now: Instant) {
         let Some(member) = self.members.get_mut(key) else { return };
-        if matches!(&member.written, Written::Contested(version) if *version != member.seen.version)
+        if matches!(&member.written, LastWrite::Contested(version) if *version != member.observed.version)
         {
-            member.written = Written::Nothing;
+            member.written = LastWrite::Nothing;
         }
-        if matches!(member.seen.standing, Standing::Unclaimed) {
-            let pool = &member.seen.pool;
+        if matches!(member.observed.claim_state, ClaimState::Unclaimed) {
+            let pool = &member.observed.pool;
             let mistake = "its pods have no such port as skipper/port names, or none at all; declare it in the container's `ports`";
-            let warning = member.seen.lacks_port().then(|| format!("the pool {pool}: {mistake}"));
-            self.context.reach.warnings.set(None, &format!("port of {pool}"), warning);
+            let warning =
+                member.observed.lacks_port().then(|| format!("the pool {pool}: {mistake}"));
+            self.context.handles.warnings.set(None, &format!("port of {pool}"), warning);
         }
-        match (&member.written, member.seen.standing.clone()) {
-            _ if member.seen.is_ending() => self.let_go(key),
-            (Written::Assigned(_), _) => self.review_assigned(key),
-            (Written::Nothing, Standing::Claimed(claim)) => self.review_found(key, claim, now),
+        match (&member.written, member.observed.claim_state.clone()) {
+            _ if member.observed.is_ending() => self.mark_ended(key),
+            (LastWrite::Assigned(_), _) => self.review_assigned(key),
+            (LastWrite::Nothing, ClaimState::Claimed(claim)) => self.review_found(key, claim, now),
             _ => {}
         }
         self.review_offer(key);
@@ -162,7 +167,7 @@ impl PoolWatcher {
         let chosen = member.and_then(|(key, member)| {
             member.offered = None;
             let chosen = member.choose(key)?;
-            member.written = Written::Claiming { is_released: false };
+            member.written = LastWrite::Claiming { is_released: false };
             Some(chosen)
         });
         let Some(chosen) = chosen else {
@@ -171,27 +176,26 @@ impl PoolWatcher {
         // The address is in use again, so whichever pod had it is gone, seen or not.
         if let Some(earlier) = self.addresses.get(&chosen.address).cloned() {
             self.delete(&earlier);
-            self.let_go(&earlier);
+            self.mark_ended(&earlier);
         }
         let context = self.context.clone();
         tokio::spawn(async move {
             let outcome = claim::take(&context, &chosen, &function).await;
-            context.tell(Input::Claimed(Box::new(chosen), outcome));
+            context.send(PoolInput::Claimed(Box::new(chosen), outcome));
         });
     }
 
-    pub(super) fn finish_claim(&mut self, chosen: Chosen, outcome: Outcome) {
+    pub(super) fn finish_claim(&mut self, chosen: Chosen, outcome: ClaimResult) {
         let id = chosen.member;
         let key = chosen.key.clone();
-        let member = self
-            .members
-            .get_mut(&key)
-            .filter(|member| member.id == id && matches!(member.written, Written::Claiming { .. }));
+        let member = self.members.get_mut(&key).filter(|member| {
+            member.id == id && matches!(member.written, LastWrite::Claiming { .. })
+        });
         let Some(member) = member else {
             let outcome = match outcome {
-                Outcome::Lost | Outcome::Fault(_) => ClaimOutcome::Lost,
-                Outcome::Assigned => ClaimOutcome::Failed(ENDED_EARLY.into()),
-                Outcome::Failed(cause) => ClaimOutcome::Failed(cause),
+                ClaimResult::Lost | ClaimResult::ApiError(_) => ClaimOutcome::Lost,
+                ClaimResult::Assigned => ClaimOutcome::Failed(ENDED_EARLY.into()),
+                ClaimResult::Failed(cause) => ClaimOutcome::Failed(cause),
             };
             let is_claimed = matches!(outcome, ClaimOutcome::Failed(_));
             self.reports.push(PoolReport::Claimed(id, outcome));
@@ -201,16 +205,17 @@ impl PoolWatcher {
             return;
         };
 
-        let pool = self.pools.entry(member.seen.pool.clone()).or_default();
-        self.changed_pools.insert(member.seen.pool.clone());
+        let pool = self.pools.entry(member.observed.pool.clone()).or_default();
+        self.changed_pools.insert(member.observed.pool.clone());
         self.changed_members.insert(key.clone());
-        pool.failures = if matches!(outcome, Outcome::Fault(_)) { pool.failures + 1 } else { 0 };
-        let is_wanted = matches!(member.written, Written::Claiming { is_released: false });
-        let is_intact = member.seen.server().is_some_and(|(container, address)| {
+        pool.failures =
+            if matches!(outcome, ClaimResult::ApiError(_)) { pool.failures + 1 } else { 0 };
+        let is_wanted = matches!(member.written, LastWrite::Claiming { is_released: false });
+        let is_intact = member.observed.server().is_some_and(|(container, address)| {
             container.exits == chosen.exits && address == chosen.address
         });
         let outcome = match outcome {
-            Outcome::Assigned
+            ClaimResult::Assigned
                 if is_wanted
                     && is_intact
                     && let Some(assignment) = member.assign(&key, chosen.replica_set.clone()) =>
@@ -221,19 +226,19 @@ impl PoolWatcher {
                 tokio::spawn(async move { claim::note_ready(&context, &chosen).await });
                 ClaimOutcome::Assigned(assignment)
             }
-            Outcome::Assigned => ClaimOutcome::Failed(ENDED_EARLY.into()),
-            Outcome::Failed(cause) => ClaimOutcome::Failed(cause),
-            Outcome::Lost => {
-                member.written = Written::Contested(chosen.version);
+            ClaimResult::Assigned => ClaimOutcome::Failed(ENDED_EARLY.into()),
+            ClaimResult::Failed(cause) => ClaimOutcome::Failed(cause),
+            ClaimResult::Lost => {
+                member.written = LastWrite::Contested(chosen.version);
                 ClaimOutcome::Lost
             }
-            Outcome::Fault(fault) => {
-                member.written = Written::Nothing;
-                let retry_in = fault.pause(pool.failures);
+            ClaimResult::ApiError(api_error) => {
+                member.written = LastWrite::Nothing;
+                let retry_in = api_error.pause(pool.failures);
                 ClaimOutcome::Blocked(Blockage {
-                    obstacle: fault.obstacle(),
+                    obstacle: api_error.obstacle(),
                     retry_in,
-                    cause: fault.message,
+                    cause: api_error.message,
                 })
             }
         };
@@ -247,42 +252,42 @@ impl PoolWatcher {
     pub(super) fn release(&mut self, id: InstanceId) {
         let Some(key) = self.keys.get(&id).cloned() else { return };
         match self.members.get_mut(&key).map(|member| &mut member.written) {
-            Some(Written::Claiming { is_released }) => *is_released = true,
-            Some(Written::Assigned(_)) => self.delete(&key),
+            Some(LastWrite::Claiming { is_released }) => *is_released = true,
+            Some(LastWrite::Assigned(_)) => self.delete(&key),
             _ => {}
         }
     }
 
-    fn delete(&mut self, key: &Key) {
+    fn delete(&mut self, key: &PodKey) {
         let Some(member) = self.members.get_mut(key) else { return };
-        if let Written::Assigned(assigned) =
-            std::mem::replace(&mut member.written, Written::Deleting)
+        if let LastWrite::Assigned(assigned) =
+            std::mem::replace(&mut member.written, LastWrite::Deleting)
         {
             self.addresses.remove(&assigned.address);
         }
         let context = self.context.clone();
         let key = key.clone();
-        let uid = member.seen.uid.clone();
+        let uid = member.observed.uid.clone();
         tokio::spawn(async move { claim::delete(&context, &key, &uid).await });
     }
 
     /// Takes note that the pod is gone, or going.
-    fn let_go(&mut self, key: &Key) {
+    fn mark_ended(&mut self, key: &PodKey) {
         let Some(member) = self.members.get_mut(key) else { return };
-        let earlier = std::mem::replace(&mut member.written, Written::Ended);
-        if let Written::Assigned(assigned) = &earlier {
+        let earlier = std::mem::replace(&mut member.written, LastWrite::Ended);
+        if let LastWrite::Assigned(assigned) = &earlier {
             self.addresses.remove(&assigned.address);
         }
-        if matches!(earlier, Written::Assigned(_) | Written::Deleting) {
+        if matches!(earlier, LastWrite::Assigned(_) | LastWrite::Deleting) {
             self.reports.push(PoolReport::Observed(member.id, Observation::Gone));
         }
     }
 
     /// The newest revision's pods rank highest, and among those chance decides, so that two claimants
     /// seldom choose alike.
-    fn review_offer(&mut self, key: &Key) {
+    fn review_offer(&mut self, key: &PodKey) {
         let Some(member) = self.members.get_mut(key) else { return };
-        let pool = member.seen.pool.clone();
+        let pool = member.observed.pool.clone();
         let revision = member.choose(key).map(|chosen| {
             let set = self.pools.get(&pool).and_then(|pool| pool.sets.get(&chosen.replica_set));
             set.map_or(0, |set| set.revision)
@@ -300,13 +305,13 @@ impl PoolWatcher {
         });
     }
 
-    fn review_assigned(&mut self, key: &Key) {
-        let Some(Member { id, seen, written: Written::Assigned(assigned), .. }) =
+    fn review_assigned(&mut self, key: &PodKey) {
+        let Some(PoolMember { id, observed, written: LastWrite::Assigned(assigned), .. }) =
             self.members.get_mut(key)
         else {
             return;
         };
-        let failure = match seen.server() {
+        let failure = match observed.server() {
             Some((container, address))
                 if container.exits == assigned.exits && address == assigned.address =>
             {
@@ -324,7 +329,7 @@ impl PoolWatcher {
         }
         let is_stale = self
             .pools
-            .get(&seen.pool)
+            .get(&observed.pool)
             .is_some_and(|pool| pool.has_moved_on_from(&assigned.replica_set));
         if is_stale && !assigned.is_stale {
             assigned.is_stale = true;
@@ -333,10 +338,10 @@ impl PoolWatcher {
     }
 
     /// Adopts or deletes a pod that was claimed before this controller began, or by Skipper beside it.
-    fn review_found(&mut self, key: &Key, claim: Claim, now: Instant) {
+    fn review_found(&mut self, key: &PodKey, claim: PodClaim, now: Instant) {
         let Some(member) = self.members.get_mut(key) else { return };
         let is_lost =
-            member.seen.server().is_some_and(|(container, _)| claim.is_lost_by(container));
+            member.observed.server().is_some_and(|(container, _)| claim.is_lost_by(container));
         if !is_lost
             && let Some(function) = claim.function
             && let Some(assignment) = member.assign(key, claim.replica_set)
@@ -356,7 +361,7 @@ impl PoolWatcher {
         let left = limit.saturating_sub(age.unwrap_or_default().max(now - member.first_seen));
         if is_lost || left.is_zero() {
             warn!(
-                pool = member.seen.pool,
+                pool = member.observed.pool,
                 pod = key.1,
                 "deleting a pod that is claimed but has no working assignment"
             );

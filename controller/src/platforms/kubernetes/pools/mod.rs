@@ -1,12 +1,13 @@
-//! Pools on Kubernetes: Skipper's Deployments, whose pods are claimed one by one for functions.
+//! These are pools on Kubernetes: Skipper's Deployments, whose pods are claimed one by one for
+//! functions.
 //!
 //! One task owns what is known of them. It reports their members to the driver, and claims and releases
 //! those as it is told. It shares only the Lease with the operator.
 
 mod claim;
 mod member;
+mod observed;
 mod pool;
-mod seen;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -21,27 +22,27 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::api::Kind;
 use super::usage::{self, Batch};
-use super::watch::{News, Source, Watch};
-use super::{Error, Reach};
+use super::watch::{Watch, WatchEvent, WatchSource};
+use super::{Error, Handles};
 
-use crate::allocator::Party;
+use crate::allocator::Consumer;
 use crate::capacity::Template;
 use crate::pools::{Assigner, PoolReport};
 use crate::timer;
-use claim::{Chosen, Outcome};
-use member::Member;
-use pool::Pool;
-use seen::Seen;
+use claim::{Chosen, ClaimResult};
+use member::PoolMember;
+use observed::PoolObject;
+use pool::PoolState;
 
 /// A key is a pod's namespace and name.
-type Key = (String, String);
+type PodKey = (String, String);
 
-pub enum Input {
+pub enum PoolInput {
     Claim(InstanceId, Arc<Function>),
     Release(InstanceId),
     Measure(ServiceId, Vec<InstanceId>),
-    News(Source, News<Seen>),
-    Claimed(Box<Chosen>, Outcome),
+    WatchEvent(WatchSource, WatchEvent<PoolObject>),
+    Claimed(Box<Chosen>, ClaimResult),
     /// A pool's size has been written. The flag says whether that failed.
     Resized(String, bool),
     /// There is room for this many unassigned pods.
@@ -49,41 +50,41 @@ pub enum Input {
 }
 
 /// The watcher's tasks share this.
-pub struct Context {
-    reach: Reach,
+pub struct PoolContext {
+    handles: Handles,
     assigner: Assigner,
     installation: String,
-    inputs: mpsc::UnboundedSender<Input>,
+    inputs: mpsc::UnboundedSender<PoolInput>,
 }
 
-impl Context {
-    pub fn tell(&self, input: Input) {
+impl PoolContext {
+    pub fn send(&self, input: PoolInput) {
         let _ = self.inputs.send(input);
     }
 }
 
 pub struct PoolWatcher {
-    pub context: Arc<Context>,
-    inputs: mpsc::UnboundedReceiver<Input>,
+    pub context: Arc<PoolContext>,
+    inputs: mpsc::UnboundedReceiver<PoolInput>,
     _watches: Vec<AbortOnDropHandle<()>>,
-    pools: BTreeMap<String, Pool>,
-    members: BTreeMap<Key, Member>,
+    pools: BTreeMap<String, PoolState>,
+    members: BTreeMap<PodKey, PoolMember>,
     /// The driver knows each pod by an id of its own.
-    keys: BTreeMap<InstanceId, Key>,
+    keys: BTreeMap<InstanceId, PodKey>,
     /// This gives the pod that has each address that a function's requests may go to.
-    addresses: BTreeMap<std::net::SocketAddr, Key>,
-    changed_members: BTreeSet<Key>,
+    addresses: BTreeMap<std::net::SocketAddr, PodKey>,
+    changed_members: BTreeSet<PodKey>,
     changed_pools: BTreeSet<String>,
-    member_deadlines: BTreeSet<(Instant, Key)>,
+    member_deadlines: BTreeSet<(Instant, PodKey)>,
     pool_deadlines: BTreeMap<String, Instant>,
     /// These are for the driver, in order.
     reports: Vec<PoolReport>,
 }
 
 impl PoolWatcher {
-    pub fn new(reach: Reach, assigner: Assigner, installation: String) -> Self {
+    pub fn new(handles: Handles, assigner: Assigner, installation: String) -> Self {
         let (sender, inputs) = mpsc::unbounded_channel();
-        let context = Arc::new(Context { reach, assigner, installation, inputs: sender });
+        let context = Arc::new(PoolContext { handles, assigner, installation, inputs: sender });
         let _watches = sources(&context)
             .map(|source| AbortOnDropHandle::new(tokio::spawn(watch(source, context.clone()))))
             .collect();
@@ -105,19 +106,20 @@ impl PoolWatcher {
 
     /// Returns when every namespace has been read, and the planner has been told what is there.
     pub async fn read_all(&mut self) -> Result<(), Error> {
-        let mut unread: BTreeSet<Source> = sources(&self.context).collect();
+        let mut unread: BTreeSet<WatchSource> = sources(&self.context).collect();
         while !unread.is_empty()
             && let Some(input) = self.inputs.recv().await
         {
             match &input {
-                Input::News(_, News::Failed(fault))
-                    if fault.code == 403
+                PoolInput::WatchEvent(_, WatchEvent::Failed(api_error))
+                    if api_error.code == 403
                         && !self.context.assigner.settings.skip_forbidden_namespaces =>
                 {
-                    return Err(Error::Forbidden(fault.message.clone()));
+                    return Err(Error::Forbidden(api_error.message.clone()));
                 }
-                Input::News(_, News::Failed(fault)) if fault.code != 403 => {}
-                Input::News(source, _) => {
+                PoolInput::WatchEvent(_, WatchEvent::Failed(api_error))
+                    if api_error.code != 403 => {}
+                PoolInput::WatchEvent(source, _) => {
                     unread.remove(source);
                 }
                 _ => {}
@@ -146,16 +148,16 @@ impl PoolWatcher {
         }
     }
 
-    fn handle(&mut self, input: Input) {
+    fn handle(&mut self, input: PoolInput) {
         match input {
-            Input::Claim(member, function) => self.begin_claim(member, function),
-            Input::Release(member) => self.release(member),
-            Input::Measure(function, members) => self.measure(function, &members),
-            Input::News(_, News::Failed(_)) => {}
-            Input::News(source, News::Changed(name, seen)) => {
-                self.see(&source, name, seen.map(|boxed| *boxed))
+            PoolInput::Claim(member, function) => self.begin_claim(member, function),
+            PoolInput::Release(member) => self.release(member),
+            PoolInput::Measure(function, members) => self.measure(function, &members),
+            PoolInput::WatchEvent(_, WatchEvent::Failed(_)) => {}
+            PoolInput::WatchEvent(source, WatchEvent::Changed(name, observed)) => {
+                self.observe(&source, name, observed.map(|boxed| *boxed))
             }
-            Input::News(source, News::Listed(all)) => {
+            PoolInput::WatchEvent(source, WatchEvent::Listed(all)) => {
                 let of_namespace = self
                     .pools
                     .iter()
@@ -166,47 +168,54 @@ impl PoolWatcher {
                     }
                     _ => of_namespace.flat_map(|(_, pool)| pool.sets.keys().cloned()).collect(),
                 };
-                for (name, seen) in all {
+                for (name, observed) in all {
                     gone.remove(&name);
-                    self.see(&source, name, Some(seen));
+                    self.observe(&source, name, Some(observed));
                 }
                 for name in gone {
-                    self.see(&source, name, None);
+                    self.observe(&source, name, None);
                 }
             }
-            Input::Claimed(chosen, outcome) => self.finish_claim(*chosen, outcome),
-            Input::Ceiling(pool, ceiling) => self.pool(&pool).ceiling = ceiling,
-            Input::Resized(pool, has_failed) => self.pool(&pool).resized(has_failed),
+            PoolInput::Claimed(chosen, outcome) => self.finish_claim(*chosen, outcome),
+            PoolInput::Ceiling(pool, ceiling) => self.pool(&pool).ceiling = ceiling,
+            PoolInput::Resized(pool, has_failed) => self.pool(&pool).resized(has_failed),
         }
     }
 
     /// Returns a pool, which will be reviewed again.
-    fn pool(&mut self, name: &str) -> &mut Pool {
+    fn pool(&mut self, name: &str) -> &mut PoolState {
         self.changed_pools.insert(name.into());
         self.pools.entry(name.into()).or_default()
     }
 
-    fn see(&mut self, Source { namespace, kind }: &Source, name: String, seen: Option<Seen>) {
-        match seen {
-            Some(Seen::Pod(pod)) => return self.see_pod((namespace.clone(), name), Some(*pod)),
-            None if *kind == Kind::Pod => return self.see_pod((namespace.clone(), name), None),
+    fn observe(
+        &mut self,
+        WatchSource { namespace, kind }: &WatchSource,
+        name: String,
+        observed: Option<PoolObject>,
+    ) {
+        match observed {
+            Some(PoolObject::Pod(pod)) => {
+                return self.observe_pod((namespace.clone(), name), Some(*pod));
+            }
+            None if *kind == Kind::Pod => return self.observe_pod((namespace.clone(), name), None),
             _ => {}
         }
-        let holds_it = |(pool_name, pool): &(&String, &Pool)| {
+        let holds_it = |(pool_name, pool): &(&String, &PoolState)| {
             pool_name.split('/').next() == Some(namespace) && pool.sets.contains_key(&name)
         };
-        let pool = match &seen {
-            Some(Seen::Set(set)) => Some(set.pool.clone()),
+        let pool = match &observed {
+            Some(PoolObject::Set(set)) => Some(set.pool.clone()),
             _ => self.pools.iter().find(holds_it).map(|(pool, _)| pool.clone()),
         };
         let Some(pool) = pool.map(|pool_name| self.pool(&pool_name)) else { return };
         let was_live = pool.sets.remove(&name).map(|set| set.replicas > 0);
-        if let Some(Seen::Set(set)) = seen {
+        if let Some(PoolObject::Set(set)) = observed {
             pool.sets.insert(name.clone(), set);
         }
         // Its pods may have become stale.
         if was_live != pool.sets.get(&name).map(|set| set.replicas > 0) {
-            let pods: Vec<Key> =
+            let pods: Vec<PodKey> =
                 pool.pods.iter().map(|name| (namespace.clone(), name.clone())).collect();
             self.changed_members.extend(pods);
         }
@@ -219,13 +228,13 @@ impl PoolWatcher {
         };
         let batch = Batch {
             namespace: namespace.into(),
-            selector: format!("{}={pool},{}={tenant}", seen::POOL, seen::TENANT),
+            selector: format!("{}={pool},{}={tenant}", observed::POOL, observed::TENANT),
             instances: instances
                 .iter()
                 .filter_map(|member| Some((self.keys.get(member)?.1.clone(), *member)))
                 .collect(),
         };
-        tokio::spawn(usage::measure(self.context.reach.clone(), function, vec![batch]));
+        tokio::spawn(usage::measure(self.context.handles.clone(), function, vec![batch]));
     }
 
     /// Acts on everything that has been handled.
@@ -239,7 +248,7 @@ impl PoolWatcher {
         // Of a function's pods that are found together, the last to be assigned says what it is.
         let mut changed = Vec::from_iter(std::mem::take(&mut self.changed_members));
         changed.sort_by_cached_key(|key| {
-            std::cmp::Reverse(self.members.get(key).and_then(Member::assigned_at))
+            std::cmp::Reverse(self.members.get(key).and_then(PoolMember::assigned_at))
         });
         for key in &changed {
             self.review(key, now);
@@ -247,7 +256,7 @@ impl PoolWatcher {
         for name in std::mem::take(&mut self.changed_pools) {
             self.review_pool(name, now);
         }
-        self.context.reach.inbox.send_all(std::mem::take(&mut self.reports));
+        self.context.handles.inbox.send_all(std::mem::take(&mut self.reports));
     }
 
     /// Sizes a pool, and reports that it has come or gone.
@@ -261,9 +270,10 @@ impl PoolWatcher {
         if pool.is_reported != exists {
             pool.is_reported = exists;
             let (namespace, label) = name.split_once('/').unwrap_or_default();
-            let template = exists
-                .then(|| Arc::new(Template::of_pool(namespace, (seen::POOL, label), seen::TENANT)));
-            self.context.reach.allotter.describe(Party::Pool(name.clone()), template);
+            let template = exists.then(|| {
+                Arc::new(Template::of_pool(namespace, (observed::POOL, label), observed::TENANT))
+            });
+            self.context.handles.allocator.describe(Consumer::Pool(name.clone()), template);
             self.reports.push(if exists {
                 PoolReport::Added(name.clone())
             } else {
@@ -276,25 +286,29 @@ impl PoolWatcher {
     }
 }
 
-fn sources(context: &Context) -> impl Iterator<Item = Source> {
+fn sources(context: &PoolContext) -> impl Iterator<Item = WatchSource> {
     let namespaces: BTreeSet<&String> =
         context.assigner.settings.function_namespaces.iter().collect();
     namespaces.into_iter().flat_map(|namespace| {
-        [Kind::Pod, Kind::ReplicaSet].map(|kind| Source { namespace: namespace.clone(), kind })
+        [Kind::Pod, Kind::ReplicaSet].map(|kind| WatchSource { namespace: namespace.clone(), kind })
     })
 }
 
-async fn watch(source: Source, context: Arc<Context>) {
-    let client = context.reach.api.client.clone();
+async fn watch(source: WatchSource, context: Arc<PoolContext>) {
+    let client = context.handles.api.client.clone();
     let namespace = &source.namespace;
-    let tell = |news| context.tell(Input::News(source.clone(), news));
-    let watch =
-        Watch { source: &source, labels: Some(seen::POOL), reach: &context.reach, tell: &tell };
+    let emit = |watch_event| context.send(PoolInput::WatchEvent(source.clone(), watch_event));
+    let watch = Watch {
+        source: &source,
+        labels: Some(observed::POOL),
+        handles: &context.handles,
+        emit: &emit,
+    };
     match source.kind {
         Kind::Pod => {
             watch
                 .follow(kube::Api::<Pod>::namespaced(client, namespace), |pod| {
-                    Seen::of_pod(pod, &context.installation)
+                    PoolObject::of_pod(pod, &context.installation)
                 })
                 .await
         }
@@ -302,7 +316,7 @@ async fn watch(source: Source, context: Arc<Context>) {
             watch
                 .follow(
                     kube::Api::<ReplicaSet>::namespaced(client, namespace),
-                    Seen::of_replica_set,
+                    PoolObject::of_replica_set,
                 )
                 .await
         }

@@ -1,4 +1,4 @@
-//! One pool: its ReplicaSets, its pods, and how large it should be.
+//! This is one pool: its ReplicaSets, its pods, and how large it should be.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::seen::PoolSet;
-use super::{Context, Input};
+use super::observed::PoolSet;
+use super::{PoolContext, PoolInput};
 use crate::planner::Claims;
 use crate::platforms::kubernetes::api::{Kind, Scope};
 
@@ -16,7 +16,7 @@ use crate::platforms::kubernetes::api::{Kind, Scope};
 const CALM_BEFORE_SHRINKING: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Pool {
+pub struct PoolState {
     pub sets: BTreeMap<String, PoolSet>,
     /// These are the names of all its pods.
     pub pods: BTreeSet<String>,
@@ -33,7 +33,7 @@ pub struct Pool {
     is_resizing: bool,
 }
 
-impl Pool {
+impl PoolState {
     pub fn exists(&self) -> bool {
         !self.sets.is_empty() || !self.pods.is_empty()
     }
@@ -59,14 +59,19 @@ impl Pool {
     }
 
     /// Sizes a pool that asks for it, and returns when to look again.
-    pub fn resize(&mut self, name: &str, context: &Arc<Context>, now: Instant) -> Option<Instant> {
+    pub fn resize(
+        &mut self,
+        name: &str,
+        context: &Arc<PoolContext>,
+        now: Instant,
+    ) -> Option<Instant> {
         let newest = self.sets.values().max_by_key(|set| set.revision);
         let sizing = newest.and_then(|set| set.sizing.clone());
         let mistake = sizing
             .as_ref()
             .and_then(|sizing| sizing.as_ref().err())
             .map(|mistake| format!("the pool {name}: {mistake}"));
-        context.reach.warnings.set(None, &format!("bounds of {name}"), mistake);
+        context.handles.warnings.set(None, &format!("bounds of {name}"), mistake);
         let (deployment, least, most) = sizing?.ok()?;
         let (claims, falls_at) =
             self.claims.recent(context.assigner.settings.size_window, now.into_std());
@@ -85,22 +90,22 @@ impl Pool {
     }
 }
 
-async fn write_size(context: Arc<Context>, pool: String, deployment: String, replicas: u32) {
+async fn write_size(context: Arc<PoolContext>, pool: String, deployment: String, replicas: u32) {
     let scope =
         Scope::of(Kind::Deployment, pool.split('/').next().unwrap_or_default()).under("scale");
-    let fault = context
-        .reach
+    let api_error = context
+        .handles
         .api
         .merge(scope, &deployment, &json!({ "spec": { "replicas": replicas } }))
         .await
         .err();
-    context.reach.warnings.set(
+    context.handles.warnings.set(
         None,
         &format!("size of {pool}"),
-        fault.as_ref().map(|fault| fault.message.clone()),
+        api_error.as_ref().map(|api_error| api_error.message.clone()),
     );
-    if let Some(fault) = &fault {
-        tokio::time::sleep(fault.pause(u32::MAX)).await;
+    if let Some(api_error) = &api_error {
+        tokio::time::sleep(api_error.pause(u32::MAX)).await;
     }
-    context.tell(Input::Resized(pool, fault.is_some()));
+    context.send(PoolInput::Resized(pool, api_error.is_some()));
 }

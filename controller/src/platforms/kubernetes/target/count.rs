@@ -1,24 +1,25 @@
-//! A workload's replica count: what it is, whether Rouse may write it now, and who else does.
+//! This is a workload's replica count: what it is, whether Rouse may write it now, and who else
+//! does.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::platforms::kubernetes::api::Fault;
-use crate::platforms::kubernetes::workload::Seen;
+use crate::platforms::kubernetes::api::ApiError;
+use crate::platforms::kubernetes::workload::ObservedWorkload;
 
 /// A write that stands this long was not contested.
-const TRUCE: Duration = Duration::from_secs(600);
+const CONTEST_MEMORY: Duration = Duration::from_secs(600);
 /// A count that is undone once may be a person's doing. One that is undone twice has another
 /// writer.
-const STRIKES: u32 = 2;
+const OVERWRITES_TO_CONTEST: u32 = 2;
 const FIRST_PAUSE: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// A wake cannot wait as long as other writes.
 const PAUSE_AT_ZERO: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Count {
+pub struct ReplicaCount {
     /// This is the count, with the version that had it. It is `None` while the workload is not
     /// known to exist.
     known: Option<(u32, u64)>,
@@ -26,17 +27,17 @@ pub struct Count {
     unconfirmed: Vec<u32>,
     is_writing: bool,
     failures: u32,
-    pub fault: Option<Fault>,
+    pub api_error: Option<ApiError>,
     retry_at: Option<Instant>,
     /// This is the time of the last write, until someone undoes it.
     written_at: Option<Instant>,
-    strikes: u32,
+    overwrites: u32,
     /// The count was last undone by the field manager of this name.
-    pub rival: Option<String>,
-    struck_at: Option<Instant>,
+    pub other_writer: Option<String>,
+    overwritten_at: Option<Instant>,
 }
 
-impl Count {
+impl ReplicaCount {
     pub fn known(&self) -> Option<u32> {
         self.known.map(|(replicas, _)| replicas)
     }
@@ -52,18 +53,18 @@ impl Count {
     }
 
     pub fn is_contested(&self) -> bool {
-        self.strikes >= STRIKES
+        self.overwrites >= OVERWRITES_TO_CONTEST
     }
 
     /// Takes in the workload, and says whether someone else has set the count, as they have when it
     /// is first seen.
-    pub fn see(&mut self, seen: Option<&Seen>, now: Instant) -> bool {
-        if self.written_at.or(self.struck_at).is_some_and(|at| now >= at + TRUCE) {
+    pub fn observe(&mut self, observed: Option<&ObservedWorkload>, now: Instant) -> bool {
+        if self.written_at.or(self.overwritten_at).is_some_and(|at| now >= at + CONTEST_MEMORY) {
             self.written_at = None;
-            self.struck_at = None;
-            self.strikes = 0;
+            self.overwritten_at = None;
+            self.overwrites = 0;
         }
-        let Some(&Seen { replicas, version, .. }) = seen else {
+        let Some(&ObservedWorkload { replicas, version, .. }) = observed else {
             self.known = None;
             self.written_at = None;
             return false;
@@ -76,9 +77,9 @@ impl Count {
         let is_foreign =
             before.is_none() || (before != Some(replicas) && !self.unconfirmed.contains(&replicas));
         if is_foreign && (self.written_at.take().is_some() || self.is_writing) {
-            self.strikes += 1;
-            self.struck_at = Some(now);
-            self.rival = seen.and_then(|seen| seen.rival.clone());
+            self.overwrites += 1;
+            self.overwritten_at = Some(now);
+            self.other_writer = observed.and_then(|observed| observed.other_writer.clone());
         }
         is_foreign
     }
@@ -87,16 +88,20 @@ impl Count {
     pub fn free_at(&self, now: Instant) -> Option<Instant> {
         let pause = match self.known() {
             Some(0) => PAUSE_AT_ZERO,
-            _ => (FIRST_PAUSE * (1 << self.strikes.saturating_sub(STRIKES).min(8)))
-                .min(LONGEST_PAUSE),
+            _ => (FIRST_PAUSE
+                * (1 << self.overwrites.saturating_sub(OVERWRITES_TO_CONTEST).min(8)))
+            .min(LONGEST_PAUSE),
         };
-        let truce = self.struck_at.filter(|_| self.is_contested()).map(|at| at + pause);
-        (!self.is_writing).then(|| truce.max(self.retry_at).unwrap_or(now))
+        let paused_until = self.overwritten_at.filter(|_| self.is_contested()).map(|at| at + pause);
+        (!self.is_writing).then(|| paused_until.max(self.retry_at).unwrap_or(now))
     }
 
     /// Returns when the other writer is taken to have given up.
-    pub fn peace_at(&self) -> Option<Instant> {
-        self.written_at.or(self.struck_at).filter(|_| self.is_contested()).map(|at| at + TRUCE)
+    pub fn contest_ends_at(&self) -> Option<Instant> {
+        self.written_at
+            .or(self.overwritten_at)
+            .filter(|_| self.is_contested())
+            .map(|at| at + CONTEST_MEMORY)
     }
 
     /// `replicas` is `None` for a write that only prepares for a change.
@@ -106,13 +111,14 @@ impl Count {
     }
 
     /// Takes the count and version that a change was answered with.
-    pub fn finish(&mut self, outcome: Result<Option<(u32, u64)>, Fault>, now: Instant) {
+    pub fn finish(&mut self, outcome: Result<Option<(u32, u64)>, ApiError>, now: Instant) {
         self.is_writing = false;
-        let fault = outcome.as_ref().err();
+        let api_error = outcome.as_ref().err();
         // One conflict is no trouble to report: the watch is about to bring the newer version.
-        self.fault = fault.filter(|fault| !fault.is_conflict() || self.failures > 0).cloned();
+        self.api_error =
+            api_error.filter(|api_error| !api_error.is_conflict() || self.failures > 0).cloned();
         self.failures = if outcome.is_err() { self.failures + 1 } else { 0 };
-        self.retry_at = fault.map(|fault| now + fault.pause(self.failures));
+        self.retry_at = api_error.map(|api_error| now + api_error.pause(self.failures));
         match outcome {
             Ok(Some(written)) => {
                 self.known =
@@ -120,7 +126,7 @@ impl Count {
                 self.written_at = Some(now);
                 self.unconfirmed.clear();
             }
-            Err(fault) if fault.had_no_effect() => self.unconfirmed.clear(),
+            Err(api_error) if api_error.had_no_effect() => self.unconfirmed.clear(),
             Ok(None) | Err(_) => {}
         }
     }

@@ -1,4 +1,4 @@
-//! One instance of a workload, and the pod that it has.
+//! This is one instance of a workload, and the pod that it has.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,16 +9,16 @@ use rouse_shared::name::InstanceId;
 use crate::planner::InstanceState;
 use crate::planner::{Observation, Obstacle};
 use crate::platforms::kubernetes::identity::known_as;
-use crate::platforms::kubernetes::pod::{Container, Pod};
+use crate::platforms::kubernetes::pod::{Container, ObservedPod};
 
 pub struct Member {
     pub id: InstanceId,
     /// An instance is wanted until it is stopped, or its pod is lost.
     pub is_wanted: bool,
-    pub pod: Option<Arc<Pod>>,
+    pub pod: Option<Arc<ObservedPod>>,
     /// Ordinals here count from the workload's first.
     pub ordinal: Option<u32>,
-    pub standing: Standing,
+    pub health: Health,
     /// This many exits of its container are not held against it.
     pub earlier_exits: u32,
     /// This comes from the events of a pod that is being created.
@@ -27,7 +27,7 @@ pub struct Member {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Standing {
+pub enum Health {
     Starting,
     /// The pod would serve, and the planner has yet to be told.
     Passed {
@@ -35,7 +35,7 @@ pub enum Standing {
     },
     Serving,
     /// The pod no longer passes its probes.
-    Lapsed,
+    Failing,
 }
 
 impl Member {
@@ -45,7 +45,7 @@ impl Member {
             is_wanted: true,
             pod: None,
             ordinal,
-            standing: Standing::Starting,
+            health: Health::Starting,
             earlier_exits: 0,
             hint: None,
             obstacle: None,
@@ -53,19 +53,19 @@ impl Member {
     }
 
     /// Notes that the pod is up, so that its container's next exit is a crash.
-    pub fn rise(&mut self, standing: Standing, port: Option<&Port>) {
+    pub fn mark_up(&mut self, health: Health, port: Option<&Port>) {
         self.earlier_exits = self.server(port).map_or(0, |(container, _)| container.exits);
-        self.standing = standing;
+        self.health = health;
     }
 
     pub fn is_serving(&self) -> bool {
-        self.standing == Standing::Serving
+        self.health == Health::Serving
     }
 
     /// Says whether the instance has ever served. If so it may have requests, even if it is no
     /// longer serving.
     pub fn has_served(&self) -> bool {
-        !matches!(self.standing, Standing::Starting | Standing::Passed { has_served: false })
+        !matches!(self.health, Health::Starting | Health::Passed { has_served: false })
     }
 
     pub fn server(&self, port: Option<&Port>) -> Option<(&Container, Option<SocketAddr>)> {
@@ -79,9 +79,9 @@ impl Member {
         Some((self.id, Observation::KnownAs(known_as(&self.pod.as_ref()?.uid, container.exits))))
     }
 
-    pub fn find_obstacle(&self, pod: &Pod, port: Option<&Port>) -> Option<Obstacle> {
+    pub fn find_obstacle(&self, pod: &ObservedPod, port: Option<&Port>) -> Option<Obstacle> {
         let Some((container, _)) = pod.server(port) else {
-            return Some(Obstacle::hopeless(
+            return Some(Obstacle::fatal(
                 "has no such port as the service names, or none at all; set `port`",
             ));
         };
@@ -92,7 +92,7 @@ impl Member {
             }
             exits if exits > self.earlier_exits => Some(Obstacle {
                 failure: container.failure(InstanceState::Starting),
-                is_hopeless: true,
+                is_fatal: true,
             }),
             // It did serve, and the kubelet will start it again.
             _ => None,

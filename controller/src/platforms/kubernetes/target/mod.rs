@@ -1,12 +1,12 @@
-//! One Deployment or StatefulSet that Rouse scales, and the instances that are its pods.
+//! This is one Deployment or StatefulSet that Rouse scales, and the instances that are its pods.
 
 mod count;
 mod member;
+mod problems;
 mod roster;
 mod scale;
 #[cfg(test)]
 mod tests;
-mod trouble;
 mod write;
 
 use std::collections::HashMap;
@@ -17,19 +17,19 @@ use rouse_shared::name::{InstanceId, ServiceId};
 use tokio::time::Instant;
 use tracing::info;
 
-use super::api::Fault;
-use super::cache::{Knowledge, Pods};
-use super::keeper::{Charge, Keeper, Manner, Verdict};
+use super::api::ApiError;
+use super::cache::{Pods, WorkloadLookup};
+use super::monitor::{HealthReport, MonitorContext, PodMonitor, ProbeSpec};
 use super::notices::{Notice, Notices};
-use super::pod::Pod;
+use super::pod::ObservedPod;
 use super::workload::Role;
-use super::{Reach, logs};
+use super::{Handles, logs};
 use crate::planner::{Adopted, Event, Observation};
 use crate::planner::{Failure, InstanceState, Placement};
-use count::Count;
-use member::Standing;
+use count::ReplicaCount;
+use member::Health;
 use roster::Roster;
-use scale::Step;
+use scale::ScaleWrite;
 
 /// A count can be set to billions. The planner keeps a thousand instances at most.
 const MOST_ADOPTED: usize = 5000;
@@ -43,28 +43,28 @@ pub struct Target {
     pub is_retired: bool,
     /// This is recorded when the count next leaves or reaches zero.
     pub announcement: Option<Notice>,
-    charge: Arc<Charge>,
+    monitor_context: Arc<MonitorContext>,
     roster: Roster,
-    count: Count,
-    tended: HashMap<InstanceId, Tended>,
+    count: ReplicaCount,
+    monitored: HashMap<InstanceId, MonitoredPod>,
     /// This is the last step, until its effect is overdue.
-    last_step: Option<(Step, Instant)>,
+    last_step: Option<(ScaleWrite, Instant)>,
     /// The workload has had fewer pods than its count since then, for no known reason.
     filling_since: Option<Instant>,
     pub deadline: Option<Instant>,
 }
 
 /// This is a wanted instance that has a pod, and what the planner has been told of that.
-struct Tended {
-    keeper: Keeper,
+struct MonitoredPod {
+    monitor: PodMonitor,
     node: Option<String>,
     has_address: bool,
 }
 
 /// This says whether the objects that a workload's pods need are there.
-pub enum Groundwork<'a> {
+pub enum Prerequisites<'a> {
     Done,
-    Pending(Option<&'a Fault>),
+    Pending(Option<&'a ApiError>),
 }
 
 impl Target {
@@ -72,9 +72,9 @@ impl Target {
         workload: Workload,
         service: ServiceId,
         release: ReleaseId,
-        manner: Manner,
+        probe_spec: ProbeSpec,
         is_owned: bool,
-        reach: Reach,
+        handles: Handles,
     ) -> Self {
         let first_ordinal = (workload.kind == WorkloadKind::StatefulSet).then_some(0);
         Self {
@@ -83,10 +83,10 @@ impl Target {
             is_owned,
             is_retired: false,
             announcement: None,
-            roster: Roster { port: manner.port.clone(), first_ordinal, ..Roster::default() },
-            charge: Arc::new(Charge { workload, manner, reach }),
-            count: Count::default(),
-            tended: HashMap::new(),
+            roster: Roster { port: probe_spec.port.clone(), first_ordinal, ..Roster::default() },
+            monitor_context: Arc::new(MonitorContext { workload, probe_spec, handles }),
+            count: ReplicaCount::default(),
+            monitored: HashMap::new(),
             last_step: None,
             filling_since: None,
             deadline: None,
@@ -97,7 +97,7 @@ impl Target {
         self.roster.members.is_empty()
     }
 
-    pub fn pod_of(&self, instance: InstanceId) -> Option<&Pod> {
+    pub fn pod_of(&self, instance: InstanceId) -> Option<&ObservedPod> {
         self.roster.members.iter().find(|member| member.id == instance)?.pod.as_deref()
     }
 
@@ -107,26 +107,26 @@ impl Target {
 
     pub fn stop(&mut self, instance: InstanceId) {
         self.roster.stop(instance, self.is_owned);
-        self.tended.remove(&instance);
+        self.monitored.remove(&instance);
     }
 
     pub fn check(&self, instance: InstanceId) {
-        if let Some(tended) = self.tended.get(&instance) {
-            tended.keeper.check();
+        if let Some(monitored) = self.monitored.get(&instance) {
+            monitored.monitor.check();
         }
     }
 
-    pub fn let_go(mut self, events: &mut Vec<Event>) {
-        self.roster.let_go();
-        self.pass_on_news(events);
+    pub fn release_all(mut self, events: &mut Vec<Event>) {
+        self.roster.release_all();
+        self.report_observations(events);
         self.warn(None);
     }
 
-    pub fn on_health_report(&mut self, instance: InstanceId, verdict: Verdict) {
-        match verdict {
-            Verdict::Serves => self.roster.pass(instance),
-            Verdict::Fails(miss) => self.roster.fail(instance, Failure::new(miss)),
-            Verdict::Hint(obstacle) => {
+    pub fn on_health_report(&mut self, instance: InstanceId, health: HealthReport) {
+        match health {
+            HealthReport::Serves => self.roster.pass(instance),
+            HealthReport::Fails(failure) => self.roster.fail(instance, Failure::new(failure)),
+            HealthReport::Hint(obstacle) => {
                 if let Some(member) = self.roster.member(instance) {
                     member.hint = Some(obstacle);
                 }
@@ -137,27 +137,30 @@ impl Target {
     /// Tells the planner what has changed, and begins the next write.
     pub fn settle(
         &mut self,
-        knowledge: Knowledge<'_>,
-        groundwork: Groundwork<'_>,
+        lookup: WorkloadLookup<'_>,
+        prerequisites: Prerequisites<'_>,
         notices: &Notices,
         events: &mut Vec<Event>,
     ) {
         let now = Instant::now();
-        let (seen, pods) = match knowledge {
-            Knowledge::Known(seen, pods) => (seen, pods),
-            Knowledge::Unknown(fault) => {
+        let (observed, pods) = match lookup {
+            WorkloadLookup::Known(observed, pods) => (observed, pods),
+            WorkloadLookup::Unknown(api_error) => {
                 self.roster.settle(&Pods::new());
-                self.roster.review_obstacles(fault.map(Fault::obstacle).as_ref());
-                return self.pass_on_news(events);
+                self.roster.review_obstacles(api_error.map(ApiError::obstacle).as_ref());
+                return self.report_observations(events);
             }
         };
         // Someone else's object may have the name.
-        let seen = seen.filter(|seen| self.is_owned == matches!(seen.role, Role::Owned(_)));
-        let pods = if seen.is_none() { &Pods::new() } else { pods };
-        self.roster.first_ordinal =
-            self.roster.first_ordinal.map(|_| seen.map_or(0, |seen| seen.first_ordinal));
+        let observed =
+            observed.filter(|observed| self.is_owned == matches!(observed.role, Role::Owned(_)));
+        let pods = if observed.is_none() { &Pods::new() } else { pods };
+        self.roster.first_ordinal = self
+            .roster
+            .first_ordinal
+            .map(|_| observed.map_or(0, |observed| observed.first_ordinal));
 
-        let was_set_by_another = self.count.see(seen, now);
+        let was_set_by_another = self.count.observe(observed, now);
         if was_set_by_another || self.overdue_at().is_some_and(|at| at <= now) {
             self.forget_last_step();
         }
@@ -167,24 +170,25 @@ impl Target {
             self.adopt(pods, events);
             self.expect_deletions(pods, now);
         }
-        let without_pod = self.report(seen, &groundwork, notices);
+        let without_pod = self.report(observed, &prerequisites, notices);
         self.roster.review_obstacles(without_pod.as_ref());
-        self.pass_on_news(events);
-        self.tend(events);
+        self.report_observations(events);
+        self.update_monitors(events);
 
         let is_filling = without_pod.is_none()
             && self.count.known().is_some_and(|known| scale::is_filling(pods, known));
         self.filling_since = is_filling.then(|| self.filling_since.unwrap_or(now));
-        let next_write = seen
-            .filter(|seen| !seen.deletes_claims)
-            .and_then(|seen| self.write(seen, pods, matches!(groundwork, Groundwork::Done), now));
-        let deadlines = [next_write, self.overdue_at(), self.count.peace_at()];
+        let next_write =
+            observed.filter(|observed| !observed.deletes_claims).and_then(|observed| {
+                self.write(observed, pods, matches!(prerequisites, Prerequisites::Done), now)
+            });
+        let deadlines = [next_write, self.overdue_at(), self.count.contest_ends_at()];
         self.deadline = deadlines.into_iter().flatten().filter(|deadline| *deadline > now).min();
     }
 
     /// Whoever raises the count has started instances, and the planner decides what becomes of them.
     fn adopt(&mut self, pods: &Pods, events: &mut Vec<Event>) {
-        self.pass_on_news(events);
+        self.report_observations(events);
         let missing =
             (self.count.known().unwrap_or(0) as usize).saturating_sub(self.roster.wanted().count());
         let found: Vec<InstanceId> =
@@ -193,11 +197,11 @@ impl Target {
             self.roster.add(*id);
         }
         self.roster.settle(pods);
-        let Manner { port, http2, .. } = &self.charge.manner;
+        let ProbeSpec { port, http2, .. } = &self.monitor_context.probe_spec;
         for member in self.roster.members.iter_mut().filter(|member| found.contains(&member.id)) {
             let address = member.server(port.as_ref()).and_then(|(_, address)| address);
             if address.is_some() && member.pod.as_ref().is_some_and(|pod| pod.is_ready()) {
-                member.rise(Standing::Serving, port.as_ref());
+                member.mark_up(Health::Serving, port.as_ref());
             }
             let pod = member.pod.as_ref().map(|pod| pod.name.as_str());
             info!(service = %self.service, instance = %member.id, pod, "adopted");
@@ -215,15 +219,15 @@ impl Target {
                 pid: None,
                 host_port: None,
             }));
-            self.roster.news.extend(member.identity(port.as_ref()));
+            self.roster.observations.extend(member.identity(port.as_ref()));
         }
     }
 
-    fn pass_on_news(&mut self, events: &mut Vec<Event>) {
-        let news = std::mem::take(&mut self.roster.news);
-        for (index, (instance, observation)) in news.iter().enumerate() {
+    fn report_observations(&mut self, events: &mut Vec<Event>) {
+        let observations = std::mem::take(&mut self.roster.observations);
+        for (index, (instance, observation)) in observations.iter().enumerate() {
             // The output of a container that has exited is with the pod, which its successor has.
-            let has_pod_now = match (observation, news.get(index + 1)) {
+            let has_pod_now = match (observation, observations.get(index + 1)) {
                 (Observation::Exited(_), Some((_, Observation::ReplacedBy(successor)))) => {
                     Some(successor)
                 }
@@ -240,15 +244,19 @@ impl Target {
             if let Some(placement) =
                 has_pod_now.and_then(|holder| self.placement(self.pod_of(*holder)?))
             {
-                logs::quote_last_lines(self.charge.reach.clone(), self.service.clone(), placement);
+                logs::report_last_lines(
+                    self.monitor_context.handles.clone(),
+                    self.service.clone(),
+                    placement,
+                );
             }
             events.push(Event::Observed(self.service.clone(), *instance, observation.clone()));
         }
     }
 
     /// Gives each wanted instance that has a pod a monitor, and tells the planner where it is.
-    fn tend(&mut self, events: &mut Vec<Event>) {
-        let mut before = std::mem::take(&mut self.tended);
+    fn update_monitors(&mut self, events: &mut Vec<Event>) {
+        let mut before = std::mem::take(&mut self.monitored);
         for member in self.roster.wanted() {
             let Some(pod) = &member.pod else { continue };
             let mut tell = |observation| {
@@ -266,21 +274,27 @@ impl Target {
             {
                 tell(Observation::Launched { address, pid: None });
             }
-            let start =
-                || Keeper::start(member.id, pod.clone(), member.is_serving(), self.charge.clone());
-            let keeper = known.map_or_else(start, |known| known.keeper);
-            keeper.show(pod);
-            self.tended.insert(
+            let start = || {
+                PodMonitor::start(
+                    member.id,
+                    pod.clone(),
+                    member.is_serving(),
+                    self.monitor_context.clone(),
+                )
+            };
+            let monitor = known.map_or_else(start, |known| known.monitor);
+            monitor.update(pod);
+            self.monitored.insert(
                 member.id,
-                Tended { keeper, node: pod.node.clone(), has_address: address.is_some() },
+                MonitoredPod { monitor, node: pod.node.clone(), has_address: address.is_some() },
             );
         }
     }
 
-    fn placement(&self, pod: &Pod) -> Option<Placement> {
+    fn placement(&self, pod: &ObservedPod) -> Option<Placement> {
         let server = pod.server(self.roster.port.as_ref()).map(|(container, _)| container);
         Some(Placement {
-            namespace: self.charge.workload.namespace.clone(),
+            namespace: self.monitor_context.workload.namespace.clone(),
             name: pod.name.clone(),
             container: server.or(pod.containers.first())?.name.clone(),
             node: pod.node.clone(),

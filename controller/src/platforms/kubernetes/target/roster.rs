@@ -1,4 +1,4 @@
-//! Which of a workload's pods is which of the planner's instances. It does no I/O.
+//! This decides which of a workload's pods is which of the planner's instances. It does no I/O.
 //!
 //! The planner asks for instances one by one, but Kubernetes is only told a number, and makes and
 //! replaces pods as it sees fit. So an instance is a place in that number, which the next free pod
@@ -10,12 +10,12 @@ use std::sync::Arc;
 use rouse_shared::config::Port;
 use rouse_shared::name::InstanceId;
 
-use super::member::{Member, Standing};
+use super::member::{Health, Member};
 use crate::planner::Failure;
 use crate::planner::InstanceState;
 use crate::planner::{Observation, Obstacle};
 use crate::platforms::kubernetes::cache::Pods;
-use crate::platforms::kubernetes::pod::Pod;
+use crate::platforms::kubernetes::pod::ObservedPod;
 
 #[derive(Default)]
 pub struct Roster {
@@ -27,17 +27,17 @@ pub struct Roster {
     pub places: Option<u32>,
     pub members: Vec<Member>,
     /// No instance may have these pods, which are keyed by uid.
-    pub barred: HashMap<String, Bar>,
+    pub excluded: HashMap<String, Exclusion>,
     /// These are for the planner, in order.
-    pub news: Vec<(InstanceId, Observation)>,
+    pub observations: Vec<(InstanceId, Observation)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Bar {
+pub enum Exclusion {
     /// The count has been lowered to remove the pod.
-    Doomed,
+    ScaledAway,
     /// The pod was stopped because it does not serve.
-    Condemned,
+    Unhealthy,
 }
 
 impl Roster {
@@ -50,7 +50,7 @@ impl Roster {
     }
 
     /// Returns the pods that are alive, and belong to no instance that is wanted.
-    pub fn surplus<'a>(&self, pods: &'a Pods) -> Vec<&'a Arc<Pod>> {
+    pub fn surplus<'a>(&self, pods: &'a Pods) -> Vec<&'a Arc<ObservedPod>> {
         let held: HashSet<&str> =
             self.wanted().filter_map(|member| Some(member.pod.as_ref()?.uid.as_str())).collect();
         pods.values().filter(|pod| !pod.is_ending && !held.contains(pod.uid.as_str())).collect()
@@ -61,18 +61,18 @@ impl Roster {
             let taken: HashSet<u32> = self.wanted().filter_map(|member| member.ordinal).collect();
             (0..).find(|ordinal| !taken.contains(ordinal))
         });
-        self.enrol(Member::new(id, ordinal));
+        self.register(Member::new(id, ordinal));
     }
 
     /// `may_replace` is false for someone else's pods, which Rouse cannot have replaced.
-    pub fn stop(&mut self, id: InstanceId, may_condemn: bool) {
+    pub fn stop(&mut self, id: InstanceId, may_replace: bool) {
         let Some(member) = self.member(id).filter(|member| member.is_wanted) else { return };
         member.is_wanted = false;
-        if may_condemn
+        if may_replace
             && !member.is_serving()
             && let Some(pod) = member.pod.clone()
         {
-            self.barred.insert(pod.uid.clone(), Bar::Condemned);
+            self.excluded.insert(pod.uid.clone(), Exclusion::Unhealthy);
         }
     }
 
@@ -80,18 +80,18 @@ impl Roster {
     pub fn pass(&mut self, id: InstanceId) {
         let port = self.port.clone();
         let Some(member) = self.member(id).filter(|member| member.is_wanted) else { return };
-        member.rise(Standing::Passed { has_served: member.has_served() }, port.as_ref());
+        member.mark_up(Health::Passed { has_served: member.has_served() }, port.as_ref());
     }
 
     pub fn fail(&mut self, id: InstanceId, failure: Failure) {
         let Some(member) = self.member(id).filter(|member| member.is_wanted) else { return };
-        member.standing = Standing::Lapsed;
+        member.health = Health::Failing;
         member.obstacle = None;
-        self.news.push((id, Observation::Unhealthy(failure)));
+        self.observations.push((id, Observation::Unhealthy(failure)));
     }
 
     /// Returns the pods that are no instance's, and of which their parent has yet to delete some.
-    pub fn excess(&self, pods: &Pods) -> Vec<Arc<Pod>> {
+    pub fn excess(&self, pods: &Pods) -> Vec<Arc<ObservedPod>> {
         let crowded = self.crowded(pods);
         self.surplus(pods)
             .into_iter()
@@ -100,22 +100,23 @@ impl Roster {
             .collect()
     }
 
-    pub fn doom(&mut self, pods: &[Arc<Pod>]) {
+    pub fn mark_scaled_away(&mut self, pods: &[Arc<ObservedPod>]) {
         for pod in pods {
-            self.barred.entry(pod.uid.clone()).or_insert(Bar::Doomed);
+            self.excluded.entry(pod.uid.clone()).or_insert(Exclusion::ScaledAway);
         }
     }
 
     /// Gives up every instance, and leaves their pods as they are.
-    pub fn let_go(&mut self) {
-        self.news.extend(self.members.drain(..).map(|member| (member.id, Observation::Gone)));
+    pub fn release_all(&mut self) {
+        self.observations
+            .extend(self.members.drain(..).map(|member| (member.id, Observation::Gone)));
     }
 
     /// Brings every member up to date with the pods.
     pub fn settle(&mut self, pods: &Pods) {
         let alive: HashSet<&str> =
             pods.values().filter(|pod| !pod.is_ending).map(|pod| pod.uid.as_str()).collect();
-        self.barred.retain(|uid, _| alive.contains(uid.as_str()));
+        self.excluded.retain(|uid, _| alive.contains(uid.as_str()));
         for member in std::mem::take(&mut self.members) {
             self.follow(member, pods);
         }
@@ -133,7 +134,7 @@ impl Roster {
             };
             if member.obstacle != obstacle {
                 member.obstacle = obstacle.clone();
-                self.news.push((member.id, Observation::Obstructed(obstacle)));
+                self.observations.push((member.id, Observation::Obstructed(obstacle)));
             }
         }
     }
@@ -151,9 +152,8 @@ impl Roster {
     /// Lets the pods that have passed their probes serve. None begins to while its ReplicaSet has
     /// one to delete, for the choice may fall on it.
     fn admit(&mut self, pods: &Pods) {
-        let is_waiting = |member: &Member| {
-            member.is_wanted && matches!(member.standing, Standing::Passed { .. })
-        };
+        let is_waiting =
+            |member: &Member| member.is_wanted && matches!(member.health, Health::Passed { .. });
         if !self.members.iter().any(is_waiting) {
             return;
         }
@@ -165,16 +165,16 @@ impl Roster {
         for member in
             self.members.iter_mut().filter(|member| is_waiting(member) && !is_at_risk(member))
         {
-            member.standing = Standing::Serving;
+            member.health = Health::Serving;
             member.obstacle = None;
-            self.news.extend(member.identity(self.port.as_ref()));
-            self.news.push((member.id, Observation::Ready));
+            self.observations.extend(member.identity(self.port.as_ref()));
+            self.observations.push((member.id, Observation::Ready));
         }
     }
 
-    fn enrol(&mut self, member: Member) {
+    fn register(&mut self, member: Member) {
         if let Some(ordinal) = member.ordinal {
-            self.news.push((member.id, Observation::Numbered(ordinal)));
+            self.observations.push((member.id, Observation::Numbered(ordinal)));
         }
         self.members.push(member);
     }
@@ -188,15 +188,13 @@ impl Roster {
         let is_lost = had_pod && member.pod.as_ref().is_none_or(|pod| pod.is_ending);
         let container = member.server(self.port.as_ref()).map(|(container, _)| container.clone());
         let crashed = container.filter(|container| {
-            member.standing != Standing::Starting
-                && !is_lost
-                && container.exits > member.earlier_exits
+            member.health != Health::Starting && !is_lost && container.exits > member.earlier_exits
         });
 
         if member.is_wanted && (is_lost || crashed.is_some()) {
             let mut successor = Member::new(InstanceId(fastrand::u64(..)), member.ordinal);
             if let Some(container) = crashed {
-                self.news.push((
+                self.observations.push((
                     member.id,
                     Observation::Exited(container.failure(InstanceState::Ready)),
                 ));
@@ -204,13 +202,13 @@ impl Roster {
                 successor.earlier_exits = container.exits;
             }
             member.is_wanted = false;
-            self.news.push((member.id, Observation::ReplacedBy(successor.id)));
-            self.enrol(successor);
+            self.observations.push((member.id, Observation::ReplacedBy(successor.id)));
+            self.register(successor);
         }
         if member.is_wanted || member.pod.is_some() {
             self.members.push(member);
         } else {
-            self.news.push((member.id, Observation::Gone));
+            self.observations.push((member.id, Observation::Gone));
         }
     }
 
@@ -221,7 +219,7 @@ impl Roster {
             return;
         }
         let mut free = self.surplus(pods);
-        free.retain(|pod| !self.barred.contains_key(&pod.uid));
+        free.retain(|pod| !self.excluded.contains_key(&pod.uid));
         free.sort_by_key(|pod| (pod.stage, pod.deletion_cost));
         let spent_lives: HashMap<String, u32> =
             (self.members.iter().filter(|member| !member.is_wanted))
@@ -259,7 +257,7 @@ impl Roster {
         let is_succeeded = |member: &mut Member| {
             !member.is_wanted && member.pod.as_ref().is_some_and(|pod| taken.contains(&pod.uid))
         };
-        self.news.extend(
+        self.observations.extend(
             self.members.extract_if(.., is_succeeded).map(|member| (member.id, Observation::Gone)),
         );
     }

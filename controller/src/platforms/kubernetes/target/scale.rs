@@ -1,7 +1,7 @@
-//! The next write that brings a workload's pods nearer to its roster. It does no I/O.
+//! This is the next write that brings a workload's pods nearer to its roster. It does no I/O.
 //!
 //! Growing is one write. Shrinking has to make the ReplicaSet delete the pods that were drained.
-//! It gives up pods by their [`Stage`](crate::platforms::kubernetes::pod::Stage), and only then by their deletion cost,
+//! It gives up pods by their [`PodStage`](crate::platforms::kubernetes::pod::PodStage), and only then by their deletion cost,
 //! so a pod that serves ahead of its Ready condition would go before a drained one that has it.
 //! It also chooses some time after the write, when any pod may have moved on. The count is therefore
 //! lowered only when every pod that may have requests is Ready, which no other can outrank.
@@ -11,22 +11,22 @@ use std::sync::Arc;
 use super::member::Member;
 use super::roster::Roster;
 use crate::platforms::kubernetes::cache::Pods;
-use crate::platforms::kubernetes::pod::Pod;
+use crate::platforms::kubernetes::pod::ObservedPod;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Step {
+pub enum ScaleWrite {
     /// This gives the pods a deletion cost.
-    Mark(Vec<Arc<Pod>>, i32),
+    Mark(Vec<Arc<ObservedPod>>, i32),
     /// This sets the count, which removes these pods.
-    Scale(u32, Vec<Arc<Pod>>),
+    Scale(u32, Vec<Arc<ObservedPod>>),
 }
 
 /// Returns the next write. `is_in_doubt` says that an unanswered write may have changed the count
 /// from `known`.
-pub fn next(roster: &Roster, pods: &Pods, known: u32, is_in_doubt: bool) -> Option<Step> {
-    let surplus: Vec<Arc<Pod>> = roster.surplus(pods).into_iter().cloned().collect();
-    let set = |replicas, doomed| {
-        (replicas != known || is_in_doubt).then_some(Step::Scale(replicas, doomed))
+pub fn next(roster: &Roster, pods: &Pods, known: u32, is_in_doubt: bool) -> Option<ScaleWrite> {
+    let surplus: Vec<Arc<ObservedPod>> = roster.surplus(pods).into_iter().cloned().collect();
+    let set = |replicas, scaled_away| {
+        (replicas != known || is_in_doubt).then_some(ScaleWrite::Scale(replicas, scaled_away))
     };
     if let Some(first) = roster.first_ordinal {
         let replicas = roster
@@ -34,16 +34,17 @@ pub fn next(roster: &Roster, pods: &Pods, known: u32, is_in_doubt: bool) -> Opti
             .filter_map(|member| member.ordinal)
             .max()
             .map_or(0, |highest| highest + 1);
-        let doomed = surplus
+        let scaled_away = surplus
             .into_iter()
             .filter(|pod| pod.ordinal().is_some_and(|ordinal| ordinal >= first + replicas));
-        return set(replicas, doomed.collect());
+        return set(replicas, scaled_away.collect());
     }
 
     let wanted = roster.wanted().count() as u32;
-    let barred = surplus.iter().filter(|pod| roster.barred.contains_key(&pod.uid)).count() as u32;
+    let excluded =
+        surplus.iter().filter(|pod| roster.excluded.contains_key(&pod.uid)).count() as u32;
     // A barred pod would count towards a higher number, and so be kept. It has to go first.
-    let replicas = if barred > 0 {
+    let replicas = if excluded > 0 {
         roster.wanted().filter(|member| member.pod.is_some()).count() as u32
     } else {
         wanted
@@ -54,8 +55,8 @@ pub fn next(roster: &Roster, pods: &Pods, known: u32, is_in_doubt: bool) -> Opti
     if replicas == 0 {
         return set(0, surplus);
     }
-    if !is_choice_certain(roster, &surplus, known >= wanted + barred) {
-        return set(known.max(wanted + barred), Vec::new());
+    if !is_choice_certain(roster, &surplus, known >= wanted + excluded) {
+        return set(known.max(wanted + excluded), Vec::new());
     }
     // Below every pod that stays, even one that was marked once and then needed after all.
     let lowest = roster
@@ -65,7 +66,7 @@ pub fn next(roster: &Roster, pods: &Pods, known: u32, is_in_doubt: bool) -> Opti
     let unmarked: Vec<_> =
         surplus.iter().filter(|pod| pod.deletion_cost >= lowest).cloned().collect();
     match lowest.checked_sub(1) {
-        Some(cost) if !unmarked.is_empty() => Some(Step::Mark(unmarked, cost)),
+        Some(cost) if !unmarked.is_empty() => Some(ScaleWrite::Mark(unmarked, cost)),
         _ => set(replicas, surplus),
     }
 }
@@ -79,7 +80,11 @@ pub fn is_filling(pods: &Pods, known: u32) -> bool {
 /// Says whether the ReplicaSet would delete the surplus pods. A pod that is stuck may be taken
 /// instead: nothing is lost, and it may be waiting for the room. One that is starting is spared
 /// where that can be foreseen, and otherwise [waits](Roster::settle).
-fn is_choice_certain(roster: &Roster, surplus: &[Arc<Pod>], has_room_for_all: bool) -> bool {
+fn is_choice_certain(
+    roster: &Roster,
+    surplus: &[Arc<ObservedPod>],
+    has_room_for_all: bool,
+) -> bool {
     let is_exposed = |member: &Member| {
         member.has_served() && member.pod.as_ref().is_some_and(|pod| !pod.is_ready())
     };

@@ -1,4 +1,5 @@
-//! The roster and the writes it leads to, against a model ReplicaSet that acts when it is told to.
+//! These tests cover the roster and the writes it leads to, against a model ReplicaSet that acts
+//! when it is told to.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,10 +11,10 @@ use proptest::test_runner::{Config, RngSeed};
 use rouse_shared::name::InstanceId;
 
 use super::roster::Roster;
-use super::scale::{Step, is_filling, next};
+use super::scale::{ScaleWrite, is_filling, next};
 use crate::planner::Observation;
 use crate::platforms::kubernetes::cache::Pods;
-use crate::platforms::kubernetes::pod::{Container, Exit, Pod, Stage};
+use crate::platforms::kubernetes::pod::{Container, Exit, ObservedPod, PodStage};
 
 #[derive(Default)]
 struct World {
@@ -43,28 +44,28 @@ enum Move {
 }
 
 impl World {
-    fn alive(&self) -> Vec<Arc<Pod>> {
+    fn alive(&self) -> Vec<Arc<ObservedPod>> {
         self.pods.values().filter(|pod| !pod.is_ending).cloned().collect()
     }
 
-    fn change(&mut self, pod: &Pod, change: impl FnOnce(&mut Pod)) {
+    fn change(&mut self, pod: &ObservedPod, change: impl FnOnce(&mut ObservedPod)) {
         change(Arc::make_mut(self.pods.get_mut(&pod.name).unwrap()));
     }
 
     fn write(&mut self) {
         let Some(step) = next(&self.roster, &self.pods, self.replicas, false) else { return };
         match step {
-            Step::Mark(pods, cost) => {
+            ScaleWrite::Mark(pods, cost) => {
                 for pod in &pods {
                     self.change(pod, |changed| changed.deletion_cost = cost);
                 }
             }
-            Step::Scale(replicas, _)
+            ScaleWrite::Scale(replicas, _)
                 if replicas < self.replicas && is_filling(&self.pods, self.replicas) => {}
-            Step::Scale(replicas, doomed) => {
+            ScaleWrite::Scale(replicas, scaled_away) => {
                 self.unheard.push_back(replicas);
                 self.replicas = replicas;
-                self.roster.doom(&doomed);
+                self.roster.mark_scaled_away(&scaled_away);
             }
         }
     }
@@ -73,7 +74,7 @@ impl World {
     fn reconcile(&mut self) {
         self.heard = self.unheard.pop_front().unwrap_or(self.heard);
         let mut alive = self.alive();
-        let serves = |pod: &Pod| {
+        let serves = |pod: &ObservedPod| {
             self.roster.wanted().any(|member| {
                 member.has_served() && member.pod.as_ref().is_some_and(|own| own.uid == pod.uid)
             })
@@ -97,13 +98,18 @@ impl World {
             }];
             self.pods.insert(
                 name.clone(),
-                Arc::new(Pod { uid: name.clone(), name, containers, ..Pod::default() }),
+                Arc::new(ObservedPod {
+                    uid: name.clone(),
+                    name,
+                    containers,
+                    ..ObservedPod::default()
+                }),
             );
         }
     }
 
     fn make(&mut self, step: Move) {
-        let pick = |index: Index, among: Vec<Arc<Pod>>| {
+        let pick = |index: Index, among: Vec<Arc<ObservedPod>>| {
             (!among.is_empty()).then(|| index.get(&among).clone())
         };
         let wanted: Vec<InstanceId> = self.roster.wanted().map(|member| member.id).collect();
@@ -119,17 +125,17 @@ impl World {
                     .unwrap()
                     .pod
                     .as_ref()
-                    .is_some_and(|pod| pod.stage >= Stage::Running)
+                    .is_some_and(|pod| pod.stage >= PodStage::Running)
                 {
                     self.roster.pass(id);
                 }
             }
             Move::Advance(index) => {
                 let later = |stage| {
-                    [Stage::Pending, Stage::Running]
+                    [PodStage::Pending, PodStage::Running]
                         .into_iter()
                         .find(|next| *next > stage)
-                        .unwrap_or(Stage::Ready)
+                        .unwrap_or(PodStage::Ready)
                 };
                 if let Some(pod) = pick(index, self.alive()) {
                     self.change(&pod, |changed| changed.stage = later(changed.stage));
@@ -137,10 +143,10 @@ impl World {
             }
             Move::Crash(index) => {
                 let running =
-                    self.alive().into_iter().filter(|pod| pod.stage >= Stage::Running).collect();
+                    self.alive().into_iter().filter(|pod| pod.stage >= PodStage::Running).collect();
                 if let Some(pod) = pick(index, running) {
                     self.change(&pod, |changed| {
-                        changed.stage = Stage::Running;
+                        changed.stage = PodStage::Running;
                         changed.containers[0].exits += 1;
                     });
                 }
@@ -189,7 +195,7 @@ proptest! {
 
         for _ in 0..30 {
             world.pods.retain(|_, pod| !pod.is_ending);
-            for pod in &world.alive() { world.change(pod, |changed| changed.stage = Stage::Ready); }
+            for pod in &world.alive() { world.change(pod, |changed| changed.stage = PodStage::Ready); }
             for step in [Move::Reconcile, Move::Write] { world.make(step); }
         }
         let mut held: Vec<&str> = world.roster.members.iter().filter_map(|member| Some(member.pod.as_ref()?.name.as_str())).collect();
@@ -214,19 +220,19 @@ fn a_pod_that_is_first_seen_after_the_count_was_lowered_is_not_used() {
 
 impl World {
     /// Returns a world with one instance, whose pod runs.
-    fn running() -> (Self, Arc<Pod>) {
+    fn running() -> (Self, Arc<ObservedPod>) {
         let mut world = Self::default();
         world.roster.add(InstanceId(1));
         for step in [Move::Write, Move::Reconcile] {
             world.make(step);
         }
         let pod = world.alive().remove(0);
-        world.change(&pod, |changed| changed.stage = Stage::Running);
+        world.change(&pod, |changed| changed.stage = PodStage::Running);
         (world, pod)
     }
 
     /// Has the pod's container exit, and says whether the planner is told of a failure.
-    fn is_exit_blamed(&mut self, pod: &Pod) -> bool {
+    fn is_exit_reported(&mut self, pod: &ObservedPod) -> bool {
         self.change(pod, |changed| {
             let container = &mut changed.containers[0];
             container.is_running = false;
@@ -239,7 +245,7 @@ impl World {
     fn is_failure_told(&mut self) -> bool {
         self.roster.settle(&self.pods);
         self.roster.review_obstacles(None);
-        (self.roster.news.drain(..)).any(|(_, observation)| {
+        (self.roster.observations.drain(..)).any(|(_, observation)| {
             matches!(observation, Observation::Exited(_) | Observation::Obstructed(Some(_)))
         })
     }
@@ -253,16 +259,16 @@ fn the_end_of_a_life_that_served_is_not_held_against_the_next_wake_but_the_one_a
     world.roster.stop(InstanceId(1), true);
     world.roster.add(InstanceId(2));
     assert!(!world.is_failure_told());
-    assert_eq!([(); 2].map(|()| world.is_exit_blamed(&pod)), [false, true]);
+    assert_eq!([(); 2].map(|()| world.is_exit_reported(&pod)), [false, true]);
 }
 
 #[test]
 fn a_failed_start_is_not_counted_again_as_a_crash_when_the_next_one_succeeds() {
     let (mut world, pod) = World::running();
-    assert!(world.is_exit_blamed(&pod));
+    assert!(world.is_exit_reported(&pod));
     world.roster.pass(InstanceId(1));
     assert!(!world.is_failure_told() && world.roster.members[0].is_serving());
-    assert!(world.is_exit_blamed(&pod));
+    assert!(world.is_exit_reported(&pod));
 }
 
 #[test]
@@ -271,7 +277,7 @@ fn a_wake_does_not_use_a_pod_that_the_last_owner_has_scaled_away() {
     world.roster = Roster { places: Some(0), ..Roster::default() };
     world.replicas = 0;
     world.heard = 0;
-    world.roster.doom(&world.roster.excess(&world.pods));
+    world.roster.mark_scaled_away(&world.roster.excess(&world.pods));
     world.roster.add(InstanceId(2));
     for step in [Move::Write, Move::Reconcile, Move::Write, Move::Reconcile] {
         world.make(step);

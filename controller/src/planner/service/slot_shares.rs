@@ -9,8 +9,8 @@ use crate::planner::alarm::Alarm;
 use crate::planner::proxies::Proxies;
 
 #[derive(Debug, Default)]
-pub struct Ledger {
-    parts: Vec<(ProxyId, Part)>,
+pub struct SlotShares {
+    by_proxy: Vec<(ProxyId, ProxyShare)>,
     /// While an earlier owner may have given out slots that nobody has declared, this counts those
     /// that have been.
     declared: Option<u32>,
@@ -19,7 +19,7 @@ pub struct Ledger {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Part {
+pub struct ProxyShare {
     /// The latest snapshot gives the proxy this many slots.
     pub granted: u32,
     /// The proxy can have at most this many requests in flight, whichever snapshot it has come to.
@@ -30,7 +30,7 @@ pub struct Part {
     lowered_in: Option<u64>,
 }
 
-impl Ledger {
+impl SlotShares {
     /// Gives out only the slots that proxies declare, since an earlier owner may have given out any.
     pub fn await_declarations(&mut self) {
         self.declared = Some(0);
@@ -42,26 +42,29 @@ impl Ledger {
         if self.declared.is_none() {
             return;
         }
-        let was_never_published =
-            !self.is_named && proxies.heard_enough_at().is_some_and(|at| alarm.poll(at).is_ready());
+        let was_never_published = !self.is_named
+            && proxies.declarations_due_at().is_some_and(|at| alarm.poll(at).is_ready());
         if proxies.have_all_declared() || was_never_published {
             self.declared = None;
         }
     }
 
-    pub fn of(&self, proxy: ProxyId) -> Part {
-        self.parts().find(|(holder, _)| *holder == proxy).map(|(_, part)| part).unwrap_or_default()
+    pub fn of(&self, proxy: ProxyId) -> ProxyShare {
+        self.by_proxy()
+            .find(|(holder, _)| *holder == proxy)
+            .map(|(_, share)| share)
+            .unwrap_or_default()
     }
 
-    pub fn parts(&self) -> impl Iterator<Item = (ProxyId, Part)> {
-        self.parts.iter().copied()
+    pub fn by_proxy(&self) -> impl Iterator<Item = (ProxyId, ProxyShare)> {
+        self.by_proxy.iter().copied()
     }
 
     /// Adds up one amount over the proxies that `counts` is true of.
-    pub fn sum(&self, counts: impl Fn(ProxyId) -> bool, amount: fn(Part) -> u32) -> u32 {
-        self.parts()
+    pub fn sum(&self, counts: impl Fn(ProxyId) -> bool, amount: fn(ProxyShare) -> u32) -> u32 {
+        self.by_proxy()
             .filter(|(proxy, _)| counts(*proxy))
-            .map(|(_, part)| amount(part))
+            .map(|(_, share)| amount(share))
             .fold(0, u32::saturating_add)
     }
 
@@ -71,66 +74,66 @@ impl Ledger {
     }
 
     pub fn grant(&mut self, proxy: ProxyId, slots: u32) {
-        self.change(proxy, |part| {
-            if slots < part.granted {
-                part.lowered_in = None;
+        self.change(proxy, |share| {
+            if slots < share.granted {
+                share.lowered_in = None;
             }
-            part.granted = slots;
-            part.held = part.held.max(slots);
+            share.granted = slots;
+            share.held = share.held.max(slots);
         });
     }
 
     pub fn recall_all(&mut self) {
-        for (_, part) in self.parts.iter_mut().filter(|(_, part)| part.granted > 0) {
-            part.granted = 0;
-            part.lowered_in = None;
+        for (_, share) in self.by_proxy.iter_mut().filter(|(_, share)| share.granted > 0) {
+            share.granted = 0;
+            share.lowered_in = None;
         }
     }
 
     /// `generation` is the snapshot that has the grants as they are now.
     pub fn note_published(&mut self, generation: u64) {
-        for (_, part) in &mut self.parts {
-            part.lowered_in.get_or_insert(generation);
+        for (_, share) in &mut self.by_proxy {
+            share.lowered_in.get_or_insert(generation);
         }
     }
 
     /// The proxy has the snapshot `generation` in force, and `busy` requests on the instance.
-    pub fn hear(&mut self, proxy: ProxyId, generation: u64, busy: u32) {
-        self.change(proxy, |part| {
-            let is_current = part.lowered_in.is_some_and(|lowered_in| lowered_in <= generation);
-            let allowed = if is_current { part.granted } else { part.held };
-            part.held = allowed.max(busy);
-            part.busy = busy;
+    pub fn record_report(&mut self, proxy: ProxyId, generation: u64, busy: u32) {
+        self.change(proxy, |share| {
+            let is_current = share.lowered_in.is_some_and(|lowered_in| lowered_in <= generation);
+            let allowed = if is_current { share.granted } else { share.held };
+            share.held = allowed.max(busy);
+            share.busy = busy;
         });
     }
 
     /// Records what a proxy has as it connects. It is not granted again what another has been given
     /// meanwhile.
     pub fn declare(&mut self, proxy: ProxyId, slots: u32, busy: u32, limit: u32) {
-        let free = limit.saturating_sub(self.sum(|other| other != proxy, |part| part.held));
+        let free = limit.saturating_sub(self.sum(|other| other != proxy, |share| share.held));
         let held = slots.max(busy);
         let known = self.of(proxy).held;
         self.is_named = true;
         self.declared =
             self.declared.map(|declared| declared.saturating_add(held.saturating_sub(known)));
-        self.change(proxy, |part| {
-            *part = Part { granted: slots.min(free), held, busy, lowered_in: None }
+        self.change(proxy, |share| {
+            *share = ProxyShare { granted: slots.min(free), held, busy, lowered_in: None }
         });
     }
 
     pub fn retain(&mut self, keep: impl Fn(ProxyId) -> bool) {
-        self.parts.retain(|(proxy, _)| keep(*proxy));
+        self.by_proxy.retain(|(proxy, _)| keep(*proxy));
     }
 
-    fn change(&mut self, proxy: ProxyId, change: impl FnOnce(&mut Part)) {
-        let mut part = self.of(proxy);
-        change(&mut part);
-        match self.parts.binary_search_by_key(&proxy, |(holder, _)| *holder) {
-            Ok(index) if part.held == 0 => {
-                self.parts.remove(index);
+    fn change(&mut self, proxy: ProxyId, change: impl FnOnce(&mut ProxyShare)) {
+        let mut share = self.of(proxy);
+        change(&mut share);
+        match self.by_proxy.binary_search_by_key(&proxy, |(holder, _)| *holder) {
+            Ok(index) if share.held == 0 => {
+                self.by_proxy.remove(index);
             }
-            Ok(index) => self.parts[index].1 = part,
-            Err(index) if part.held > 0 => self.parts.insert(index, (proxy, part)),
+            Ok(index) => self.by_proxy[index].1 = share,
+            Err(index) if share.held > 0 => self.by_proxy.insert(index, (proxy, share)),
             Err(_) => {}
         }
     }

@@ -9,17 +9,17 @@ use rouse_shared::name::ServiceId;
 use super::Operator;
 use crate::planner::Event;
 use crate::platforms::kubernetes::api::Kind;
-use crate::platforms::kubernetes::cache::Knowledge;
+use crate::platforms::kubernetes::cache::WorkloadLookup;
 use crate::platforms::kubernetes::notices::Notice;
 use crate::platforms::kubernetes::opt_in::{Change, OptIns};
 use crate::platforms::kubernetes::usage;
-use crate::platforms::kubernetes::watch::Source;
+use crate::platforms::kubernetes::watch::WatchSource;
 use crate::platforms::kubernetes::workload::{Annotations, Role};
 
 impl Operator {
     pub(super) fn reconfigure(&mut self, config: Config) {
         for workload in self.opt_ins.refused() {
-            self.reach.warnings.set(None, &workload.to_string(), None);
+            self.handles.warnings.set(None, &workload.to_string(), None);
         }
         let earlier = self
             .opt_ins
@@ -51,12 +51,12 @@ impl Operator {
             self.withdraw(service);
         }
         for (service, annotations) in all {
-            self.enrol(service, annotations);
+            self.register(service, annotations);
         }
 
-        let source = |namespace: &String, kind| Source { namespace: namespace.clone(), kind };
+        let source = |namespace: &String, kind| WatchSource { namespace: namespace.clone(), kind };
         let own = [Kind::ConfigMap, Kind::NetworkPolicy, Kind::Deployment, Kind::Pod]
-            .map(|kind| source(&self.services.home.namespace, kind));
+            .map(|kind| source(&self.services.install.namespace, kind));
         let watched = self.watch_namespaces.iter().flat_map(|at| {
             [Kind::Deployment, Kind::StatefulSet, Kind::Pod].map(|kind| source(at, kind))
         });
@@ -67,20 +67,20 @@ impl Operator {
             .flat_map(|at| [at.kind.into(), Kind::Pod].map(|kind| source(&at.namespace, kind)));
         self.cache.follow(
             own.into_iter().chain(watched).chain(named).collect(),
-            &self.services.home.installation,
-            &self.reach,
+            &self.services.install.installation,
+            &self.handles,
         );
         let known: Vec<Workload> = self.cache.workloads().cloned().collect();
         self.cache.changed.extend(known);
     }
 
-    fn enrol(
+    fn register(
         &mut self,
         Service { id, release, scaling, .. }: Service,
         annotations: Option<Annotations>,
     ) {
         if scaling.target_cpu_milli.or(scaling.target_memory_mib).is_none() {
-            self.reach.warnings.set(Some(&id), usage::TOPIC, None);
+            self.handles.warnings.set(Some(&id), usage::TOPIC, None);
         }
         self.services.change(&id, |record| {
             record.state.opt_in = release.workload().cloned().zip(annotations);
@@ -97,13 +97,13 @@ impl Operator {
 
     /// Finds out whether a workload that has changed is a service's, or no longer is.
     pub(super) fn review(&mut self, workload: Workload) {
-        let Knowledge::Known(seen, _) = self.cache.about(&workload) else {
+        let WorkloadLookup::Known(observed, _) = self.cache.about(&workload) else {
             self.services.changed.insert(workload);
             return;
         };
-        if let Some(Role::Owned(owned)) = seen.map(|seen| &seen.role)
-            && workload == self.services.home.workload(workload.name.clone())
-            && seen.is_some_and(|seen| seen.replicas > 0)
+        if let Some(Role::Owned(owned)) = observed.map(|observed| &observed.role)
+            && workload == self.services.install.workload(workload.name.clone())
+            && observed.is_some_and(|observed| observed.replicas > 0)
         {
             self.services.inherit(&workload, owned);
         }
@@ -111,7 +111,7 @@ impl Operator {
             self.services.reshaped.insert(target.service.clone());
         }
         let may_opt_in = self.watch_namespaces.contains(&workload.namespace);
-        for change in self.opt_ins.see(&workload, seen.filter(|_| may_opt_in)) {
+        for change in self.opt_ins.observe(&workload, observed.filter(|_| may_opt_in)) {
             match change {
                 Change::Accepted(service, annotations) => {
                     let routes: Vec<String> =
@@ -125,7 +125,7 @@ impl Operator {
                         )),
                     );
                     self.services.events.push(Event::Added(service.clone()));
-                    self.enrol(*service, Some(annotations));
+                    self.register(*service, Some(annotations));
                 }
                 Change::Withdrawn(service) => {
                     self.services.events.push(Event::Removed(service.clone()));
@@ -133,7 +133,7 @@ impl Operator {
                 }
                 Change::Refused(why) => {
                     let warning = why.as_ref().map(|why| format!("{workload}: {why}"));
-                    self.reach.warnings.set(None, &workload.to_string(), warning);
+                    self.handles.warnings.set(None, &workload.to_string(), warning);
                     if let Some(why) = why {
                         self.record(&workload, Notice::refused(why));
                     }

@@ -8,60 +8,60 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 /// A proxy takes at most this long to connect again, or to say that it was told to stop too.
-const WORD_FROM_PROXY: Duration = Duration::from_millis(250);
+const RECONNECT_TIME: Duration = Duration::from_millis(250);
 
 /// This says what becomes of local instances when the controller exits.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Exit {
+pub enum ExitPlan {
     /// A proxy is still serving from them, and the next controller will adopt them.
     LeaveInstances,
     StopInstances,
 }
 
 #[derive(Clone, Default)]
-pub struct Neighbours(watch::Sender<Count>);
+pub struct LocalProxies(watch::Sender<ProxyCounts>);
 
 #[derive(Default)]
-struct Count {
+struct ProxyCounts {
     all: u32,
     draining: u32,
 }
 
 /// The proxy is counted until this is dropped.
-pub struct Neighbour {
-    count: watch::Sender<Count>,
+pub struct LocalProxy {
+    count: watch::Sender<ProxyCounts>,
     is_draining: bool,
     is_gone: bool,
 }
 
-impl Neighbours {
-    pub fn arrive(&self, is_draining: bool) -> Neighbour {
+impl LocalProxies {
+    pub fn register(&self, is_draining: bool) -> LocalProxy {
         self.0.send_modify(|count| {
             count.all += 1;
             count.draining += u32::from(is_draining);
         });
-        Neighbour { count: self.0.clone(), is_draining, is_gone: false }
+        LocalProxy { count: self.0.clone(), is_draining, is_gone: false }
     }
 
     /// Waits until a controller that has been told to stop may exit. It stays while its proxies
     /// drain, because their held requests still need waking.
-    pub async fn parting(&self) -> Exit {
+    pub async fn wait_for_exit(&self) -> ExitPlan {
         let mut one = self.0.subscribe();
         let mut other = self.0.subscribe();
         let still_serving = async {
-            sleep(WORD_FROM_PROXY).await;
+            sleep(RECONNECT_TIME).await;
             drop(other.wait_for(|count| count.all > count.draining).await);
         };
         tokio::select! {
             biased;
-            () = async { drop(one.wait_for(|count| count.all == 0).await) } => Exit::StopInstances,
-            () = still_serving => Exit::LeaveInstances,
+            () = async { drop(one.wait_for(|count| count.all == 0).await) } => ExitPlan::StopInstances,
+            () = still_serving => ExitPlan::LeaveInstances,
         }
     }
 }
 
-impl Neighbour {
-    pub fn hear(&mut self, message: &Up) {
+impl LocalProxy {
+    pub fn on_message(&mut self, message: &Up) {
         self.is_gone |= *message == Up::Gone;
         if *message == Up::Draining && !self.is_draining {
             self.is_draining = true;
@@ -70,14 +70,14 @@ impl Neighbour {
     }
 
     /// A proxy that has not exited counts until it has had time to come back.
-    pub async fn part(self) {
+    pub async fn on_disconnect(self) {
         if !self.is_gone {
-            sleep(WORD_FROM_PROXY).await;
+            sleep(RECONNECT_TIME).await;
         }
     }
 }
 
-impl Drop for Neighbour {
+impl Drop for LocalProxy {
     fn drop(&mut self) {
         self.count.send_modify(|count| {
             count.all -= 1;

@@ -16,12 +16,12 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::group::{Group, Leader};
-use super::meter::Meter;
-use super::output::Output;
+use super::meter::UsageMeter;
+use super::output::OutputLog;
 use super::port::PortReservation;
-use super::record::{Readiness, Record, RecordFile};
+use super::record::{InstanceRecord, ReadyWhen, RecordFile};
 use crate::planner::{Failure, InstanceState, Observation};
-use crate::platform::probe::Miss;
+use crate::platform::probe::ProbeError;
 use crate::task::{BlockingQueue, unblock};
 
 /// Held requests should not share the machine with a write. Until the record has the pid, the instance
@@ -41,27 +41,27 @@ pub struct Control {
 pub struct Process {
     pub address: SocketAddr,
     pub group: Group,
-    pub meter: Arc<Meter>,
+    pub meter: Arc<UsageMeter>,
     /// The instance's files in the state directory are written through this, and so in order.
     pub disk: BlockingQueue,
 }
 
-pub struct Keeper {
+pub struct InstanceMonitor {
     pub file: RecordFile,
     pub group: Group,
     /// An adopted instance is no child, so how it ends cannot be known.
     child: Option<Child>,
-    output: Output,
+    output: OutputLog,
     port: Option<PortReservation>,
 }
 
 impl Control {
-    pub fn attach(&self, keeper: &Keeper) {
+    pub fn attach(&self, monitor: &InstanceMonitor) {
         self.process.get_or_init(|| Process {
-            address: keeper.file.record.probe.address,
-            group: keeper.group,
-            meter: Arc::new(Meter::of(keeper.group)),
-            disk: keeper.file.disk.clone(),
+            address: monitor.file.record.probe.address,
+            group: monitor.group,
+            meter: Arc::new(UsageMeter::of(monitor.group)),
+            disk: monitor.file.disk.clone(),
         });
     }
 
@@ -70,11 +70,11 @@ impl Control {
     }
 }
 
-impl Keeper {
-    pub fn parenting(
-        mut record: Record,
+impl InstanceMonitor {
+    pub fn for_child(
+        mut record: InstanceRecord,
         child: Child,
-        output: Output,
+        output: OutputLog,
         port: PortReservation,
         state_dir: &StateDir,
     ) -> Option<Self> {
@@ -84,10 +84,10 @@ impl Keeper {
         Some(Self { file, group, child: Some(child), output, port: Some(port) })
     }
 
-    pub fn adopting(record: Record, group: Group, state_dir: &StateDir) -> Self {
+    pub fn for_adopted(record: InstanceRecord, group: Group, state_dir: &StateDir) -> Self {
         // It may have been frozen.
         group.signal(Signal::CONT);
-        let output = Output::of(&record.service, state_dir);
+        let output = OutputLog::of(&record.service, state_dir);
         let port = PortReservation::claim(record.probe.address.port()).ok();
         Self { file: RecordFile::new(record, state_dir), group, child: None, output, port }
     }
@@ -152,9 +152,9 @@ async fn follow_health(file: &mut RecordFile, control: &Control, report: &impl F
         let readiness = file.record.readiness;
         let mut ready = pin!(async {
             match readiness {
-                Readiness::Probed => probe.until_pass().await,
-                Readiness::Accepts => probe.until_accepted().await,
-                Readiness::Presumed => {}
+                ReadyWhen::Probed => probe.until_pass().await,
+                ReadyWhen::Accepts => probe.until_accepted().await,
+                ReadyWhen::Presumed => {}
             }
         });
         if timeout(BEFORE_WRITING, &mut ready).await.is_err() {
@@ -171,21 +171,21 @@ async fn follow_health(file: &mut RecordFile, control: &Control, report: &impl F
         file.update(InstanceState::Ready).await;
     }
     let mut frozen = control.frozen.subscribe();
-    let miss = loop {
+    let failure = loop {
         // A frozen instance answers nothing, so a check that a pause interrupts does not count.
         let is_running = !*frozen.borrow_and_update();
         tokio::select! {
             biased;
             _ = frozen.changed() => {}
-            miss = probe.until_sick(), if is_running => break miss,
-            () = probe.until_deaf(&control.check), if is_running => break Miss::Closed,
+            failure = probe.until_unhealthy(), if is_running => break failure,
+            () = probe.until_refusing(&control.check), if is_running => break ProbeError::Closed,
         }
     };
-    report(Observation::Unhealthy(Failure::new(miss.to_string())));
+    report(Observation::Unhealthy(Failure::new(failure.to_string())));
     pending().await
 }
 
-fn failure(status: Option<ExitStatus>, state: InstanceState, output: &Output) -> Failure {
+fn failure(status: Option<ExitStatus>, state: InstanceState, output: &OutputLog) -> Failure {
     let code = status.and_then(|status| status.code());
     let signal = status.and_then(|status| status.signal());
     Failure { last_lines: output.last_lines(), ..Failure::of_exit(code, signal, state) }

@@ -16,58 +16,59 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Reach;
+use super::Handles;
 use super::api::{Kind, Scope};
-use super::operator::Input;
-use super::pod::Pod;
+use super::operator::OperatorInput;
+use super::pod::ObservedPod;
 use crate::planner::Obstacle;
-use crate::platform::probe::{Miss, Probe};
+use crate::platform::probe::{Probe, ProbeError};
 
 const EVENTS_PERIOD: Duration = Duration::from_secs(2);
 
 /// This says how a workload's pods are probed.
 #[derive(Clone, Default)]
-pub struct Manner {
+pub struct ProbeSpec {
     pub port: Option<Port>,
     /// Rouse requests this path, besides what the kubelet requests.
     pub healthcheck: Option<String>,
     pub http2: bool,
 }
 
-pub enum Verdict {
+pub enum HealthReport {
     Serves,
     Fails(String),
     Hint(Obstacle),
 }
 
 /// A monitor's task ends when it is dropped.
-pub struct Keeper {
-    pod: watch::Sender<Arc<Pod>>,
+pub struct PodMonitor {
+    pod: watch::Sender<Arc<ObservedPod>>,
     suspected: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
 
 /// The monitors of one workload share this.
-pub struct Charge {
+pub struct MonitorContext {
     pub workload: Workload,
-    pub manner: Manner,
-    pub reach: Reach,
+    pub probe_spec: ProbeSpec,
+    pub handles: Handles,
 }
 
-impl Keeper {
+impl PodMonitor {
     pub fn start(
         instance: InstanceId,
-        pod: Arc<Pod>,
+        pod: Arc<ObservedPod>,
         is_serving: bool,
-        charge: Arc<Charge>,
+        monitor_context: Arc<MonitorContext>,
     ) -> Self {
         let (pod, changes) = watch::channel(pod);
         let suspected = Arc::<Notify>::default();
-        let watch = Watch { instance, pod: changes, suspected: suspected.clone(), charge };
+        let watch =
+            MonitorTask { instance, pod: changes, suspected: suspected.clone(), monitor_context };
         Self { pod, suspected, _task: AbortOnDropHandle::new(tokio::spawn(watch.run(is_serving))) }
     }
 
-    pub fn show(&self, pod: &Arc<Pod>) {
+    pub fn update(&self, pod: &Arc<ObservedPod>) {
         self.pod
             .send_if_modified(|known| !Arc::ptr_eq(&std::mem::replace(known, pod.clone()), pod));
     }
@@ -78,15 +79,15 @@ impl Keeper {
     }
 }
 
-struct Watch {
+struct MonitorTask {
     instance: InstanceId,
-    pod: watch::Receiver<Arc<Pod>>,
+    pod: watch::Receiver<Arc<ObservedPod>>,
     suspected: Arc<Notify>,
-    charge: Arc<Charge>,
+    monitor_context: Arc<MonitorContext>,
 }
 
 // The larger futures are boxed, so that the monitor of a pod that simply runs stays small.
-impl Watch {
+impl MonitorTask {
     async fn run(self, mut is_serving: bool) {
         tokio::select! {
             biased;
@@ -97,14 +98,14 @@ impl Watch {
         loop {
             if !is_serving {
                 self.until_ready(&own).boxed().await;
-                self.tell(Verdict::Serves);
+                self.report(HealthReport::Serves);
             }
-            let miss = tokio::select! {
-                miss = self.until_unready() => miss,
-                miss = own.until_sick() => miss.to_string(),
-                () = own.until_deaf(&self.suspected) => Miss::Closed.to_string(),
+            let failure = tokio::select! {
+                failure = self.until_unready() => failure,
+                failure = own.until_unhealthy() => failure.to_string(),
+                () = own.until_refusing(&self.suspected) => ProbeError::Closed.to_string(),
             };
-            self.tell(Verdict::Fails(miss));
+            self.report(HealthReport::Fails(failure));
             is_serving = false;
         }
     }
@@ -119,7 +120,7 @@ impl Watch {
         };
         let has_answered = tokio::select! {
             biased;
-            _ = self.until(Pod::is_ready) => false,
+            _ = self.until(ObservedPod::is_ready) => false,
             has_answered = ahead => has_answered,
         };
         if !has_answered {
@@ -134,25 +135,25 @@ impl Watch {
             .and_then(|pod| pod.probes());
         if let Some(probes) = probes.filter(|probes| !probes.is_empty()) {
             tokio::select! {
-                _ = self.until(Pod::is_ready) => {}
-                (miss, ..) = select_all(probes.iter().map(|probe| probe.until_sick().boxed())) => return miss.to_string(),
+                _ = self.until(ObservedPod::is_ready) => {}
+                (failure, ..) = select_all(probes.iter().map(|probe| probe.until_unhealthy().boxed())) => return failure.to_string(),
             }
         }
-        self.until(Pod::is_ready).await;
+        self.until(ObservedPod::is_ready).await;
         self.until(|pod| !pod.is_ready()).await;
         "no longer passes its readiness probe".into()
     }
 
     /// Reports the warnings of a pod that is being created, and never returns.
     async fn read_events(&self) {
-        let Charge { workload, reach, .. } = &*self.charge;
+        let MonitorContext { workload, handles, .. } = &*self.monitor_context;
         loop {
             let uid = self.until(|pod| pod.is_being_created).await.uid.clone();
             sleep(EVENTS_PERIOD).await;
             let warnings =
                 ListParams::default().fields(&format!("involvedObject.uid={uid},type=Warning"));
             let events =
-                reach.api.list(Scope::of(Kind::Event, &workload.namespace), &warnings).await;
+                handles.api.list(Scope::of(Kind::Event, &workload.namespace), &warnings).await;
             let mut events = events.unwrap_or_default();
             events.retain(|event| event.data["reason"] != "FailedScheduling");
             let Some(last) = events.iter().max_by_key(|event| event.data["lastTimestamp"].as_str())
@@ -164,23 +165,23 @@ impl Watch {
             let message = format!("cannot be set up ({reason}): {said:.500}");
             let is_missing = reason == "FailedMount"
                 && (said.ends_with("not found") || said.contains("non-existent"));
-            self.tell(Verdict::Hint(if is_missing {
-                Obstacle::hopeless(format!(
+            self.report(HealthReport::Hint(if is_missing {
+                Obstacle::fatal(format!(
                     "{message}; create what is missing, and it starts by itself"
                 ))
             } else {
-                Obstacle::passing(message)
+                Obstacle::transient(message)
             }));
         }
     }
 
-    fn own_probe(&self, pod: &Pod) -> Option<Probe> {
-        let Manner { port, healthcheck, http2 } = &self.charge.manner;
+    fn own_probe(&self, pod: &ObservedPod) -> Option<Probe> {
+        let ProbeSpec { port, healthcheck, http2 } = &self.monitor_context.probe_spec;
         let address = (pod.ip?, pod.server(port.as_ref())?.1).into();
         Some(Probe { address, healthcheck: healthcheck.clone(), http2: *http2 })
     }
 
-    async fn until(&self, holds: impl Fn(&Pod) -> bool) -> Arc<Pod> {
+    async fn until(&self, holds: impl Fn(&ObservedPod) -> bool) -> Arc<ObservedPod> {
         let found = self.pod.clone().wait_for(|pod| holds(pod)).await.map(|pod| pod.clone());
         match found {
             Ok(pod) => pod,
@@ -188,7 +189,10 @@ impl Watch {
         }
     }
 
-    fn tell(&self, verdict: Verdict) {
-        self.charge.reach.operator.send(Input::Verdict(self.instance, verdict));
+    fn report(&self, health: HealthReport) {
+        self.monitor_context
+            .handles
+            .operator
+            .send(OperatorInput::HealthReport(self.instance, health));
     }
 }

@@ -12,7 +12,7 @@ use rouse_shared::name::ServiceId;
 
 use crate::api::RoomReport;
 use crate::capacity::{
-    Appetite, Model, Placed, Rank, Room, Shape, Shares, Tallies, Template, View,
+    Model, Placed, Rank, ReplicaDemand, Room, Shape, Shares, TallyCache, Template, View,
 };
 
 use crate::planner::{Allowance, Bid};
@@ -21,20 +21,20 @@ use crate::planner::{Allowance, Bid};
 const LARGEST_POOL: u32 = 1_000_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Party {
+pub enum Consumer {
     Service(ServiceId),
     /// A pool is named `NAMESPACE/POOL`.
     Pool(String),
 }
 
 #[derive(Default)]
-pub struct Books {
+pub struct AllocatorState {
     pub bids: BTreeMap<ServiceId, Bid>,
-    pub templates: BTreeMap<Party, Arc<Template>>,
+    pub templates: BTreeMap<Consumer, Arc<Template>>,
 }
 
 #[derive(Default)]
-pub struct Allotment {
+pub struct Allocation {
     pub services: BTreeMap<ServiceId, Allowance>,
     pub pools: BTreeMap<String, PoolCeiling>,
 }
@@ -56,95 +56,97 @@ pub(super) struct Bids<'a> {
 /// These are the consumers whose instances' size is known. Each has the same index in all three
 /// lists.
 #[derive(Default)]
-pub(super) struct Lineup<'a> {
-    pub parties: Vec<(&'a Party, Bids<'a>)>,
+pub(super) struct ConsumerList<'a> {
+    pub consumers: Vec<(&'a Consumer, Bids<'a>)>,
     pub shapes: Vec<Shape<'a>>,
-    pub appetites: Vec<Appetite>,
+    pub demands: Vec<ReplicaDemand>,
 }
 
-impl Books {
+impl AllocatorState {
     /// Computes every ceiling. `beyond` is how many instances more than fit each consumer may ask
     /// for.
-    pub fn allot(&self, room: &Room<'_>, beyond: u32) -> Allotment {
-        let Lineup { parties, shapes, appetites } = self.line_up(room);
-        let shares = Shares::of(room, &shapes, &appetites);
+    pub fn allocation(&self, room: &Room<'_>, beyond: u32) -> Allocation {
+        let ConsumerList { consumers, shapes, demands } = self.list_consumers(room);
+        let shares = Shares::of(room, &shapes, &demands);
         // Only someone who has been promised a place, and has not got it yet, is kept waiting.
-        let waiting = |who: usize| shares.table.seated(who) > appetites[who].has;
-        let how_many_wait = (0..parties.len()).filter(|who| waiting(*who)).count();
-        let mut allotment = Allotment::default();
-        for (who, (party, bids)) in parties.iter().enumerate() {
-            match (party, bids.own) {
-                (Party::Service(id), Some((_, bid))) => {
-                    allotment.services.insert(id.clone(), allowance(&shares, who, bid, beyond));
+        let waiting = |index: usize| shares.packing.placed_count(index) > demands[index].has;
+        let how_many_wait = (0..consumers.len()).filter(|index| waiting(*index)).count();
+        let mut allocation = Allocation::default();
+        for (index, (consumer, bids)) in consumers.iter().enumerate() {
+            match (consumer, bids.own) {
+                (Consumer::Service(id), Some((_, bid))) => {
+                    allocation.services.insert(id.clone(), allowance(&shares, index, bid, beyond));
                 }
-                (Party::Pool(name), _) => {
-                    let total = ceiling(&shares, who, LARGEST_POOL, beyond);
+                (Consumer::Pool(name), _) => {
+                    let total = ceiling(&shares, index, LARGEST_POOL, beyond);
                     // Its Deployment refills it whatever Rouse wants, with the very room that is given up.
                     let must_yield =
-                        appetites[who].has > total && how_many_wait > usize::from(waiting(who));
+                        demands[index].has > total && how_many_wait > usize::from(waiting(index));
                     let reserved =
-                        if must_yield && bids.own.is_none() { appetites[who].least } else { 0 };
-                    allotment.divide(name, bids, total, reserved, &shares.displaced[who]);
+                        if must_yield && bids.own.is_none() { demands[index].least } else { 0 };
+                    allocation.divide(name, bids, total, reserved, &shares.displaced[index]);
                 }
-                (Party::Service(_), None) => {}
+                (Consumer::Service(_), None) => {}
             }
         }
-        allotment
+        allocation
     }
 
     pub fn explain(&self, room: &Room<'_>, service: &ServiceId) -> Option<RoomReport> {
-        let wanted = Party::of(service, self.bids.get(service)?.is_pool);
-        let Lineup { parties, shapes, appetites } = self.line_up(room);
-        let who = parties.iter().position(|(party, _)| **party == wanted)?;
-        let shares = Shares::of(room, &shapes, &appetites);
-        let known = &mut Tallies::default();
-        let fit = shares.table.fit(who, known);
-        let shape = &shapes[who];
+        let wanted = Consumer::of(service, self.bids.get(service)?.is_pool);
+        let ConsumerList { consumers, shapes, demands } = self.list_consumers(room);
+        let index = consumers.iter().position(|(consumer, _)| **consumer == wanted)?;
+        let shares = Shares::of(room, &shapes, &demands);
+        let known = &mut TallyCache::default();
+        let fit = shares.packing.fit(index, known);
+        let shape = &shapes[index];
         Some(RoomReport {
             fit: fit.replicas,
-            fit_alone: shares.empty.fit(who, known).replicas,
+            fit_alone: shares.empty.fit(index, known).replicas,
             cpu_milli: shape.request.cpu,
             memory_bytes: shape.request.memory,
             not_modelled: shape.not_modelled(room).into_iter().map(String::from).collect(),
-            nodes: shares.table.by_node(who),
+            nodes: shares.packing.by_node(index),
             bound_by: fit.bound_by,
         })
     }
 
-    pub(super) fn line_up<'a>(&'a self, room: &Room<'a>) -> Lineup<'a> {
-        let mut all: BTreeMap<Party, Bids<'a>> = BTreeMap::new();
+    pub(super) fn list_consumers<'a>(&'a self, room: &Room<'a>) -> ConsumerList<'a> {
+        let mut all: BTreeMap<Consumer, Bids<'a>> = BTreeMap::new();
         for (id, bid) in &self.bids {
-            let bids = all.entry(Party::of(id, bid.is_pool)).or_default();
+            let bids = all.entry(Consumer::of(id, bid.is_pool)).or_default();
             if id.is_function() {
                 bids.functions.push((id, bid));
             } else {
                 bids.own = Some((id, bid));
             }
         }
-        let mut lineup = Lineup::default();
-        for ((party, template), mut own) in self.templates.iter().zip(self.pods_by_template(room)) {
-            let bids = all.remove(party).unwrap_or_default();
+        let mut list = ConsumerList::default();
+        for ((consumer, template), mut own) in
+            self.templates.iter().zip(self.pods_by_template(room))
+        {
+            let bids = all.remove(consumer).unwrap_or_default();
             let is_unassigned = |placed: &Placed<'_>| template.is_unclaimed(placed);
             let serving: HashSet<&str> =
                 bids.all().flat_map(|bid| &bid.serving).map(String::as_str).collect();
             own.sort_by_cached_key(|placed| {
                 (!is_unassigned(placed), !serving.contains(placed.name))
             });
-            let mut appetite =
-                bids.appetite(own.iter().filter(|placed| is_unassigned(placed)).count() as u32);
+            let mut replicas =
+                bids.replicas(own.iter().filter(|placed| is_unassigned(placed)).count() as u32);
             if !template.selector.is_empty() {
-                appetite.has = own
+                replicas.has = own
                     .iter()
                     .filter(|placed| placed.node.is_some() && !placed.pod.is_ending)
                     .count() as u32;
             }
             if let Some(shape) = template.shape(room, own) {
-                lineup.parties.push((party, bids));
-                lineup.shapes.push(shape);
-                lineup.appetites.push(appetite);
+                list.consumers.push((consumer, bids));
+                list.shapes.push(shape);
+                list.demands.push(replicas);
             }
         }
-        lineup
+        list
     }
 
     /// Returns each template's pods, in the order of the templates. A pod is matched only against
@@ -176,7 +178,7 @@ impl Books {
     }
 }
 
-impl Party {
+impl Consumer {
     /// A function shares its pool's part of the room.
     pub fn of(service: &ServiceId, is_pool: bool) -> Self {
         if is_pool || service.is_function() {
@@ -193,25 +195,25 @@ impl Bids<'_> {
     }
 
     /// Adds up the bids. `fixed` is how many of the consumer's pods are not Rouse's to take away.
-    fn appetite(&self, fixed: u32) -> Appetite {
-        let sum = |part: fn(&Appetite) -> u32| {
-            self.all().map(|bid| part(&bid.appetite)).fold(fixed, u32::saturating_add)
+    fn replicas(&self, fixed: u32) -> ReplicaDemand {
+        let sum = |part: fn(&ReplicaDemand) -> u32| {
+            self.all().map(|bid| part(&bid.replicas)).fold(fixed, u32::saturating_add)
         };
-        Appetite {
+        ReplicaDemand {
             least: sum(|demand| demand.least),
             needed: sum(|demand| demand.needed),
             wanted: sum(|demand| demand.wanted),
             has: sum(|demand| demand.has),
-            weight: self.own.map_or(1, |(_, bid)| bid.appetite.weight),
-            rank: self.all().map(|bid| bid.appetite.rank).min().unwrap_or(Rank::RecentlyBusy),
+            weight: self.own.map_or(1, |(_, bid)| bid.replicas.weight),
+            rank: self.all().map(|bid| bid.replicas.rank).min().unwrap_or(Rank::RecentlyBusy),
         }
     }
 }
 
-impl Allotment {
+impl Allocation {
     /// Returns the allocation for while the room is not known, in which nothing is lowered and
     /// nobody is turned away.
-    pub fn unjudged(&self) -> Self {
+    pub fn without_room(&self) -> Self {
         let open = |allowance: &Allowance| Allowance {
             ceiling: allowance.ceiling.max(1),
             is_refused: false,
@@ -240,23 +242,26 @@ impl Allotment {
         let room = Room::of(&view, Model::Autofission { include_tainted_nodes: false }, 0);
         let shapes: Vec<Shape<'_>> =
             bids.functions.iter().filter_map(|_| slot.shape(&room, Vec::new())).collect();
-        let appetites: Vec<Appetite> = bids.functions.iter().map(|(_, bid)| bid.appetite).collect();
-        let shares = Shares::of(&room, &shapes, &appetites);
+        let demands: Vec<ReplicaDemand> =
+            bids.functions.iter().map(|(_, bid)| bid.replicas).collect();
+        let shares = Shares::of(&room, &shapes, &demands);
         let displaced: HashSet<&str> = displaced.iter().map(|placed| placed.name).collect();
-        for (who, (id, bid)) in bids.functions.iter().enumerate() {
+        for (index, (id, bid)) in bids.functions.iter().enumerate() {
             let displaced = bid
                 .serving
                 .iter()
                 .filter(|name| displaced.contains(name.as_str()))
                 .cloned()
                 .collect();
-            self.services
-                .insert((*id).clone(), Allowance { displaced, ..allowance(&shares, who, bid, 0) });
+            self.services.insert(
+                (*id).clone(),
+                Allowance { displaced, ..allowance(&shares, index, bid, 0) },
+            );
         }
-        let assigned = appetites
+        let assigned = demands
             .iter()
             .enumerate()
-            .map(|(who, demand)| demand.has.min(shares.table.seated(who)))
+            .map(|(index, demand)| demand.has.min(shares.packing.placed_count(index)))
             .sum();
         let unassigned = total.saturating_sub(assigned);
         self.pools.insert(pool.into(), PoolCeiling { total, unassigned });
@@ -271,26 +276,26 @@ impl Allotment {
     }
 }
 
-fn allowance(shares: &Shares<'_>, who: usize, bid: &Bid, beyond: u32) -> Allowance {
-    let total = ceiling(shares, who, bid.most + bid.surge, beyond);
-    let is_denied = bid.appetite.rank == Rank::Busy && shares.table.seated(who) == 0;
+fn allowance(shares: &Shares<'_>, index: usize, bid: &Bid, beyond: u32) -> Allowance {
+    let total = ceiling(shares, index, bid.most + bid.surge, beyond);
+    let is_denied = bid.replicas.rank == Rank::Busy && shares.packing.placed_count(index) == 0;
     Allowance {
         ceiling: total.saturating_sub(bid.surge).max(total.min(1)),
-        is_refused: total == 0 && (is_denied || shares.empty.count(who, 1) == 0),
-        displaced: shares.displaced[who].iter().map(|placed| placed.name.into()).collect(),
+        is_refused: total == 0 && (is_denied || shares.empty.count(index, 1) == 0),
+        displaced: shares.displaced[index].iter().map(|placed| placed.name.into()).collect(),
     }
 }
 
 /// Returns a consumer's share plus what nobody wants. A pod cannot move, so one that is in
 /// another's way has to have gone before its successor may come.
-fn ceiling(shares: &Shares<'_>, who: usize, most: u32, beyond: u32) -> u32 {
-    let placed = shares.table.shapes[who]
+fn ceiling(shares: &Shares<'_>, index: usize, most: u32, beyond: u32) -> u32 {
+    let placed = shares.packing.shapes[index]
         .own
         .iter()
         .filter(|placed| placed.node.is_some() && !placed.pod.is_ending);
-    let fitting = match shares.displaced[who].len() {
-        0 => shares.table.count(who, most),
-        displaced => shares.table.count(who, most.min((placed.count() - displaced) as u32)),
+    let fitting = match shares.displaced[index].len() {
+        0 => shares.packing.count(index, most),
+        displaced => shares.packing.count(index, most.min((placed.count() - displaced) as u32)),
     };
-    shares.table.cut_to_quota(who, most.min(fitting + beyond))
+    shares.packing.cut_to_quota(index, most.min(fitting + beyond))
 }

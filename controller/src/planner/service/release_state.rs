@@ -1,4 +1,4 @@
-//! A release, and how its starts have gone.
+//! This is a release, and how its starts have gone.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -13,7 +13,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// An instance that served this long was not in a crash loop.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
 
-pub struct Track {
+pub struct ReleaseState {
     pub id: ReleaseId,
     pub release: Arc<Release>,
     /// This counts the failures in a row.
@@ -23,7 +23,7 @@ pub struct Track {
     retry_at: Option<Instant>,
 }
 
-impl Track {
+impl ReleaseState {
     pub fn new(release: Arc<Release>) -> Self {
         Self { id: release.id(), release, failures: 0, cannot_start: false, retry_at: None }
     }
@@ -53,7 +53,7 @@ impl Track {
 
     pub fn started(&mut self) {
         if self.cannot_start {
-            self.forgive();
+            self.reset_failures();
         }
     }
 
@@ -61,7 +61,7 @@ impl Track {
         self.retry_at = None;
     }
 
-    pub fn forgive(&mut self) {
+    pub fn reset_failures(&mut self) {
         self.failures = 0;
         self.cannot_start = false;
         self.retry_at = None;

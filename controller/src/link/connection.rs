@@ -1,4 +1,4 @@
-//! One connection between a proxy and this controller's driver.
+//! This is one connection between a proxy and this controller's driver.
 
 use std::future::pending;
 
@@ -11,8 +11,8 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::Frames;
-use super::neighbours::Neighbour;
-use crate::driver::{DriverHandle, Input, LinkId};
+use super::local_proxies::LocalProxy;
+use crate::driver::{DriverHandle, DriverInput, LinkId};
 
 /// Serves one link until it ends. `local_proxy` is given for a proxy on this controller's own
 /// socket, which closes that only by exiting.
@@ -20,32 +20,32 @@ pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     frames: Frames<S>,
     hello: Hello,
     driver: &DriverHandle,
-    mut neighbour: Option<&mut Neighbour>,
+    mut local_proxy: Option<&mut LocalProxy>,
 ) {
     let link = LinkId { proxy: hello.proxy, connection: fastrand::u64(..) };
     let (outbox, mut outgoing) = mpsc::unbounded_channel::<Down>();
-    driver.send(Input::Linked(link, hello, outbox));
+    driver.send(DriverInput::Linked(link, hello, outbox));
 
     // The halves run side by side, so that neither end waits to write while the other does too.
     let (mut wire, mut incoming) = frames.split();
-    let speak = async {
+    let write_half = async {
         if wire.send_all(&mut stream::poll_fn(|cx| outgoing.poll_recv(cx)).map(Ok)).await.is_err() {
             // What is still to be read tells how it ended.
             pending().await
         }
     };
-    let is_beside = neighbour.is_some();
+    let is_local = local_proxy.is_some();
     let mut pass_on = |message: Up| {
-        if let Some(neighbour) = &mut neighbour {
-            neighbour.hear(&message);
+        if let Some(local_proxy) = &mut local_proxy {
+            local_proxy.on_message(&message);
         }
-        driver.send(Input::Message(link, message));
+        driver.send(DriverInput::Message(link, message));
     };
-    let listen = async {
+    let read_half = async {
         loop {
             match timeout(SILENCE, incoming.next()).await {
                 Ok(Some(Ok(message))) => pass_on(message),
-                Ok(None | Some(Err(LinkError::Io(_)))) if is_beside => break pass_on(Up::Gone),
+                Ok(None | Some(Err(LinkError::Io(_)))) if is_local => break pass_on(Up::Gone),
                 Ok(Some(Err(error @ (LinkError::Version(_) | LinkError::Malformed(_))))) => {
                     break warn!(%error, "dropping a proxy");
                 }
@@ -55,12 +55,12 @@ pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     };
     tokio::select! {
         biased;
-        () = listen => {}
-        () = speak => {}
+        () = read_half => {}
+        () = write_half => {}
     }
-    driver.send(Input::Unlinked(link));
+    driver.send(DriverInput::Unlinked(link));
     // One that was only paused speaks again, and is then cut off so that it starts afresh.
-    if is_beside && matches!(incoming.next().await, None | Some(Err(LinkError::Io(_)))) {
+    if is_local && matches!(incoming.next().await, None | Some(Err(LinkError::Io(_)))) {
         pass_on(Up::Gone);
     }
 }

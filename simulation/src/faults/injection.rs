@@ -1,10 +1,11 @@
-//! The faults. Each runs on a task of its own, so any may strike in the middle of any other.
+//! These are the faults. Each runs on a task of its own, so any may strike in the middle of any
+//! other.
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rouse_loadtest::faults::{Mishap, Victim};
+use rouse_loadtest::faults::{InjectedFault, Victim};
 use tokio::time::sleep;
 
 use super::{Run, SERVICES, settings};
@@ -50,7 +51,7 @@ const ALL: [Fault; 12] = [
 ];
 
 /// Injects a fault that the seed chooses, and returns once the installation has recovered.
-pub async fn strike(run: Rc<Run>) {
+pub async fn inject(run: Rc<Run>) {
     let installation = &run.installation;
     let machine = &installation.machine;
     let fault = fastrand::choice(ALL).unwrap();
@@ -122,7 +123,7 @@ pub async fn strike(run: Rc<Run>) {
     if matches!(victim, Victim::Start { .. }) {
         sleep(BACK_OFF).await;
     }
-    run.mishaps.borrow_mut().push(Mishap {
+    run.injected_faults.borrow_mut().push(InjectedFault {
         fault: format!("{fault:?}"),
         began,
         ended: machine.now(),
@@ -168,12 +169,17 @@ fn note_out_of_touch(run: &Run, gateway: usize) {
     let until_next_look = now + SUPERVISION_PERIOD.as_secs_f64() * 1.5;
     let victim = Victim::Gateway(gateway);
     let fault = "OutOfTouch".to_owned();
-    let mut mishaps = run.mishaps.borrow_mut();
-    match mishaps
+    let mut injected_faults = run.injected_faults.borrow_mut();
+    match injected_faults
         .iter_mut()
         .find(|known| known.fault == fault && known.victim == victim && known.ended >= now)
     {
         Some(ongoing) => ongoing.ended = until_next_look,
-        None => mishaps.push(Mishap { fault, began: now, ended: until_next_look, victim }),
+        None => injected_faults.push(InjectedFault {
+            fault,
+            began: now,
+            ended: until_next_look,
+            victim,
+        }),
     }
 }

@@ -23,13 +23,13 @@ use super::child::Child;
 pub const UPGRADE: u8 = b'U';
 /// This request asks how the last upgrade ended.
 pub const OUTCOME: u8 = b'?';
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Either request is answered with this, as JSON.
-pub type Outcome = Result<(), String>;
+pub type UpgradeResult = Result<(), String>;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Succession {
+pub struct Upgrade {
     pub program: PathBuf,
     pub state_dir: StateDir,
     /// This is `None` in the trial.
@@ -44,12 +44,12 @@ pub struct Children {
 }
 
 /// Someone is waiting for an upgrade, and the trial has passed.
-pub struct Request(UnixStream, Succession);
+pub struct UpgradeRequest(UnixStream, Upgrade);
 
-impl Succession {
+impl Upgrade {
     pub const VARIABLE: &str = "ROUSE_SUCCESSION";
     /// A trial that passes prints this.
-    pub const CONSENT: &str = "ready to take over";
+    pub const TRIAL_PASSED: &str = "ready to take over";
 
     pub fn receive() -> Result<Option<Self>> {
         let text = std::env::var(Self::VARIABLE).ok();
@@ -59,7 +59,7 @@ impl Succession {
     }
 
     /// Answers `rouse upgrade` for as long as the process runs.
-    pub async fn serve(self, last: Outcome, requests: Sender<Request>) {
+    pub async fn serve(self, last: UpgradeResult, requests: Sender<UpgradeRequest>) {
         let listening = self.state_dir.listen(Socket::Supervisor);
         let Ok(listener) = listening.inspect_err(|cause| warn!(%cause, "cannot listen in the state directory, so `rouse upgrade` will fail")) else { return };
         loop {
@@ -67,10 +67,10 @@ impl Succession {
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            match timeout(PATIENCE, asker.read_u8()).await {
-                Ok(Ok(UPGRADE)) => match self.try_out().await {
+            match timeout(TIMEOUT, asker.read_u8()).await {
+                Ok(Ok(UPGRADE)) => match self.run_trial().await {
                     Ok(()) => {
-                        let _ = requests.send(Request(asker, self.clone())).await;
+                        let _ = requests.send(UpgradeRequest(asker, self.clone())).await;
                     }
                     Err(error) => answer(asker, &Err(format!("{error:#}"))).await,
                 },
@@ -80,17 +80,17 @@ impl Succession {
         }
     }
 
-    async fn try_out(&self) -> Result<()> {
+    async fn run_trial(&self) -> Result<()> {
         let mut command = tokio::process::Command::from(self.command()?);
         let ended =
-            timeout(PATIENCE, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
+            timeout(TIMEOUT, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
         let name = self.program.display();
         let output = ended
             .context("the new program does not answer")?
             .with_context(|| format!("cannot run {name}"))?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         ensure!(
-            output.stdout.trim_ascii() == Self::CONSENT.as_bytes(),
+            output.stdout.trim_ascii() == Self::TRIAL_PASSED.as_bytes(),
             "{name} would not take over, so nothing has changed\n{}",
             complaint.trim()
         );
@@ -104,19 +104,19 @@ impl Succession {
     }
 }
 
-impl Request {
+impl UpgradeRequest {
     /// Executes the new program, and returns only if that fails.
-    pub async fn grant(self, children: Children) {
-        let Self(asker, succession) = self;
+    pub async fn execute(self, children: Children) {
+        let Self(asker, upgrade_state) = self;
         signals::block();
-        let command = Succession { children: Some(children), ..succession }.command();
+        let command = Upgrade { children: Some(children), ..upgrade_state }.command();
         let error = command.map_or_else(|error| error, |mut command| anyhow!(command.exec()));
         signals::unblock();
         answer(asker, &Err(format!("cannot run the new program: {error:#}"))).await;
     }
 }
 
-async fn answer(mut asker: UnixStream, outcome: &Outcome) {
+async fn answer(mut asker: UnixStream, outcome: &UpgradeResult) {
     let _ =
-        timeout(PATIENCE, asker.write_all(&serde_json::to_vec(outcome).unwrap_or_default())).await;
+        timeout(TIMEOUT, asker.write_all(&serde_json::to_vec(outcome).unwrap_or_default())).await;
 }

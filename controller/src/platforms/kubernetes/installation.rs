@@ -1,18 +1,18 @@
-//! An installation's place in the cluster.
+//! This is an installation's place in the cluster.
 
 use ipnet::IpNet;
 use rouse_shared::config::{Kubernetes, Server, Workload, WorkloadKind};
 
 /// This says where an installation keeps what it creates, and who may reach that.
 #[derive(Clone, Debug)]
-pub struct Home {
+pub struct InstallationInfo {
     pub(super) namespace: String,
     pub(super) installation: String,
     pub(super) gateway_namespace: String,
     pub(super) gateway_addresses: Vec<IpNet>,
 }
 
-impl Home {
+impl InstallationInfo {
     /// Finds the installation without asking any server. Without credentials the namespace is
     /// `default`, as it is for kubectl.
     pub async fn find(server: &Server, settings: &Kubernetes) -> Self {

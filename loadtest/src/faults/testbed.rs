@@ -1,4 +1,4 @@
-//! The gateways of a fault run, and the programs behind them.
+//! These are the gateways of a fault run, and the programs behind them.
 
 use std::net::SocketAddr;
 
@@ -7,8 +7,8 @@ use rouse_testkit::process::Running;
 use rouse_testkit::{App, Site, eventually};
 use serde_json::{Value, json};
 
-use super::mishap::Mishap;
-use super::{Plan, Verdict};
+use super::injection::InjectedFault;
+use super::{CheckReport, Plan};
 
 pub const SLOTS: u32 = 2;
 pub const POOL_SIZE: u32 = 3;
@@ -34,17 +34,17 @@ pub struct Gateway {
     pub site: Site,
 }
 
-pub struct Stage {
+pub struct Testbed {
     pub gateways: Vec<Gateway>,
     pub targets: Vec<Target>,
     /// These are the services' applications, and then the pool's.
     pub apps: Vec<App>,
     /// A service gets a new release when its number changes.
     versions: [u32; SERVICES],
-    pub is_local: bool,
+    pub runs_processes: bool,
 }
 
-impl Stage {
+impl Testbed {
     pub fn set(plan: &Plan<'_>) -> Self {
         let values = json!({ "pools": { "enabled": true, "keySecret": "key" } });
         let installation = plan.cluster.clone().map(|cluster| Installation::new(cluster, values));
@@ -78,18 +78,18 @@ impl Stage {
             Target::Tenant { name, is_oneshot, header: header.to_string() }
         };
         let targets = names.map(Target::Service).chain((0..=TENANTS).map(tenant)).collect();
-        let mut stage = Self {
+        let mut testbed = Self {
             gateways: Vec::new(),
             targets,
             apps,
             versions: [0; SERVICES],
-            is_local: installation.is_none(),
+            runs_processes: installation.is_none(),
         };
         for site in sites {
-            site.configure(&stage.configuration());
-            stage.gateways.push(Gateway { up: site.up(), site });
+            site.configure(&testbed.configuration());
+            testbed.gateways.push(Gateway { up: site.up(), site });
         }
-        stage
+        testbed
     }
 
     fn configuration(&self) -> String {
@@ -109,7 +109,7 @@ impl Stage {
             "[limits]\nmax_requests = 1000\nmax_starts = 4\n{}\
              [pools]\npaseto_private_key_file = \"key.pem\"\nheartbeat_timeout = \"1s\"\nhpa_downscale_stabilization = \"1s\"\n{}",
             services.collect::<String>(),
-            if self.is_local { &local_pool } else { "" },
+            if self.runs_processes { &local_pool } else { "" },
         )
     }
 
@@ -122,7 +122,7 @@ impl Stage {
     }
 
     /// Returns each gateway's listeners for services and for pools.
-    pub fn doors(&self) -> Vec<[SocketAddr; 2]> {
+    pub fn addresses(&self) -> Vec<[SocketAddr; 2]> {
         self.gateways
             .iter()
             .map(|gateway| [gateway.site.listen, gateway.site.pools_listen])
@@ -151,7 +151,7 @@ impl Stage {
     }
 
     /// Keeps the logs in a directory that outlives the run.
-    pub fn keep_logs(&self, mishaps: &[Mishap], verdict: &mut Verdict) {
+    pub fn keep_logs(&self, injected_faults: &[InjectedFault], report: &mut CheckReport) {
         let directory =
             std::env::temp_dir().join(format!("rouse-faults-{:08x}", fastrand::u32(..)));
         let gateways = self
@@ -163,8 +163,10 @@ impl Stage {
             .journals()
             .into_iter()
             .map(|(name, lines)| (name, lines.iter().map(|line| format!("{line}\n")).collect()));
-        let faults =
-            ("faults".into(), mishaps.iter().map(|mishap| format!("{mishap:?}\n")).collect());
+        let faults = (
+            "faults".into(),
+            injected_faults.iter().map(|injected| format!("{injected:?}\n")).collect(),
+        );
         let mut files = gateways.chain(programs).chain([faults]);
         if std::fs::create_dir(&directory)
             .and_then(|()| {
@@ -172,7 +174,7 @@ impl Stage {
             })
             .is_ok()
         {
-            verdict.footprints.push(format!("the logs are in {}", directory.display()));
+            report.footprints.push(format!("the logs are in {}", directory.display()));
         }
     }
 }

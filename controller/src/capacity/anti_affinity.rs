@@ -1,4 +1,5 @@
-//! The nodes that are closed to a replica because of its neighbours, by host ports and anti-affinity.
+//! These are the nodes that are closed to a replica because of its neighbours, by host ports and
+//! anti-affinity.
 
 use foldhash::HashSet;
 
@@ -8,7 +9,7 @@ use super::room::{Placed, Room};
 use super::shape::Shape;
 
 #[derive(Clone)]
-pub struct Fences<'a> {
+pub struct AntiAffinity<'a> {
     room: &'a Room<'a>,
     shape: &'a Shape<'a>,
     /// On these nodes, one of the replica's host ports is taken.
@@ -17,7 +18,7 @@ pub struct Fences<'a> {
     domains: HashSet<(&'a str, &'a str)>,
 }
 
-impl<'a> Fences<'a> {
+impl<'a> AntiAffinity<'a> {
     pub fn none(room: &'a Room<'a>, shape: &'a Shape<'a>) -> Self {
         Self { room, shape, nodes: HashSet::default(), domains: HashSet::default() }
     }
@@ -25,16 +26,22 @@ impl<'a> Fences<'a> {
     /// Takes note of the pods that exist, as far as they stay.
     pub fn note_pods(&mut self, stays: impl Fn(&Placed<'_>) -> bool) {
         let room = self.room;
-        for (placed, theirs) in &room.particular {
-            if let Some(node) = placed.node.filter(|_| self.may_mind(theirs) && stays(placed)) {
-                self.note_objections(node, placed.namespace, theirs);
+        for (placed, theirs) in &room.with_neighbour_rules {
+            if let Some(node) =
+                placed.node.filter(|_| self.may_conflict_with(theirs) && stays(placed))
+            {
+                self.note_rules_of(node, placed.namespace, theirs);
             }
         }
-        for term in &self.shape.constraints.aversions {
-            let home = self.shape.namespace;
-            let within = if term.is_at_home() { room.pods_in(home) } else { &room.pods };
+        for term in &self.shape.constraints.anti_affinity_terms {
+            let own_namespace = self.shape.namespace;
+            let within = if term.is_within_own_namespace() {
+                room.pods_in(own_namespace)
+            } else {
+                &room.pods
+            };
             let avoided = within.iter().filter(|placed| {
-                term.matches(home, placed.namespace, &placed.pod.labels) && stays(placed)
+                term.matches(own_namespace, placed.namespace, &placed.pod.labels) && stays(placed)
             });
             for node in avoided.filter_map(|placed| placed.node) {
                 self.close(node, term);
@@ -45,11 +52,11 @@ impl<'a> Fences<'a> {
     /// Takes note of another replica. Anti-affinity holds both ways: against the pods that a
     /// replica avoids, and against those that avoid it.
     pub fn note_replica(&mut self, node: usize, neighbour: &Shape<'_>) {
-        self.note_objections(node, neighbour.namespace, &neighbour.constraints);
+        self.note_rules_of(node, neighbour.namespace, &neighbour.constraints);
         let Shape { namespace, constraints, .. } = self.shape;
         let avoids =
             |term: &&PodTerm| term.matches(namespace, neighbour.namespace, &neighbour.labels);
-        for term in constraints.aversions.iter().filter(avoids) {
+        for term in constraints.anti_affinity_terms.iter().filter(avoids) {
             self.close(node, term);
         }
     }
@@ -58,7 +65,7 @@ impl<'a> Fences<'a> {
         self.nodes.is_empty() && self.domains.is_empty()
     }
 
-    pub fn bar(&self, node: usize) -> Option<&'static str> {
+    pub fn excludes(&self, node: usize) -> Option<&'static str> {
         if self.nodes.contains(&node) {
             return Some("a host port");
         }
@@ -67,11 +74,11 @@ impl<'a> Fences<'a> {
         is_closed.then_some("pod anti-affinity")
     }
 
-    fn may_mind(&self, theirs: &Constraints) -> bool {
-        !theirs.aversions.is_empty() || !self.shape.constraints.host_ports.is_empty()
+    fn may_conflict_with(&self, theirs: &Constraints) -> bool {
+        !theirs.anti_affinity_terms.is_empty() || !self.shape.constraints.host_ports.is_empty()
     }
 
-    fn note_objections(&mut self, node: usize, home: &str, theirs: &Constraints) {
+    fn note_rules_of(&mut self, node: usize, own_namespace: &str, theirs: &Constraints) {
         let Shape { namespace, labels, constraints, .. } = self.shape;
         if theirs
             .host_ports
@@ -80,8 +87,10 @@ impl<'a> Fences<'a> {
         {
             self.nodes.insert(node);
         }
-        let against_us =
-            theirs.aversions.iter().filter(|term| term.matches(home, namespace, labels));
+        let against_us = theirs
+            .anti_affinity_terms
+            .iter()
+            .filter(|term| term.matches(own_namespace, namespace, labels));
         for term in against_us {
             self.close(node, term);
         }

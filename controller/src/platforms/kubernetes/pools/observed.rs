@@ -1,4 +1,5 @@
-//! Skipper's labels and annotations, and what Rouse reads of a pool's pods and ReplicaSets.
+//! These are Skipper's labels and annotations, and what Rouse reads of a pool's pods and
+//! ReplicaSets.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use kube::ResourceExt;
 use rouse_shared::config::Port;
 use rouse_shared::function::Function;
 
-use crate::platforms::kubernetes::pod::{self, Container, Pod};
+use crate::platforms::kubernetes::pod::{self, Container, ObservedPod};
 use crate::platforms::kubernetes::render::label;
 
 pub const POOL: &str = "skipper/deployment";
@@ -26,7 +27,7 @@ pub const EXITS: &str = "rouse/exits";
 const BOUNDS: [&str; 2] = ["rouse/min-size", "rouse/max-size"];
 const LARGEST_POOL: u32 = 1000;
 
-pub enum Seen {
+pub enum PoolObject {
     Pod(Box<PoolPod>),
     Set(PoolSet),
 }
@@ -38,23 +39,23 @@ pub struct PoolPod {
     pub uid: String,
     pub version: String,
     /// This is `None` if the pod will never run again.
-    pub pod: Option<Pod>,
+    pub pod: Option<ObservedPod>,
     port: Option<Port>,
-    pub standing: Standing,
+    pub claim_state: ClaimState,
 }
 
 #[derive(Clone)]
-pub enum Standing {
+pub enum ClaimState {
     /// The pod has no tenant, and is owned by a ReplicaSet.
     Unclaimed,
     /// This installation has claimed the pod, or Skipper has.
-    Claimed(Claim),
+    Claimed(PodClaim),
     /// The pod is not Rouse's to use or to delete.
     Other,
 }
 
 #[derive(Clone)]
-pub struct Claim {
+pub struct PodClaim {
     /// This is `None` unless the assignment is complete, and agrees with the pod's labels.
     pub function: Option<Arc<Function>>,
     pub replica_set: String,
@@ -71,35 +72,35 @@ pub struct PoolSet {
     pub sizing: Option<Result<(String, u32, u32), String>>,
 }
 
-impl Seen {
+impl PoolObject {
     pub fn of_pod(whole: core::Pod, installation: &str) -> Option<Self> {
         let labels = whole.labels();
-        let notes = whole.annotations();
+        let annotations = whole.annotations();
         let pool = format!("{}/{}", whole.namespace()?, labels.get(POOL)?);
         let is_owned = pod::parent(&whole.metadata).is_some_and(|owner| owner.kind == "ReplicaSet");
-        let standing = match (labels.get(TENANT), notes.get(ASSIGNED_AT)) {
-            (None, _) if is_owned => Standing::Unclaimed,
+        let claim_state = match (labels.get(TENANT), annotations.get(ASSIGNED_AT)) {
+            (None, _) if is_owned => ClaimState::Unclaimed,
             (Some(tenant), Some(at))
-                if notes
+                if annotations
                     .get(label::INSTALLATION)
                     .is_none_or(|claimant| claimant == installation) =>
             {
-                let function = notes
+                let function = annotations
                     .get(READY_AT)
-                    .and(notes.get(FUNCTION))
+                    .and(annotations.get(FUNCTION))
                     .and_then(|json| Function::parse(json.as_bytes()).ok());
-                Standing::Claimed(Claim {
+                ClaimState::Claimed(PodClaim {
                     function: function
                         .filter(|function| function.tenant == *tenant && function.pool() == pool)
                         .map(Arc::new),
-                    replica_set: notes.get(REPLICA_SET).cloned().unwrap_or_default(),
+                    replica_set: annotations.get(REPLICA_SET).cloned().unwrap_or_default(),
                     assigned_at: at.parse().ok(),
-                    exits: notes.get(EXITS).and_then(|exits| exits.parse().ok()),
+                    exits: annotations.get(EXITS).and_then(|exits| exits.parse().ok()),
                 })
             }
-            _ => Standing::Other,
+            _ => ClaimState::Other,
         };
-        let port = notes.get(PORT).map(|port| port.trim()).filter(|port| !port.is_empty());
+        let port = annotations.get(PORT).map(|port| port.trim()).filter(|port| !port.is_empty());
         let port =
             port.map(|port| port.parse().map_or_else(|_| Port::Name(port.into()), Port::Number));
         let uid = whole.uid()?;
@@ -109,14 +110,15 @@ impl Seen {
             uid,
             version,
             port,
-            standing,
-            pod: Pod::of(whole),
+            claim_state,
+            pod: ObservedPod::of(whole),
         })))
     }
 
     pub fn of_replica_set(set: ReplicaSet) -> Option<Self> {
-        let notes = set.annotations();
-        let bounds = BOUNDS.map(|key| notes.get(key).map(|bound| bound.trim().parse::<u32>().ok()));
+        let annotations = set.annotations();
+        let bounds =
+            BOUNDS.map(|key| annotations.get(key).map(|bound| bound.trim().parse::<u32>().ok()));
         let sizing = pod::parent(&set.metadata).filter(|_| bounds != [None, None]).map(|deployment| match bounds {
             [Some(Some(least)), Some(Some(most))] if 0 < least && least <= most && most <= LARGEST_POOL => Ok((deployment.name.clone(), least, most)),
             _ => Err(format!("{} and {} must both be numbers from 1 to {LARGEST_POOL}, in that order of size", BOUNDS[0], BOUNDS[1])),
@@ -124,7 +126,7 @@ impl Seen {
         Some(Self::Set(PoolSet {
             pool: format!("{}/{}", set.namespace()?, set.labels().get(POOL)?),
             replicas: set.spec.as_ref()?.replicas.unwrap_or(1).unsigned_abs(),
-            revision: notes
+            revision: annotations
                 .get("deployment.kubernetes.io/revision")
                 .and_then(|revision| revision.parse().ok())
                 .unwrap_or(0),
@@ -150,7 +152,7 @@ impl PoolPod {
     }
 }
 
-impl Claim {
+impl PodClaim {
     /// Says whether the container has restarted since the claim. Skipper notes no count, so for its
     /// pods the two clocks have to be compared.
     pub fn is_lost_by(&self, container: &Container) -> bool {

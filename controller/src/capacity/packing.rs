@@ -5,104 +5,105 @@
 use foldhash::HashSet;
 
 use super::amounts::Amounts;
-use super::fences::Fences;
-use super::fit::{Fit, NodeFit, Tallies, Tally};
-use super::quota::Ledger;
+use super::anti_affinity::AntiAffinity;
+use super::fit::{Fit, NodeFit, Tally, TallyCache};
+use super::quota::RemainingQuotas;
 use super::room::{Draft, Model, Placed, Room};
 use super::shape::Shape;
 use crate::api::NodeReport;
 
 /// The methods name a shape by its index in `shapes`.
 #[derive(Clone)]
-pub struct Table<'a> {
+pub struct Packing<'a> {
     pub room: &'a Room<'a>,
     pub shapes: &'a [Shape<'a>],
     pub draft: Draft<'a>,
-    quotas: Ledger<'a>,
-    fences: Vec<Fences<'a>>,
+    quotas: RemainingQuotas<'a>,
+    anti_affinity: Vec<AntiAffinity<'a>>,
     /// These shapes have a host port or anti-affinity.
-    particular: Vec<usize>,
+    with_neighbour_rules: Vec<usize>,
     /// This holds the node of each replica of each shape.
-    seats: Vec<Vec<usize>>,
+    placements: Vec<Vec<usize>>,
 }
 
-impl<'a> Table<'a> {
+impl<'a> Packing<'a> {
     pub fn new(room: &'a Room<'a>, shapes: &'a [Shape<'a>]) -> Self {
         let is_exact = room.model == Model::Scheduler;
-        let mut table = Self {
+        let mut packing = Self {
             room,
             shapes,
             draft: room.draft(),
             quotas: room.quotas.part(shapes.iter().map(|shape| shape.namespace)),
-            fences: shapes.iter().map(|shape| Fences::none(room, shape)).collect(),
-            particular: (0..shapes.len())
-                .filter(|index| is_exact && shapes[*index].constraints.is_particular())
+            anti_affinity: shapes.iter().map(|shape| AntiAffinity::none(room, shape)).collect(),
+            with_neighbour_rules: (0..shapes.len())
+                .filter(|index| is_exact && shapes[*index].constraints.minds_neighbours())
                 .collect(),
-            seats: vec![Vec::new(); shapes.len()],
+            placements: vec![Vec::new(); shapes.len()],
         };
         let mut gone = HashSet::default();
         for Placed { namespace, pod, node, .. } in
             shapes.iter().flat_map(|shape| &shape.own).filter(|placed| gone.insert(placed.index))
         {
             if let Some(node) = node {
-                table.draft.remove(*node, room.model.request(pod));
+                packing.draft.remove(*node, room.model.request(pod));
             }
-            table.quotas.refund(namespace, &pod.request, &pod.limit);
+            packing.quotas.refund(namespace, &pod.request, &pod.limit);
         }
         if is_exact {
             let stays = |placed: &Placed<'_>| !gone.contains(&placed.index);
-            for rules in &mut table.fences {
+            for rules in &mut packing.anti_affinity {
                 rules.note_pods(stays);
             }
-            table.seat_those_ahead(stays);
+            packing.place_higher_priority(stays);
         }
-        table
+        packing
     }
 
-    pub fn seated(&self, who: usize) -> u32 {
-        self.seats[who].len() as u32
+    pub fn placed_count(&self, index: usize) -> u32 {
+        self.placements[index].len() as u32
     }
 
     /// Says whether a new replica may go there, with the room that `draft` leaves.
-    pub fn admits(&self, who: usize, node: usize, draft: &Draft<'_>) -> bool {
-        draft.takes(node, &self.shapes[who].request).0 > 0
-            && self.bar(who, node, &self.fences[who]).is_none()
+    pub fn admits(&self, index: usize, node: usize, draft: &Draft<'_>) -> bool {
+        draft.takes(node, &self.shapes[index].request).0 > 0
+            && self.excludes(index, node, &self.anti_affinity[index]).is_none()
     }
 
     /// Says whether a pod may stay where it is. What would keep a new one away does not drive it
     /// out, and headroom does not take the only one.
-    pub fn keeps(&self, who: usize, node: usize, request: &Amounts) -> bool {
+    pub fn keeps(&self, index: usize, node: usize, request: &Amounts) -> bool {
         self.draft.takes(node, request).0 > 0
-            || (self.seats[who].is_empty() && self.draft.takes_one_in_its_headroom(node, request))
+            || (self.placements[index].is_empty()
+                && self.draft.takes_one_in_its_headroom(node, request))
     }
 
-    pub fn is_within_quota(&self, who: usize, request: &Amounts, limit: &Amounts) -> bool {
+    pub fn is_within_quota(&self, index: usize, request: &Amounts, limit: &Amounts) -> bool {
         self.quotas
-            .tightest(self.shapes[who].namespace, request, limit)
+            .tightest(self.shapes[index].namespace, request, limit)
             .is_none_or(|(most, _)| most > 0)
     }
 
-    pub fn seat(&mut self, who: usize, node: usize, request: &Amounts, limit: &Amounts) {
-        let shape = &self.shapes[who];
-        self.seats[who].push(node);
+    pub fn place(&mut self, index: usize, node: usize, request: &Amounts, limit: &Amounts) {
+        let shape = &self.shapes[index];
+        self.placements[index].push(node);
         self.draft.add(node, request);
         self.quotas.charge(shape.namespace, request, limit);
-        if self.particular.binary_search(&who).is_ok() {
-            for rules in &mut self.fences {
+        if self.with_neighbour_rules.binary_search(&index).is_ok() {
+            for rules in &mut self.anti_affinity {
                 rules.note_replica(node, shape);
             }
         } else {
-            for other in &self.particular {
-                self.fences[*other].note_replica(node, shape);
+            for other in &self.with_neighbour_rules {
+                self.anti_affinity[*other].note_replica(node, shape);
             }
         }
     }
 
     /// Returns the `replicas` of [`Self::fit`], counted no further than `most`.
-    pub fn count(&self, who: usize, most: u32) -> u32 {
-        let most = self.cut_to_quota(who, most);
-        let mut count = u64::from(self.seated(who));
-        let mut nodes = self.further(who);
+    pub fn count(&self, index: usize, most: u32) -> u32 {
+        let most = self.cut_to_quota(index, most);
+        let mut count = u64::from(self.placed_count(index));
+        let mut nodes = self.further(index);
         while count < most.into()
             && let Some(node) = nodes.next()
         {
@@ -111,67 +112,67 @@ impl<'a> Table<'a> {
         count.min(most.into()) as u32
     }
 
-    pub fn cut_to_quota(&self, who: usize, count: u32) -> u32 {
-        self.quota(who).map_or(count, |(most, _)| most.min(count.into()) as u32)
+    pub fn cut_to_quota(&self, index: usize, count: u32) -> u32 {
+        self.quota(index).map_or(count, |(most, _)| most.min(count.into()) as u32)
     }
 
     /// Counts the replicas that are placed, and those that could follow if no other shape's did.
-    pub fn fit(&self, who: usize, known: &mut Tallies<'a>) -> Fit {
-        let is_unhindered =
-            self.fences[who].is_open() && self.particular.binary_search(&who).is_err();
+    pub fn fit(&self, index: usize, known: &mut TallyCache<'a>) -> Fit {
+        let is_unhindered = self.anti_affinity[index].is_open()
+            && self.with_neighbour_rules.binary_search(&index).is_err();
         let tally = if is_unhindered {
-            self.tally_changes(who, known)
+            self.tally_changes(index, known)
         } else {
-            self.further(who).collect()
+            self.further(index).collect()
         };
         let Fit { replicas, bound_by } = tally.fit();
-        let replicas = replicas.saturating_add(self.seated(who).into());
+        let replicas = replicas.saturating_add(self.placed_count(index).into());
         let (replicas, bound_by) =
-            self.quota(who).filter(|(most, _)| *most < replicas).unwrap_or((replicas, bound_by));
+            self.quota(index).filter(|(most, _)| *most < replicas).unwrap_or((replicas, bound_by));
         Fit { replicas, bound_by }
     }
 
     /// Counts as [`Self::fit`] does, for each node and whatever a quota says.
-    pub fn by_node(&self, who: usize) -> Vec<NodeReport> {
-        let mut nodes: Vec<NodeReport> = self.further(who).map(NodeReport::from).collect();
-        for node in &self.seats[who] {
+    pub fn by_node(&self, index: usize) -> Vec<NodeReport> {
+        let mut nodes: Vec<NodeReport> = self.further(index).map(NodeReport::from).collect();
+        for node in &self.placements[index] {
             nodes[*node].replicas = nodes[*node].replicas.saturating_add(1);
         }
         nodes
     }
 
     /// Looks only at the nodes on which this packing differs from its room.
-    fn tally_changes(&self, who: usize, known: &mut Tallies<'a>) -> Tally<'a> {
-        let fences = &self.fences[who];
+    fn tally_changes(&self, index: usize, known: &mut TallyCache<'a>) -> Tally<'a> {
+        let anti_affinity = &self.anti_affinity[index];
         let unchanged = self.room.draft();
         let all = || {
             (0..self.room.nodes.len())
-                .map(|node| self.on_node(who, node, &unchanged, fences))
+                .map(|node| self.on_node(index, node, &unchanged, anti_affinity))
                 .collect()
         };
-        let mut tally = known.of(&self.shapes[who], all);
+        let mut tally = known.of(&self.shapes[index], all);
         for node in self.draft.changed() {
-            tally.remove(&self.on_node(who, node, &unchanged, fences));
-            tally.add(&self.on_node(who, node, &self.draft, fences));
+            tally.remove(&self.on_node(index, node, &unchanged, anti_affinity));
+            tally.add(&self.on_node(index, node, &self.draft, anti_affinity));
         }
         tally
     }
 
-    fn quota(&self, who: usize) -> Option<(u64, String)> {
-        let Shape { namespace, request, limit, .. } = &self.shapes[who];
+    fn quota(&self, index: usize) -> Option<(u64, String)> {
+        let Shape { namespace, request, limit, .. } = &self.shapes[index];
         let (further, line) = self.quotas.tightest(namespace, request, limit)?;
-        Some((further.saturating_add(self.seated(who).into()), line.to_string()))
+        Some((further.saturating_add(self.placed_count(index).into()), line.to_string()))
     }
 
-    fn further(&self, who: usize) -> impl Iterator<Item = NodeFit<'a>> {
-        let shape = &self.shapes[who];
-        let mut fences = self.fences[who].clone();
-        let may_bar_itself = self.particular.binary_search(&who).is_ok();
+    fn further(&self, index: usize) -> impl Iterator<Item = NodeFit<'a>> {
+        let shape = &self.shapes[index];
+        let mut anti_affinity = self.anti_affinity[index].clone();
+        let may_exclude_itself = self.with_neighbour_rules.binary_search(&index).is_ok();
         (0..self.room.nodes.len()).map(move |node| {
-            let mut fit = self.on_node(who, node, &self.draft, &fences);
-            if fit.replicas > 0 && may_bar_itself {
-                fences.note_replica(node, shape);
-                if let Some(why) = fences.bar(node) {
+            let mut fit = self.on_node(index, node, &self.draft, &anti_affinity);
+            if fit.replicas > 0 && may_exclude_itself {
+                anti_affinity.note_replica(node, shape);
+                if let Some(why) = anti_affinity.excludes(node) {
                     fit.replicas = 1;
                     fit.bound_by = why;
                 }
@@ -182,25 +183,33 @@ impl<'a> Table<'a> {
 
     fn on_node(
         &self,
-        who: usize,
+        index: usize,
         node: usize,
         draft: &Draft<'_>,
-        fences: &Fences<'_>,
+        anti_affinity: &AntiAffinity<'_>,
     ) -> NodeFit<'a> {
-        let (replicas, bound_by) = match self.bar(who, node, fences) {
+        let (replicas, bound_by) = match self.excludes(index, node, anti_affinity) {
             Some(why) => (0, why),
-            None => draft.takes(node, &self.shapes[who].request),
+            None => draft.takes(node, &self.shapes[index].request),
         };
         NodeFit { node: self.room.nodes[node].name, replicas, bound_by }
     }
 
-    fn bar(&self, who: usize, node: usize, fences: &Fences<'_>) -> Option<&'static str> {
+    fn excludes(
+        &self,
+        index: usize,
+        node: usize,
+        anti_affinity: &AntiAffinity<'_>,
+    ) -> Option<&'static str> {
         let room = Some(&self.room.nodes[node]).filter(|_| self.room.model == Model::Scheduler)?;
-        self.shapes[who].constraints.excludes(room.name, room.node).or_else(|| fences.bar(node))
+        self.shapes[index]
+            .constraints
+            .excludes(room.name, room.node)
+            .or_else(|| anti_affinity.excludes(node))
     }
 
     /// Pods that wait with a higher priority get their room first, each on the first node that has it.
-    fn seat_those_ahead(&mut self, stays: impl Fn(&Placed<'_>) -> bool) {
+    fn place_higher_priority(&mut self, stays: impl Fn(&Placed<'_>) -> bool) {
         let lowest =
             self.shapes.iter().map(|shape| shape.constraints.priority).min().unwrap_or(i32::MAX);
         let ahead =

@@ -1,4 +1,5 @@
-//! The faults. Only processes that the run started, or that those did, are ever signalled.
+//! These are the faults. Only processes that the run started, or that those did, are ever
+//! signalled.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use rouse_testkit::process::{self, Signal};
 use rustix::process::{Pid, kill_process};
 
 use super::now;
-use super::stage::{Gateway, Stage};
+use super::testbed::{Gateway, Testbed};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -28,7 +29,7 @@ pub enum Fault {
 }
 
 #[derive(Clone, Debug)]
-pub struct Mishap {
+pub struct InjectedFault {
     /// This names the kind of fault.
     pub fault: String,
     pub began: f64,
@@ -69,12 +70,17 @@ impl Fault {
     }
 
     /// Returns once the gateways have recovered.
-    pub fn strike(self, stage: &mut Stage, duration: Duration, random: &mut Rng) -> Mishap {
-        let any = random.usize(..stage.gateways.len());
-        let owner = stage.owner();
-        let controller = stage.gateways[any].part("controller");
-        let proxy = stage.gateways[any].part("proxy");
-        let instance = instance(stage, random);
+    pub fn inject(
+        self,
+        testbed: &mut Testbed,
+        duration: Duration,
+        random: &mut Rng,
+    ) -> InjectedFault {
+        let any = random.usize(..testbed.gateways.len());
+        let owner = testbed.owner();
+        let controller = testbed.gateways[any].part("controller");
+        let proxy = testbed.gateways[any].part("proxy");
+        let instance = instance(testbed, random);
         let began = now();
         let mut victim = Victim::Nothing;
         match (self, instance) {
@@ -91,36 +97,36 @@ impl Fault {
                 victim = Victim::Instance { program, pid: pid.into() };
             }
             (Self::PauseInstance, (_, pid)) => pause(pid, duration.min(Duration::from_secs(2))),
-            (Self::Reload, _) => stage.change_service(random.usize(..)),
+            (Self::Reload, _) => testbed.change_service(random.usize(..)),
             (Self::Upgrade, _) => {
-                stage.gateways[any].site.rouse("upgrade");
+                testbed.gateways[any].site.rouse("upgrade");
             }
             (Self::KillOwner, _) => {
-                let gateway = &mut stage.gateways[owner];
+                let gateway = &mut testbed.gateways[owner];
                 let parts = process::children(gateway.up.pid());
                 gateway.up.signal(Signal::STOP);
-                for item in parts {
-                    kill(item);
+                for part in parts {
+                    kill(part);
                 }
                 gateway.up.signal(Signal::KILL);
                 gateway.up.exit_status();
-                stage.owner();
-                stage.gateways[owner].up = stage.gateways[owner].site.up();
+                testbed.owner();
+                testbed.gateways[owner].up = testbed.gateways[owner].site.up();
                 victim = Victim::Gateway(owner);
             }
-            (Self::PauseOwner, _) => pause(stage.gateways[owner].part("controller"), duration),
+            (Self::PauseOwner, _) => pause(testbed.gateways[owner].part("controller"), duration),
             (Self::CutApi, _) => {
-                for gateway in &stage.gateways {
+                for gateway in &testbed.gateways {
                     gateway.site.access().set_open(false);
                 }
                 sleep(duration);
-                for gateway in &stage.gateways {
+                for gateway in &testbed.gateways {
                     gateway.site.access().set_open(true);
                 }
             }
         }
-        stage.await_recovery();
-        Mishap { fault: format!("{self:?}"), began, ended: now(), victim }
+        testbed.await_recovery();
+        InjectedFault { fault: format!("{self:?}"), began, ended: now(), victim }
     }
 }
 
@@ -140,10 +146,10 @@ impl Gateway {
 }
 
 /// Returns the instance that a random program's latest request went to, if that still runs.
-fn instance(stage: &Stage, random: &mut Rng) -> (String, i32) {
+fn instance(testbed: &Testbed, random: &mut Rng) -> (String, i32) {
     let mut found = None;
     eventually("an instance is running", || {
-        let app = &stage.apps[random.usize(..stage.apps.len())];
+        let app = &testbed.apps[random.usize(..testbed.apps.len())];
         let latest = app.events("request").pop().and_then(|request| request["pid"].as_i64());
         found = latest
             .map(|pid| pid as i32)

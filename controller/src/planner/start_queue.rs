@@ -25,7 +25,7 @@ pub enum Turn {
 }
 
 #[derive(Default)]
-pub struct Turns {
+pub struct StartQueue {
     limit: u32,
     holders: HashSet<ServiceId>,
     line: BTreeMap<(Urgency, u64), ServiceId>,
@@ -33,7 +33,7 @@ pub struct Turns {
     arrivals: u64,
 }
 
-impl Turns {
+impl StartQueue {
     pub fn set_limit(&mut self, limit: u32) {
         self.limit = limit;
     }

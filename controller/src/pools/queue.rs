@@ -1,4 +1,4 @@
-//! The functions that wait for one pool's instances.
+//! These are the functions that wait for one pool's instances.
 //!
 //! They are served in the order in which they came, one instance at a time. One that wants more goes
 //! to the back for each, so that a tenant who asks for a hundred does not starve one who asks for one.
@@ -17,7 +17,7 @@ const MOST_ATTEMPTS: u32 = 6;
 
 /// This is an instance that the planner has asked for.
 #[derive(Clone)]
-pub struct Want {
+pub struct Waiter {
     pub function: ServiceId,
     pub instance: InstanceId,
     pub description: Arc<Function>,
@@ -26,7 +26,7 @@ pub struct Want {
     obstacle: Option<Obstacle>,
 }
 
-impl Want {
+impl Waiter {
     pub fn new(instance: InstanceId, description: Arc<Function>) -> Self {
         Self { function: description.id(), instance, description, failures: 0, obstacle: None }
     }
@@ -37,68 +37,68 @@ impl Want {
 }
 
 #[derive(Default)]
-pub struct Line {
+pub struct WaitQueue {
     order: VecDeque<ServiceId>,
-    wants: BTreeMap<ServiceId, VecDeque<Want>>,
+    waiters: BTreeMap<ServiceId, VecDeque<Waiter>>,
     length: usize,
     /// Every waiter has been told of this obstacle.
     obstacle: Option<Obstacle>,
 }
 
-impl Line {
+impl WaitQueue {
     pub fn len(&self) -> usize {
         self.length
     }
 
-    pub fn join(&mut self, want: Want) {
-        if !self.wants.contains_key(&want.function) {
-            self.order.push_back(want.function.clone());
+    pub fn join(&mut self, waiter: Waiter) {
+        if !self.waiters.contains_key(&waiter.function) {
+            self.order.push_back(waiter.function.clone());
         }
         self.length += 1;
         self.obstacle = None;
-        self.wants.entry(want.function.clone()).or_default().push_back(want);
+        self.waiters.entry(waiter.function.clone()).or_default().push_back(waiter);
     }
 
     /// Puts back a waiter that had its turn and got nothing by it.
-    pub fn put_back(&mut self, want: Want) {
-        self.order.retain(|function| *function != want.function);
-        self.order.push_front(want.function.clone());
+    pub fn put_back(&mut self, waiter: Waiter) {
+        self.order.retain(|function| *function != waiter.function);
+        self.order.push_front(waiter.function.clone());
         self.length += 1;
         self.obstacle = None;
-        self.wants.entry(want.function.clone()).or_default().push_front(want);
+        self.waiters.entry(waiter.function.clone()).or_default().push_front(waiter);
     }
 
     /// Puts a waiter back to try another member, or returns the events that end it.
-    pub fn retry(&mut self, mut want: Want, failure: Failure) -> Vec<Event> {
-        want.failures += 1;
-        if want.failures < MOST_ATTEMPTS {
-            self.put_back(want);
+    pub fn retry(&mut self, mut waiter: Waiter, failure: Failure) -> Vec<Event> {
+        waiter.failures += 1;
+        if waiter.failures < MOST_ATTEMPTS {
+            self.put_back(waiter);
             return Vec::new();
         }
-        vec![want.event(Observation::Exited(failure)), want.event(Observation::Gone)]
+        vec![waiter.event(Observation::Exited(failure)), waiter.event(Observation::Gone)]
     }
 
-    pub fn next(&mut self) -> Option<Want> {
+    pub fn next(&mut self) -> Option<Waiter> {
         let function = self.order.pop_front()?;
-        let mut wants = self.wants.remove(&function)?;
-        let want = wants.pop_front()?;
+        let mut waiters = self.waiters.remove(&function)?;
+        let waiter = waiters.pop_front()?;
         self.length -= 1;
-        if !wants.is_empty() {
+        if !waiters.is_empty() {
             self.order.push_back(function.clone());
-            self.wants.insert(function, wants);
+            self.waiters.insert(function, waiters);
         }
-        Some(want)
+        Some(waiter)
     }
 
-    pub fn leave(&mut self, function: &ServiceId, instance: InstanceId) -> Option<Want> {
-        let wants = self.wants.get_mut(function)?;
-        let want = wants.remove(wants.iter().position(|want| want.instance == instance)?);
+    pub fn leave(&mut self, function: &ServiceId, instance: InstanceId) -> Option<Waiter> {
+        let waiters = self.waiters.get_mut(function)?;
+        let waiter = waiters.remove(waiters.iter().position(|waiter| waiter.instance == instance)?);
         self.length -= 1;
-        if wants.is_empty() {
-            self.wants.remove(function);
+        if waiters.is_empty() {
+            self.waiters.remove(function);
             self.order.retain(|waiting| waiting != function);
         }
-        want
+        waiter
     }
 
     /// Returns the events that tell those who wait why, if they do not know.
@@ -107,21 +107,21 @@ impl Line {
             return Vec::new();
         }
         let untold = self
-            .wants
+            .waiters
             .values_mut()
             .flatten()
-            .filter(|want| want.obstacle.as_ref() != Some(&obstacle));
+            .filter(|waiter| waiter.obstacle.as_ref() != Some(&obstacle));
         untold
-            .map(|want| {
-                want.obstacle = Some(obstacle.clone());
-                want.event(Observation::Obstructed(want.obstacle.clone()))
+            .map(|waiter| {
+                waiter.obstacle = Some(obstacle.clone());
+                waiter.event(Observation::Obstructed(waiter.obstacle.clone()))
             })
             .collect()
     }
 
     /// Does as [`Self::obstruct`] does, for a pool that is merely empty.
     pub fn wait(&mut self) -> Vec<Event> {
-        self.obstruct(Obstacle::passing("waits for its pool, which has no instance ready"))
+        self.obstruct(Obstacle::transient("waits for its pool, which has no instance ready"))
     }
 }
 
@@ -131,18 +131,18 @@ mod tests {
 
     #[test]
     fn functions_take_turns_in_the_order_in_which_they_came_and_a_lost_race_keeps_its_place() {
-        let mut line = Line::default();
+        let mut queue = WaitQueue::default();
         let id = |tenant: &str| format!("a/b/{tenant}").parse::<ServiceId>().unwrap();
         for (tenant, number) in
             ["greedy", "greedy", "greedy", "gone", "modest", "late"].into_iter().zip(1..)
         {
-            line.join(Want::new(InstanceId(number), crate::pools::tests::function(tenant)));
+            queue.join(Waiter::new(InstanceId(number), crate::pools::tests::function(tenant)));
         }
-        assert!(line.leave(&id("gone"), InstanceId(4)).is_some() && line.len() == 5);
-        let first = line.next().unwrap();
-        line.put_back(first);
+        assert!(queue.leave(&id("gone"), InstanceId(4)).is_some() && queue.len() == 5);
+        let first = queue.next().unwrap();
+        queue.put_back(first);
         assert_eq!(
-            std::iter::from_fn(|| line.next()).map(|want| want.instance.0).collect::<Vec<_>>(),
+            std::iter::from_fn(|| queue.next()).map(|waiter| waiter.instance.0).collect::<Vec<_>>(),
             [1, 5, 6, 2, 3]
         );
     }

@@ -7,14 +7,14 @@ use rouse_testkit::http::{Connection, head};
 use rouse_testkit::process::Running;
 use rouse_testkit::{Site, eventually};
 
-use crate::load::Outcome;
+use crate::load::LoadResult;
 use crate::machine;
 use crate::peers::{self, BACKEND_CONF, HOST, PEERS};
 
 pub const SMALL_BODY: &str = "Hello from the backend.\n";
 pub const LARGE_BYTES: usize = 1 << 20;
 
-pub struct Stage {
+pub struct Testbed {
     /// These are Rouse, and then its peers.
     pub contenders: Vec<Contender>,
     pub backend: SocketAddr,
@@ -39,11 +39,11 @@ pub struct Contender {
 
 /// A round is one spell of load, and what a proxy spent on it.
 pub struct Round {
-    pub load: Outcome,
+    pub load: LoadResult,
     pub cpu_seconds: f64,
 }
 
-impl Stage {
+impl Testbed {
     /// `more` is further tables of Rouse's file.
     pub fn with_rouse_alone(serverless: &str, more: &str) -> Result<Self> {
         Self::start(Backend::Nginx, serverless, more)
@@ -85,13 +85,13 @@ impl Stage {
 
     /// Starts Rouse with the first `count` of [`PEERS`].
     pub fn with_peers(backend: Backend, count: usize) -> Result<Self> {
-        let mut stage = Self::start(backend, "min_replicas = 1", "")?;
+        let mut testbed = Self::start(backend, "min_replicas = 1", "")?;
         for peer in PEERS.iter().take(count) {
-            let peer = peer.start(&stage.site, stage.backend, machine::two_cores()?[0])?;
+            let peer = peer.start(&testbed.site, testbed.backend, machine::two_cores()?[0])?;
             peer.await_forwarding();
-            stage.contenders.push(peer);
+            testbed.contenders.push(peer);
         }
-        Ok(stage)
+        Ok(testbed)
     }
 }
 
@@ -107,7 +107,7 @@ impl Contender {
 
 impl Round {
     /// Measures what `pids` spend while `load` runs on the other core.
-    pub fn of(pids: &[i32], load: impl FnOnce() -> Result<Outcome>) -> Result<Self> {
+    pub fn of(pids: &[i32], load: impl FnOnce() -> Result<LoadResult>) -> Result<Self> {
         let before = machine::cpu_time(pids)?;
         let load = machine::on_core(machine::two_cores()?[1], load)??;
         Ok(Self {
