@@ -8,8 +8,8 @@
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | `server`, `link`, `health` | The process, its link to the controller, and the metrics listener |
 //! | `headless` | The proxy without sockets, for the simulation |
+//! | `server`, `link`, `health` | The process, its link to the controller, and the metrics listener |
 //! | `listener` | Accepting connections, within their limits; the PROXY header; TLS |
 //! | `dispatch` | Admitting a request, holding it, and choosing its engine; or answering it |
 //! | `pingora` | `ProxyHttp`, the engine for HTTP/2 instances |

@@ -104,6 +104,10 @@ fn on_kubernetes_shrinking_leaves_the_instance_that_is_busy() {
             client
         };
         let mut clients: Vec<Connection> = (0..3).map(begin).collect();
+        // A burst that is over before the autoscaler has looked would be seen late, and as a surge.
+        eventually("the autoscaler has seen the load", || {
+            site.rouse("explain api").contains("3.0 requests at once over")
+        });
         for short in (0..3).filter(|&number| number != long) {
             app.clear(&format!("busy{short}"));
         }

@@ -106,7 +106,7 @@ impl AllocatorState {
             cpu_milli: shape.request.cpu,
             memory_bytes: shape.request.memory,
             not_modelled: shape.not_modelled(room).into_iter().map(String::from).collect(),
-            nodes: shares.packing.by_node(index),
+            nodes: shares.packing.by_node(index).into_iter().map(Into::into).collect(),
             bound_by: fit.bound_by,
         })
     }

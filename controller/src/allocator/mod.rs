@@ -5,6 +5,7 @@
 
 mod allocation;
 mod holders;
+mod live_view;
 #[cfg(test)]
 mod tests;
 
@@ -19,9 +20,10 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
 pub use allocation::{Consumer, PoolCeiling};
+pub use live_view::LiveView;
 
 use crate::api::{self, RoomReport, Search};
-use crate::capacity::{LiveView, Model, Room, Template};
+use crate::capacity::{Model, Room, Template};
 use crate::planner::{Allowance, Bid};
 use crate::warnings::Warnings;
 use allocation::{Allocation, AllocatorState};

@@ -1,9 +1,10 @@
 //! This converts the planner's types to the API's, which are a contract and so are kept apart.
 
 use super::{
-    Advice, Command, Explanation, Failure, InstanceState, InstanceStatus, Placement, ServiceStatus,
-    State, Summary,
+    Advice, Command, Explanation, Failure, InstanceState, InstanceStatus, NodeReport, Placement,
+    ServiceStatus, State, Summary,
 };
+use crate::capacity::NodeReplicas;
 use crate::planner;
 
 impl From<planner::ServiceStatus<'_>> for ServiceStatus {
@@ -77,6 +78,12 @@ impl From<&planner::Instance> for InstanceStatus {
 impl From<planner::Placement> for Placement {
     fn from(planner::Placement { namespace, name, container, node }: planner::Placement) -> Self {
         Self { namespace, pod: name, container, node }
+    }
+}
+
+impl From<NodeReplicas> for NodeReport {
+    fn from(NodeReplicas { node, replicas, bound_by }: NodeReplicas) -> Self {
+        Self { node, replicas, bound_by }
     }
 }
 

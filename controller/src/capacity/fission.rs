@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::amounts::{Amounts, Quantity};
 use super::constraints::Constraints;
-use super::fit::TallyCache;
+use super::fit::{NodeReplicas, TallyCache};
 use super::labels::Labels;
 use super::objects::{FissionEnvironment, FissionFunction, Metadata};
 use super::packing::Packing;
@@ -20,7 +20,6 @@ use super::room::{Model, Placed, Room};
 use super::shape::{Prefer, Shape};
 use super::share::{Rank, ReplicaDemand, Shares};
 use super::view::View;
-use crate::api::NodeReport;
 
 const MOST_SCALE: u32 = i32::MAX as u32;
 
@@ -69,7 +68,7 @@ pub struct Ceiling {
     /// These name what the Function asks for that the model leaves out, so that fewer may fit.
     pub not_modelled: Vec<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub nodes: Option<Vec<NodeReport>>,
+    pub nodes: Option<Vec<NodeReplicas>>,
     /// This patch sets the ceiling. There is none if it is already set.
     #[serde(skip)]
     pub patch: Option<Value>,

@@ -1,7 +1,7 @@
 //! A fit says how many replicas there is room for, and what allows no more.
 
 use super::shape::Shape;
-use crate::api::NodeReport;
+use serde::Serialize;
 
 /// The cache is kept this small because a lookup compares a shape with every entry.
 const MOST_REMEMBERED: usize = 256;
@@ -88,7 +88,15 @@ impl<'a> TallyCache<'a> {
     }
 }
 
-impl From<NodeFit<'_>> for NodeReport {
+/// This is a [`NodeFit`] that outlives its room.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct NodeReplicas {
+    pub node: String,
+    pub replicas: u64,
+    pub bound_by: String,
+}
+
+impl From<NodeFit<'_>> for NodeReplicas {
     fn from(NodeFit { node, replicas, bound_by }: NodeFit<'_>) -> Self {
         Self { node: node.into(), replicas, bound_by: bound_by.into() }
     }

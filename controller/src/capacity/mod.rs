@@ -6,14 +6,12 @@
 //! [`CeilingResult`] or to [`Shares`] is pure.
 
 mod amounts;
-mod constraints;
-
 mod anti_affinity;
+mod constraints;
 mod fission;
 mod fit;
 mod labels;
 mod list;
-mod live_view;
 mod objects;
 mod packing;
 mod pod;
@@ -27,7 +25,7 @@ mod view;
 
 pub use amounts::Quantity;
 pub use fission::{Ceiling, CeilingResult, Settings, calculate};
-pub use live_view::LiveView;
+pub use fit::NodeReplicas;
 pub use room::Model;
 pub use shape::Template;
 pub use share::{Rank, ReplicaDemand};

@@ -6,11 +6,10 @@ use foldhash::HashSet;
 
 use super::amounts::Amounts;
 use super::anti_affinity::AntiAffinity;
-use super::fit::{Fit, NodeFit, Tally, TallyCache};
+use super::fit::{Fit, NodeFit, NodeReplicas, Tally, TallyCache};
 use super::quota::RemainingQuotas;
 use super::room::{Draft, Model, Placed, Room};
 use super::shape::Shape;
-use crate::api::NodeReport;
 
 /// The methods name a shape by its index in `shapes`.
 #[derive(Clone)]
@@ -133,8 +132,8 @@ impl<'a> Packing<'a> {
     }
 
     /// Counts as [`Self::fit`] does, for each node and whatever a quota says.
-    pub fn by_node(&self, index: usize) -> Vec<NodeReport> {
-        let mut nodes: Vec<NodeReport> = self.further(index).map(NodeReport::from).collect();
+    pub fn by_node(&self, index: usize) -> Vec<NodeReplicas> {
+        let mut nodes: Vec<NodeReplicas> = self.further(index).map(NodeReplicas::from).collect();
         for node in &self.placements[index] {
             nodes[*node].replicas = nodes[*node].replicas.saturating_add(1);
         }

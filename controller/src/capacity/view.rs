@@ -121,7 +121,7 @@ impl View {
         }
     }
 
-    pub(super) fn remove(&mut self, kind: ViewKind, json: &str) {
+    pub(crate) fn remove(&mut self, kind: ViewKind, json: &str) {
         let key = identify(json);
         match kind {
             ViewKind::Node => {
@@ -148,7 +148,7 @@ impl View {
     }
 
     /// Takes every object of one kind from a view that has only those.
-    pub(super) fn replace(&mut self, kind: ViewKind, mut whole: Self) {
+    pub(crate) fn replace(&mut self, kind: ViewKind, mut whole: Self) {
         match kind {
             ViewKind::Node => self.nodes = whole.nodes,
             ViewKind::Pod => self.pods = whole.pods,

@@ -15,8 +15,8 @@ use rouse_shared::config::{Capacity, CapacityModel, Footprint, ReleaseId, Servic
 use rouse_shared::name::{InstanceId, ServiceId};
 use tokio::sync::oneshot;
 
-use crate::allocator::{Allocator, Consumer, RoomSource};
-use crate::capacity::{LiveView, Model, Template, View};
+use crate::allocator::{Allocator, Consumer, LiveView, RoomSource};
+use crate::capacity::{Model, Template, View};
 use crate::planner::{Observation, Obstacle};
 
 #[derive(Clone)]

@@ -153,7 +153,7 @@ fn no_seed_loses_repeats_or_misdelivers_a_request_or_leaves_anything_behind() {
     let work = || {
         let own = std::iter::repeat_with(|| next_seed.fetch_add(1, Relaxed))
             .take_while(|seed| seeds.contains(seed));
-        let judge_seed = |seed| {
+        let check_seed = |seed| {
             let record = std::panic::catch_unwind(|| run(seed))
                 .unwrap_or_else(|_| panic!("seed {seed} broke down"));
             let mut report = check(&record);
@@ -163,7 +163,7 @@ fn no_seed_loses_repeats_or_misdelivers_a_request_or_leaves_anything_behind() {
             }
             (seed, report)
         };
-        own.map(judge_seed).collect::<Vec<_>>()
+        own.map(check_seed).collect::<Vec<_>>()
     };
     let threads = std::thread::available_parallelism().unwrap().get();
     let reports: BTreeMap<u64, CheckReport> = std::thread::scope(|scope| {

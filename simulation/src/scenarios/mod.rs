@@ -70,6 +70,18 @@ impl Site {
         self.0.ask(move |driver| driver.planner().status(&id, driver::now()).unwrap().into()).await
     }
 
+    /// Says whether a scaling rule whose reason has these words asks for so many instances.
+    async fn is_advised(&self, service: &str, instances: u32, words: &str) -> bool {
+        let id = id(service);
+        let ask =
+            move |driver: &mut Driver| driver.planner().explain(&id, driver::now()).unwrap().advice;
+        self.0
+            .ask(ask)
+            .await
+            .iter()
+            .any(|rule| rule.instances == instances && rule.reason.contains(words))
+    }
+
     async fn await_state(&self, service: &str, state: State) {
         eventually(&format!("{service} is {state:?}"), async || {
             self.status(service).await.state == state

@@ -106,6 +106,11 @@ fn shrinking_leaves_the_instance_that_is_busy() {
                 clients.push(site.begin("api", &format!("/busy{number}")));
                 site.await_count("api", "request", number + 1).await;
             }
+            // A burst that is over before the autoscaler has looked would be seen late, and as a surge.
+            eventually("the autoscaler has seen the load", async || {
+                site.is_advised("api", 3, "requests at once over").await
+            })
+            .await;
             for short in (0..3).filter(|number| *number != long) {
                 site.clear(&format!("busy{short}"));
             }

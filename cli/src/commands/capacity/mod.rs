@@ -107,7 +107,9 @@ fn text(results: &BTreeMap<String, CeilingResult>) -> String {
                         plain(name)
                     ));
                 }
-                notes.extend(ceiling.nodes.as_deref().map(by_node));
+                if let Some(nodes) = ceiling.nodes.clone() {
+                    notes.push(by_node(&Vec::from_iter(nodes.into_iter().map(Into::into))));
+                }
             }
             Err(error) => {
                 rows.push([

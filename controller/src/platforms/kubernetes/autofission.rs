@@ -15,8 +15,8 @@ pub use super::room::Pace;
 use super::api::{self, Api, ApiError, Scope};
 use super::lease::Lease;
 use super::room::ClusterRoom;
-use crate::allocator::RoomSource;
-use crate::capacity::{CeilingResult, LiveView, Settings, ViewKind, calculate};
+use crate::allocator::{LiveView, RoomSource};
+use crate::capacity::{CeilingResult, Settings, ViewKind, calculate};
 use crate::warnings::Warnings;
 
 /// Changes come in bursts, which one cycle should take together.

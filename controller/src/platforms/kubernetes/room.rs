@@ -16,8 +16,8 @@ use tokio::time::{sleep, timeout};
 
 use super::api::{self, ApiError, Scope};
 use super::list_watch::ListWatch;
-use crate::allocator::RoomSource;
-use crate::capacity::{LiveView, Model, View, ViewKind};
+use crate::allocator::{LiveView, RoomSource};
+use crate::capacity::{Model, View, ViewKind};
 
 const RELIST_PAUSE: Duration = Duration::from_secs(1);
 

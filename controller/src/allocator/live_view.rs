@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use tokio::sync::Notify;
 
-use super::view::{View, ViewKind};
+use crate::capacity::{View, ViewKind};
 
 #[derive(Default)]
 pub struct LiveView {
