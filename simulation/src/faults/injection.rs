@@ -122,6 +122,7 @@ pub async fn inject(run: Rc<Run>) {
     eventually("it has recovered", has_recovered).await;
     if matches!(victim, Victim::Start { .. }) {
         sleep(BACK_OFF).await;
+        await_current_snapshots(installation).await;
     }
     run.injected_faults.borrow_mut().push(InjectedFault {
         fault: format!("{fault:?}"),
@@ -129,6 +130,21 @@ pub async fn inject(run: Rc<Run>) {
         ended: machine.now(),
         victim,
     });
+}
+
+/// Returns when every proxy has what the owner has decided by now, which a paused owner has yet to
+/// publish. An answer to a beat may overtake the plan that follows it, but a second one cannot.
+async fn await_current_snapshots(installation: &Installation) {
+    for _ in 0..2 {
+        let began = tokio::time::Instant::now();
+        let is_answered = |gateway: &Arc<Gateway>| {
+            gateway.proxy().is_some_and(|running| running.proxy.silence() < began.elapsed())
+        };
+        eventually("every proxy has been answered", async || {
+            installation.gateways.iter().all(is_answered)
+        })
+        .await;
+    }
 }
 
 fn kill_instance(installation: &Installation, instance: &Program) -> Victim {

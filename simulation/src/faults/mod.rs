@@ -84,13 +84,13 @@ fn run(seed: u64) -> Record {
             .map(|(number, target)| spawn_local(clients::call(run.clone(), number, target)))
             .collect();
 
-        let mut injection = Vec::new();
+        let mut tasks = Vec::new();
         for _ in 0..FAULTS {
             sleep(Duration::from_millis(fastrand::u64(..2500))).await;
-            injection.push(spawn_local(injection::inject(run.clone())));
+            tasks.push(spawn_local(injection::inject(run.clone())));
         }
-        for inject in injection {
-            inject.await.unwrap();
+        for task in tasks {
+            task.await.unwrap();
         }
         eventually("the installation has recovered", async || run.installation.is_whole()).await;
         run.is_calm.set(true);
