@@ -16,10 +16,10 @@ use super::release::Release;
 use super::scaling::{MOST_REPLICAS, Scaling};
 use super::service::{self, Service};
 use super::setting::kinds::{
-    Limit, Optional, any_text, bytes, choice, custom, list, path, positive, real, seconds, shape,
+    Limit, any_text, bytes, choice, custom, list, path, positive, real, seconds, shape,
     shown_by_name, switch, text, whole,
 };
-use super::setting::{Key, Shape, settings};
+use super::setting::{Key, Setting, Shape, settings};
 use super::values::{COUNTS, address, loopback, namespace};
 use super::{InstallationTables, Overrides};
 use crate::function::Function;
@@ -89,18 +89,18 @@ settings! {
         function_assign_path: String = text("PATH", assign_path).or("/__skipper/assign".into()).skipper_flag(),
         /// An instance may take this long to answer its assignment. A pod that is claimed but not noted
         /// ready for twice this is deleted.
-        function_assign_timeout: Duration = time().or(Duration::from_secs(30)).skipper_flag(),
+        function_assign_timeout: Duration = time_or(30).skipper_flag(),
         /// A function keeps its instances this long without requests. The least is 1 s.
-        heartbeat_timeout: Duration = time().or(Duration::from_secs(90)).skipper_flag(),
+        heartbeat_timeout: Duration = time_or(90).skipper_flag(),
         /// CPU and memory are read this often, and a function changes at most this often. The least is 1 s.
-        scale_interval: Duration = time().or(Duration::from_secs(15)).skipper_flag(),
+        scale_interval: Duration = time_or(15).skipper_flag(),
         /// CPU or memory this close to its target changes nothing.
         hpa_tolerance: f64 = real(0.0..=1.0).or(0.1).skipper_flag(),
         /// A new instance's CPU is left out for this long.
-        hpa_initial_readiness_delay: Duration = time().or(Duration::from_secs(30)).skipper_flag(),
+        hpa_initial_readiness_delay: Duration = time_or(30).skipper_flag(),
         /// A function shrinks only to its highest need of this long. A new controller shrinks nothing for
         /// this long, or for `heartbeat_timeout` if that is longer.
-        hpa_downscale_stabilization: Duration = time().or(Duration::from_secs(90)).skipper_flag(),
+        hpa_downscale_stabilization: Duration = time_or(90).skipper_flag(),
         /// This many stale instances are replaced at once, across all functions.
         max_concurrent_stale_replacements: u32 = whole(COUNTS).or(10).skipper_flag(),
         /// A function has at most this many instances, whatever its callers ask for.
@@ -108,7 +108,7 @@ settings! {
         /// This many functions may have an instance or a request. One more gets 503 `gateway_busy`.
         max_functions: u32 = whole(COUNTS).or(10_000),
         /// A pool that sizes itself has as many instances as were claimed within this time. The least is 1 s.
-        size_window: Duration = time().or(Duration::from_secs(30)),
+        size_window: Duration = time_or(30),
         /// An instance has at most this many requests in flight. The default is as good as no limit.
         max_concurrency: u32 = positive(MOST_REQUESTS).or(MOST_REQUESTS),
         /// A request may take this long, from forwarding to the end of the response.
@@ -272,7 +272,7 @@ impl KeySource {
 }
 
 /// A time is a number of seconds, or text as Go spells it.
-fn time() -> Optional<Duration> {
+fn time_or(default_seconds: u64) -> Setting<Duration> {
     let read = |entry: &Entry<'_>| {
         if entry.raw().is_str() {
             entry.parsed(|text| duration(text).ok(), DURATION_FIX)
@@ -280,7 +280,10 @@ fn time() -> Optional<Duration> {
             entry.real_seconds(0.0..=604_800.0)
         }
     };
-    custom(shape(json!({ "type": ["string", "number"] })), read).parsed_by("TIME", duration)
+    custom(shape(json!({ "type": ["string", "number"] })), read)
+        .parsed_by("TIME", duration)
+        .or(Duration::from_secs(default_seconds))
+        .showing(&format!("{default_seconds}s"))
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {

@@ -174,11 +174,6 @@ impl<T: Clone + Send + Sync + 'static> Setting<Option<T>> {
         }
     }
 
-    /// Documents a default that the caller applies, because something else comes before it.
-    pub fn showing(self, default: &impl Shown) -> Self {
-        Self { default: Some(default.shown()), ..self }
-    }
-
     /// An empty text asks for the default, as it does in Hakopod's format.
     pub fn unless_empty(self) -> Self {
         let Self { reader, .. } = self;
@@ -188,6 +183,12 @@ impl<T: Clone + Send + Sync + 'static> Setting<Option<T>> {
 }
 
 impl<T> Setting<T> {
+    /// Sets the default that the schema and the manual show. This is for one that the caller applies
+    /// itself, or that is usually spelled another way.
+    pub fn showing(self, default: &impl Shown) -> Self {
+        Self { default: Some(default.shown()), ..self }
+    }
+
     /// Adds a flag and a `ROUSE_` variable, both named after the key.
     pub fn flag(mut self) -> Self {
         self.flag_mut();
