@@ -18,13 +18,19 @@ fn function() -> Value {
     json!({ "namespace": "default", "deployment": "echo", "tenant": "alice", "scale": { "max_instances": 1 } })
 }
 
+/// The id of a local release covers the directory of its file, so the file is named by a path that
+/// is the same for every site.
+fn up(site: &Site) -> Running {
+    site.up_with(&mut site.command("up --config /proc/self/cwd/rouse.toml"))
+}
+
 #[test]
 #[ignore = "it records a release"]
 fn record() {
     let site = recorded_site();
     let settings = format!("{}[pools.local.echo]\nsize = 1\n{}", services(""), program_keys());
     site.configure(&settings);
-    let _up = site.up();
+    let _up = up(&site);
     let release_ids = arrange_services(&site);
     let tenant_pid = site.call(&function(), "GET", "/").response().pid();
     let awake_pid = site.get_host("awake.test.localhost").pid();
@@ -88,7 +94,7 @@ fn a_released_state_directory_opens_with_nothing_restarted_or_proven_again_and_a
             found.unwrap().1.pid()
         };
         site.configure(recording["settings"].as_str().unwrap());
-        let _up = site.up();
+        let _up = up(&site);
 
         assert_carried_on(&site, &recording["release_ids"], pid_now("awake_pid"));
         assert_eq!(site.call(&function(), "GET", "/").response().pid(), pid_now("tenant_pid"));
