@@ -16,11 +16,14 @@ FUZZ_TARGETS := $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 
 .PHONY: run build dist test test-kubernetes test-others lint bench soak fuzz cluster
 
-## Build the release binary and serve the example.
-run: build
+## Build the binary with the quick profile, and serve the example.
+run:
+	@scripts/need cargo cc
+	cargo build --profile quick --locked
 	@scripts/need --optional python3 node
-	@exec target/release/rouse up --config $(CONFIG)
+	@exec target/quick/rouse up --config $(CONFIG)
 
+## Build the fastest binary, in target/release.
 build:
 	@scripts/need cargo cc
 	cargo build --release --locked
@@ -39,11 +42,10 @@ test: lint
 # These share one control plane. They run as a process of their own, so that the other tests go on while
 # one of these waits to have the cluster to itself.
 test-kubernetes:
-	$(TEST) --test e2e -- --test-threads $(TEST_THREADS) kubernetes
+	$(TEST) -- --test-threads $(TEST_THREADS) kubernetes
 
 test-others:
-	$(TEST) --lib --bins -- --test-threads $(TEST_THREADS)
-	$(TEST) --test e2e -- --test-threads $(TEST_THREADS) --skip kubernetes
+	$(TEST) -- --test-threads $(TEST_THREADS) --skip kubernetes
 
 lint:
 	@scripts/need cargo cc python3 node ruff mypy test-python shellcheck eslint tsc
