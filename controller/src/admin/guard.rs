@@ -104,7 +104,7 @@ fn authorize(
     let is_own_name =
         |host: &str| host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
     let is_relayed = header("x-forwarded-for").or(header("forwarded")).is_some();
-    let is_local = peer.to_canonical().is_loopback()
+    let is_from_this_machine = peer.to_canonical().is_loopback()
         && !is_relayed
         && host::of_authority(authority.as_bytes()).is_some_and(|host| is_own_name(&host));
     if header("origin").is_some_and(is_elsewhere)
@@ -117,7 +117,7 @@ fn authorize(
     }
     let why = match header("authorization") {
         Some(given) if token.is_in(given) => return Ok(()),
-        _ if is_local && only_reads => return Ok(()),
+        _ if is_from_this_machine && only_reads => return Ok(()),
         Some(_) => "that is not the admin token; `rouse dashboard` prints it",
         None if only_reads => {
             "from another machine, or under another name, reading needs the admin token; `rouse dashboard` prints it"

@@ -34,7 +34,7 @@ pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
             pending().await
         }
     };
-    let is_local = local_proxy.is_some();
+    let is_own_proxy = local_proxy.is_some();
     let mut pass_on = |message: Up| {
         if let Some(local_proxy) = &mut local_proxy {
             local_proxy.on_message(&message);
@@ -45,7 +45,7 @@ pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         loop {
             match timeout(SILENCE, incoming.next()).await {
                 Ok(Some(Ok(message))) => pass_on(message),
-                Ok(None | Some(Err(LinkError::Io(_)))) if is_local => break pass_on(Up::Gone),
+                Ok(None | Some(Err(LinkError::Io(_)))) if is_own_proxy => break pass_on(Up::Gone),
                 Ok(Some(Err(error @ (LinkError::Version(_) | LinkError::Malformed(_))))) => {
                     break warn!(%error, "dropping a proxy");
                 }
@@ -60,7 +60,7 @@ pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     }
     driver.send(DriverInput::Unlinked(link));
     // One that was only paused speaks again, and is then cut off so that it starts afresh.
-    if is_local && matches!(incoming.next().await, None | Some(Err(LinkError::Io(_)))) {
+    if is_own_proxy && matches!(incoming.next().await, None | Some(Err(LinkError::Io(_)))) {
         pass_on(Up::Gone);
     }
 }

@@ -42,9 +42,9 @@ const WIDE_WINDOW_BYTES: u32 = 8 << 20;
 
 pub struct ProxyHttpEngine(Arc<HttpProxy<Hooks>>);
 
-/// A route reaches the hooks in the extensions of the request's head.
+/// The chosen peer reaches the hooks in the extensions of the request's head.
 #[derive(Clone)]
-struct Destination {
+struct ChosenPeer {
     peer: HttpPeer,
     channel: SharedChannel,
 }
@@ -72,7 +72,7 @@ impl ProxyHttpEngine {
         let channel = SharedChannel::new(Channel { connection, ..Channel::default() }.into());
         let mut peer = new_peer(endpoint);
         peer.options.custom_l4 = Some(Arc::new(ChannelSocket(channel.clone())));
-        self.start(heads::http1_request(request, reuse), request, Destination { peer, channel })
+        self.start(heads::http1_request(request, reuse), request, ChosenPeer { peer, channel })
     }
 
     pub fn to_http2(
@@ -101,20 +101,20 @@ impl ProxyHttpEngine {
         }
         peer.options.h2_stream_window_size = Some(window);
         peer.options.h2_connection_window_size = Some(window);
-        let route = Destination { peer, channel: SharedChannel::default() };
-        self.start(heads::http2_request(request), request, route).with_window(reservation)
+        let chosen = ChosenPeer { peer, channel: SharedChannel::default() };
+        self.start(heads::http2_request(request), request, chosen).with_window(reservation)
     }
 
     fn start(
         &self,
         header: Result<RequestHeader>,
         request: &RequestHead,
-        route: Destination,
+        chosen: ChosenPeer,
     ) -> ProxyHttpUpstream {
         let proxy = self.0.clone();
-        let channel = route.channel.clone();
+        let channel = chosen.channel.clone();
         let session = header.map(|mut header| {
-            header.extensions_mut().insert(route);
+            header.extensions_mut().insert(chosen);
             ChannelSession::new(header, request.body.is_empty(), channel.clone())
         });
         let forwarding = async move {
@@ -187,10 +187,10 @@ impl ProxyHttp for Hooks {
         session: &mut Session,
         channel: &mut Self::CTX,
     ) -> Result<Box<HttpPeer>> {
-        let route = session.req_header_mut().extensions_mut().remove::<Destination>();
-        let route = route.ok_or_else(|| Error::new(ErrorType::InternalError))?;
-        *channel = Some(route.channel);
-        Ok(Box::new(route.peer))
+        let chosen = session.req_header_mut().extensions_mut().remove::<ChosenPeer>();
+        let chosen = chosen.ok_or_else(|| Error::new(ErrorType::InternalError))?;
+        *channel = Some(chosen.channel);
+        Ok(Box::new(chosen.peer))
     }
 
     fn fail_to_connect(

@@ -9,7 +9,7 @@ use super::environment::{Environment, EnvironmentKeys};
 use super::limits::Limits;
 use super::platform::Platform;
 use super::pools::{Pools, PoolsSettings};
-use super::reader::{Entry, Place, Table};
+use super::reader::{Entry, Position, Table};
 use super::release::ServiceProgramSettings;
 use super::server::Server;
 use super::service::{self, Service, ServiceSettings};
@@ -205,16 +205,16 @@ impl<'a> Catalog<'a> {
         id: &ServiceId,
         host: &str,
         prefix: &str,
-        place: &Place<'_>,
+        position: &Position<'_>,
     ) -> Option<Route> {
         let (wildcard, name) = host.split_at(if host.starts_with("*.") { 2 } else { 0 });
         let Some(name) = host::normalize(name) else {
-            return place.error("not a valid host name", HOST_FIX);
+            return position.error("not a valid host name", HOST_FIX);
         };
         let route = Route { host: format!("{wildcard}{name}"), prefix: prefix.into() };
         match self.routes.get(&route) {
             Some(owner) if owner == id => None,
-            Some(owner) => place.error(
+            Some(owner) => position.error(
                 format!("{route} already belongs to {owner}"),
                 "give each host to one service, or share it with different path_prefix settings",
             ),

@@ -42,7 +42,7 @@ impl<'a> File<'a> {
 
     pub fn root(&self) -> Table<'_> {
         let Self { document, findings, root } = self;
-        Table::new(Place { document, findings, key: String::new(), offset: 0 }, root)
+        Table::new(Position { document, findings, key: String::new(), offset: 0 }, root)
     }
 }
 
@@ -64,16 +64,16 @@ fn is_bare(key: &str) -> bool {
     !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
-/// A place is a key's position, at which problems can be reported.
+/// This is where a key stands in its file, and so where its problems can be reported.
 #[derive(Clone)]
-pub(super) struct Place<'a> {
+pub(super) struct Position<'a> {
     document: &'a Document,
     findings: &'a Findings,
     key: String,
     offset: usize,
 }
 
-impl Place<'_> {
+impl Position<'_> {
     /// Reports an error and always returns `None`, so that a getter can end with it.
     pub fn error<T>(&self, message: impl Display, fix: impl Display) -> Option<T> {
         self.report(Severity::Error, message, fix);
@@ -112,42 +112,45 @@ impl Place<'_> {
 }
 
 pub(super) struct Table<'a> {
-    place: Place<'a>,
+    position: Position<'a>,
     entries: &'a DeTable<'a>,
     asked_for: RefCell<Vec<&'static str>>,
 }
 
 impl<'a> Deref for Table<'a> {
-    type Target = Place<'a>;
+    type Target = Position<'a>;
 
-    fn deref(&self) -> &Place<'a> {
-        &self.place
+    fn deref(&self) -> &Position<'a> {
+        &self.position
     }
 }
 
 impl<'a> Table<'a> {
-    fn new(place: Place<'a>, entries: &'a DeTable<'a>) -> Self {
-        Self { place, entries, asked_for: RefCell::default() }
+    fn new(position: Position<'a>, entries: &'a DeTable<'a>) -> Self {
+        Self { position, entries, asked_for: RefCell::default() }
     }
 
     /// Asking for a key is what makes it a known one.
     pub fn get(&self, name: &'static str) -> Option<Entry<'a>> {
         self.asked_for.borrow_mut().push(name);
         let (key, value) = self.entries.get_key_value(name)?;
-        Some(Entry { place: self.place.child(name, key.span().start), value: value.get_ref() })
+        Some(Entry {
+            position: self.position.child(name, key.span().start),
+            value: value.get_ref(),
+        })
     }
 
     /// Reports that the table lacks a key, and so always returns `None`.
     pub fn missing<T>(&self, name: &str, fix: impl Display) -> Option<T> {
-        self.place.child(name, self.offset).error("missing", fix)
+        self.position.child(name, self.offset).error("missing", fix)
     }
 
     /// Returns the entries of a table whose keys are the user's own.
     pub fn entries(&self) -> impl Iterator<Item = (&'a str, Entry<'a>)> {
         self.entries.iter().map(|(key, value)| {
             let name: &str = key.get_ref();
-            let place = self.place.child(name, key.span().start);
-            (name, Entry { place, value: value.get_ref() })
+            let position = self.position.child(name, key.span().start);
+            (name, Entry { position, value: value.get_ref() })
         })
     }
 
@@ -174,15 +177,15 @@ impl<'a> Table<'a> {
 
 #[derive(Clone)]
 pub(super) struct Entry<'a> {
-    place: Place<'a>,
+    position: Position<'a>,
     value: &'a DeValue<'a>,
 }
 
 impl<'a> Deref for Entry<'a> {
-    type Target = Place<'a>;
+    type Target = Position<'a>;
 
-    fn deref(&self) -> &Place<'a> {
-        &self.place
+    fn deref(&self) -> &Position<'a> {
+        &self.position
     }
 }
 
@@ -194,7 +197,7 @@ impl<'a> Entry<'a> {
 
     pub fn table(&self) -> Option<Table<'a>> {
         match self.value {
-            DeValue::Table(entries) => Some(Table::new(self.place.clone(), entries)),
+            DeValue::Table(entries) => Some(Table::new(self.position.clone(), entries)),
             _ => self.wrong_type("a table", format!("write it under the heading [{}]", self.key)),
         }
     }
@@ -206,7 +209,7 @@ impl<'a> Entry<'a> {
         let entry = |(index, item): (usize, &'a toml::Spanned<DeValue<'a>>)| {
             let key = format!("{}[{index}]", self.key);
             Entry {
-                place: Place { key, offset: item.span().start, ..self.place },
+                position: Position { key, offset: item.span().start, ..self.position },
                 value: item.get_ref(),
             }
         };

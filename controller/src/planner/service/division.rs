@@ -51,7 +51,7 @@ impl SlotDivider {
             instance.slot_shares.expire(context.proxies, &mut context.alarm);
             match instance.endpoint() {
                 Some(_) => all_shares.push(&mut instance.slot_shares),
-                None => instance.slot_shares.recall_all(),
+                None => instance.slot_shares.revoke_all(),
             }
         }
         if all_shares.is_empty() {

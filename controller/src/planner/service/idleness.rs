@@ -22,7 +22,7 @@ pub struct Idleness {
     /// The idle period starts here. It is `None` while the service is asleep.
     active_at: Option<Instant>,
     /// An operator's request stays until it has been met.
-    asked: Option<OperatorRequest>,
+    asked: Option<ManualRequest>,
     /// The service has had requests without a gap since then.
     streak_from: Option<Instant>,
     /// The last request ended then. An operator's command clears this, and with it any expectation.
@@ -34,7 +34,7 @@ pub struct Idleness {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum OperatorRequest {
+enum ManualRequest {
     Wake,
     Sleep,
 }
@@ -77,11 +77,11 @@ impl Idleness {
     }
 
     pub fn is_asked_to_wake(&self) -> bool {
-        self.asked == Some(OperatorRequest::Wake)
+        self.asked == Some(ManualRequest::Wake)
     }
 
     pub fn is_asked_to_sleep(&self) -> bool {
-        self.asked == Some(OperatorRequest::Sleep)
+        self.asked == Some(ManualRequest::Sleep)
     }
 
     pub fn gaps(&self) -> &[f64] {
@@ -93,17 +93,17 @@ impl Idleness {
     }
 
     pub fn ask_to_wake(&mut self, now: Instant) {
-        self.asked = Some(OperatorRequest::Wake);
+        self.asked = Some(ManualRequest::Wake);
         self.mark_active(now);
     }
 
     pub fn ask_to_sleep(&mut self) {
-        self.asked = Some(OperatorRequest::Sleep);
+        self.asked = Some(ManualRequest::Sleep);
     }
 
     /// Ends an operator's request to wake, because it has been met or has failed.
     pub fn finish_wake(&mut self) {
-        self.asked.take_if(|asked| *asked == OperatorRequest::Wake);
+        self.asked.take_if(|asked| *asked == ManualRequest::Wake);
     }
 
     pub fn expect_nothing(&mut self) {
@@ -177,8 +177,8 @@ impl Idleness {
             return WakeDecision::Awake(Reason::Requests);
         }
         match (self.asked, expectation) {
-            (Some(OperatorRequest::Wake), _) => return WakeDecision::Awake(Reason::WakeAsked),
-            (Some(OperatorRequest::Sleep), _) => return WakeDecision::Asleep(Reason::SleepAsked),
+            (Some(ManualRequest::Wake), _) => return WakeDecision::Awake(Reason::WakeAsked),
+            (Some(ManualRequest::Sleep), _) => return WakeDecision::Asleep(Reason::SleepAsked),
             (None, Some(expected @ WakeDecision::Awake(_))) => return expected,
             (None, _) => {}
         }

@@ -83,7 +83,7 @@ impl SlotShares {
         });
     }
 
-    pub fn recall_all(&mut self) {
+    pub fn revoke_all(&mut self) {
         for (_, share) in self.by_proxy.iter_mut().filter(|(_, share)| share.granted > 0) {
             share.granted = 0;
             share.lowered_in = None;
