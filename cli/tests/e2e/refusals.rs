@@ -13,6 +13,7 @@ on_both_engines!(
     a_full_service_is_busy_and_so_is_a_full_gateway,
     a_client_at_the_concurrency_limit_always_finds_its_own_place_free_again,
     a_head_over_64_kib_or_256_headers_is_refused,
+    a_client_that_is_still_sending_a_refused_head_is_not_reset,
     a_head_that_trickles_is_refused_and_a_silent_connection_is_closed,
     a_request_that_the_instance_breaks_off_is_not_sent_again,
     a_proxy_that_has_no_snapshot_yet_is_unavailable_and_not_ready,
@@ -115,6 +116,13 @@ fn a_head_over_64_kib_or_256_headers_is_refused() {
     ask("A: b\r\n".repeat(300)).assert_refusal(431, "headers_too_large");
     assert_eq!(ask(format!("Cookie: {}\r\n", "a".repeat(60_000))).status, 200);
     assert_eq!(app.count("request"), 1);
+}
+
+/// The head is larger than the sockets' buffers, so most of it is sent after the refusal.
+fn a_client_that_is_still_sending_a_refused_head_is_not_reset() {
+    let (site, app, _up) = warm("", "");
+    let request = head("GET", &app.host(), "/", &format!("Cookie: {}\r\n", "a".repeat(32 << 20)));
+    site.connect().send(request).response().assert_refusal(431, "headers_too_large");
 }
 
 fn a_head_that_trickles_is_refused_and_a_silent_connection_is_closed() {

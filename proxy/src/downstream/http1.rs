@@ -53,6 +53,8 @@ pub struct Http1Client {
 struct Request {
     method: Method,
     version: Version,
+    /// Unless its head was accepted, nothing says where a request ends.
+    has_valid_head: bool,
     keeps_alive: bool,
     response: Response,
     hangup: HangupWatch,
@@ -175,6 +177,7 @@ impl Http1Client {
         if head.body == BodyLength::Unknown {
             self.wire.decoder.clone().decode(&mut self.wire.unread.clone())?;
         }
+        self.request.has_valid_head = true;
         self.request.keeps_alive = !head.fields.list_has("connection", "close")
             && (head.version == Version::HTTP_11
                 || head.fields.list_has("connection", "keep-alive"));
@@ -210,6 +213,7 @@ impl Http1Client {
         let Self { wire, request, .. } = self;
         let is_cut = matches!(request.response, Response::Begun | Response::Queued);
         let has_stopped_sending = request.response == Response::Sent
+            && request.has_valid_head
             && wire.decoder.is_complete()
             && wire.unread.is_empty();
         let ends_with_close = wire.encoder == BodyEncoder::UntilClose;
