@@ -180,6 +180,8 @@ class Handler(BaseHTTPRequestHandler):
                 sent += self.connection.send(bytes(min(65536, length - sent)))
             except TimeoutError:
                 note("stalled", sent=sent)
+        # Otherwise the idle connection would be closed while the gateway may still reuse it.
+        self.connection.settimeout(self.timeout)
 
     def serve_echo(self) -> None:
         """Sends each piece of the body back as it arrives."""

@@ -88,7 +88,9 @@ fn every_http_version_is_served_over_tls_and_large_bodies_come_through_whole() {
         let echo = ask("--data-binary @upload https://api.test.localhost/echo");
         assert!(
             echo.status.success() && echo.stdout == vec![7; 3 << 20],
-            "{flag}: {}",
+            "{flag}: {} bytes that begin with {:?}: {}",
+            echo.stdout.len(),
+            String::from_utf8_lossy(&echo.stdout[..echo.stdout.len().min(200)]),
             String::from_utf8_lossy(&echo.stderr)
         );
     }
