@@ -225,6 +225,12 @@ impl Site {
         eventually(&format!("{name} is {state}"), || self.status(name)["state"] == state);
     }
 
+    /// The controller writes its log on a thread of its own, so a line may come after what it tells of.
+    #[track_caller]
+    pub fn await_log(&self, text: &str) {
+        eventually(&format!("the log says {text:?}"), || self.read("log").contains(text));
+    }
+
     /// Takes a new service through its proof, and puts it to sleep.
     #[track_caller]
     pub fn put_to_sleep(&self, name: &str) {

@@ -115,7 +115,7 @@ fn a_new_certificate_is_used_without_a_restart_and_one_that_is_half_installed_is
     issue(&site, "second");
     install(&site, "second", "first");
     assert_eq!((shows("first"), shows("second")), ([true; 3], [false; 3]));
-    assert!(site.read("log").contains("it is not this certificate's key"));
+    site.await_log("it is not this certificate's key");
     let checked = site.run("check");
     assert!(checked.code == 2 && checked.stderr.contains("tls.key_file"), "{checked:?}");
 

@@ -140,7 +140,7 @@ fn a_shutdown_lets_streams_finish_and_is_not_held_up_by_a_silent_connection() {
     let stream = client.post(&app.host(), "/?while=busy", &[], 0);
     app.await_count("request", 1);
     up.signal(Signal::TERM);
-    eventually("it drains", || site.read("log").contains("draining"));
+    site.await_log("draining");
     app.clear("busy");
     assert_eq!(client.finish(stream).unwrap().status, 200);
     assert_eq!(up.exit_status().code(), Some(0));

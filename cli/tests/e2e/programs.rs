@@ -47,7 +47,10 @@ fn a_program_gets_its_arguments_variables_secrets_and_directory_and_nothing_else
     for name in ["ROUSE_SECRET_DB_URL", "GIVEN", "PRIVATE", "ROUSE_LISTEN", "ROUSE_BRIEFING"] {
         assert!(env.get(name).is_none(), "{name}");
     }
-    let stored = site.read(".rouse/services/test.api/memory.json") + &site.read("log");
+    let stored_state = || site.read(".rouse/services/test.api/memory.json");
+    eventually("the release is stored", || stored_state().contains("token.txt"));
+    site.await_log("release proven");
+    let stored = stored_state() + &site.read("log");
     assert!(!stored.contains("from a") && !stored.contains("passed on"));
 }
 

@@ -97,6 +97,15 @@ fn an_instance_found_running_sleeps_one_idle_period_later_and_a_stranger_is_left
     eventually("the proof is on disk", || {
         site.read(".rouse/services/test.api/memory.json").contains("good")
     });
+    let complete_record = || {
+        let entries = std::fs::read_dir(site.path(".rouse/instances")).unwrap().flatten();
+        entries
+            .map(|entry| entry.path())
+            .filter(|path| path.extension().is_some_and(|extension| extension == "json"))
+            .filter_map(|path| std::fs::read_to_string(path).ok()?.parse().ok())
+            .find(|record: &serde_json::Value| record["state"] == "ready")
+    };
+    eventually("the instance's record is complete", || complete_record().is_some());
     first.signal(Signal::KILL);
     first.exit_status();
 
@@ -104,12 +113,7 @@ fn an_instance_found_running_sleeps_one_idle_period_later_and_a_stranger_is_left
     use std::os::unix::process::CommandExt;
     let mut stranger =
         Running::spawn(std::process::Command::new("sleep").arg("600").process_group(0));
-    let record = std::fs::read_dir(site.path(".rouse/instances"))
-        .unwrap()
-        .flatten()
-        .find(|entry| entry.path().extension().is_some());
-    let mut record: serde_json::Value =
-        serde_json::from_slice(&std::fs::read(record.unwrap().path()).unwrap()).unwrap();
+    let mut record = complete_record().unwrap();
     record["instance"] = 1.into();
     record["leader"]["pid"] = stranger.pid().into();
     site.write(".rouse/instances/0000000000000001.json", record.to_string());

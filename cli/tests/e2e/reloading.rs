@@ -61,7 +61,7 @@ fn a_bad_empty_missing_or_half_saved_file_is_reported_and_removes_nothing() {
         spoil();
         await_complaint(&site, complaint);
         assert_eq!(site.get(&app, "/").pid(), app.pids()[0]);
-        assert!(site.read("log").contains(complaint));
+        site.await_log(complaint);
         assert_eq!(site.metric("rouse_config_ok", &[]), 0.0);
     }
     site.write("rouse.toml", &good);

@@ -85,7 +85,7 @@ fn a_second_controller_waits_and_the_first_writes_nothing_once_its_lease_has_run
     let writes = installation.writes();
     owner.signal(Signal::CONT);
     assert_eq!(owner.exit_status().code(), Some(1));
-    assert!(first.read("log").contains("has stopped writing"));
+    first.await_log("has stopped writing");
     assert_eq!(installation.writes(), writes);
     assert!(second.get(&app, "/").was_held());
 

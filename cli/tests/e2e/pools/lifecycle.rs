@@ -67,7 +67,7 @@ fn an_instance_that_fails_its_assignment_is_ended_and_another_is_taken(platform:
     pool.app.set("refuse");
     pool.begin("b", "/").response().assert_refusal(503, "start_failed");
     assert!(pool.assignments().iter().filter(|tenant| *tenant == "b").count() >= 6);
-    assert!(pool.site.read("log").contains("answered its assignment with status 500"));
+    pool.site.await_log("answered its assignment with status 500");
 }
 
 fn an_instance_that_is_restarted_has_lost_its_tenant_and_gets_no_more_requests(

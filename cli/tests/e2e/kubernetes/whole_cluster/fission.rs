@@ -93,7 +93,7 @@ fn with_only_list_it_patches_once_survives_a_conflict_and_a_bad_function_and_its
     eventually("it is ready", || fission.probe("readiness", "") == 0);
     fission.installation.refuse("rouse-capacity", "functions", Some(409));
     fission.occupy("a");
-    eventually("the conflict is logged", || site.read("log").contains("changed after it was read"));
+    site.await_log("changed after it was read");
     fission.installation.refuse("rouse-capacity", "functions", None);
     fission.await_max_scale(7);
 
@@ -108,7 +108,7 @@ fn with_only_list_it_patches_once_survives_a_conflict_and_a_bad_function_and_its
     eventually("it is live but not ready", || {
         ["readiness", "liveness"].map(|kind| fission.probe(kind, "--max-age-seconds 3")) == [1, 0]
     });
-    assert!(site.read("log").contains("Function default/worse: spec.resources.requests.cpu"));
+    site.await_log("Function default/worse: spec.resources.requests.cpu");
     assert_eq!(site.run("capacity --once --kubeconfig kubeconfig").code, 1);
     daemon.signal(Signal::TERM);
     assert_eq!(daemon.exit_status().code(), Some(0));
