@@ -17,7 +17,8 @@ const GPU: &str = "example.com/gpu";
 
 struct Seeded {
     name: String,
-    /// These are everything but the Function and its replicas.
+    quota: Option<Value>,
+    /// These are the neighbours' pods, and perhaps a LimitRange.
     objects: Vec<Value>,
     nodes: Vec<Value>,
     resources: Value,
@@ -73,10 +74,11 @@ impl Seeded {
             objects.push(object("Pod", &format!("neighbour{number}"), spec));
             objects[number]["metadata"]["labels"] = json!({ "app": format!("n{number}") });
         }
+        let mut quota = None;
         if let hard @ Value::Object(_) = sometimes(
             [json!({ "pods": "6" }), json!({ "requests.cpu": "3500m" })][seed as usize % 2].clone(),
         ) {
-            objects.push(object("ResourceQuota", "quota", json!({ "hard": hard })));
+            quota = Some(object("ResourceQuota", "quota", json!({ "hard": hard })));
         }
         if let defaults @ Value::Object(_) = sometimes(json!({ "cpu": "1100m" })) {
             resources["requests"].as_object_mut().unwrap().remove("cpu");
@@ -86,7 +88,7 @@ impl Seeded {
                 json!({ "limits": [{ "type": "Container", "defaultRequest": defaults }] }),
             ));
         }
-        Self { name, objects, nodes, resources, podspec }
+        Self { name, quota, objects, nodes, resources, podspec }
     }
 
     fn replicas(&self, count: u64) -> Value {
@@ -138,6 +140,13 @@ fn asked_for_more_replicas_than_the_model_has_room_for_the_scheduler_binds_exact
             accounts.iter().any(|account| account["metadata"]["namespace"] == seeded.name)
         })
     });
+    // Admission charges each pod to a quota that is already in force. A later quota is first counted
+    // from the controller's cache, which may lack the newest pods, and stays short for minutes.
+    create(all.iter().filter_map(|seeded| seeded.quota.clone()).collect());
+    eventually("the quotas are in force", || {
+        let quotas = cluster.list("resourcequotas --all-namespaces");
+        quotas.iter().all(|quota| quota["status"]["used"].is_object())
+    });
     create(
         all.iter()
             .flat_map(|seeded| {
@@ -154,12 +163,8 @@ fn asked_for_more_replicas_than_the_model_has_room_for_the_scheduler_binds_exact
             })
             .collect(),
     );
-    eventually("the nodes are open and the quotas counted", || {
+    eventually("the nodes are open", || {
         !json!(cluster.list("nodes")).to_string().contains("node.kubernetes.io/not-ready")
-            && cluster
-                .list("resourcequotas --all-namespaces")
-                .iter()
-                .all(|quota| quota["status"]["used"].is_object())
     });
 
     let state = cluster
