@@ -1,30 +1,84 @@
-//! This is the log, on standard error.
+//! This is the log, on standard error. A thread of its own writes it, so that a stalled disk or a pipe that
+//! nobody reads holds up nothing else.
 
-use std::io::{IsTerminal, stderr};
+use std::io::{self, IsTerminal, Write, stderr};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::Duration;
 
 use rouse_shared::config::{LogFormat, LogLevel};
+use rouse_shared::log;
 use tracing::Level;
-use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
 /// A log that takes nothing may fall this many lines behind. Later ones are then dropped.
-const MOST_WAITING_LINES: usize = 16_384;
+const MOST_WAITING_LINES: usize = 4096;
+const LAST_LINES_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub fn start(level: LogLevel, format: LogFormat) {
-    start_with(level, format, stderr);
+/// Dropping this waits a moment for the last lines.
+#[must_use]
+pub struct LogGuard(Queue);
+
+#[derive(Clone)]
+struct Queue(SyncSender<Message>);
+
+enum Message {
+    Line(Vec<u8>),
+    Flush(mpsc::Sender<()>),
 }
 
-/// Writes the log on a thread of its own, so that a stalled disk or pipe holds up nothing else. The
-/// last lines are written when the result is dropped.
-pub fn start_in_background(level: LogLevel, format: LogFormat) -> WorkerGuard {
-    let (writer, guard) = NonBlockingBuilder::default()
-        .buffered_lines_limit(MOST_WAITING_LINES)
-        .thread_name("log")
-        .finish(stderr());
-    start_with(level, format, writer);
-    guard
+pub fn start(level: LogLevel, format: LogFormat) -> io::Result<LogGuard> {
+    let (sender, messages) = mpsc::sync_channel(MOST_WAITING_LINES);
+    std::thread::Builder::new().name("log".into()).spawn(move || write_all(&messages))?;
+    let queue = Queue(sender);
+    let guard = LogGuard(queue.clone());
+    start_with(level, format, move || queue.clone());
+    Ok(guard)
+}
+
+fn write_all(messages: &Receiver<Message>) {
+    let mut told_of = 0;
+    for message in messages {
+        match message {
+            // This fails for good once a pipe is closed, so saying so would only fail again.
+            Message::Line(line) if stderr().write_all(&line).is_err() => {
+                log::count_lost_line();
+                told_of = log::lost_lines();
+            }
+            Message::Line(_) if log::lost_lines() > told_of => {
+                let count = log::lost_lines() - told_of;
+                told_of += count;
+                tracing::warn!(count, "lines of this log were dropped because nothing read them");
+            }
+            Message::Line(_) => {}
+            Message::Flush(done) => drop(done),
+        }
+    }
+}
+
+/// Each write is one whole line.
+impl Write for Queue {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        if self.0.try_send(Message::Line(line.into())).is_err() {
+            log::count_lost_line();
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let (done, written) = mpsc::channel();
+        if self.0.try_send(Message::Flush(done)).is_ok() {
+            let _ = written.recv_timeout(LAST_LINES_TIMEOUT);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for LogGuard {
+    fn drop(&mut self) {
+        let _ = self.0.flush();
+    }
 }
 
 fn start_with(

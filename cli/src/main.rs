@@ -33,6 +33,9 @@ impl Misuse {
 const MOST_BLOCKING_THREADS: usize = 32;
 
 fn main() -> ExitCode {
+    if let Some(exit) = rouse_controller::platforms::run_if_shim() {
+        return exit;
+    }
     let Args { config, command } = Args::parse();
     let outcome = match command {
         Command::Up(overrides) => block_on(up::run(&config, overrides)),

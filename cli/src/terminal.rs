@@ -13,6 +13,16 @@ pub fn say(text: &str) {
     let _ = writeln!(stdout(), "{text}");
 }
 
+/// Has `print` run, but waits only a moment for it, so that a pipe that nobody reads cannot hold up a gateway.
+pub fn unless_stuck(print: impl FnOnce() + Send + 'static) {
+    let (done, printed) = std::sync::mpsc::channel::<()>();
+    let _ = std::thread::Builder::new().spawn(move || {
+        print();
+        drop(done);
+    });
+    let _ = printed.recv_timeout(std::time::Duration::from_secs(1));
+}
+
 pub fn say_json(value: &impl Serialize) -> anyhow::Result<()> {
     say(&serde_json::to_string_pretty(value)?);
     Ok(())

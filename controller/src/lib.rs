@@ -50,5 +50,5 @@ pub use admin::Token;
 pub use link::Peers;
 pub use lock::{Lock, LockRole};
 pub use pools::SigningKey;
-pub use reload::{load_last_good, save_as_last_good};
+pub use reload::{load, load_last_good, save_as_last_good};
 pub use server::{Error, run};

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use rouse_shared::state_dir::{StateDir, create_private};
+use rouse_shared::state_dir::{REPAIR_PERIOD, StateDir, create_private};
 
 /// This is longer than a controller spends on its last writes.
 const PREDECESSORS_TIME: Duration = Duration::from_secs(15);
@@ -33,9 +33,33 @@ pub enum OwnerError {
 #[must_use]
 pub struct Lock {
     _held: File,
+    state_dir: StateDir,
+    role: LockRole,
+}
+
+impl LockRole {
+    fn file_name(self) -> &'static str {
+        match self {
+            Self::Controller => "controller.lock",
+            Self::Supervisor => "up.lock",
+        }
+    }
 }
 
 impl Lock {
+    /// Holds the lock for as long as the process runs, and takes it again if its file is deleted.
+    pub async fn keep(mut self) {
+        loop {
+            tokio::time::sleep(REPAIR_PERIOD).await;
+            if self.state_dir.has_lost(self.role.file_name())
+                && let Ok(again) = Self::take(&self.state_dir, self.role)
+            {
+                tracing::warn!("the state directory was deleted; making it again");
+                self = again;
+            }
+        }
+    }
+
     /// Takes the lock from an owner that is about to release it.
     pub async fn inherit(state_dir: &StateDir, role: LockRole) -> Result<Self, OwnerError> {
         let deadline = Instant::now() + PREDECESSORS_TIME;
@@ -51,10 +75,7 @@ impl Lock {
 
     pub fn take(state_dir: &StateDir, role: LockRole) -> Result<Self, OwnerError> {
         let directory = state_dir.path().to_owned();
-        let path = directory.join(match role {
-            LockRole::Controller => "controller.lock",
-            LockRole::Supervisor => "up.lock",
-        });
+        let path = directory.join(role.file_name());
         let lock = || -> Result<File, TryLockError> {
             let mut options = OpenOptions::new();
             let open = create_private(&directory)
@@ -66,7 +87,7 @@ impl Lock {
             Ok(file)
         };
         match lock() {
-            Ok(file) => Ok(Self { _held: file }),
+            Ok(file) => Ok(Self { _held: file, state_dir: state_dir.clone(), role }),
             Err(TryLockError::Error(cause)) => Err(OwnerError::Unusable { directory, cause }),
             Err(TryLockError::WouldBlock) => Err(OwnerError::Taken {
                 directory,

@@ -1,7 +1,8 @@
 //! These are the controller's Prometheus metrics.
 
 use prometheus::core::Collector;
-use prometheus::{IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use rouse_shared::log;
 
 use crate::api::{InstanceStatus, Status};
 
@@ -16,6 +17,7 @@ pub struct Metrics {
     unassigned: IntGaugeVec,
     config_ok: IntGauge,
     owner: IntGauge,
+    log_lines_lost: IntCounter,
 }
 
 impl Metrics {
@@ -42,6 +44,7 @@ impl Metrics {
                 "1 if the files on disk are the configuration in force.",
             )?,
             owner: IntGauge::new("rouse_owner", "1 on the controller that plans and writes.")?,
+            log_lines_lost: IntCounter::new(log::LOST_METRIC.0, log::LOST_METRIC.1)?,
         };
         let all: [Box<dyn Collector>; _] = [
             Box::new(metrics.wakes.clone()),
@@ -52,6 +55,7 @@ impl Metrics {
             Box::new(metrics.unassigned.clone()),
             Box::new(metrics.config_ok.clone()),
             Box::new(metrics.owner.clone()),
+            Box::new(metrics.log_lines_lost.clone()),
         ];
         all.into_iter().try_for_each(|collector| metrics.registry.register(collector))?;
         Ok(metrics)
@@ -61,8 +65,10 @@ impl Metrics {
     /// owner has none, and says only that, so that sums over all gateways are right.
     pub fn render(&self, status: Option<&Status>) -> prometheus::Result<String> {
         self.owner.set(status.is_some().into());
+        self.log_lines_lost.inc_by(log::lost_lines().saturating_sub(self.log_lines_lost.get()));
         let Some(status) = status else {
-            return TextEncoder::new().encode_to_string(&self.owner.collect());
+            return TextEncoder::new()
+                .encode_to_string(&[self.owner.collect(), self.log_lines_lost.collect()].concat());
         };
         self.instances.reset();
         self.ceiling.reset();

@@ -100,10 +100,11 @@ pub async fn run(server: &Server, loaded: Loaded, is_upgrade: bool) -> Result<()
         Controller::connect(server, &*platform, connector).await.map_err(Error::Platform)?;
 
     let handoff = inherited.take_over();
-    let _lock = match early_lock {
+    let lock = match early_lock {
         Some(lock) => lock,
         None => Lock::inherit(state_dir, LockRole::Controller).await?,
     };
+    tokio::spawn(lock.keep());
     if let Some(allocator) = allocator {
         run_on_own_thread(allocator)?;
     }

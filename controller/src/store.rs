@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use rouse_shared::config::Release;
+use rouse_shared::config::{Release, ReleaseId};
 use rouse_shared::state_dir::create_private;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,8 @@ struct Versioned<T> {
 pub struct StateFormat {
     stopped: bool,
     good: Option<Arc<Release>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    rejected: Option<(ReleaseId, String)>,
     #[serde(default)]
     gaps: Vec<f64>,
     #[serde(default)]

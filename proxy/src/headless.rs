@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
+use http::StatusCode;
 use http::{Method, Version};
 use rouse_shared::config::{FrontProxy, Pools};
 use rouse_shared::function;
@@ -141,7 +142,7 @@ impl Request {
     }
 
     pub fn answer(&mut self, status: u16) {
-        self.0.note_status(status);
+        self.0.note_status(StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY));
         self.0.settle();
     }
 

@@ -42,6 +42,7 @@ async fn ready(State(gateway): Shared) -> (StatusCode, &'static str) {
 
 pub fn render(gateway: &Gateway) -> prometheus::Result<String> {
     let services = gateway.services();
-    let loads = services.iter().map(|service| (service.id.label(), service.requests()));
+    let loads =
+        services.iter().map(|service| (service.id.label(), service.requests(), service.streams()));
     gateway.metrics.render(loads)
 }

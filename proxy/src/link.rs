@@ -27,6 +27,8 @@ pub struct Link {
     /// These services are in the next periodic report.
     due: Vec<Arc<Service>>,
     due_at: Instant,
+    /// The controller at the other end wants to hear of refusals.
+    reports_refusals: bool,
 }
 
 type Frames<S> = Framed<S, Codec<Down>>;
@@ -36,7 +38,13 @@ impl Link {
         gateway: &'static Gateway,
         report_requests: UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
     ) -> Self {
-        Self { gateway, report_requests, due: Vec::new(), due_at: Instant::now() }
+        Self {
+            gateway,
+            report_requests,
+            due: Vec::new(),
+            due_at: Instant::now(),
+            reports_refusals: false,
+        }
     }
 
     /// Connects, and connects again, for as long as the process runs. `state_dir` is only for the log.
@@ -108,6 +116,9 @@ impl Link {
                     if is_synced && let served = self.gateway.recent.take() && !served.is_empty() {
                         frames.feed(Up::Served(served)).await?;
                     }
+                    if is_synced && self.reports_refusals && let refused = self.gateway.refusals.take() && !refused.is_empty() {
+                        frames.feed(Up::Refused(refused)).await?;
+                    }
                     frames.send(Up::Beat(clock::now())).await?;
                 }
                 _ = self.gateway.drain.wait(), if !told_draining => {
@@ -135,10 +146,13 @@ impl Link {
         }
     }
 
-    fn apply(&self, message: Down) {
+    fn apply(&mut self, message: Down) {
         match message {
             Down::Roster(roster) => self.gateway.peer_proxies.set_roster(roster),
-            Down::Limits(limits) => self.gateway.set_limits(limits),
+            Down::Limits(terms) => {
+                self.reports_refusals = terms.takes_refusals;
+                self.gateway.set_limits(terms.limits);
+            }
             Down::Pools(pools) => {
                 if let Some(functions) = &self.gateway.functions {
                     functions.serve_pools(pools);

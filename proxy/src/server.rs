@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rouse_shared::config::{self, FrontProxy, Listener, Server};
-use rouse_shared::handover::{self, InheritedListeners};
+use rouse_shared::handover::InheritedListeners;
 use rouse_shared::listen::ListenError;
 use rouse_shared::management;
 use rouse_shared::signals::StopSignals;
@@ -39,6 +39,8 @@ const SUCCESSORS_SYNC_WAIT: Duration = Duration::from_secs(30);
 /// another, whose response says that it is the last.
 const IDLE_GRACE: Duration = Duration::from_secs(1);
 const IDLE_GRACE_WHEN_REPLACED: Duration = Duration::from_secs(5);
+/// The port is closed during a shutdown, so streams that have been silent for this long are not waited for.
+const STREAM_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -48,8 +50,6 @@ pub enum Error {
     AccessLog { path: PathBuf, cause: io::Error },
     #[error(transparent)]
     Tls(#[from] TlsError),
-    #[error(transparent)]
-    Handover(#[from] handover::Error),
     #[error(
         "no controller has sent snapshots, so the running proxy goes on; upgrade the controller first"
     )]
@@ -68,13 +68,13 @@ impl Error {
 }
 
 /// Runs the proxy until SIGTERM or SIGINT or until another takes its place, and then until its
-/// requests have ended. With `is_upgrade`, it takes the place of one that is running.
-pub fn run(server: &Server, is_upgrade: bool) -> Result<(), Error> {
+/// requests have ended. It begins with the listeners that it has `inherited`, and binds the rest.
+pub fn run(server: &Server, inherited: InheritedListeners) -> Result<(), Error> {
     // Pingora's coarse timers need a thread that wakes a hundred times a second for ever, which is
     // most of what an idle gateway would cost. This sends every timeout of a second or more to Tokio.
     pingora::time::fast_timeout::set_fast_timeout_to_tokio_threshold(Some(Duration::ZERO));
     let runtime = runtime(server.threads)?;
-    let outcome = runtime.block_on(serve(server, is_upgrade));
+    let outcome = runtime.block_on(serve(server, inherited));
     runtime.shutdown_background();
     outcome
 }
@@ -92,14 +92,9 @@ fn runtime(threads: u32) -> io::Result<Runtime> {
     }
 }
 
-async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
+async fn serve(server: &Server, mut inherited: InheritedListeners) -> Result<(), Error> {
     let mut stop = StopSignals::new()?;
     let hangups = signal(SignalKind::hangup())?;
-    let mut inherited = if is_upgrade {
-        InheritedListeners::ask(&server.state_dir, Socket::Proxy)?
-    } else {
-        InheritedListeners::default()
-    };
     let metrics = Metrics::new()?;
     let access_log = open_access_log(&server.access_log, &metrics)?;
     let tracer = server
@@ -176,6 +171,7 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
     stop_accepting.send_replace(true);
     tokio::select! {
         _ = serving.join_all() => {}
+        () = only_silent_streams_left(gateway), if !replaced.is_cancelled() => info!("closing the streams that remain, which are silent"),
         () = sleep(Duration::from_secs(server.drain_seconds.into())) => {
             warn!("drain_seconds has passed; cutting the requests that remain");
         }
@@ -188,6 +184,13 @@ async fn serve(server: &Server, is_upgrade: bool) -> Result<(), Error> {
         tracer.flush().await;
     }
     Ok(())
+}
+
+async fn only_silent_streams_left(gateway: &Gateway) {
+    sleep(STREAM_GRACE).await;
+    while !gateway.has_only_silent_streams(STREAM_GRACE) {
+        sleep(STREAM_GRACE / 20).await;
+    }
 }
 
 fn open_access_log(

@@ -64,12 +64,18 @@ impl InheritedListeners {
         };
         predecessor.set_read_timeout(Some(TIMEOUT))?;
         predecessor.write_all(&[ASK])?;
+        let inherited = Self::receive(&predecessor)?;
+        Ok(Self { predecessor: Some(predecessor), ..inherited })
+    }
+
+    /// Takes the listeners that have been sent over a socket with [`ListenerHandoff::send`].
+    pub fn receive(sender: impl AsFd) -> Result<Self, Error> {
         let mut text = vec![0; ROSTER_BYTES];
         let mut space = [MaybeUninit::uninit(); SOCKETS_BYTES];
         let mut attached = RecvAncillaryBuffer::new(&mut space);
         let receive = || {
             recvmsg(
-                &predecessor,
+                &sender,
                 &mut [IoSliceMut::new(&mut text)],
                 &mut attached,
                 RecvFlags::CMSG_CLOEXEC,
@@ -83,7 +89,7 @@ impl InheritedListeners {
         Ok(Self {
             inherited: sockets.flatten().map(TcpListener::from).collect(),
             roster: serde_json::from_slice(&text[..length]).map_err(io::Error::from)?,
-            predecessor: Some(predecessor),
+            predecessor: None,
             handoff: ListenerHandoff::default(),
         })
     }
@@ -115,6 +121,17 @@ impl InheritedListeners {
         Ok(listener)
     }
 
+    /// Returns these listeners, inherited or new, and leaves the predecessor as it is.
+    pub fn copy(
+        mut self,
+        listeners: Vec<(&'static str, SocketAddr)>,
+    ) -> Result<ListenerHandoff, ListenError> {
+        for (key, address) in listeners {
+            self.listener(key, address)?;
+        }
+        Ok(self.handoff)
+    }
+
     /// Tells the predecessor to leave. If that fails it has left already.
     pub fn take_over(self) -> ListenerHandoff {
         if let Some(mut predecessor) = self.predecessor {
@@ -132,19 +149,10 @@ impl ListenerHandoff {
         socket: Socket,
         roster: impl Fn() -> BTreeSet<ProxyId>,
     ) {
-        let Ok(listener) = state_dir.listen(socket).inspect_err(|error| warn!(%error, "cannot listen in the state directory, so an upgrade in place will fail")) else {
+        let Ok(mut listener) = state_dir.listen(socket).inspect_err(|error| warn!(%error, "cannot listen in the state directory, so an upgrade in place will fail")) else {
             return std::future::pending().await;
         };
-        loop {
-            match listener.accept().await {
-                Ok((successor, _)) => {
-                    if self.pass_to(successor, &roster).await.is_ok() {
-                        return;
-                    }
-                }
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
-        }
+        while self.pass_to(listener.accept().await, &roster).await.is_err() {}
     }
 
     async fn pass_to(
@@ -153,11 +161,12 @@ impl ListenerHandoff {
         roster: impl Fn() -> BTreeSet<ProxyId>,
     ) -> io::Result<()> {
         successor.read_u8().await?;
-        self.send(&successor, &serde_json::to_vec(&roster())?)?;
+        self.send(&successor, &roster())?;
         successor.read_u8().await.map(drop)
     }
 
-    fn send(&self, successor: impl AsFd, text: &[u8]) -> io::Result<()> {
+    pub fn send(&self, successor: impl AsFd, roster: &BTreeSet<ProxyId>) -> io::Result<()> {
+        let text = &serde_json::to_vec(roster)?;
         let sockets = Vec::from_iter(self.0.iter().map(AsFd::as_fd));
         let mut space = [MaybeUninit::uninit(); SOCKETS_BYTES];
         let mut attached = SendAncillaryBuffer::new(&mut space);

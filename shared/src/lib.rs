@@ -8,6 +8,7 @@ pub mod heap;
 pub mod host;
 pub mod link;
 pub mod listen;
+pub mod log;
 pub mod management;
 pub mod name;
 pub mod quantity;

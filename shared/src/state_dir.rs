@@ -5,14 +5,26 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::time::{sleep, timeout};
 
 use crate::name::ServiceId;
 
+/// A running process looks this often for a socket or a lock of its own that has been deleted.
+pub const REPAIR_PERIOD: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StateDir(PathBuf);
+
+/// This listens on one of the directory's sockets, and makes it again if it is deleted.
+pub struct SocketListener {
+    state_dir: StateDir,
+    socket: Socket,
+    listener: UnixListener,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Socket {
@@ -73,11 +85,20 @@ impl StateDir {
         act(Path::new(&format!("/proc/self/fd/{}/{}", directory.as_raw_fd(), socket.file_name())))
     }
 
+    /// Says whether a file has been deleted and should be made again. It should not be if the directory
+    /// around the state directory has gone too, since somebody is then removing it all.
+    pub fn has_lost(&self, name: &str) -> bool {
+        !self.0.join(name).exists() && self.0.parent().is_some_and(Path::exists)
+    }
+
     /// A socket that is already there is replaced, so the caller must be the one in charge.
-    ///
-    /// It is made under another name and moved into place once it is private, so that nobody else can
+    pub fn listen(&self, socket: Socket) -> io::Result<SocketListener> {
+        Ok(SocketListener { state_dir: self.clone(), socket, listener: self.bind(socket)? })
+    }
+
+    /// The socket is made under another name and moved into place once it is private, so that nobody else can
     /// connect in between, even in a state directory that others may enter.
-    pub fn listen(&self, socket: Socket) -> io::Result<UnixListener> {
+    fn bind(&self, socket: Socket) -> io::Result<UnixListener> {
         create_private(&self.0)?;
         self.with_socket(socket, |path| {
             let private = tempfile::Builder::new()
@@ -95,6 +116,38 @@ impl StateDir {
             self.with_socket(socket, |path| std::os::unix::net::UnixStream::connect(path))?;
         stream.set_nonblocking(true)?;
         UnixStream::from_std(stream)
+    }
+}
+
+impl SocketListener {
+    pub async fn accept(&mut self) -> UnixStream {
+        loop {
+            match timeout(REPAIR_PERIOD, self.listener.accept()).await {
+                Ok(Ok((stream, _))) => return stream,
+                // The process is out of descriptors, which passes.
+                Ok(Err(_)) => sleep(REPAIR_PERIOD / 10).await,
+                Err(_) => {
+                    if self.state_dir.has_lost(self.socket.file_name())
+                        && let Ok(listener) = self.state_dir.bind(self.socket)
+                    {
+                        self.listener = listener;
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl axum::serve::Listener for SocketListener {
+    type Io = UnixStream;
+    type Addr = ();
+
+    async fn accept(&mut self) -> (UnixStream, ()) {
+        (Self::accept(self).await, ())
+    }
+
+    fn local_addr(&self) -> io::Result<()> {
+        Ok(())
     }
 }
 

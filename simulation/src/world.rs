@@ -78,7 +78,7 @@ impl Installation {
     pub fn reload(&self, settings: &str) {
         let config = check(settings);
         for driver in self.drivers.lock().iter() {
-            driver.send(DriverInput::Reloaded(Ok(Box::new(config.clone()))));
+            driver.send(DriverInput::Reloaded(Box::new(config.clone())));
         }
         *self.config.lock() = config;
     }

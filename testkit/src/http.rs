@@ -41,8 +41,12 @@ pub fn chunk(data: &[u8]) -> Vec<u8> {
 
 /// Returns `None` if nothing listens there.
 pub fn get(address: SocketAddr, target: &str) -> Option<Response> {
+    get_from(address, &address.to_string(), target)
+}
+
+pub fn get_from(address: SocketAddr, host: &str, target: &str) -> Option<Response> {
     let mut connection = Connection::try_open(address).ok()?;
-    connection.socket().write_all(head("GET", &address.to_string(), target, "").as_bytes()).ok()?;
+    connection.socket().write_all(head("GET", host, target, "").as_bytes()).ok()?;
     connection.try_response().ok()
 }
 

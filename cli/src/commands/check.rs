@@ -63,11 +63,8 @@ pub fn credentials(config: &Config) -> Result<()> {
 pub fn remarks(path: &Path, config: &Config) -> Vec<Problem> {
     let platform = platforms::choose(&config.server);
     let missing = config.services.iter().filter_map(|service| {
-        let message = format!(
-            "{} will not start: {}",
-            service.id,
-            platform.why_unstartable(&service.release)?
-        );
+        let message =
+            format!("{} will not start: {}", service.id, platform.why_unstartable(service)?);
         let problem = Problem::of_file(path, message, "the other services run without it");
         Some(Problem { severity: Severity::Warning, ..problem })
     });

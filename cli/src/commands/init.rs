@@ -40,8 +40,10 @@ pub fn run(config: &Path, Init { language, name }: &Init) -> Result<()> {
         STARTERS.iter().filter(|starter| language.is_none_or(|chosen| chosen == starter.language))
     };
     let services: String = starters().map(service_table).collect();
-    let mut files =
-        vec![(config.to_owned(), format!("schema_version = 1\nname = \"{name}\"\n{services}"))];
+    let mut files = vec![(
+        config.to_owned(),
+        format!("schema_version = 1\nname = \"{name}\"\nprofile = \"app\"\n{services}"),
+    )];
     files.extend(
         starters().map(|starter| (config.with_file_name(starter.file), starter.text.into())),
     );
@@ -80,6 +82,6 @@ pub fn run(config: &Path, Init { language, name }: &Init) -> Result<()> {
 fn service_table(Starter { service, file, .. }: &Starter) -> String {
     format!(
         "\n[services.{service}]\nsource = \"{file}\"\nhealthcheck = \"/healthz\"\n\n\
-         [services.{service}.serverless]\nidle_seconds = 30\n"
+         [services.{service}.serverless]\nidle_seconds = \"30s\"\n"
     )
 }

@@ -1,8 +1,9 @@
 //! This implements `rouse logs`. Local output is read from its files, so that works while the
 //! gateway is down too.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write, stdout};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Seek, Write, stdout};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -30,15 +31,15 @@ pub async fn run(config: &Path, options: &Logs) -> Result<()> {
     let [older, current] = client.state_dir.output(&resolve(&options.name, known.iter())?);
     let failed = || format!("cannot read {}", current.display());
 
-    let mut kept = read_from(&older, 0).with_context(failed)?;
-    let mut offset = 0;
-    kept.extend(read_new(&current, &mut offset).with_context(failed)?);
+    let mut followed = None;
+    let mut kept = read_new(&older, &mut followed).with_context(failed)?;
+    kept.extend(read_new(&current, &mut followed).with_context(failed)?);
     let lines: Vec<&[u8]> = kept.split_inclusive(|&byte| byte == b'\n').collect();
     let mut unprinted =
         lines[lines.len().saturating_sub(options.tail.unwrap_or(usize::MAX))..].concat();
     while print(&unprinted, options.format.output).is_ok() && options.follow {
         tokio::time::sleep(POLL).await;
-        unprinted = read_new(&current, &mut offset).with_context(failed)?;
+        unprinted = read_new(&current, &mut followed).with_context(failed)?;
     }
     Ok(())
 }
@@ -78,25 +79,25 @@ fn print(text: &[u8], output: Output) -> io::Result<()> {
     stdout.flush()
 }
 
-/// Returns what has been written since `offset`, which starts again when the file has been emptied.
-fn read_new(path: &Path, offset: &mut u64) -> io::Result<Vec<u8>> {
-    if fs::metadata(path).is_ok_and(|file| file.len() < *offset) {
-        *offset = 0;
-    }
-    let bytes = read_from(path, *offset)?;
-    *offset += bytes.len() as u64;
-    Ok(bytes)
-}
-
-fn read_from(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
+/// Returns what is new in the file that is being followed. If another is at `path` by now, that is followed
+/// from here on, so a rotation loses nothing.
+fn read_new(path: &Path, followed: &mut Option<File>) -> io::Result<Vec<u8>> {
+    let mut next = match File::open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        file => Some(file?),
+    };
     let mut bytes = Vec::new();
-    match File::open(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {}
-        file => {
-            let mut file = file?;
-            file.seek(SeekFrom::Start(offset))?;
-            file.read_to_end(&mut bytes)?;
+    if let Some(file) = followed {
+        let metadata = file.metadata()?;
+        // The file of a program without a shim is emptied rather than renamed.
+        if metadata.len() < file.stream_position()? {
+            file.rewind()?;
         }
+        file.read_to_end(&mut bytes)?;
+        next.take_if(|next| next.metadata().is_ok_and(|next| next.ino() == metadata.ino()));
+    }
+    if let Some(next) = next {
+        followed.insert(next).read_to_end(&mut bytes)?;
     }
     Ok(bytes)
 }

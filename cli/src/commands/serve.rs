@@ -6,6 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rouse_shared::config::Loaded;
 use rouse_shared::config::{KeySource, Overrides, Server};
+use rouse_shared::handover::InheritedListeners;
+use rouse_shared::state_dir::Socket;
 use rustix::process::{
     Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit,
 };
@@ -17,7 +19,7 @@ use crate::{Misuse, logging, terminal};
 
 /// `rouse up` tells its children this, so that one which it restarts comes back as it was, whatever
 /// has happened to the file meanwhile. A key that was given as text is not in it, but on the
-/// controller's standard input.
+/// controller's standard input. The proxy's standard input brings its listeners.
 #[derive(Serialize, Deserialize)]
 pub struct ChildConfig {
     pub supervisor: i32,
@@ -43,13 +45,20 @@ impl ChildConfig {
 }
 
 pub fn proxy(path: &Path, Serve { upgrade, overrides }: &Serve) -> Result<()> {
-    let server = match ChildConfig::receive()? {
-        Some(child_config) => child_config.server,
-        None => Loaded::read(path, overrides)?.config.server,
+    let (server, is_supervised) = match ChildConfig::receive()? {
+        Some(child_config) => (child_config.server, true),
+        None => (Loaded::start(path, overrides, |_| None)?.config.server, false),
     };
-    logging::start(server.log_level, server.log_format);
+    let inherited = if *upgrade {
+        InheritedListeners::ask(&server.state_dir, Socket::Proxy)?
+    } else if is_supervised {
+        InheritedListeners::receive(std::io::stdin())?
+    } else {
+        InheritedListeners::default()
+    };
+    let _log = logging::start(server.log_level, server.log_format)?;
     allow_open_files(1 << 20);
-    rouse_proxy::run(&server, *upgrade)
+    rouse_proxy::run(&server, inherited)
         .map_err(|error| if error.is_misuse() { Misuse::of(error).into() } else { error.into() })
 }
 
@@ -62,15 +71,16 @@ pub async fn controller(path: &Path, Serve { upgrade, overrides }: &Serve) -> Re
                 overrides.set(KeySource::FLAG, key);
             }
             let last_good = rouse_controller::load_last_good(&server.state_dir, &overrides);
-            (server, last_good.map_or_else(|| Loaded::read(path, &overrides), Ok)?)
+            (server, last_good.map_or_else(|| rouse_controller::load(path, &overrides), Ok)?)
         }
         None => {
-            let loaded = Loaded::read(path, overrides)?;
-            terminal::report(&check::remarks(path, &loaded.config));
+            let loaded = rouse_controller::load(path, overrides)?;
+            let remarks = check::remarks(path, &loaded.config);
+            terminal::unless_stuck(move || terminal::report(&remarks));
             (loaded.config.server.clone(), loaded)
         }
     };
-    let _log = logging::start_in_background(server.log_level, server.log_format);
+    let _log = logging::start(server.log_level, server.log_format)?;
     // Instances inherit this one, and some programs close every possible descriptor as they start.
     allow_open_files(1 << 16);
     let outcome = rouse_controller::run(&server, loaded, *upgrade).await;

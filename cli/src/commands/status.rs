@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rouse_controller::api::{
-    ErrorBody, Failure, InstanceState, PoolStatus, ServiceStatus, State, Status,
+    ErrorBody, Failure, InstanceState, PoolStatus, Refusals, ServiceStatus, State, Status,
 };
 
 use crate::args::{self, Output};
@@ -65,6 +65,7 @@ async fn fetch(client: &Client, name: Option<&str>) -> Result<Status> {
         status.services.append(&mut status.functions);
         status.services.retain(|service| service.name == id);
         status.pools.clear();
+        status.refusals.retain(|refusals| refusals.service.as_deref() == Some(id.label()));
     }
     Ok(status)
 }
@@ -92,6 +93,7 @@ fn text(status: &Status, name: Option<&str>) -> String {
             || is_obstructed
     };
     parts.extend(status.services.iter().filter(is_troubled).filter_map(failure));
+    parts.extend(refusals(&status.refusals));
     parts.extend(status.services.iter().flat_map(warnings));
     parts.extend(status.warnings.iter().map(|warning| format!("Warning: {}.", plain(warning))));
     if status.proxies == 0 {
@@ -103,7 +105,7 @@ fn text(status: &Status, name: Option<&str>) -> String {
             .iter()
             .map(|problem| format!("\n  {}", plain(&problem.to_string())));
         parts.push(format!(
-            "The configuration was not reloaded; the last good one is in force:{}",
+            "The configuration was not reloaded; the last good one is in force for what these concern:{}",
             errors.collect::<String>()
         ));
     }
@@ -124,7 +126,12 @@ fn overview(status: &Status) -> String {
             format!("{ready}/{}", service.wanted),
             requests(service),
             service.routes.first().map(|route| status.url(route)).unwrap_or_default(),
-            if service.state == State::Failed {
+            if service.state == State::Failed
+                && service
+                    .last_failure
+                    .as_ref()
+                    .is_some_and(|failure| failure.message == service.reason)
+            {
                 "see below".into()
             } else {
                 plain(&service.reason)
@@ -159,6 +166,21 @@ fn pools(status: &Status) -> Option<String> {
     })
 }
 
+fn refusals(all: &[Refusals]) -> Option<String> {
+    let row = |refusals: &Refusals| {
+        [
+            refusals.count.to_string(),
+            refusals.service.as_deref().map_or("-".into(), plain),
+            plain(&refusals.reason),
+            format!("{} s ago", refusals.seconds_ago),
+            plain(&refusals.keys.join(" or ")),
+        ]
+    };
+    let head = ["REFUSED", "SERVICE", "REASON", "LAST", "RAISE"].map(String::from);
+    let rows: Vec<_> = [head].into_iter().chain(all.iter().map(row)).collect();
+    (!all.is_empty()).then(|| terminal::table(&rows))
+}
+
 fn detail(service: &ServiceStatus, status: &Status) -> String {
     let mut rows = Vec::new();
     let mut add = |label: &str, value: String| rows.push([label.into(), value]);
@@ -169,7 +191,10 @@ fn detail(service: &ServiceStatus, status: &Status) -> String {
     }
     add("Requests", requests(service));
     if let Some(release) = &service.release {
-        add("Release", release.clone());
+        add(
+            "Release",
+            format!("{release}{}", if service.on_probation { ", on probation" } else { "" }),
+        );
     }
     if let Some(release) = &service.pending_release {
         add("Release", format!("{release}, not yet proven"));
@@ -191,10 +216,14 @@ fn detail(service: &ServiceStatus, status: &Status) -> String {
 }
 
 fn requests(service: &ServiceStatus) -> String {
-    match service.requests_held {
-        0 => service.requests_in_flight.to_string(),
-        held => format!("{} + {held} held", service.requests_in_flight),
+    let mut text = service.requests_in_flight.to_string();
+    if service.requests_held > 0 {
+        text += &format!(" + {} held", service.requests_held);
     }
+    if service.streams > 0 {
+        text += &format!(" + {}", terminal::count(service.streams as usize, "stream"));
+    }
+    text
 }
 
 pub fn warnings(service: &ServiceStatus) -> impl Iterator<Item = String> {

@@ -23,10 +23,12 @@ pub async fn status(extract::State(admin): extract::State<Admin>) -> Result<Json
         proxies: 0,
         config_errors: Vec::new(),
         warnings: admin.links.warnings.about(None),
+        refusals: Vec::new(),
         has_pods: admin.logs.is_remote(),
     };
     let read = |driver: &mut Driver| {
         status.services = driver.planner().statuses(driver::now()).map(Into::into).collect();
+        status.refusals = driver.refusals().collect();
         status.pools = driver.pools();
         status.proxies = driver.proxies();
         status.config_errors = driver.config_errors().to_vec();
@@ -34,7 +36,10 @@ pub async fn status(extract::State(admin): extract::State<Admin>) -> Result<Json
     };
     let mut status = admin.ask(read).await?;
     status.services.sort_by(|one, other| one.name.cmp(&other.name));
-    let all = status.services.into_iter().map(|service| admin.with_warnings(service));
+    let all = status
+        .services
+        .into_iter()
+        .map(|service| admin.with_warnings(service).with_refusals(&status.refusals));
     (status.functions, status.services) = all.partition(|service| service.name.is_function());
     Ok(Json(status))
 }

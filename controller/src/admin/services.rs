@@ -90,13 +90,11 @@ pub async fn service(
     State(admin): State<Admin>,
     Path(name): Path<ServicePath>,
 ) -> Result<Json<ServiceStatus>, Error> {
-    Ok(Json(
-        admin.with_warnings(
-            admin
-                .look_up(&name, |driver, id, now| driver.planner().status(id, now).map(Into::into))
-                .await?,
-        ),
-    ))
+    let read = |driver: &Driver, id: &ServiceId, now| {
+        let service = ServiceStatus::from(driver.planner().status(id, now)?);
+        Some(service.with_refusals(&driver.refusals().collect::<Vec<_>>()))
+    };
+    Ok(Json(admin.with_warnings(admin.look_up(&name, read).await?)))
 }
 
 /// Says why a service has as many instances as it does, as `rouse explain --output json` prints it.

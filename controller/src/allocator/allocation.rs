@@ -203,6 +203,7 @@ impl Bids<'_> {
             least: sum(|demand| demand.least),
             needed: sum(|demand| demand.needed),
             wanted: sum(|demand| demand.wanted),
+            optional: self.all().map(|bid| bid.replicas.optional).sum(),
             has: sum(|demand| demand.has),
             weight: self.own.map_or(1, |(_, bid)| bid.replicas.weight),
             rank: self.all().map(|bid| bid.replicas.rank).min().unwrap_or(Rank::RecentlyBusy),
@@ -217,6 +218,7 @@ impl Allocation {
         let open = |allowance: &Allowance| Allowance {
             ceiling: allowance.ceiling.max(1),
             is_refused: false,
+            is_too_large: false,
             displaced: Vec::new(),
         };
         Self {
@@ -269,6 +271,7 @@ impl Allocation {
             let allowance = Allowance {
                 ceiling: unassigned.min(bid.most),
                 is_refused: false,
+                is_too_large: false,
                 displaced: Vec::new(),
             };
             self.services.insert(id.clone(), allowance);
@@ -278,10 +281,12 @@ impl Allocation {
 
 fn allowance(shares: &Shares<'_>, index: usize, bid: &Bid, beyond: u32) -> Allowance {
     let total = ceiling(shares, index, bid.most + bid.surge, beyond);
-    let is_denied = bid.replicas.rank == Rank::Busy && shares.packing.placed_count(index) == 0;
+    let is_denied = bid.replicas.rank <= Rank::Busy && shares.packing.placed_count(index) == 0;
+    let is_too_large = total == 0 && shares.empty.count(index, 1) == 0;
     Allowance {
         ceiling: total.saturating_sub(bid.surge).max(total.min(1)),
-        is_refused: total == 0 && (is_denied || shares.empty.count(index, 1) == 0),
+        is_refused: is_too_large || (total == 0 && is_denied),
+        is_too_large,
         displaced: shares.displaced[index].iter().map(|placed| placed.name.into()).collect(),
     }
 }

@@ -65,8 +65,15 @@ impl Fixture {
 
     fn bid(mut self, id: ServiceId, wanted: u32, rank: Rank, pods: Vec<String>) -> Self {
         let needed = if rank == IDLE { 0 } else { wanted };
-        let replicas =
-            ReplicaDemand { least: 0, needed, wanted, has: pods.len() as u32, weight: 1, rank };
+        let replicas = ReplicaDemand {
+            least: 0,
+            needed,
+            wanted,
+            optional: 0,
+            has: pods.len() as u32,
+            weight: 1,
+            rank,
+        };
         self.state
             .bids
             .insert(id, Bid { replicas, is_pool: false, most: 1000, surge: 0, serving: pods });
@@ -164,7 +171,8 @@ fn a_first_instance_is_refused_only_if_every_other_is_in_use_and_not_even_then_w
     };
     assert_eq!(crowd(Rank::Busy).outcome(), ["0!", "1", "1", "1", "1"]);
     assert_eq!(crowd(Rank::RecentlyBusy).outcome(), ["1", "1", "1", "1", "0 e0"]);
-    let open = Allowance { ceiling: 1, is_refused: false, displaced: Vec::new() };
+    let open =
+        Allowance { ceiling: 1, is_too_large: false, is_refused: false, displaced: Vec::new() };
     assert_eq!(crowd(Rank::Busy).allocation(1).services[&id("a")], open);
     assert_eq!(crowd(Rank::Busy).allocation(0).without_room().services[&id("a")], open);
 }

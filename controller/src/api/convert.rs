@@ -18,6 +18,9 @@ impl From<planner::ServiceStatus<'_>> for ServiceStatus {
             routes: routes.clone(),
             requests_in_flight: status.requests.saturating_sub(status.held),
             requests_held: status.held,
+            streams: status.streams,
+            on_probation: status.is_on_probation,
+            refusals: Vec::new(),
             wanted: status.wanted,
             ceiling: status.ceiling,
             instances: status.instances.iter().map(InstanceStatus::from).collect(),
@@ -33,7 +36,8 @@ impl From<planner::ServiceStatus<'_>> for Summary {
     fn from(status: planner::ServiceStatus<'_>) -> Self {
         Self {
             name: status.spec.id.clone(),
-            state: status.state.into(),
+            // A list is searched for what needs mending, which an earlier release that still runs would hide.
+            state: if status.is_failing { State::Failed } else { status.state.into() },
             reason: status.reason,
             ready: status.instances.iter().filter(|instance| instance.is_ready()).count(),
             ceiling: status.ceiling,
@@ -71,6 +75,7 @@ impl From<&planner::Instance> for InstanceStatus {
             address: instance.address,
             placement: instance.placement.as_deref().cloned().map(Placement::from),
             obstacle: instance.obstacle.as_ref().map(|obstacle| obstacle.failure.message.clone()),
+            last_probe: instance.last_probe.clone(),
         }
     }
 }

@@ -40,6 +40,9 @@ pub struct Status {
     /// This says whether the instances are pods, whose output Kubernetes keeps.
     #[serde(default)]
     pub has_pods: bool,
+    /// Limits have refused or cut these requests within the last hour.
+    #[serde(default)]
+    pub refusals: Vec<Refusals>,
 }
 
 impl Status {
@@ -78,6 +81,9 @@ pub struct ServiceStatus {
     pub routes: Vec<Route>,
     pub requests_in_flight: u32,
     pub requests_held: u32,
+    /// This many WebSockets and event streams are open beside the requests.
+    #[serde(default)]
+    pub streams: u32,
     pub wanted: u32,
     pub ceiling: u32,
     pub instances: Vec<InstanceStatus>,
@@ -85,10 +91,26 @@ pub struct ServiceStatus {
     pub release: Option<String>,
     /// This is the configured release, until it has become ready once.
     pub pending_release: Option<String>,
+    /// If `release` dies or only fails now, the one before it comes back.
+    #[serde(default)]
+    pub on_probation: bool,
     pub last_failure: Option<Failure>,
+    /// Limits have refused or cut these requests of the service within the last hour.
+    #[serde(default)]
+    pub refusals: Vec<Refusals>,
     /// These say what the platform cannot do for the service, each with its remedy.
     #[serde(default)]
     pub warnings: Vec<String>,
+}
+
+impl ServiceStatus {
+    /// Takes its own from the installation's refusals, which are in the order of their services.
+    pub fn with_refusals(self, all: &[Refusals]) -> Self {
+        let name = Some(self.name.as_str());
+        let first = all.partition_point(|refusals| refusals.service.as_deref() < name);
+        let own = all[first..].iter().take_while(|refusals| refusals.service.as_deref() == name);
+        Self { refusals: own.cloned().collect(), ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -116,6 +138,23 @@ pub struct InstanceStatus {
     pub placement: Option<Placement>,
     /// This says what keeps the instance from starting.
     pub obstacle: Option<String>,
+    /// This says why the instance is not yet found ready.
+    #[serde(default)]
+    pub last_probe: Option<String>,
+}
+
+/// This counts the requests that one limit has refused or cut, since an hour in which it refused none.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Refusals {
+    /// This names a service or a pool. It is null for a limit that strikes before routing.
+    pub service: Option<String>,
+    /// This is the `X-Rouse-Reason` that the requests got.
+    pub reason: String,
+    /// These settings raise the limit.
+    pub keys: Vec<String>,
+    pub count: u64,
+    /// The last of them was this long ago.
+    pub seconds_ago: u64,
 }
 
 /// A placement names the pod that an instance is.

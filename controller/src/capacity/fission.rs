@@ -184,6 +184,7 @@ impl<'a> ManagedFunction<'a> {
             .map_or(Some(1), |text| text.trim().parse().ok());
         let has = own.iter().filter(|placed| !placed.pod.is_ending).count() as u32;
         Ok(ReplicaDemand {
+            optional: 0,
             least: strategy.min_scale.max(1),
             needed: if has == 0 { 0 } else { has + has.max(4) },
             wanted: MOST_SCALE,

@@ -17,12 +17,14 @@ use super::shape::Shape;
 /// This is several times the pod slots of the largest cluster that Kubernetes supports.
 const MOST_PLACEMENTS: usize = 2_000_000;
 
-/// Everybody's `least` is served first, then everybody's `needed`, and then the `wanted`.
+/// Everybody's `least` is served first, then everybody's `needed`, and then the `wanted`. The last
+/// `optional` of those get only the room that nobody else wants.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ReplicaDemand {
     pub least: u32,
     pub needed: u32,
     pub wanted: u32,
+    pub optional: u32,
     /// Of two with equal shares, the one that already has the replica keeps it.
     pub has: u32,
     pub weight: u32,
@@ -32,6 +34,10 @@ pub struct ReplicaDemand {
 /// First replicas are placed in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
+    /// The service is busy, and has room that it need not give up yet.
+    Entitled,
+    /// The service has waited for room since then, which is long enough.
+    Overdue(Instant),
     Busy,
     RecentlyBusy,
     /// It holds when the service was last busy.
@@ -57,6 +63,7 @@ impl<'a> Shares<'a> {
         if packer.has_displaced {
             let share = |(index, demand): (usize, &ReplicaDemand)| ReplicaDemand {
                 wanted: packer.packing.placed_count(index),
+                optional: 0,
                 ..*demand
             };
             let shares: Vec<ReplicaDemand> = demands.iter().enumerate().map(share).collect();
@@ -120,12 +127,14 @@ impl<'a> FairPacking<'a> {
             .map(|shape| dominant_part(&shape.request, &free, slots))
             .collect();
         let priority_of = |index: usize, placed_count: u32| {
-            let ReplicaDemand { least, needed, wanted, has, weight, rank } = demands[index];
+            let ReplicaDemand { least, needed, wanted, optional, has, weight, rank } =
+                demands[index];
             let Fraction(part, whole) = parts[index];
             let share =
                 Fraction(part * u128::from(placed_count), whole * u128::from(weight.max(1)));
             let first = (placed_count == 0).then_some(rank);
             (placed_count < wanted).then_some(Reverse((
+                placed_count >= wanted.saturating_sub(optional),
                 placed_count >= least,
                 placed_count >= needed,
                 share,

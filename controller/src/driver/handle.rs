@@ -1,6 +1,6 @@
 //! Everything else reaches the driver through its handle.
 
-use rouse_shared::config::{Config, Invalid};
+use rouse_shared::config::{Config, Problem};
 use rouse_shared::link::{Down, Hello, Up};
 use tokio::sync::{mpsc, oneshot};
 
@@ -12,7 +12,9 @@ pub enum DriverInput {
     /// No plan comes between these reports of the platform.
     Reports(Vec<Report>),
     Allocated(Changes),
-    Reloaded(Result<Box<Config>, Invalid>),
+    Reloaded(Box<Config>),
+    /// These say where the files on disk are not the configuration in force.
+    ConfigErrors(Vec<Problem>),
     Linked(LinkId, Hello, mpsc::UnboundedSender<Down>),
     Message(LinkId, Up),
     Unlinked(LinkId),

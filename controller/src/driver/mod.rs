@@ -5,11 +5,12 @@
 mod handle;
 mod notes;
 mod proxies;
+mod refusals;
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use rouse_shared::config::{Invalid, Problem};
+use rouse_shared::config::Problem;
 use rouse_shared::link::{Down, Hello, Up};
 use rouse_shared::name::ServiceId;
 use tokio::sync::mpsc;
@@ -19,7 +20,7 @@ pub use handle::{DriverHandle, DriverInput};
 pub use proxies::LinkId;
 
 use crate::allocator::{Allocator, Changes};
-use crate::api::PoolStatus;
+use crate::api::{PoolStatus, Refusals};
 use crate::history::History;
 use crate::metrics::Metrics;
 use crate::planner::{Action, Command, CommandError, Event, Observation, Planner};
@@ -28,6 +29,7 @@ use crate::pools::{Broker, PoolCommand};
 use crate::timer;
 use crate::warnings::Warnings;
 use proxies::{LinkedProxies, ProxyLink};
+use refusals::RefusalLog;
 
 /// The driver plans after at most this many inputs.
 const MOST_PER_PLAN: usize = 256;
@@ -41,6 +43,7 @@ pub struct Driver {
     pool_ceilings: BTreeMap<String, u32>,
     config_errors: Vec<Problem>,
     history: History,
+    refusals: RefusalLog,
     metrics: Metrics,
     warnings: Warnings,
 }
@@ -68,6 +71,7 @@ impl Driver {
             pool_ceilings: BTreeMap::new(),
             config_errors: Vec::new(),
             history: History::new(now()),
+            refusals: RefusalLog::default(),
             metrics,
             warnings,
         }
@@ -98,6 +102,10 @@ impl Driver {
     /// Says why the files on disk are not the configuration in force.
     pub fn config_errors(&self) -> &[Problem] {
         &self.config_errors
+    }
+
+    pub fn refusals(&self) -> impl Iterator<Item = Refusals> {
+        self.refusals.list(now())
     }
 
     /// Returns how many proxies are connected and know every service.
@@ -142,11 +150,8 @@ impl Driver {
                 self.pass_on_events(now);
             }
             DriverInput::Allocated(changes) => self.on_allocation(changes, now),
-            DriverInput::Reloaded(Ok(config)) => {
-                self.config_errors.clear();
-                self.platform.discovery.configure(*config);
-            }
-            DriverInput::Reloaded(Err(Invalid(errors))) => self.config_errors = errors,
+            DriverInput::Reloaded(config) => self.platform.discovery.configure(*config),
+            DriverInput::ConfigErrors(errors) => self.config_errors = errors,
             DriverInput::Linked(id, hello, outbox) => {
                 self.on_link(ProxyLink { id, outbox, is_synced: false }, hello, now)
             }
@@ -170,7 +175,9 @@ impl Driver {
         let has_any = !events.is_empty();
         for event in events {
             match &event {
-                Event::Configured(limits, _) => self.proxies.broadcast(&Down::Limits(*limits)),
+                Event::Configured(limits, _) => {
+                    self.proxies.broadcast(&Down::Limits((*limits).into()))
+                }
                 Event::Observed(service, _, Observation::Launched { .. }) => {
                     self.history.note_launch(service, now)
                 }
@@ -201,7 +208,7 @@ impl Driver {
         self.act();
         let snapshots =
             self.planner.snapshots().map(|snapshot| Down::Snapshot(Box::new(snapshot.clone())));
-        self.proxies.add(link, Down::Limits(self.planner.limits()), snapshots);
+        self.proxies.add(link, Down::Limits(self.planner.limits().into()), snapshots);
     }
 
     fn on_message(&mut self, id: LinkId, message: Up, now: Instant) {
@@ -215,7 +222,11 @@ impl Driver {
             }
             (Up::Hello(_), _) | (_, None) => {}
             (Up::Synced, Some(link)) => link.is_synced = true,
-            (Up::Beat(said_at), Some(link)) => link.send(Down::Beat(said_at)),
+            (Up::Beat(said_at), Some(link)) => {
+                link.send(Down::Beat(said_at));
+                self.refusals.flush(now);
+            }
+            (Up::Refused(counts), _) => self.refusals.record(counts, now),
             (Up::Served(requests), _) => {
                 for (service, request) in requests {
                     self.history.record_request(&service, request);

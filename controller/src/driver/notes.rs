@@ -17,6 +17,9 @@ pub fn log(metrics: &Metrics, service: &ServiceId, note: &Note) {
             info!(%service, %instance, after_ms = after.as_millis() as u64, "ready");
         }
         Note::Proven(release) => info!(%service, %release, "release proven"),
+        Note::RolledBack(release) => {
+            warn!(%service, %release, "release failed on probation; going back to the last good one")
+        }
         Note::Failed { message, retry_in } => {
             metrics.failures.with_label_values(&label).inc();
             warn!(%service, cause = message, retry_in_ms = retry_in.as_millis() as u64, "instance failed");

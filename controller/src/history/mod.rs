@@ -132,6 +132,9 @@ impl History {
                 history.add_warning(format!("An instance {message}"));
             }
             Note::Proven(release) => history.add_event(format!("Release {release} is proven")),
+            Note::RolledBack(release) => history.add_warning(format!(
+                "Release {release} failed on probation, and the last good one is back"
+            )),
             Note::Obstructed { message } => history.add_warning(format!("An instance {message}")),
             Note::Sleeping { reason } => history.add_event(format!("Going to sleep: {reason}")),
             Note::DrainLimit(_) => {

@@ -13,12 +13,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::{SinkExt, StreamExt};
 use rouse_shared::link::{Codec, Down, Hello, LinkError, Up};
+use rouse_shared::state_dir::SocketListener;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::UnixListener;
 use tokio::sync::watch;
-use tokio::time::sleep;
 use tokio_util::codec::Framed;
-use tracing::warn;
 
 pub use local_proxies::{ExitPlan, LocalProxies};
 pub use peers::{PeerError, Peers};
@@ -55,17 +53,9 @@ pub struct Links {
 
 impl Links {
     /// Accepts the proxies beside this controller.
-    pub async fn serve(self, listener: UnixListener) {
+    pub async fn serve(self, mut listener: SocketListener) {
         loop {
-            match listener.accept().await {
-                Ok((stream, _)) => {
-                    tokio::spawn(self.clone().serve_local(stream));
-                }
-                Err(error) => {
-                    warn!(%error, "cannot accept a proxy");
-                    sleep(RETRY_PERIOD).await;
-                }
-            }
+            tokio::spawn(self.clone().serve_local(listener.accept().await));
         }
     }
 

@@ -80,9 +80,14 @@ pub enum Observation {
     Numbered(u32),
     /// What keeps the instance from starting has changed. The platform goes on trying.
     Obstructed(Option<Obstacle>),
+    /// This is why the instance is not yet found ready. It is worded to follow "it".
+    Probed(String),
     Ready,
     /// The instance runs, but no longer serves.
     Unhealthy(Failure),
+    /// The instance has left its health checks unanswered for this long. It may only be busy, so the
+    /// platform goes on asking, and reports this each time.
+    Unresponsive(Duration),
     /// The instance ended, whether asked to or not, or could not be launched.
     Exited(Failure),
     /// The instance is ending unasked, and the platform is starting this one in its place.
@@ -132,6 +137,8 @@ pub struct Bid {
 pub struct Allowance {
     pub ceiling: u32,
     pub is_refused: bool,
+    /// An instance would not fit even if no other service had any.
+    pub is_too_large: bool,
     /// The room of the instances with these names has gone to another service.
     pub displaced: Vec<String>,
 }
@@ -139,11 +146,25 @@ pub struct Allowance {
 /// A note tells of something that is worth a line in the log, or a count.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Note {
-    Waking { reason: String },
-    Ready { instance: InstanceId, after: Duration },
+    Waking {
+        reason: String,
+    },
+    Ready {
+        instance: InstanceId,
+        after: Duration,
+    },
     Proven(ReleaseId),
-    Failed { message: String, retry_in: Duration },
-    Obstructed { message: String },
-    Sleeping { reason: String },
+    /// The release has failed its probation, and the last good one is back.
+    RolledBack(ReleaseId),
+    Failed {
+        message: String,
+        retry_in: Duration,
+    },
+    Obstructed {
+        message: String,
+    },
+    Sleeping {
+        reason: String,
+    },
     DrainLimit(InstanceId),
 }

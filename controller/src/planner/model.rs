@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use rouse_shared::config::Release;
+use rouse_shared::config::{Release, ReleaseId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InstanceState {
@@ -73,8 +73,10 @@ pub enum CommandError {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PersistedState {
     pub stopped: bool,
-    /// This is the last release that became ready.
+    /// This is the last release that was trusted.
     pub good: Option<Arc<Release>>,
+    /// This release has failed its probation, as the message says.
+    pub rejected: Option<(ReleaseId, String)>,
     /// `prewarm` learns from these gaps between requests. They are in seconds, oldest first.
     pub gaps: Vec<f64>,
     /// With `prewarm`, this is when the last request ended, in milliseconds since 1970.
@@ -95,7 +97,9 @@ impl Failure {
         };
         let when =
             if state == InstanceState::Starting { "while starting" } else { "while running" };
-        Self { exit_status, signal, ..Self::new(format!("{how} {when}")) }
+        let has_detached = exit_status == Some(0) && state == InstanceState::Starting;
+        let advice = if has_detached { "; a program must stay in the foreground" } else { "" };
+        Self { exit_status, signal, ..Self::new(format!("{how} {when}{advice}")) }
     }
 }
 

@@ -1,14 +1,19 @@
 //! The start queue decides which services may be waking at once, under `max_starts`.
+//!
+//! A start is held up only by starts that are at least as urgent. So one that nobody waits for never
+//! delays one that somebody does, however many of those are stuck.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use rouse_shared::name::ServiceId;
 
 /// Turns are given in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
-    /// A request or an operator is waiting.
+    /// A request is waiting.
     Awaited,
+    /// An operator has asked for the start, and may be waiting.
+    Asked,
     /// The start is for a proof, or for `min_replicas`.
     Background,
     /// The start is a background one that follows a failure. These never take the last turn, unless
@@ -21,13 +26,14 @@ pub enum Turn {
     #[default]
     Unneeded,
     Wanted(Urgency),
-    InUse,
+    InUse(Urgency),
 }
 
 #[derive(Default)]
 pub struct StartQueue {
     limit: u32,
-    holders: HashSet<ServiceId>,
+    holders: HashMap<ServiceId, Urgency>,
+    holders_by_urgency: BTreeMap<Urgency, u32>,
     line: BTreeMap<(Urgency, u64), ServiceId>,
     places: HashMap<ServiceId, (Urgency, u64)>,
     arrivals: u64,
@@ -39,7 +45,7 @@ impl StartQueue {
     }
 
     pub fn is_held_by(&self, service: &ServiceId) -> bool {
-        self.holders.contains(service)
+        self.holders.contains_key(service)
     }
 
     pub fn update(&mut self, service: &ServiceId, turn: Turn) {
@@ -50,11 +56,14 @@ impl StartQueue {
             self.places.remove(service);
             self.line.remove(&place);
         }
-        self.holders.remove(service);
+        if let Some(urgency) = self.holders.remove(service) {
+            *self.holders_by_urgency.entry(urgency).or_default() -= 1;
+        }
         match turn {
             Turn::Unneeded => {}
-            Turn::InUse => {
-                self.holders.insert(service.clone());
+            Turn::InUse(urgency) => {
+                self.holders.insert(service.clone(), urgency);
+                *self.holders_by_urgency.entry(urgency).or_default() += 1;
             }
             Turn::Wanted(urgency) => {
                 self.arrivals += 1;
@@ -67,12 +76,16 @@ impl StartQueue {
     /// Gives a turn to the first in line, if one is free.
     pub fn grant(&mut self) -> Option<ServiceId> {
         let (&(urgency, _), service) = self.line.first_key_value()?;
+        // All background starts count against each other, retries or not.
+        let least_urgent = if urgency == Urgency::Background { Urgency::Retry } else { urgency };
+        let ahead: u32 =
+            self.holders_by_urgency.range(..=least_urgent).map(|(_, count)| count).sum();
         let reserved = u32::from(urgency == Urgency::Retry && self.limit > 1);
-        if self.holders.len() >= (self.limit - reserved) as usize {
+        if ahead >= self.limit - reserved {
             return None;
         }
         let service = service.clone();
-        self.update(&service, Turn::InUse);
+        self.update(&service, Turn::InUse(urgency));
         Some(service)
     }
 }

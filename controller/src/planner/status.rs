@@ -23,6 +23,7 @@ pub struct ServiceStatus<'a> {
     /// This counts the requests that are in flight or held.
     pub requests: u32,
     pub held: u32,
+    pub streams: u32,
     pub wanted: u32,
     pub ceiling: u32,
     pub instances: &'a [Instance],
@@ -30,6 +31,10 @@ pub struct ServiceStatus<'a> {
     pub release: Option<ReleaseId>,
     /// This is the configured release, until it has become ready once.
     pub pending_release: Option<ReleaseId>,
+    /// The last good release comes back if that one fails now.
+    pub is_on_probation: bool,
+    /// Something needs mending, though an earlier release may be running.
+    pub is_failing: bool,
     pub last_failure: Option<&'a Failure>,
 }
 

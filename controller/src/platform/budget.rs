@@ -114,6 +114,29 @@ impl Budget {
         self.charge(&mut self.accounts.lock(), start)
     }
 
+    /// Says why an instance could never fit, even alone.
+    pub fn why_too_large(&self, service: &Service) -> Option<String> {
+        let footprint = service.footprint.filter(|footprint| self.counts(footprint))?;
+        let usable =
+            |whole: u64| u128::from(whole) * u128::from(100 - self.settings.headroom_percent) / 100;
+        let (resource, request, budget) =
+            if u128::from(footprint.memory_bytes) > usable(self.memory_bytes) {
+                let mebibytes = |bytes: u128| format!("{} MiB", bytes >> 20);
+                (
+                    "memory",
+                    mebibytes(footprint.memory_bytes.into()),
+                    mebibytes(usable(self.memory_bytes)),
+                )
+            } else if u128::from(footprint.cpu_milli) > usable(self.cpu_milli) {
+                ("cpu", format!("{}m", footprint.cpu_milli), format!("{}m", usable(self.cpu_milli)))
+            } else {
+                return None;
+            };
+        Some(format!(
+            "its {resource}_request of {request} is above the whole budget of {budget}; lower it, or raise `{resource}` in [capacity]"
+        ))
+    }
+
     fn counts(&self, footprint: &Footprint) -> bool {
         let has_stated_size = self.settings.cpu_milli.or(self.settings.memory_bytes).is_some();
         (footprint.is_stated || has_stated_size) && self.settings.model != CapacityModel::None

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
-use rouse_shared::config::{Config, Release};
+use rouse_shared::config::{Config, Release, Service};
 use rouse_shared::function::Function;
 use rouse_shared::name::{InstanceId, ServiceId};
 use tokio::sync::{oneshot, watch};
@@ -45,8 +45,8 @@ pub trait Platform: Send + Sync {
         warnings: &Warnings,
     ) -> Result<Connection, PlatformError>;
 
-    /// Says why a release would not start, if `rouse check` can know that. It may block.
-    fn why_unstartable(&self, _release: &Release) -> Option<String> {
+    /// Says why a service would not start, if `rouse check` can know that. It may block.
+    fn why_unstartable(&self, _service: &Service) -> Option<String> {
         None
     }
 

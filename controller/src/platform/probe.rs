@@ -10,6 +10,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use rouse_shared::config::{HealthCheckOptions, Release};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -22,13 +23,13 @@ const FIRST_TIMEOUT: Duration = Duration::from_secs(2);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(30);
 const SHORTEST_PAUSE: Duration = Duration::from_micros(150);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// A health check is work for the program, so these pauses are longer than those between knocks at its port.
+const SHORTEST_CHECK_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_CHECK_PAUSE: Duration = Duration::from_millis(500);
 const MAX_BODY_BYTES: usize = 1 << 20;
 
 // Once an instance is ready.
-const CHECK_PERIOD: Duration = Duration::from_secs(5);
 const RECHECK_PERIOD: Duration = Duration::from_secs(1);
-const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
-const FAILURE_THRESHOLD: u32 = 3;
 /// A program may refuse connections for this long, as some do while they reload.
 const REFUSING_LIMIT: Duration = Duration::from_secs(1);
 
@@ -45,6 +46,14 @@ pub struct Probe {
     pub healthcheck: Option<String>,
     #[serde(default)]
     pub http2: bool,
+    /// The check carries one of these as its `Host`, or after them the address.
+    #[serde(default)]
+    pub hosts: Vec<String>,
+    /// This says which of those the program last accepted.
+    #[serde(default)]
+    pub host_index: usize,
+    #[serde(default, skip_serializing_if = "HealthCheckOptions::is_default")]
+    pub options: HealthCheckOptions,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -62,29 +71,51 @@ pub enum ProbeError {
 }
 
 impl Probe {
-    /// Returns at the first pass.
+    /// Returns a probe that only connects.
+    pub fn of_port(address: SocketAddr) -> Self {
+        let options = HealthCheckOptions::default();
+        Self { address, healthcheck: None, http2: false, hosts: Vec::new(), host_index: 0, options }
+    }
+
+    pub fn of_release(release: &Release, hosts: &[String], address: SocketAddr) -> Self {
+        Self {
+            healthcheck: release.healthcheck.clone(),
+            http2: release.http2,
+            hosts: hosts.to_vec(),
+            options: release.healthcheck_options.clone(),
+            ..Self::of_port(address)
+        }
+    }
+
+    /// Returns at the first pass. `report` is told whenever the program's answer is wrong in a new way.
     ///
-    /// The pause is a small share of the time so far, so a program that is quick is seen within a
-    /// millisecond and one that is slow is not hammered. The share is larger once the port is
-    /// open, since from then on the program has to answer each time.
-    pub async fn until_pass(&self) {
+    /// The pause is a share of the time so far, so a program that is quick is seen within a millisecond or
+    /// two, and one that is slow is not hammered.
+    pub async fn until_pass(&mut self, report: impl Fn(&ProbeError)) {
         let began = Instant::now();
         let mut opened = None;
-        let mut time_limit = FIRST_TIMEOUT;
+        let mut time_limit = FIRST_TIMEOUT
+            .max(self.options.timeout_seconds.map_or(Duration::ZERO, |_| self.options.timeout()));
+        let mut reported = ProbeError::Closed;
         loop {
-            let pause = match self.ask(time_limit).await {
-                Ok(()) => return,
-                Err(ProbeError::Closed) => began.elapsed() / 256,
-                Err(ProbeError::Garbled | ProbeError::Status(_) | ProbeError::NotServing) => {
-                    opened.get_or_insert_with(Instant::now).elapsed() / 32
+            let Err(error) = self.ask(time_limit).await else { return };
+            let pause = match error {
+                ProbeError::Closed => (began.elapsed() / 256).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
+                ProbeError::Garbled | ProbeError::Status(_) | ProbeError::NotServing => {
+                    let open_for = opened.get_or_insert_with(Instant::now).elapsed();
+                    (open_for / 3).clamp(SHORTEST_CHECK_PAUSE, LONGEST_CHECK_PAUSE)
                 }
                 // With a fixed limit, a health check that is merely slow could never pass.
-                Err(ProbeError::Silent) => {
-                    time_limit = (time_limit * 2).min(LONGEST_TIMEOUT);
-                    Duration::ZERO
+                ProbeError::Silent => {
+                    time_limit = time_limit.max((time_limit * 2).min(LONGEST_TIMEOUT));
+                    SHORTEST_PAUSE
                 }
             };
-            timer::pause(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
+            if error != reported {
+                report(&error);
+                reported = error;
+            }
+            timer::pause(pause).await;
         }
     }
 
@@ -102,36 +133,51 @@ impl Probe {
         }
     }
 
-    /// Returns when the instance was suspected of refusing connections, and goes on doing so.
-    pub async fn until_refusing(&self, suspected: &Notify) {
-        let port_only = Self { healthcheck: None, ..self.clone() };
-        loop {
-            suspected.notified().await;
-            if timeout(REFUSING_LIMIT, port_only.until_pass()).await.is_err() {
-                return;
+    /// Asks once. A program that does not know a host answers 4xx, so then the other hosts are tried.
+    pub async fn ask(&mut self, time_limit: Duration) -> Result<(), ProbeError> {
+        let choices = if self.options.host.is_some() { 1 } else { self.hosts.len() + 1 };
+        let mut outcome = Ok(());
+        for _ in 0..choices {
+            // Boxed, because most probes spend their lives not asking.
+            outcome = timeout(time_limit, Box::pin(self.exchange()))
+                .await
+                .unwrap_or(Err(ProbeError::Silent));
+            if !matches!(outcome, Err(ProbeError::Status(400..500))) {
+                break;
             }
+            self.host_index = (self.host_index + 1) % choices;
         }
-    }
-
-    async fn ask(&self, time_limit: Duration) -> Result<(), ProbeError> {
-        // Boxed, because most probes spend their lives not asking.
-        timeout(time_limit, Box::pin(self.exchange())).await.unwrap_or(Err(ProbeError::Silent))
+        outcome
     }
 
     /// Returns when an instance that was ready has failed its health check several times in a row.
-    pub async fn until_unhealthy(&self) -> ProbeError {
+    ///
+    /// Silence may only mean that it is busy. `on_silence` is told each time how long that has lasted.
+    pub async fn until_unhealthy(&mut self, on_silence: impl Fn(Duration)) -> ProbeError {
         if self.healthcheck.is_none() {
             return std::future::pending().await;
         }
         let mut failures = 0;
+        let mut passed_at = Instant::now();
         loop {
-            timer::next(if failures == 0 { CHECK_PERIOD } else { RECHECK_PERIOD }).await;
-            match self.ask(CHECK_TIMEOUT).await {
-                Ok(()) => failures = 0,
-                Err(failure) if failures + 1 == FAILURE_THRESHOLD => return failure,
-                Err(_) => failures += 1,
+            timer::next(if failures == 0 { self.options.interval() } else { RECHECK_PERIOD }).await;
+            let Err(error) = self.ask(self.options.timeout()).await else {
+                failures = 0;
+                passed_at = Instant::now();
+                continue;
+            };
+            failures = self.options.failure_threshold().min(failures + 1);
+            match error {
+                _ if failures < self.options.failure_threshold() => {}
+                ProbeError::Silent => on_silence(passed_at.elapsed()),
+                error => return error,
             }
         }
+    }
+
+    fn host(&self) -> String {
+        let host = self.options.host.as_ref().or(self.hosts.get(self.host_index));
+        host.cloned().unwrap_or_else(|| self.address.to_string())
     }
 
     async fn exchange(&self) -> Result<(), ProbeError> {
@@ -172,17 +218,14 @@ impl Probe {
         let request = Request::builder().header(USER_AGENT, "rouse-probe");
         if !self.http2 {
             let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-            tokio::spawn(timeout(LONGEST_TIMEOUT, connection));
-            let request = request
-                .uri(path)
-                .header(HOST, self.address.to_string())
-                .header(CONNECTION, "close");
+            tokio::spawn(timeout(LONGEST_TIMEOUT.max(self.options.timeout()), connection));
+            let request = request.uri(path).header(HOST, self.host()).header(CONNECTION, "close");
             return Ok(sender.send_request(request.body(Full::<Bytes>::default())?).await?);
         }
         let (mut sender, connection) =
             http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
-        tokio::spawn(timeout(LONGEST_TIMEOUT, connection));
-        let request = request.uri(format!("http://{}{path}", self.address));
+        tokio::spawn(timeout(LONGEST_TIMEOUT.max(self.options.timeout()), connection));
+        let request = request.uri(format!("http://{}{path}", self.host()));
         let request = if self.is_grpc() {
             let request = request
                 .method(Method::POST)
@@ -193,5 +236,15 @@ impl Probe {
             request.body(Full::default())
         };
         Ok(sender.send_request(request?).await?)
+    }
+}
+
+/// Returns when the instance at `address` was suspected of refusing connections, and goes on doing so.
+pub async fn until_refusing(address: SocketAddr, suspected: &Notify) {
+    loop {
+        suspected.notified().await;
+        if timeout(REFUSING_LIMIT, Probe::of_port(address).until_pass(|_| {})).await.is_err() {
+            return;
+        }
     }
 }

@@ -18,3 +18,5 @@ pub fn choose(server: &Server) -> Box<dyn Platform> {
         }
     }
 }
+
+pub use local::run_if_shim;

@@ -12,7 +12,6 @@ use arc_swap::ArcSwap;
 use glob::Pattern;
 use notify::event::{AccessKind, AccessMode, ModifyKind};
 use notify::{Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher as _};
-use rouse_shared::config::{Program, WaitingPage};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
@@ -66,9 +65,15 @@ impl Watcher {
         }
     }
 
-    pub async fn changed(&mut self) {
-        if self.kernel.is_none() || self.open_files.changed().await.is_err() {
+    /// Returns when a file has changed, or else after `at_most`.
+    pub async fn changed(&mut self, at_most: Option<Duration>) {
+        if self.kernel.is_none() {
             return sleep(POLL).await;
+        }
+        match timeout(at_most.unwrap_or(Duration::MAX), self.open_files.changed()).await {
+            Ok(Ok(())) => {}
+            Ok(Err(_)) => return sleep(POLL).await,
+            Err(_) => return,
         }
         loop {
             let quiet = if self.open_files.borrow_and_update().is_empty() {
@@ -90,21 +95,13 @@ fn fall_back(error: &notify::Error) {
 impl Interest {
     /// Returns the paths of interest, and the directories in which they appear.
     fn of(loaded: &Loaded) -> (Self, HashSet<PathBuf>) {
-        let sources =
-            loaded.config.services.iter().filter_map(|service| match &service.release.program {
-                Program::Source(source) => Some(&source.path),
-                _ => None,
-            });
-        let pages = loaded.config.services.iter().filter_map(|service| {
-            match &service.policy.waiting_page {
-                Some(WaitingPage::Own { path, .. }) => Some(path),
-                _ => None,
-            }
-        });
         let mut interest = Self::default();
         let mut directories = HashSet::new();
-        for file in
-            loaded.documents.iter().map(|document| &document.path).chain(sources).chain(pages)
+        for file in loaded
+            .documents
+            .iter()
+            .map(|document| &document.path)
+            .chain(&loaded.config.dependencies)
         {
             for path in [Some(file.clone()), file.canonicalize().ok()].into_iter().flatten() {
                 // Kubernetes updates a mounted ConfigMap by switching this link.

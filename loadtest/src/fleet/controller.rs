@@ -67,7 +67,7 @@ pub fn serve((services, are_sleepy, backend): (u32, bool, SocketAddr)) -> Result
         planner.handle(Event::ProxyJoined(hello), now);
         let mut controller =
             Controller { planner, proxy, link, owners: HashMap::new(), are_sleepy, backend };
-        controller.link.feed(Down::Limits(limits)).await?;
+        controller.link.feed(Down::Limits(limits.into())).await?;
         controller.act().await?;
         controller.link.send(Down::Synced).await?;
         controller.run().await
@@ -89,7 +89,7 @@ impl Controller {
                     Some(Up::Demand(demand)) => {
                         self.planner.handle(Event::Demand(self.proxy, demand), now)
                     }
-                    Some(Up::Synced | Up::Beat(_) | Up::Served(_)) => {}
+                    Some(Up::Synced | Up::Beat(_) | Up::Served(_) | Up::Refused(_)) => {}
                     None | Some(Up::Hello(_) | Up::Draining | Up::Gone) => return Ok(()),
                 }
             }

@@ -127,6 +127,9 @@ impl Simulator {
         let demand = Demand {
             spent: Vec::new(),
             function: None,
+            streams: 0,
+            streaming: Vec::new(),
+            outcomes: Vec::new(),
             service: self.service.clone(),
             generation: self.generation,
             requests: self.held,

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rouse_shared::link::Endpoint;
+use rouse_shared::link::{Endpoint, Outcomes, Streaming};
 
-use super::sync::AtomicU64;
+use super::sync::{AtomicBool, AtomicU32, AtomicU64};
 use crate::transport::ConnectionPool;
 
 /// The instance is not in the snapshot in force.
@@ -30,6 +30,12 @@ pub struct Instance {
     word: AtomicU64,
     /// Taking a slot adds this to the word.
     taken: u64,
+    /// These streams have no slot. The last message on any of them was at that time.
+    pub streams: AtomicU32,
+    pub last_message: AtomicU64,
+    /// These two say what has happened since the last report.
+    has_succeeded: AtomicBool,
+    has_failed: AtomicBool,
 }
 
 impl Instance {
@@ -39,11 +45,45 @@ impl Instance {
             pool: Arc::default(),
             word: AtomicU64::new(0),
             taken: if is_oneshot { SPENT + 1 } else { 1 },
+            streams: AtomicU32::new(0),
+            last_message: AtomicU64::new(0),
+            has_succeeded: AtomicBool::new(false),
+            has_failed: AtomicBool::new(false),
         }
     }
 
     pub fn in_flight(&self) -> u32 {
         (self.word.load(SeqCst) & COUNT) as u32
+    }
+
+    /// A request counts as a stream before it gives up its slot, so this must be read after
+    /// [`Self::in_flight`].
+    pub fn streaming(&self, now: u64) -> Option<Streaming> {
+        (self.streams.load(SeqCst) > 0).then(|| Streaming {
+            instance: self.endpoint.instance,
+            silent_micros: now.saturating_sub(self.last_message.load(SeqCst)),
+        })
+    }
+
+    pub fn note_outcome(&self, is_success: bool) {
+        let flag = if is_success { &self.has_succeeded } else { &self.has_failed };
+        // Most requests only read, so threads do not contend for the flag.
+        if !flag.load(SeqCst) {
+            flag.store(true, SeqCst);
+        }
+    }
+
+    pub fn take_outcomes(&self) -> Option<Outcomes> {
+        let has_succeeded = self.has_succeeded.swap(false, SeqCst);
+        let has_failed = self.has_failed.swap(false, SeqCst);
+        (has_succeeded || has_failed).then_some(Outcomes { has_succeeded, has_failed })
+    }
+
+    pub fn has_anything_to_report(&self) -> bool {
+        self.in_flight() > 0
+            || self.streams.load(SeqCst) > 0
+            || self.has_succeeded.load(SeqCst)
+            || self.has_failed.load(SeqCst)
     }
 
     pub fn share(&self) -> u32 {

@@ -3,9 +3,11 @@
 //! A request takes a [`Permit`], which counts it against the gateway's and the service's limits, and
 //! then a [`Slot`] on one instance, waiting in the service's queue if none is free. Both are given
 //! back on drop. With a slot free, all of this is a few atomic operations and takes no lock.
+//! A request that turns into a WebSocket or an event stream trades both for a [`StreamPermit`].
 //!
 //! Nothing here knows HTTP.
 
+mod gateway_load;
 mod instance;
 mod load;
 #[cfg(test)]
@@ -15,6 +17,7 @@ mod queue;
 mod rejection;
 mod report;
 mod service;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -27,7 +30,9 @@ mod sync {
     pub use parking_lot::Mutex;
 }
 
-pub use permit::{GatewayLoad, Permit, Slot};
+pub use gateway_load::GatewayLoad;
+pub use permit::{Permit, Slot};
 pub use rejection::Rejection;
 pub use report::{ReportRequests, ReportTrigger};
 pub use service::Service;
+pub use stream::StreamPermit;

@@ -4,6 +4,8 @@
 //! under many seeded schedules. All of their atomics are sequentially consistent, as shuttle's are.
 #![expect(clippy::duplicate_mod, dead_code, reason = "the real code is what is checked")]
 
+#[path = "gateway_load.rs"]
+mod gateway_load;
 #[path = "instance.rs"]
 mod instance;
 #[path = "load.rs"]
@@ -55,6 +57,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::{MaybeDone, maybe_done};
+use rouse_shared::config::Limits;
 use rouse_shared::link::{Demand, Snapshot};
 use rouse_shared::name::InstanceId;
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
@@ -63,7 +66,8 @@ use tokio::sync::mpsc;
 
 use super::tests::{PROXY, snapshot};
 use crate::telemetry::metrics::{Metrics, ServiceMetrics};
-use permit::{GatewayLoad, Permit, Slot};
+use gateway_load::GatewayLoad;
+use permit::{Permit, Slot};
 use report::ReportTrigger;
 use service::Service;
 
@@ -98,7 +102,7 @@ fn check(first: Snapshot, scenario: fn(Fixture)) {
 
 impl Fixture {
     fn permit(&self) -> Permit {
-        self.service.admit(&self.gateway_load, 100, true).unwrap()
+        self.service.admit(&self.gateway_load, &Limits::default(), true).unwrap()
     }
 
     /// Starts threads that each try for a slot, and keep it.

@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use arc_swap::Guard;
 use futures_util::FutureExt;
+use rouse_shared::config::Limits;
 use rouse_shared::link::{Endpoint, Snapshot};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
+use super::GatewayLoad;
 use super::instance::Instance;
 use super::queue::{AffinityKey, Ticket};
 use super::report::ReportTrigger;
 use super::service::Service;
-use super::sync::AtomicU32;
 use super::view::View;
 use crate::admission::Rejection;
 use crate::clock;
@@ -23,17 +24,13 @@ use crate::clock;
 /// An instance is passed over for this long after connecting to it failed.
 const REST: Duration = Duration::from_millis(50);
 
-/// This is the number of requests in the whole gateway.
-#[derive(Default)]
-pub struct GatewayLoad(AtomicU32);
-
 /// A permit is a request's place within the gateway's and the service's limits.
 #[must_use]
 pub struct Permit {
-    service: Arc<Service>,
-    gateway_load: Arc<GatewayLoad>,
+    pub(super) service: Arc<Service>,
+    pub(super) gateway_load: Arc<GatewayLoad>,
     /// The request is in the service's load, and so keeps the service awake.
-    counts: bool,
+    pub(super) counts: bool,
     pub key: AffinityKey,
     admitted: Instant,
     ticket: Option<Ticket>,
@@ -45,7 +42,7 @@ pub struct Permit {
 #[must_use]
 pub struct Slot {
     service: Arc<Service>,
-    instance: Arc<Instance>,
+    pub(super) instance: Arc<Instance>,
 }
 
 impl Permit {
@@ -53,21 +50,22 @@ impl Permit {
         service: &Arc<Service>,
         snapshot: &Snapshot,
         gateway_load: &Arc<GatewayLoad>,
-        max_requests: u32,
+        limits: &Limits,
         counts: bool,
     ) -> Result<Self, Rejection> {
         let limit = snapshot.policy.most_requests(snapshot.ceiling);
         // Looked at first so that a flood on one full service takes no room from the others.
-        if counts && service.load.count() >= limit {
+        let own = service.load.count();
+        if counts && own >= limit {
             return Err(Rejection::ServiceBusy);
         }
-        (gateway_load
-            .0
-            .fetch_update(SeqCst, SeqCst, |count| (count < max_requests).then_some(count + 1)))
-        .map_err(|_| Rejection::GatewayBusy)?;
+        if !gateway_load.requests.take(limits.max_requests, if limits.fair_share { own } else { 0 })
+        {
+            return Err(Rejection::GatewayBusy);
+        }
         let admitted = Instant::now();
         if counts && !service.load.enter(limit, clock::micros(admitted)) {
-            gateway_load.0.fetch_sub(1, SeqCst);
+            gateway_load.requests.give_back();
             return Err(Rejection::ServiceBusy);
         }
         if counts {
@@ -137,7 +135,7 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.gateway_load.0.fetch_sub(1, SeqCst);
+        self.gateway_load.requests.give_back();
         if !self.counts {
             return;
         }
@@ -162,6 +160,11 @@ impl Slot {
 
     pub fn endpoint(&self) -> Endpoint {
         self.instance.endpoint
+    }
+
+    /// Notes how the instance has done with the request, by which its release is judged.
+    pub fn note_outcome(&self, is_success: bool) {
+        self.instance.note_outcome(is_success);
     }
 
     pub fn view(&self) -> Guard<Arc<View>> {

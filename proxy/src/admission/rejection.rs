@@ -4,6 +4,8 @@
 pub enum Rejection {
     ServiceBusy,
     GatewayBusy,
+    TooManyStreams,
+    GatewayStreamsFull,
     NoCapacity,
     Stopped,
     Removed,

@@ -5,16 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use arc_swap::{ArcSwapOption, Guard};
+use rouse_shared::config::Limits;
 use rouse_shared::function::Function;
 use rouse_shared::link::{Demand, Gate, Holding, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId, ServiceId};
 
+use super::GatewayLoad;
 use super::instance::Instance;
 use super::load::Load;
-use super::permit::{GatewayLoad, Permit, Slot};
+use super::permit::{Permit, Slot};
 use super::queue::Queue;
 use super::report::{ReportRequests, ReportTrigger, Unreported};
-use super::sync::{ArcSwap, Mutex};
+use super::sync::{ArcSwap, AtomicU32, Mutex};
 use super::view::View;
 use crate::admission::Rejection;
 use crate::clock;
@@ -29,6 +31,9 @@ pub struct Service {
     described: ArcSwapOption<Function>,
     view: ArcSwap<View>,
     pub(super) load: Load,
+    /// This many streams are open, and this many of those are not a monitor's.
+    pub(super) streams: AtomicU32,
+    pub(super) waking_streams: AtomicU32,
     pub(super) queue: Queue<Result<Slot, Rejection>>,
     pub(super) unreported: Unreported,
     /// These are the instances in the snapshot, and those out of it that may still have requests.
@@ -49,6 +54,8 @@ impl Service {
             described: ArcSwapOption::empty(),
             view: ArcSwap::from_pointee(View::new(snapshot.clone(), Vec::new())),
             load: Load::default(),
+            streams: AtomicU32::new(0),
+            waking_streams: AtomicU32::new(0),
             queue: Queue::new(),
             unreported: Unreported::new(report_requests.clone()),
             instances: Mutex::default(),
@@ -70,6 +77,10 @@ impl Service {
         (self.load.count().saturating_sub(held), held)
     }
 
+    pub fn streams(&self) -> u32 {
+        self.streams.load(SeqCst)
+    }
+
     /// Sets the description, which goes out with the next report. A request always leads to one.
     pub fn describe_as(&self, function: &Arc<Function>) {
         if self
@@ -85,13 +96,13 @@ impl Service {
     pub fn admit(
         self: &Arc<Self>,
         gateway_load: &Arc<GatewayLoad>,
-        max_requests: u32,
+        limits: &Limits,
         counts: bool,
     ) -> Result<Permit, Rejection> {
         let view = self.view();
         match view.rejection() {
             Some(rejection) => Err(rejection),
-            None => Permit::take(self, &view.snapshot, gateway_load, max_requests, counts),
+            None => Permit::take(self, &view.snapshot, gateway_load, limits, counts),
         }
     }
 
@@ -116,7 +127,7 @@ impl Service {
         // next report, which the link makes on this same task.
         for (id, instance) in leaving {
             instance.retire();
-            if instance.in_flight() == 0 {
+            if !instance.has_anything_to_report() {
                 known.remove(&id);
             }
         }
@@ -157,7 +168,7 @@ impl Service {
         // A request stamps its end before it leaves the count, so it is in one or the other.
         let (requests, integral) = self.load.read(now);
         let ended = unreported.ended.swap(0, SeqCst);
-        if requests > 0 {
+        if requests > 0 || self.streams.load(SeqCst) > 0 {
             self.request_report(ReportTrigger::Soon);
         }
         if held > 0 {
@@ -186,6 +197,12 @@ impl Service {
                 .map(|instance| instance.endpoint.instance)
                 .collect(),
             function: self.described.load_full(),
+            streams: self.waking_streams.load(SeqCst),
+            streaming: instances.values().filter_map(|instance| instance.streaming(now)).collect(),
+            outcomes: instances
+                .iter()
+                .filter_map(|(id, instance)| Some((*id, instance.take_outcomes()?)))
+                .collect(),
         }
     }
 

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::{FutureExt, poll};
+use rouse_shared::config::Limits;
 use rouse_shared::config::{Affinity, Policy};
 use rouse_shared::link::{Endpoint, Gate, Share, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId};
@@ -56,7 +57,7 @@ impl Fixture {
     }
 
     fn permit(&self) -> Permit {
-        self.service.admit(&self.gateway_load, 100, true).unwrap()
+        self.service.admit(&self.gateway_load, &Limits::default(), true).unwrap()
     }
 
     fn request(&self) -> impl Future<Output = Result<(Slot, Permit), Rejection>> + use<> {
@@ -92,13 +93,19 @@ async fn held_requests_count_towards_both_limits_and_leave_no_trace() {
     let fixture = Fixture::new(&[]);
     let passes: Vec<Permit> = (0..14).map(|_| fixture.permit()).collect();
     assert_eq!(
-        fixture.service.admit(&fixture.gateway_load, 100, true).err(),
+        fixture.service.admit(&fixture.gateway_load, &Limits::default(), true).err(),
         Some(Rejection::ServiceBusy)
     );
     drop(passes);
-    let _only = fixture.service.admit(&fixture.gateway_load, 1, true).unwrap();
+    let _only = fixture
+        .service
+        .admit(&fixture.gateway_load, &Limits { max_requests: 1, ..Limits::default() }, true)
+        .unwrap();
     assert_eq!(
-        fixture.service.admit(&fixture.gateway_load, 1, true).err(),
+        fixture
+            .service
+            .admit(&fixture.gateway_load, &Limits { max_requests: 1, ..Limits::default() }, true)
+            .err(),
         Some(Rejection::GatewayBusy)
     );
 }
@@ -136,7 +143,7 @@ async fn a_failed_first_start_fails_its_waiters_and_turns_later_requests_away() 
     fixture.service.apply(Snapshot { gate: Gate::NoGoodRelease, ..snapshot(&[]) });
     assert_eq!(held.await.err(), Some(Rejection::StartFailed));
     assert_eq!(
-        fixture.service.admit(&fixture.gateway_load, 100, true).err(),
+        fixture.service.admit(&fixture.gateway_load, &Limits::default(), true).err(),
         Some(Rejection::NoGoodRelease)
     );
 }
@@ -208,7 +215,7 @@ async fn a_key_keeps_its_instance_while_others_come_and_go_and_spills_only_when_
 #[tokio::test]
 async fn a_request_that_does_not_count_is_no_activity_but_is_still_waited_for() {
     let mut fixture = Fixture::new(&[1]);
-    let permit = fixture.service.admit(&fixture.gateway_load, 100, false).unwrap();
+    let permit = fixture.service.admit(&fixture.gateway_load, &Limits::default(), false).unwrap();
     let _slot = permit.free_slot().unwrap();
     drop(permit);
     fixture.service.apply(snapshot(&[]));

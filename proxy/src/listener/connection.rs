@@ -53,7 +53,7 @@ pub async fn serve(mut wire: Wire, mut peer: Peer, listener: &Arc<ListenerContex
 async fn serve_http2(wire: Wire, peer: &Peer, listener: &Arc<ListenerContext>, deadline: Instant) {
     let gateway = listener.dispatcher.gateway;
     let Some(memory) = Http2Connection::reserve(gateway) else {
-        return gateway.count_refusal(Refusal::TooManyConnections);
+        return gateway.count_refusal(None, Refusal::TooManyConnections);
     };
     let handshake = Http2Connection::handshake(wire.rewind(), memory, gateway, deadline);
     let Some(mut connection) = Box::pin(handshake).await else { return };

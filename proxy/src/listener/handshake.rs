@@ -108,7 +108,7 @@ async fn accept_tls(
     gateway: &'static Gateway,
 ) -> Option<Established> {
     let Some(memory) = gateway.memory.sessions.reserve(TLS_SESSION_BYTES) else {
-        gateway.count_refusal(Refusal::TooManyConnections);
+        gateway.count_refusal(None, Refusal::TooManyConnections);
         return None;
     };
     let Socket::Client(stream) = wire.rewind() else { return None };

@@ -89,7 +89,7 @@ impl ServerApp for App {
         } else if others - may_be_served < may_be_refused && listener.tls.is_none() {
             Box::pin(connection::refuse(wire, Refusal::TooManyConnections, &peer, listener)).await;
         } else {
-            gateway.count_refusal(Refusal::TooManyConnections);
+            gateway.count_refusal(None, Refusal::TooManyConnections);
         }
         None
     }

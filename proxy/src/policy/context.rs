@@ -4,15 +4,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::Method;
+use http::{Method, StatusCode};
 use tokio::time::Instant;
 
 use super::hold::Admitted;
 use super::ids::RequestIds;
 use super::record::RequestRecord;
+use super::streams::{self, OpenStream};
 use super::{Answer, Gateway, ListenerKind, Peer, Refusal, headers, reserved};
-use crate::admission::{Service, Slot};
-use crate::message::{Malformed, RequestHead};
+use crate::admission::{Service, Slot, StreamPermit};
+use crate::message::{Malformed, RequestHead, ResponseHead};
 
 /// This limits how often a request is offered that instances turn away unprocessed, and to how many
 /// instances a function's request is offered. A service's goes on trying to connect until its
@@ -30,6 +31,7 @@ pub struct RequestContext {
     record: Option<RequestRecord>,
     slot: Option<Slot>,
     admitted: Option<Admitted>,
+    stream: Option<OpenStream>,
     failed_connections: u8,
     unprocessed_attempts: u8,
 }
@@ -43,6 +45,7 @@ impl RequestContext {
             record: Some(RequestRecord::begin()),
             slot: None,
             admitted: None,
+            stream: None,
             failed_connections: 0,
             unprocessed_attempts: 0,
         }
@@ -73,7 +76,8 @@ impl RequestContext {
         let functions = gateway.functions.as_ref().filter(|_| self.listener == ListenerKind::Pools);
         let Some(functions) = functions else {
             let service = service.insert(gateway.route(request.authority(), path)?);
-            return Ok(Admitted::new(gateway, service, request)?);
+            let admitted = Admitted::new(gateway, service, request);
+            return admitted.map_err(|refusal| Admitted::turn_down(service, request, refusal));
         };
         let described = functions.describe(request).map_err(|refusal| match refusal {
             Refusal::BadFunction(_) if request.method == Method::GET && path == b"/healthz" => {
@@ -143,6 +147,10 @@ impl RequestContext {
         self.slot.as_ref()?.view().snapshot.policy.request_timeout
     }
 
+    pub fn silence_timeout(&self) -> Option<Duration> {
+        self.slot.as_ref()?.view().snapshot.policy.silence_timeout
+    }
+
     /// Nothing has been delivered, so the request may go on waiting. The error is why it does not.
     pub fn connect_failed(&mut self, was_refused: bool) -> Result<(), Refusal> {
         if let Some(slot) = self.slot.take() {
@@ -183,9 +191,42 @@ impl RequestContext {
     }
 
     /// Notes the status of the instance's response.
-    pub fn note_status(&mut self, status: u16) {
+    pub fn note_status(&mut self, status: StatusCode) {
         if let Some(record) = &mut self.record {
-            record.status = Some(status);
+            record.status = Some(status.as_u16());
+        }
+        if let Some(slot) = &self.slot {
+            slot.note_outcome(!status.is_server_error());
+        }
+    }
+
+    /// Notes the instance's response. If that begins a stream, the request's permit and slot are traded for
+    /// a stream's place. Where none is to be had, the stream goes on as a request.
+    pub fn note_response(&mut self, response: &ResponseHead, request: &RequestHead) {
+        self.note_status(response.status);
+        if streams::begins_with(response, request)
+            && let Some((admitted, slot)) = self.admitted.as_ref().zip(self.slot.as_ref())
+        {
+            let permit = StreamPermit::take(&admitted.permit, slot, &self.gateway.limits());
+            if permit.is_some() {
+                self.slot = None;
+                self.admitted = None;
+            }
+            self.stream = Some(OpenStream::new(self.gateway, permit));
+        }
+    }
+
+    /// Says whether the request has become a stream that is free of a request's limits.
+    pub fn has_stream_permit(&self) -> bool {
+        self.stream.as_ref().is_some_and(OpenStream::has_own_permit)
+    }
+
+    /// If the request is a stream, notes that it has carried something, unless that `is_heartbeat`.
+    pub fn note_message(&self, is_heartbeat: impl FnOnce() -> bool) {
+        if let Some(stream) = &self.stream
+            && !is_heartbeat()
+        {
+            stream.note_message();
         }
     }
 
@@ -208,10 +249,16 @@ impl RequestContext {
         // A client that gives up an upload is told so in case it listens, but it counts as one that left.
         let has_left = self.admitted.is_some()
             && answer.refusal == Some(Refusal::Malformed(Malformed::Truncated));
+        if let Some(slot) = &self.slot
+            && answer.refusal.is_some_and(Refusal::is_failure_of_instance)
+        {
+            slot.note_outcome(false);
+        }
         self.settle_as(Some(answer).filter(|_| !has_left));
     }
 
     fn settle_as(&mut self, answer: Option<&Answer>) {
+        self.stream = None;
         self.slot = None;
         self.admitted = None;
         if let Some(record) = self.record.take() {

@@ -28,22 +28,39 @@ pub struct ExchangeDeadlines {
     /// The client may send nothing of its body for this long.
     stall_timeout: Option<Duration>,
     body_resumes_by: Option<Instant>,
+    /// Nothing may move, in either direction, for this long.
+    silence_timeout: Option<Duration>,
+    silence_ends_by: Option<Instant>,
 }
 
 impl ExchangeDeadlines {
     /// Starts the clock.
     pub fn start(context: &RequestContext, request: &RequestHead) -> Self {
         let timeout = context.request_timeout();
+        let silence_timeout = context.silence_timeout();
         // A body of no stated length may be a stream of messages, with pauses between them. Over
-        // HTTP/1 that is rare, so it is assumed only where the deadline has been lifted.
+        // HTTP/1 that is rare, so it is assumed only where every deadline has been lifted.
         let may_be_quiet = request.body == BodyLength::Unknown
-            && (timeout.is_none() || request.version == Version::HTTP_2);
+            && (timeout.or(silence_timeout).is_none() || request.version == Version::HTTP_2);
         let can_stall = request.body != BodyLength::None && !may_be_quiet;
         Self {
             response_ends_by: timeout.map(|timeout| Instant::now() + timeout),
             stall_timeout: can_stall.then(|| context.gateway.stall_timeout()),
             body_resumes_by: None,
+            silence_timeout,
+            silence_ends_by: None,
         }
+    }
+
+    /// A stream may last, and be silent, for as long as its peers are there.
+    pub fn lift(&mut self) {
+        self.response_ends_by = None;
+        self.silence_timeout = None;
+        self.silence_ends_by = None;
+    }
+
+    pub fn note_response_progress(&mut self) {
+        self.silence_ends_by = None;
     }
 
     /// The upload waits for the client. A wait that had already begun goes on.
@@ -55,12 +72,18 @@ impl ExchangeDeadlines {
 
     pub fn note_body_progress(&mut self) {
         self.body_resumes_by = None;
+        self.silence_ends_by = None;
     }
 
-    /// Returns the deadline that comes first, with the refusal for missing it.
-    pub fn next(&self) -> Option<(Instant, Refusal)> {
+    /// Begins a wait, unless one goes on. Returns the deadline that comes first, with the refusal for
+    /// missing it.
+    pub fn wait(&mut self) -> Option<(Instant, Refusal)> {
+        if self.silence_ends_by.is_none() {
+            self.silence_ends_by = self.silence_timeout.map(|timeout| Instant::now() + timeout);
+        }
         let response = self.response_ends_by.map(|at| (at, Refusal::RequestTimeout));
         let body = self.body_resumes_by.map(|at| (at, Refusal::BodyTimeout));
-        response.into_iter().chain(body).min_by_key(|(at, _)| *at)
+        let silence = self.silence_ends_by.map(|at| (at, Refusal::SilenceTimeout));
+        response.into_iter().chain(body).chain(silence).min_by_key(|(at, _)| *at)
     }
 }

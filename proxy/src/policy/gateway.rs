@@ -17,11 +17,13 @@ use super::Refusal;
 use super::functions::Functions;
 use super::memory::MemoryBudgets;
 use super::routes::Routes;
+use super::streams::OpenStreams;
 use crate::admission::{GatewayLoad, Permit, ReportRequests, Service};
 use crate::message::Malformed;
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::metrics::{Metrics, ServiceMetrics};
 use crate::telemetry::recent::RecentRequests;
+use crate::telemetry::refusals::RefusalTally;
 use crate::telemetry::trace::Tracer;
 
 pub struct Gateway {
@@ -31,6 +33,8 @@ pub struct Gateway {
     pub access_log: Option<AccessLog>,
     pub tracer: Option<Tracer>,
     pub recent: RecentRequests,
+    pub refusals: RefusalTally,
+    pub(super) open_streams: OpenStreams,
     pub peer_proxies: PeerProxies,
     pub memory: MemoryBudgets,
     /// Functions exist if there is a pool listener.
@@ -66,6 +70,8 @@ impl Gateway {
             access_log,
             tracer,
             recent: RecentRequests::default(),
+            refusals: RefusalTally::default(),
+            open_streams: OpenStreams::default(),
             peer_proxies,
             memory: MemoryBudgets::new(),
             services: DashMap::new(),
@@ -128,12 +134,29 @@ impl Gateway {
 
     /// A request that `counts` keeps the service awake, and is held against its limit too.
     pub fn admit(&self, service: &Arc<Service>, counts: bool) -> Result<Permit, Refusal> {
-        Ok(service.admit(&self.gateway_load, self.limits().max_requests, counts)?)
+        Ok(service.admit(&self.gateway_load, &self.limits(), counts)?)
     }
 
-    /// Counts a connection that is closed without a request, for this reason.
-    pub fn count_refusal(&self, refusal: Refusal) {
-        self.unrouted.record_refusal(refusal.reason());
+    pub fn check_stream(&self, service: &Service) -> Result<(), Refusal> {
+        Ok(service.check_stream(&self.gateway_load, &self.limits())?)
+    }
+
+    /// Says whether nothing is left but streams, none of which has carried a message for this long. It
+    /// knows only of messages since the gateway began to drain.
+    pub fn has_only_silent_streams(&self, silence: Duration) -> bool {
+        self.open_streams.are_all_of(self.gateway_load.requests())
+            && self.open_streams.have_been_silent_for(silence)
+            && self.memory.deliveries.is_unused()
+    }
+
+    /// Counts a refusal, against its service if that is known.
+    pub fn count_refusal(&self, service: Option<&Service>, refusal: Refusal) {
+        let metrics = service.map_or(&self.unrouted, |service| &*service.metrics);
+        metrics.record_refusal(refusal.reason());
+        if !refusal.keys().is_empty() {
+            let label = service.map_or("", |service| service.id.label());
+            self.refusals.add(label, (refusal.reason(), refusal.keys()));
+        }
     }
 
     pub fn set_limits(&self, limits: Limits) {

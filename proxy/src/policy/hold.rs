@@ -9,6 +9,7 @@ use super::Answer;
 use super::Gateway;
 use super::Refusal;
 use super::caller::{self, Caller};
+use super::streams;
 use crate::admission::{Permit, Service, Slot};
 use crate::message::{BodyLength, RequestHead};
 
@@ -26,7 +27,10 @@ enum HoldPolicy {
     Full,
     /// No slot at once means this answer.
     None(Box<Answer>),
-    UntilWaitingPage,
+    /// A browser gets the waiting page if a wake takes a while, and whenever it would be refused for now.
+    UntilWaitingPage {
+        is_cold: bool,
+    },
     /// The request only wants to know that there is a slot.
     UntilAwake,
 }
@@ -45,10 +49,13 @@ impl Admitted {
         if matches!(request.body, BodyLength::Exact(length) if length > max_body_bytes) {
             return Err(Refusal::BodyTooLarge);
         }
+        if policy.max_streams > 0 && streams::is_asked_for(request) {
+            gateway.check_stream(service)?;
+        }
         let hold_policy = match Caller::of(request, policy) {
             Caller::Monitor(rule) => HoldPolicy::None(Box::new(Answer::for_monitor(rule))),
-            Caller::Browser if view.is_cold() => HoldPolicy::UntilWaitingPage,
-            Caller::Client | Caller::Browser => HoldPolicy::Full,
+            Caller::Browser => HoldPolicy::UntilWaitingPage { is_cold: view.is_cold() },
+            Caller::Client => HoldPolicy::Full,
             Caller::WaitingPage => HoldPolicy::UntilAwake,
         };
         let mut permit = gateway.admit(service, !matches!(hold_policy, HoldPolicy::None(_)))?;
@@ -60,6 +67,14 @@ impl Admitted {
         Ok(Self { permit, max_body_bytes, hold_policy })
     }
 
+    /// Returns the answer to a request that is not let in.
+    pub fn turn_down(service: &Service, request: &RequestHead, refusal: Refusal) -> Answer {
+        match Caller::of(request, &service.view().snapshot.policy) {
+            Caller::Browser => refuse_browser(service, refusal),
+            _ => refusal.into(),
+        }
+    }
+
     /// Returns a slot if that takes no waiting.
     pub fn ready_slot(&self) -> Option<Slot> {
         (!matches!(self.hold_policy, HoldPolicy::UntilAwake)).then(|| self.permit.free_slot())?
@@ -67,27 +82,39 @@ impl Admitted {
 
     /// Waits for a slot. The error is what to answer instead.
     pub async fn wait(&mut self) -> Result<Slot, Answer> {
+        let permit = &mut self.permit;
         match &self.hold_policy {
-            HoldPolicy::Full => {}
-            HoldPolicy::None(answer) => {
-                return self.permit.free_slot().ok_or_else(|| Answer::clone(answer));
-            }
+            HoldPolicy::Full => Ok(permit.slot().await?),
+            HoldPolicy::None(answer) => permit.free_slot().ok_or_else(|| Answer::clone(answer)),
             HoldPolicy::UntilAwake => {
-                return Err(self
-                    .permit
-                    .slot()
-                    .await
-                    .map_or_else(Answer::from, |_| Answer::awake()));
+                Err(permit.slot().await.map_or_else(Answer::from, |_| Answer::awake()))
             }
-            HoldPolicy::UntilWaitingPage => {
-                if let Ok(outcome) = timeout(BEFORE_WAITING_PAGE, self.permit.slot()).await {
-                    return Ok(outcome?);
-                }
-                if let Some(page) = &self.permit.service().view().snapshot.policy.waiting_page {
-                    return Err(Answer::waiting_page(page));
-                }
+            HoldPolicy::UntilWaitingPage { is_cold } => {
+                let page = permit.service().view().snapshot.policy.waiting_page.clone();
+                let outcome = match page.filter(|_| *is_cold) {
+                    Some(page) => timeout(BEFORE_WAITING_PAGE, permit.slot())
+                        .await
+                        .map_err(|_| Answer::waiting_page(&page))?,
+                    None => permit.slot().await,
+                };
+                outcome.map_err(|rejection| refuse_browser(permit.service(), rejection.into()))
             }
         }
-        Ok(self.permit.slot().await?)
     }
+}
+
+/// A person cannot act on a refusal that will pass, and the waiting page tries again by itself.
+fn refuse_browser(service: &Service, refusal: Refusal) -> Answer {
+    let view = service.view();
+    let Some(page) = view.snapshot.policy.waiting_page.as_ref().filter(|_| refusal.is_passing())
+    else {
+        return refusal.into();
+    };
+    let mut answer = Answer::waiting_page(page);
+    answer.refusal = Some(refusal);
+    // To a visitor who is one too many for a wake, it is still only a wake.
+    if refusal != Refusal::ServiceBusy || !view.is_cold() {
+        answer.reason = refusal.reason();
+    }
+    answer
 }

@@ -18,6 +18,7 @@ mod record;
 mod refusal;
 mod reserved;
 mod routes;
+pub mod streams;
 
 pub use answer::Answer;
 pub use context::RequestContext;

@@ -92,7 +92,7 @@ impl RequestRecord {
         let metrics = self.service.as_ref().map_or(&gateway.unrouted, |service| &*service.metrics);
         metrics.record(status, duration);
         if let Some(refusal) = answer.and_then(|answer| answer.refusal) {
-            metrics.record_refusal(refusal.reason());
+            gateway.count_refusal(self.service.as_deref(), refusal);
         }
         if self.summary.is_none() && gateway.access_log.is_none() {
             return;

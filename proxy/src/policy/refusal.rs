@@ -19,6 +19,8 @@ pub enum Refusal {
     UpstreamFailed,
     NotProcessed,
     GatewayBusy,
+    TooManyStreams,
+    GatewayStreamsFull,
     TooManyFunctions,
     TooManyConnections,
     TooManyHeads,
@@ -30,6 +32,7 @@ pub enum Refusal {
     StartFailed,
     StartTimeout,
     RequestTimeout,
+    SilenceTimeout,
 }
 
 impl From<Rejection> for Refusal {
@@ -37,6 +40,8 @@ impl From<Rejection> for Refusal {
         match rejection {
             Rejection::ServiceBusy => Self::ServiceBusy,
             Rejection::GatewayBusy => Self::GatewayBusy,
+            Rejection::TooManyStreams => Self::TooManyStreams,
+            Rejection::GatewayStreamsFull => Self::GatewayStreamsFull,
             Rejection::NoCapacity => Self::NoCapacity,
             Rejection::Stopped => Self::Stopped,
             Rejection::Removed => Self::UnknownHost,
@@ -65,7 +70,9 @@ impl Refusal {
             Self::ServiceBusy => (429, "service_busy", "The service has as many requests as it takes; try again shortly.\n"),
             Self::UpstreamFailed => (502, "upstream_failed", "The service broke off or did not speak HTTP; the request was not sent again.\n"),
             Self::NotProcessed => (502, "upstream_failed", "The service turned the request away unprocessed, too often or with too large a body to send again.\n"),
-            Self::GatewayBusy => (503, "gateway_busy", "The gateway has reached max_requests; try again shortly.\n"),
+            Self::GatewayBusy => (503, "gateway_busy", "The gateway has reached max_requests, or this service its share of that; try again shortly.\n"),
+            Self::TooManyStreams => (429, "service_busy", "The service has reached max_streams; try again shortly.\n"),
+            Self::GatewayStreamsFull => (503, "gateway_busy", "The gateway has reached max_streams, or this service its share of that; try again shortly.\n"),
             Self::TooManyFunctions => (503, "gateway_busy", "The gateway has reached max_functions; try again shortly.\n"),
             Self::TooManyConnections => (503, "gateway_busy", "The gateway has reached max_connections; try again shortly.\n"),
             Self::TooManyHeads => (503, "gateway_busy", "Too many large heads are arriving slowly; try again shortly.\n"),
@@ -77,10 +84,61 @@ impl Refusal {
             Self::StartFailed => (503, "start_failed", "The service failed while starting; `rouse status` says why.\n"),
             Self::StartTimeout => (504, "start_timeout", "No instance was free within startup_timeout_seconds.\n"),
             Self::RequestTimeout => (504, "request_timeout", "The service did not answer within request_timeout_seconds.\n"),
+            Self::SilenceTimeout => (504, "request_timeout", "Nothing came from the service within silence_timeout_seconds.\n"),
         }
     }
 
     pub fn reason(self) -> &'static str {
         self.describe().1
+    }
+
+    /// Returns the settings that raise the limit behind the refusal. There are none if no setting would help.
+    pub fn keys(self) -> &'static [&'static str] {
+        match self {
+            Self::HeadTimeout => &["limits.head_timeout_seconds"],
+            Self::BodyTimeout => &["limits.stall_timeout_seconds"],
+            Self::BodyTooLarge => &["max_body_bytes"],
+            Self::ServiceBusy => &["max_concurrency", "queue_depth"],
+            Self::GatewayBusy => &["limits.max_requests"],
+            Self::TooManyStreams => &["max_streams"],
+            Self::GatewayStreamsFull => &["limits.max_streams"],
+            Self::TooManyFunctions => &["pools.max_functions"],
+            Self::TooManyConnections => &["limits.max_connections"],
+            Self::NoCapacity => &["queue_depth", "capacity.memory", "capacity.cpu"],
+            Self::StartTimeout => &["startup_timeout_seconds"],
+            Self::RequestTimeout => &["request_timeout_seconds"],
+            Self::SilenceTimeout => &["silence_timeout_seconds"],
+            Self::Malformed(_)
+            | Self::BadFunction(_)
+            | Self::ReservedPath
+            | Self::UnknownHost
+            | Self::UnknownPool
+            | Self::UpstreamFailed
+            | Self::NotProcessed
+            | Self::TooManyHeads
+            | Self::Stopped
+            | Self::NoSnapshot
+            | Self::CutOff
+            | Self::NoGoodRelease
+            | Self::StartFailed => &[],
+        }
+    }
+
+    /// Says whether the instance that had the request is to blame.
+    pub fn is_failure_of_instance(self) -> bool {
+        matches!(self, Self::UpstreamFailed | Self::RequestTimeout | Self::SilenceTimeout)
+    }
+
+    /// Says whether the same request may well be served in a few seconds.
+    pub fn is_passing(self) -> bool {
+        matches!(
+            self,
+            Self::ServiceBusy
+                | Self::GatewayBusy
+                | Self::NoCapacity
+                | Self::NoGoodRelease
+                | Self::StartFailed
+                | Self::StartTimeout
+        )
     }
 }

@@ -8,13 +8,15 @@ use super::transfer::{Transfer, poll_transfer};
 use super::{Failure, Upstream, UpstreamError};
 use crate::downstream::Downstream;
 use crate::message::{BadResponse, RequestHead, ResponseHead};
-use crate::policy::{RequestContext, headers};
+use crate::policy::{RequestContext, headers, streams};
 use crate::transport::ReadError;
 
 #[derive(Default)]
 pub struct Download {
     stage: Stage,
     needs_flush: bool,
+    /// Something has come from the instance since this was last cleared.
+    pub has_moved: bool,
     /// The response is one after which the rest of the request is still to be delivered.
     pub wants_rest_of_request: bool,
     /// About this many bytes were last queued for the client.
@@ -68,7 +70,7 @@ impl Download {
                     let mut head = head.map_err(|error| head_failure(error, context))?;
                     headers::rewrite_response(&mut head, request, context)
                         .map_err(|BadResponse(cause)| context.upstream_failed(cause))?;
-                    self.on_head(&head, context, client, instance, cx)?;
+                    self.on_head(&head, request, context, client, instance, cx)?;
                 }
                 Stage::Body => {
                     let Poll::Ready(transfer) = poll_transfer(instance, client, cx) else {
@@ -82,6 +84,7 @@ impl Download {
                 Stage::Complete => {}
             }
             self.needs_flush = true;
+            self.has_moved = true;
         }
         Ok(DownloadStatus::Complete)
     }
@@ -89,6 +92,7 @@ impl Download {
     fn on_head(
         &mut self,
         head: &ResponseHead,
+        request: &RequestHead,
         context: &mut RequestContext,
         client: &mut impl Downstream,
         instance: &mut impl Upstream,
@@ -108,7 +112,7 @@ impl Download {
         }
         self.wants_rest_of_request = head.wants_rest_of_request();
         self.queued_bytes = head.fields.wire_bytes();
-        context.note_status(head.status.as_u16());
+        context.note_response(head, request);
         client.write_head(head);
         if let Poll::Ready(piece) = first_piece {
             self.on_transfer(piece.into(), context, client);
@@ -127,6 +131,7 @@ impl Download {
         }
         headers::filter_trailers(&mut piece, context);
         context.note_response_bytes(length);
+        context.note_message(|| streams::is_comment(&piece.data));
         self.queued_bytes += length;
         client.write(piece);
     }

@@ -82,6 +82,11 @@ impl<'a, Client: Downstream> Exchange<'a, Client> {
         let Self { context, request, client, deadlines, .. } = self;
         let mut upload = self.upload.poll(context, deadlines, *client, instance, cx)?;
         let download = self.download.poll(context, request, *client, instance, cx)?;
+        if context.has_stream_permit() {
+            deadlines.lift();
+        } else if std::mem::take(&mut self.download.has_moved) {
+            deadlines.note_response_progress();
+        }
         if client.has_responded() {
             self.upload.commit();
         }
@@ -145,11 +150,12 @@ impl<'a, Client: Downstream> Exchange<'a, Client> {
         progress: Poll<Result<T, Failure>>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<T, Failure>> {
-        match self.deadlines.next() {
-            Some((deadline, refusal)) if progress.is_pending() => {
-                clock::poll_until(self.timer.as_mut(), deadline, cx).map(|()| Err(refusal.into()))
-            }
-            _ => progress,
+        if progress.is_pending()
+            && let Some((deadline, refusal)) = self.deadlines.wait()
+        {
+            return clock::poll_until(self.timer.as_mut(), deadline, cx)
+                .map(|()| Err(refusal.into()));
         }
+        progress
     }
 }

@@ -12,11 +12,11 @@ use tokio::time::{Instant, sleep};
 use crate::clock;
 use crate::downstream::{Downstream, Http1Client, Phase};
 use crate::message::Piece;
-use crate::policy::RequestContext;
 use crate::policy::deadlines::CLOSED_TUNNEL_GRACE;
+use crate::policy::{RequestContext, streams};
 use crate::transport::{BodyStream, Wire};
 
-/// A tunnel is a request whose instance has switched protocols. It keeps its permit and its slot.
+/// A tunnel is a request whose instance has switched protocols. It keeps its context, and so its place.
 pub struct Tunnel {
     context: Box<RequestContext>,
     instance: Box<Wire>,
@@ -43,6 +43,7 @@ impl Direction {
     #[inline]
     fn poll(
         &mut self,
+        context: &RequestContext,
         source: &mut Wire,
         sink: &mut Wire,
         cx: &mut Context<'_>,
@@ -54,7 +55,8 @@ impl Direction {
                 Poll::Ready(Err(_)) => return DirectionStatus::SinkFailed,
                 Poll::Pending => return DirectionStatus::Writing,
             }
-            match source.poll_pass_to(sink, cx) {
+            let inspect = |bytes: &[u8]| context.note_message(|| streams::is_ping(bytes));
+            match source.poll_pass_to(sink, inspect, cx) {
                 Poll::Ready(Ok(count @ 1..)) => self.moved += count,
                 Poll::Ready(end) => {
                     self.has_ended = true;
@@ -89,8 +91,8 @@ impl Tunnel {
         let mut quiet_since = None;
         let mut timer = pin!(sleep(CLOSED_TUNNEL_GRACE));
         poll_fn(|cx| {
-            let up_status = up.poll(client.wire_mut(), instance, cx);
-            let down_status = down.poll(instance, client.wire_mut(), cx);
+            let up_status = up.poll(context, client.wire_mut(), instance, cx);
+            let down_status = down.poll(context, instance, client.wire_mut(), cx);
             context.note_response_bytes(down.moved);
             if std::mem::take(&mut up.moved) + std::mem::take(&mut down.moved) > 0 {
                 quiet_since = None;

@@ -10,6 +10,7 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
     Registry, TextEncoder,
 };
+use rouse_shared::log;
 
 const SECONDS: [f64; 14] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60.];
@@ -22,6 +23,8 @@ pub struct Metrics {
     wake_duration: HistogramVec,
     in_flight: IntGaugeVec,
     held: IntGaugeVec,
+    streams: IntGaugeVec,
+    log_lines_lost: IntCounter,
     /// The gauges are added up anew for each scrape.
     rendering: Mutex<()>,
     pub link_up: IntGauge,
@@ -73,6 +76,14 @@ impl Metrics {
             )?,
             in_flight: add(&all, gauges("rouse_requests_in_flight", "Requests being forwarded.")?)?,
             held: add(&all, gauges("rouse_requests_held", "Requests waiting for an instance.")?)?,
+            streams: add(
+                &all,
+                gauges(
+                    "rouse_streams",
+                    "Open WebSockets and event streams that are counted apart from requests.",
+                )?,
+            )?,
+            log_lines_lost: add(&all, IntCounter::new(log::LOST_METRIC.0, log::LOST_METRIC.1)?)?,
             link_up: add(
                 &all,
                 IntGauge::new("rouse_link_up", "1 while the controller is connected.")?,
@@ -118,15 +129,18 @@ impl Metrics {
     }
 
     /// The gauges are read from admission's own counts here, so they cannot drift from them.
-    /// Each of `loads` is a service's label, with its requests in flight and those that are held.
+    /// Each of `loads` is a service's label, with its requests in flight, those that are held, and its streams.
     pub fn render<'a>(
         &self,
-        loads: impl Iterator<Item = (&'a str, (u32, u32))>,
+        loads: impl Iterator<Item = (&'a str, (u32, u32), u32)>,
     ) -> prometheus::Result<String> {
         let _alone = self.rendering.lock();
         self.in_flight.reset();
         self.held.reset();
-        for (service, (in_flight, held)) in loads {
+        self.streams.reset();
+        self.log_lines_lost.inc_by(log::lost_lines().saturating_sub(self.log_lines_lost.get()));
+        for (service, (in_flight, held), streams) in loads {
+            self.streams.with_label_values(&[service]).add(streams.into());
             self.in_flight.with_label_values(&[service]).add(in_flight.into());
             self.held.with_label_values(&[service]).add(held.into());
         }

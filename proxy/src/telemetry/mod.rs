@@ -4,4 +4,5 @@
 pub mod access_log;
 pub mod metrics;
 pub mod recent;
+pub mod refusals;
 pub mod trace;

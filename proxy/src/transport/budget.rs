@@ -24,6 +24,10 @@ impl Budget {
         self.capacity.store(capacity, Relaxed);
     }
 
+    pub fn is_unused(&self) -> bool {
+        self.used.load(Relaxed) == 0
+    }
+
     pub fn reserve(&'static self, bytes: usize) -> Option<Reservation> {
         let mut reservation = self.reserve_nothing();
         reservation.grow_to(bytes).then_some(reservation)

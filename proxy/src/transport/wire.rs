@@ -78,10 +78,12 @@ impl Wire {
 
     /// Sends a tunnel's next bytes straight on to `sink`, which has been flushed, and queues there
     /// what it does not take at once. Says how many there were: 0 at the end of the stream.
+    /// `inspect` sees them once they are on their way.
     #[inline]
     pub fn poll_pass_to(
         &mut self,
         sink: &mut Self,
+        inspect: impl Fn(&[u8]),
         cx: &mut Context<'_>,
     ) -> Poll<io::Result<usize>> {
         let mut pass = |bytes: &mut BytesMut| {
@@ -90,6 +92,7 @@ impl Wire {
             if sent < bytes.len() {
                 sink.outbox().extend_from_slice(&bytes[sent..]);
             }
+            inspect(bytes);
             bytes.len()
         };
         if self.unread.is_empty() {

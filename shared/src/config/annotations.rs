@@ -7,10 +7,12 @@ use std::collections::BTreeMap;
 use sha2::{Digest, Sha256};
 use toml::{Table, Value};
 
+use super::Overrides;
 use super::app::Catalog;
+use super::defaults::{Defaults, MainDefaults};
 use super::document::Document;
-use super::limits::Limits;
-use super::problem::{Findings, Invalid};
+use super::limits::LimitsSettings;
+use super::problem::Findings;
 use super::reader::File;
 use super::server::Server;
 use super::service::Service;
@@ -21,8 +23,15 @@ use crate::name::is_name;
 pub const PREFIX: &str = "rouse/";
 
 /// These are the keys of `[services.NAME]`. Any other key is taken for one of `serverless`.
-const SERVICE_KEYS: [&str; 6] =
-    ["hosts", "path_prefix", "port", "healthcheck", "backend_http2", "suspended"];
+const SERVICE_KEYS: [&str; 7] = [
+    "hosts",
+    "path_prefix",
+    "port",
+    "healthcheck",
+    "backend_http2",
+    "suspended",
+    "update_strategy",
+];
 
 impl Service {
     /// The error names each annotation that is wrong, with its fix.
@@ -30,16 +39,26 @@ impl Service {
         workload: &Workload,
         annotations: &BTreeMap<String, String>,
         server: &Server,
+        main: &MainDefaults,
     ) -> Result<Self, String> {
         let document = Document { path: "/".into(), text: as_file(workload, annotations)? };
         let findings = Findings::default();
-        let limits = Limits::default();
-        let mut catalog = Catalog::new(server, &limits);
-        if let Some(file) = File::parse(&document, &findings) {
-            catalog.add_app(&file.root());
-        }
-        let service = catalog.into_services().pop();
-        findings.finish().map_err(|Invalid(problems)| {
+        let service = File::parse(&document, &findings).and_then(|file| {
+            // What is wrong with the main file has been reported with it.
+            let unheard = Findings::default();
+            let main_file = File::salvage(&main.document, &unheard);
+            let defaults = Defaults::read(&main_file.root(), &Defaults::default());
+            let limits = LimitsSettings {
+                max_body_bytes: main.max_body_bytes,
+                ..LimitsSettings::read(None, &Overrides::default())
+            };
+            let mut catalog = Catalog::new(server, limits, defaults.profile);
+            catalog.add_app(&file.root(), &defaults);
+            let (_, mut services, _) = catalog.finish();
+            services.pop()
+        });
+        let (problems, _) = findings.finish();
+        if !problems.is_empty() {
             let lines = problems.iter().map(|problem| {
                 let key = problem.key.as_deref().and_then(|key| key.splitn(3, '.').nth(2));
                 let key = key.unwrap_or_default().trim_start_matches("serverless.");
@@ -48,8 +67,8 @@ impl Service {
                 let name = name.map_or(key, String::as_str);
                 format!("{name}: {}; {}", problem.message, problem.fix)
             });
-            lines.collect::<Vec<_>>().join(". ")
-        })?;
+            return Err(lines.collect::<Vec<_>>().join(". "));
+        }
         service.ok_or_else(|| "the annotations describe no service".into())
     }
 }

@@ -5,14 +5,15 @@ use std::collections::{HashMap, HashSet};
 use serde_json::json;
 
 use super::Overrides;
+use super::defaults::{Defaults, DefaultsTable, Profile, ProfileSetting};
 use super::environment::{Environment, EnvironmentKeys};
-use super::limits::Limits;
+use super::limits::{Limits, LimitsSettings};
 use super::platform::Platform;
 use super::pools::{Pools, PoolsSettings};
 use super::reader::{Entry, Position, Table};
 use super::release::ServiceProgramSettings;
 use super::server::Server;
-use super::service::{self, Service, ServiceSettings};
+use super::service::{self, Service, ServiceContext, ServiceSettings};
 use super::setting::kinds::{shape, switch};
 use super::setting::{Key, Shape, settings};
 use super::workload::Workload;
@@ -31,7 +32,7 @@ const WITHOUT_EFFECT: [&str; 3] = ["networks", "volumes", "recovery"];
 
 settings! {
     struct AppSettings {
-        /// Every service inherits the `env` and `secrets` at the top of its file. A service's own value wins.
+        /// Every service inherits the `env`, `env_file` and `secrets` at the top of its file. A service's own value wins.
         inject_env: bool = switch().or(false),
     }
     by_hand {
@@ -50,38 +51,79 @@ settings! {
 pub(super) fn keys() -> Vec<Key> {
     let ignored = WITHOUT_EFFECT
         .map(|name| Key::new(name, "This key of Hakopod's has no effect.", Shape::Ignored));
-    AppSettings::keys().into_iter().chain(EnvironmentKeys::keys()).chain(ignored).collect()
+    let applied = [
+        AppSettings::keys(),
+        ProfileSetting::keys(),
+        DefaultsTable::keys(),
+        EnvironmentKeys::keys(),
+    ];
+    applied.into_iter().flatten().chain(ignored).collect()
 }
 
 /// This holds the services of every application read so far.
 pub(super) struct Catalog<'a> {
     server: &'a Server,
-    limits: &'a Limits,
+    limits: LimitsSettings,
+    /// The installation's limits are those of the `app` profile as soon as anything has it.
+    profile: Profile,
     apps: HashSet<String>,
     routes: HashMap<Route, ServiceId>,
     local_ports: HashMap<u16, ServiceId>,
     workloads: HashMap<Workload, ServiceId>,
     services: Vec<Service>,
+    /// This has the table of each of the services that are not pools, in their order.
+    positions: Vec<Position<'a>>,
+    /// These services have a mistake in them, or in what they inherit.
+    faulty: HashSet<ServiceId>,
 }
 
 impl<'a> Catalog<'a> {
-    pub fn new(server: &'a Server, limits: &'a Limits) -> Self {
+    pub fn new(server: &'a Server, limits: LimitsSettings, profile: Profile) -> Self {
         Self {
             server,
             limits,
+            profile,
             apps: HashSet::new(),
             routes: HashMap::new(),
             local_ports: HashMap::new(),
             workloads: HashMap::new(),
             services: Vec::new(),
+            positions: Vec::new(),
+            faulty: HashSet::new(),
         }
     }
 
-    pub fn into_services(self) -> Vec<Service> {
-        self.services
+    pub fn count(&self) -> usize {
+        self.services.len()
     }
 
-    pub fn add_app(&mut self, root: &Table<'_>) {
+    /// Holds the services to the installation's limits. Returns both, and which services are faulty.
+    pub fn finish(mut self) -> (Limits, Vec<Service>, HashSet<ServiceId>) {
+        let limits = self.limits.under(self.profile);
+        let Limits { max_services, max_requests, .. } = limits;
+        if let Some(position) = self.positions.get(max_services as usize) {
+            position.refuse(
+                format!("the installation may have {max_services} services, and this is one more"),
+                "raise limits.max_services",
+            );
+            let excess = self.services.iter().skip(max_services as usize);
+            self.faulty.extend(excess.map(|service| service.id.clone()));
+        }
+        for (service, position) in self.services.iter().zip(&self.positions) {
+            let most = service.policy.most_requests(service.scaling.max_replicas);
+            if most >= max_requests && !limits.fair_share {
+                let most =
+                    if service.scaling.is_auto { "any number of".into() } else { most.to_string() };
+                position.warn(
+                    format!("may hold {most} requests, which leaves none of the gateway's {max_requests} to other services"),
+                    "raise limits.max_requests, lower max_concurrency or queue_depth, or set limits.fair_share = true",
+                );
+            }
+        }
+        (limits, self.services, self.faulty)
+    }
+
+    pub fn add_app(&mut self, root: &Table<'a>, defaults: &Defaults<'a>) {
         if let Some(entry) = AppSettings::schema_version(root)
             && entry.raw().as_integer().is_none_or(|version| version.as_str() != "1")
         {
@@ -90,18 +132,25 @@ impl<'a> Catalog<'a> {
                 "write schema_version = 1, without quotes",
             );
         }
-        for entry in WITHOUT_EFFECT.into_iter().filter_map(|key| root.get(key)) {
+        let without_effect = WITHOUT_EFFECT.into_iter().filter_map(|key| root.get(key));
+        for entry in without_effect.filter(|entry| !entry.is_empty()) {
             entry.notice("has no effect in Rouse", "it can stay, for Hakopod");
         }
         let services = AppSettings::services(root).and_then(|entry| entry.table());
         let app = self.name(root, services.is_some());
         let platform = &self.server.platform;
-        let inherited = inherited(root, platform);
+        let errors_before = root.error_count();
+        let environment = inherited(root, platform);
+        let inherits_mistake = defaults.is_faulty || root.error_count() > errors_before;
+        let has_body_limit = self.limits.max_body_bytes.is_some();
+        let context =
+            ServiceContext { platform, defaults, environment: &environment, has_body_limit };
         let mut domains = domains(root);
 
         for (name, entry) in services.iter().flat_map(Table::entries) {
+            let errors_before = root.error_count();
             let domains = domains.remove(name).unwrap_or_default();
-            let Some(table) = entry.table() else { continue };
+            let Some(table) = entry.table().map(Table::ignoring_empty_values) else { continue };
             let Some(serverless) = ServiceSettings::serverless(&table) else {
                 let fix = format!("add the heading [services.{name}.serverless] if Rouse should");
                 table.notice(
@@ -117,8 +166,15 @@ impl<'a> Catalog<'a> {
             };
             let routes = self.claim_routes(&id, &table, domains);
             if let Some(serverless) = serverless.table() {
-                let service = Service::read(id, routes, &table, &serverless, &inherited, platform);
+                let (service, profile) =
+                    Service::read(id.clone(), routes, &table, serverless, &context);
+                if profile == Profile::App {
+                    self.profile = profile;
+                }
                 self.add(service, &table);
+            }
+            if inherits_mistake || root.error_count() > errors_before {
+                self.faulty.insert(id);
             }
         }
         for (_, entry) in domains.into_values().flatten() {
@@ -149,9 +205,14 @@ impl<'a> Catalog<'a> {
                         "rename one of the two",
                     );
                 }
-                (Ok(id), table) => self.services.extend(
-                    table.map(|table| Service::read_pool(id, &table, settings.size_window)),
-                ),
+                (Ok(id), table) => {
+                    let errors_before = root.error_count();
+                    let read = |table| Service::read_pool(id.clone(), &table, settings.size_window);
+                    self.services.extend(table.map(Table::ignoring_empty_values).map(read));
+                    if root.error_count() > errors_before {
+                        self.faulty.insert(id);
+                    }
+                }
             }
         }
     }
@@ -225,23 +286,7 @@ impl<'a> Catalog<'a> {
         }
     }
 
-    fn add(&mut self, service: Service, table: &Table<'_>) {
-        let Limits { max_services, max_requests, .. } = *self.limits;
-        if self.services.len() == max_services as usize {
-            table.refuse(
-                format!("the installation may have {max_services} services, and this is one more"),
-                "raise limits.max_services",
-            );
-        }
-        let most = service.policy.most_requests(service.scaling.max_replicas);
-        if most >= max_requests {
-            let most =
-                if service.scaling.is_auto { "any number of".into() } else { most.to_string() };
-            table.warn(
-                format!("may hold {most} requests, which leaves none of the gateway's {max_requests} to other services"),
-                "raise limits.max_requests, or lower max_concurrency or queue_depth",
-            );
-        }
+    fn add(&mut self, service: Service, table: &Table<'a>) {
         if let (Some(port), Some(entry)) =
             (service.release.local_port, ServiceProgramSettings::local_port(table))
             && let Some(owner) = self.local_ports.insert(port, service.id.clone())
@@ -258,6 +303,7 @@ impl<'a> Catalog<'a> {
             );
         }
         self.services.push(service);
+        self.positions.push(Position::clone(table));
     }
 }
 
@@ -280,8 +326,12 @@ fn inherited(root: &Table<'_>, platform: &Platform) -> Environment {
     if AppSettings::read(Some(root), &Overrides::default()).inject_env {
         return environment;
     }
-    for entry in [EnvironmentKeys::env(root), EnvironmentKeys::secrets(root)].into_iter().flatten()
-    {
+    let entries = [
+        EnvironmentKeys::env(root),
+        EnvironmentKeys::env_file(root),
+        EnvironmentKeys::secrets(root),
+    ];
+    for entry in entries.into_iter().flatten().filter(|entry| !entry.is_empty()) {
         entry.notice("no service inherits this", "set inject_env = true at the top of the file");
     }
     Environment::default()

@@ -10,7 +10,7 @@ use super::pod::PodConfig;
 use super::reader::Table;
 use super::setting::kinds::{Optional, choice, custom, shape, shown_by_name, switch, whole};
 use super::setting::settings;
-use super::{InstallationTables, Overrides};
+use super::{InstallationTables, Overrides, units};
 use crate::quantity::parse_milli;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,9 +46,9 @@ settings! {
         /// In a cluster, a service may ask for one instance more than fits, so that a node is added.
         cluster_autoscaler: bool = switch().or(false),
         /// The local budget has this many cores, such as `"4"` or `"1500m"`. By default it has the machine's.
-        cpu: Option<u64> = budget(1, "use a number of cores above zero, such as \"4\" or \"1500m\""),
+        cpu: Option<u64> = budget(millicores, "use a number of cores above zero, such as \"4\" or \"1500m\""),
         /// The local budget has this much memory, such as `"8Gi"`. By default it has the machine's.
-        memory: Option<u64> = budget(1000, "use an amount above zero, such as \"8Gi\""),
+        memory: Option<u64> = budget(memory_bytes, "use an amount above zero, such as \"8Gi\""),
     }
 }
 
@@ -79,8 +79,8 @@ impl Capacity {
     }
 }
 
-fn budget(per_unit: u128, fix: &'static str) -> Optional<u64> {
-    let parse = move |text: &str| amount(text, per_unit).filter(|amount| *amount > 0);
+fn budget(parse: fn(&str) -> Option<u64>, fix: &'static str) -> Optional<u64> {
+    let parse = move |text: &str| parse(text).filter(|amount| *amount > 0);
     custom(shape(json!({ "type": ["string", "number"] })), move |entry| {
         if entry.raw().is_str() {
             entry.parsed(parse, fix)
@@ -93,14 +93,17 @@ fn budget(per_unit: u128, fix: &'static str) -> Optional<u64> {
 impl Footprint {
     pub(super) fn of(pod: &PodConfig, is_stated: bool) -> Self {
         Self {
-            cpu_milli: amount(&pod.cpu.request, 1).unwrap_or(u64::MAX),
-            memory_bytes: amount(&pod.memory.request, 1000).unwrap_or(u64::MAX),
+            cpu_milli: millicores(&pod.cpu.request).unwrap_or(u64::MAX),
+            memory_bytes: memory_bytes(&pod.memory.request).unwrap_or(u64::MAX),
             is_stated,
         }
     }
 }
 
-/// `per_unit` is how many thousandths make one of the result.
-fn amount(text: &str, per_unit: u128) -> Option<u64> {
-    parse_milli(text)?.div_ceil(per_unit).try_into().ok()
+fn millicores(text: &str) -> Option<u64> {
+    parse_milli(text)?.try_into().ok()
+}
+
+fn memory_bytes(text: &str) -> Option<u64> {
+    parse_milli(&units::memory_quantity(text)?)?.div_ceil(1000).try_into().ok()
 }

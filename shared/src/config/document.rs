@@ -27,6 +27,9 @@ pub struct Documents {
     pub apps: Vec<Document>,
 }
 
+/// This is an application file's path, with its text or the reason why that cannot be read.
+pub(super) type AppFile = (PathBuf, Result<Document, Invalid>);
+
 impl Document {
     pub fn read(path: &Path) -> Result<Self, Invalid> {
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
@@ -65,21 +68,55 @@ impl Document {
             .map(|pattern| base.join(pattern).components().collect())
             .collect()
     }
+
+    /// Reads each file that `apps` names, once. The outer error is a mistake in `apps` itself.
+    pub(super) fn read_apps(&self) -> Result<Vec<AppFile>, Invalid> {
+        let mut seen = HashSet::from([fs::canonicalize(&self.path).unwrap_or(self.path.clone())]);
+        let mut apps = Vec::new();
+        for pattern in self.app_patterns() {
+            let paths = self.expand(&pattern)?;
+            // A pattern may match nothing, but a file that is named outright must exist.
+            if paths.is_empty() && !pattern.to_string_lossy().contains(['*', '?', '[']) {
+                let message = format!("{} does not exist", pattern.display());
+                let problem = self.problem_in_apps(message, "create it, or remove the entry");
+                apps.push((pattern, Err(problem.into())));
+            }
+            for path in paths {
+                if seen.insert(fs::canonicalize(&path).unwrap_or(path.clone())) {
+                    apps.push((path.clone(), Document::read(&path)));
+                }
+            }
+        }
+        Ok(apps)
+    }
+
+    fn expand(&self, pattern: &Path) -> Result<Vec<PathBuf>, Invalid> {
+        // Editors keep their locks and swap files under names that start with a dot.
+        let options =
+            glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
+        glob::glob_with(&pattern.to_string_lossy(), options)
+            .map_err(|cause| {
+                self.problem_in_apps(cause.msg.into(), "write a pattern such as \"apps/*.toml\"")
+            })?
+            .collect::<Result<_, _>>()
+            .map_err(|cause| {
+                self.problem_in_apps(cause.to_string(), "make the directory readable").into()
+            })
+    }
+
+    fn problem_in_apps(&self, message: String, fix: &str) -> Problem {
+        let before = self.text.find("\napps").map_or("", |at| &self.text[..=at]);
+        Problem {
+            key: Some("apps".into()),
+            ..Problem::of_file(&self.path, message, fix).after(before)
+        }
+    }
 }
 
 impl Documents {
     pub fn read(path: &Path) -> Result<Self, Invalid> {
         let main = Document::read(path)?;
-        let mut seen = HashSet::from([fs::canonicalize(&main.path).ok()]);
-        let mut apps = Vec::new();
-        for pattern in main.app_patterns() {
-            for path in expand(&main, &pattern)? {
-                let app = Document::read(&path)?;
-                if seen.insert(fs::canonicalize(&path).ok()) {
-                    apps.push(app);
-                }
-            }
-        }
+        let apps = main.read_apps()?.into_iter().map(|(_, app)| app).collect::<Result<_, _>>()?;
         Ok(Self { main, apps })
     }
 
@@ -95,27 +132,4 @@ impl Documents {
     pub fn iter(&self) -> impl Iterator<Item = &Document> {
         std::iter::once(&self.main).chain(&self.apps)
     }
-}
-
-/// A pattern may match nothing, but a file that is named outright must exist.
-fn expand(main: &Document, pattern: &Path) -> Result<Vec<PathBuf>, Invalid> {
-    let problem = |message: String, fix: &str| Problem {
-        key: Some("apps".into()),
-        ..Problem::of_file(&main.path, message, fix).after(
-            main.text.split_once("\napps").map_or("", |(before, _)| &main.text[..=before.len()]),
-        )
-    };
-    let pattern = pattern.to_string_lossy();
-    // Editors keep their locks and swap files under names that start with a dot.
-    let options = glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
-    let paths: Vec<PathBuf> = glob::glob_with(&pattern, options)
-        .map_err(|cause| problem(cause.msg.into(), "write a pattern such as \"apps/*.toml\""))?
-        .collect::<Result<_, _>>()
-        .map_err(|cause| problem(cause.to_string(), "make the directory readable"))?;
-    if paths.is_empty() && !pattern.contains(['*', '?', '[']) {
-        return Err(
-            problem(format!("{pattern} does not exist"), "create it, or remove the entry").into()
-        );
-    }
-    Ok(paths)
 }

@@ -11,7 +11,7 @@ use super::reader::Table;
 use super::setting::kinds::{choice, list, path, shown_by_name, switch, text};
 use super::setting::settings;
 use super::values::network;
-use super::{InstallationTables, Overrides};
+use super::{InstallationTables, Overrides, Profile};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tls {
@@ -50,7 +50,8 @@ settings! {
     pub struct FrontProxy {
         /// A trusted proxy begins each connection with a PROXY header.
         proxy_protocol: bool = switch().or(false).flag(),
-        /// Only these addresses and networks are believed about the client. By default everyone is.
+        /// Only these addresses and networks are believed about the client. By default everyone is, and
+        /// under the `app` profile loopback and private networks are.
         trusted_proxies: Option<Vec<IpNet>> = list(text("NETWORK", network)).flag(),
     }
 }
@@ -76,7 +77,27 @@ impl Tls {
     }
 }
 
+/// These are loopback, the private networks of RFC 1918 and RFC 4193, and the range of RFC 6598 that
+/// overlay networks and some clusters use.
+const PRIVATE_NETWORKS: [&str; 7] = [
+    "127.0.0.0/8",
+    "10.0.0.0/8",
+    "172.16.0.0/12",
+    "192.168.0.0/16",
+    "100.64.0.0/10",
+    "::1/128",
+    "fc00::/7",
+];
+
 impl FrontProxy {
+    pub(super) fn under(mut self, profile: Profile) -> Self {
+        if profile == Profile::App {
+            let private = PRIVATE_NETWORKS.iter().filter_map(|network| network.parse().ok());
+            self.trusted_proxies.get_or_insert_with(|| private.collect());
+        }
+        self
+    }
+
     pub fn trusts(&self, address: Option<IpAddr>) -> bool {
         let Some(trusted) = &self.trusted_proxies else { return true };
         address.is_some_and(|address| trusted.iter().any(|network| network.contains(&address)))

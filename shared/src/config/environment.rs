@@ -1,4 +1,4 @@
-//! This reads `env` and `secrets`.
+//! This reads `env`, `env_file` and `secrets`.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::env_file;
 use super::platform::Platform;
 use super::reader::{Entry, Table};
 use super::setting::kinds::shape;
@@ -44,6 +45,9 @@ settings! {
     by_hand {
         /// The program gets these variables: `{ MODE = "fast" }`.
         env: Shape::Shared("env", Box::new(Shape::Map(Box::new(shape(json!({ "type": "string" })))))),
+        /// The program gets the variables in this file, or in each of a list of files. Later files win, and
+        /// `env` and `secrets` win over them all.
+        env_file: shape(json!({ "type": ["string", "array"], "items": { "type": "string" } })),
         /// The program gets these variables, whose values are kept elsewhere.
         secrets: Shape::Shared("secrets", Box::new(Shape::Map(Box::new(Shape::Table(SecretKeys::keys()))))),
     }
@@ -57,7 +61,7 @@ impl Secret {
         if !entry.raw().is_table() {
             return entry.error("a secret must be a reference", SECRET_FIX);
         }
-        let table = entry.table()?;
+        let table = entry.table()?.ignoring_empty_values();
         if let Some(provider) = SecretKeys::provider(&table) {
             return provider.error("Rouse has no secret providers", SECRET_FIX);
         }
@@ -104,7 +108,7 @@ impl Secret {
 
 const VARIABLE_FIX: &str = "use letters, digits and underscores, not starting with a digit";
 
-fn is_variable(name: &str) -> bool {
+pub(super) fn is_variable(name: &str) -> bool {
     name.starts_with(|first: char| !first.is_ascii_digit())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
 }
@@ -141,6 +145,29 @@ impl Environment {
                         .secrets
                         .extend(Secret::read(&entry, platform).map(|secret| (name.into(), secret)));
                 }
+            }
+        }
+        environment.over(&Self::of_files(table, platform))
+    }
+
+    fn of_files(table: &Table<'_>, platform: &Platform) -> Self {
+        let mut environment = Self::default();
+        let Some(entry) = EnvironmentKeys::env_file(table).filter(|entry| !entry.is_empty()) else {
+            return environment;
+        };
+        if platform.capabilities().has_own_secrets {
+            entry.notice(
+                "its values are written into the Deployment and a ConfigMap as plain text",
+                "keep passwords in a Secret, and name that in `secrets`",
+            );
+        }
+        let files =
+            if entry.raw().is_array() { entry.items().unwrap_or_default() } else { vec![entry] };
+        for (name, value) in files.iter().filter_map(env_file::read).flatten() {
+            // The same file often serves to run the program by hand, on a port of its own.
+            if !matches!(name.as_str(), "HOST" | "PORT") {
+                // The value is meant as it stands, so nothing in it may be expanded.
+                environment.env.insert(name, value.replace("$(", "$$("));
             }
         }
         environment

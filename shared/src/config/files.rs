@@ -80,7 +80,11 @@ impl MountedFile {
             mode @ (0o444 | 0o440) => Some(mode),
             _ => entry.error("must be read-only", "use 292 (0o444) or 288 (0o440)"),
         });
-        let content = match (FileKeys::content(table), FileKeys::secret(table)) {
+        // A file may be empty, but empty content beside a secret only says that it has none of its own.
+        let secret = FileKeys::secret(table).filter(|entry| !entry.is_empty());
+        let content =
+            FileKeys::content(table).filter(|entry| secret.is_none() || !entry.is_empty());
+        let content = match (content, secret) {
             (Some(content), None) => content.text().and_then(|text| match text.len() {
                 ..=MAX_FILE_BYTES => Some(FileContent::Text(text.into())),
                 _ => content.error("is larger than 64 KiB", "ship the file with the program"),

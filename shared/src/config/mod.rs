@@ -6,10 +6,13 @@
 mod annotations;
 mod app;
 mod capacity;
+mod defaults;
 mod document;
 mod edge;
+mod env_file;
 mod environment;
 mod files;
+mod health_check;
 mod limits;
 mod loaded;
 mod monitor;
@@ -26,19 +29,24 @@ mod schema_tests;
 mod server;
 mod service;
 mod setting;
+mod stop_signal;
 mod suggest;
+mod syntax;
 #[cfg(test)]
 mod tests;
 mod tracing;
+mod units;
 mod values;
 mod workload;
 
 pub use annotations::PREFIX;
 pub use capacity::{Capacity, CapacityModel, Footprint};
+pub use defaults::{MainDefaults, Profile};
 pub use document::{Document, Documents};
 pub use edge::{FrontProxy, Listener, Tls};
 pub use environment::Secret;
 pub use files::{FileContent, MountedFile};
+pub use health_check::HealthCheckOptions;
 pub use limits::Limits;
 pub use loaded::Loaded;
 pub use monitor::Monitor;
@@ -50,12 +58,19 @@ pub use problem::{Invalid, Problem, Severity};
 pub use release::{Program, Release, ReleaseId, Source};
 pub use scaling::{MOST_WEIGHT, Scaling};
 pub use server::{AccessLog, LogFormat, LogLevel, Server, locate_state_dir};
-pub use service::Service;
+pub use service::{Service, UpdateStrategy};
 pub use setting::{Overrides, reference, schema};
+pub use stop_signal::StopSignal;
 pub use tracing::Tracing;
 pub use workload::{Port, Workload, WorkloadKind};
 
+use std::collections::{BTreeSet, HashSet};
+use std::path::PathBuf;
+
+use crate::name::ServiceId;
 use app::Catalog;
+use defaults::Defaults;
+use limits::LimitsSettings;
 use problem::Findings;
 use reader::{File, Table};
 use setting::kinds::texts_shape;
@@ -71,7 +86,7 @@ settings! {
         /// restart or `rouse upgrade`.
         server: Shape::Table(server::keys()),
         /// The installation may take on this much. A change applies at once.
-        limits: Shape::Table(Limits::keys()),
+        limits: Shape::Table(LimitsSettings::keys()),
         /// With this table, listeners speak TLS.
         tls: Shape::Table(edge::TlsSettings::keys()),
         /// With an endpoint here, the proxy sends OpenTelemetry spans.
@@ -80,8 +95,7 @@ settings! {
         kubernetes: Shape::Table(platform::KubernetesSettings::keys()),
         /// This says how the room that is left limits the services.
         capacity: Shape::Table(capacity::CapacitySettings::keys()),
-        /// With this table, functions are served from warm pools. A time is a number of seconds, or text
-        /// such as `"1m30s"`.
+        /// With this table, functions are served from warm pools.
         pools: Shape::Table(pools::keys()),
     }
 }
@@ -100,33 +114,78 @@ pub struct Config {
     pub key: Option<KeySource>,
     /// These warnings and notices say what works, but perhaps not as its author expects.
     pub remarks: Vec<Problem>,
+    pub defaults: MainDefaults,
+    /// The configuration also depends on these files: sources, waiting pages and files of variables.
+    pub dependencies: BTreeSet<PathBuf>,
+}
+
+/// This is all that can be made of some documents, mistakes and all.
+struct Reading {
+    config: Config,
+    errors: Vec<Problem>,
+    /// These services of the configuration are not what their author meant.
+    faulty: HashSet<ServiceId>,
 }
 
 impl Config {
     pub fn check(documents: &Documents, overrides: &Overrides) -> Result<Self, Invalid> {
+        let Reading { config, errors, .. } = Reading::of(documents, overrides, |_| false)?;
+        if errors.is_empty() { Ok(config) } else { Err(Invalid(errors)) }
+    }
+}
+
+impl Reading {
+    /// Where two files claim the same thing, the error is the later one's. Those that `is_new` go last, so
+    /// that a change cannot put the blame on a file that worked.
+    fn of(
+        documents: &Documents,
+        overrides: &Overrides,
+        is_new: impl Fn(&Document) -> bool,
+    ) -> Result<Self, Invalid> {
         let findings = Findings::default();
         let Some(main) = File::parse(&documents.main, &findings) else {
-            return Err(findings.into_invalid());
+            return Err(Invalid(findings.finish().0));
         };
         let root = main.root();
-        let server = Server::read(&root, overrides);
-        let limits =
-            Table::with(InstallationTables::limits(&root), |table| Limits::read(table, overrides));
+        let main_defaults = Defaults::read(&root, &Defaults::default());
+        let server = Server::read(&root, overrides, main_defaults.profile);
+        let limits = Table::with(InstallationTables::limits(&root), |table| {
+            LimitsSettings::read(table, overrides)
+        });
+        let defaults = MainDefaults::of(&documents.main, limits.max_body_bytes);
         // Followed when the documents were read; judged here, with everything else.
         if let Some(apps) = InstallationTables::apps(&root) {
             apps.texts();
         }
-
-        let mut catalog = Catalog::new(&server, &limits);
         let key = KeySource::read(&root, overrides);
-        catalog.add_app(&root);
-        for document in &documents.apps {
-            if let Some(file) = File::parse(document, &findings) {
-                catalog.add_app(&file.root());
+
+        let apps: Vec<_> = documents.apps.iter().map(|app| File::parse(app, &findings)).collect();
+        let mut order: Vec<_> = documents.iter().enumerate().collect();
+        order.sort_by_cached_key(|(_, document)| is_new(document));
+        let mut catalog = Catalog::new(&server, limits, main_defaults.profile);
+        // This has the number of each service's file, by which the services are put back in order.
+        let mut file_numbers = Vec::new();
+        for (number, _) in order {
+            if number == 0 {
+                catalog.add_app(&root, &main_defaults);
+            } else if let Some(file) = &apps[number - 1] {
+                let root = file.root();
+                catalog.add_app(&root, &Defaults::read(&root, &main_defaults));
             }
+            file_numbers.resize(catalog.count(), number);
         }
         catalog.add_pools(&root);
-        let services = catalog.into_services();
-        Ok(Self { server, limits, services, key, remarks: findings.finish()? })
+        file_numbers.resize(catalog.count(), usize::MAX);
+        let (limits, services, faulty) = catalog.finish();
+        let mut numbered: Vec<_> = file_numbers.into_iter().zip(services).collect();
+        numbered.sort_by_key(|(number, _)| *number);
+        let services = numbered.into_iter().map(|(_, service)| service).collect();
+        if let Some(pools) = &server.pools {
+            pools.check_share(&root, &limits);
+        }
+        let dependencies = findings.dependencies.take();
+        let (errors, remarks) = findings.finish();
+        let config = Config { server, limits, services, key, remarks, defaults, dependencies };
+        Ok(Self { config, errors, faulty })
     }
 }

@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Overrides;
 use super::capacity::Footprint;
 use super::reader::{Entry, Table};
 use super::setting::kinds::{Optional, custom, positive, shape, switch, text, whole};
 use super::setting::{Shape, settings};
 use super::values::{accept, object_name};
+use super::{Overrides, units};
 use crate::quantity::parse_milli;
 
 /// These are each size's CPU request and limit, then its memory request and limit.
@@ -58,12 +58,12 @@ settings! {
         /// `local_port`, or 8080. With `workload`, it may be a port's name.
         port: Option<u16> = whole(1..=u16::MAX).or_any_text(),
         /// This chooses the container's requests and limits.
-        size: Option<[[&'static str; 2]; 2]> = size().unless_empty().showing(&SIZES[0].0.to_owned()),
+        size: Option<[[&'static str; 2]; 2]> = size().showing(&SIZES[0].0.to_owned()),
         /// The pod runs on exactly this node.
         node_name: Option<String> =
-            text("NAME", |name| object_name(name, "use a name that `kubectl get nodes` lists")).unless_empty(),
+            text("NAME", |name| object_name(name, "use a name that `kubectl get nodes` lists")),
         /// The pod runs on a node of this architecture, such as `amd64` or `arm64`.
-        architecture: Option<String> = text("NAME", architecture).unless_empty(),
+        architecture: Option<String> = text("NAME", architecture),
         /// The pod runs as this user, and never as root.
         run_as_user: u32 = positive(MOST_ID).or(DEFAULT_ID),
         /// The pod runs in this group.
@@ -74,7 +74,7 @@ settings! {
         read_only_root_filesystem: bool = switch().or(false),
         /// The image is pulled with the Secret of this name.
         registry_credential: Option<String> =
-            text("NAME", |name| object_name(name, "use an image pull Secret's name")).unless_empty(),
+            text("NAME", |name| object_name(name, "use an image pull Secret's name")),
     }
 }
 
@@ -157,16 +157,41 @@ impl PodConfig {
                 "the program runs as Rouse's user, without limits, on the port given in $PORT",
             );
         }
+        warn_of_lone_limits(table);
         Footprint::of(&pod, is_auto || is_sized)
     }
 
     /// Checks the resources of a local pool, whose `size` is a count.
     pub(super) fn check_resources(table: &Table<'_>, is_auto: bool) -> Footprint {
         let [cpu, memory] = RequestAndLimit::read_both(table, SIZES[0].1);
+        warn_of_lone_limits(table);
         Footprint::of(
             &Self { cpu, memory, ..Self::default() },
             is_auto || ResourcesTable::resources(table).is_some(),
         )
+    }
+}
+
+/// Where nothing enforces limits, one that is given without its request does nothing at all.
+fn warn_of_lone_limits(table: &Table<'_>) {
+    let resources = ResourcesTable::resources(table).filter(|entry| entry.raw().is_table());
+    let Some(resources) = resources.and_then(|entry| entry.table()) else { return };
+    let resources = resources.ignoring_empty_values();
+    let pairs = [
+        ("cpu", ResourceKeys::cpu_request(&resources), ResourceKeys::cpu_limit(&resources)),
+        (
+            "memory",
+            ResourceKeys::memory_request(&resources),
+            ResourceKeys::memory_limit(&resources),
+        ),
+    ];
+    for (resource, request, limit) in pairs {
+        if let (None, Some(limit)) = (request, limit) {
+            limit.warn(
+                "is not enforced on the local platform, and does not count against the budget",
+                format!("set {resource}_request to what the program needs"),
+            );
+        }
     }
 }
 
@@ -177,12 +202,14 @@ impl RequestAndLimit {
             [
                 Self::read(
                     "cpu",
+                    |text| Some(text.into()),
                     resources.and_then(ResourceKeys::cpu_request),
                     resources.and_then(ResourceKeys::cpu_limit),
                     cpu,
                 ),
                 Self::read(
                     "memory",
+                    units::memory_quantity,
                     resources.and_then(ResourceKeys::memory_request),
                     resources.and_then(ResourceKeys::memory_limit),
                     memory,
@@ -193,16 +220,23 @@ impl RequestAndLimit {
 
     fn read(
         resource: &str,
+        as_quantity: fn(&str) -> Option<String>,
         request: Option<Entry<'_>>,
         limit: Option<Entry<'_>>,
         size: [&str; 2],
     ) -> Self {
+        let request = request.filter(|entry| !entry.is_empty());
+        let limit = limit.filter(|entry| !entry.is_empty());
+        let parse = |text: &str| {
+            let quantity = as_quantity(text)?;
+            let milli = parse_milli(&quantity).filter(|milli| *milli > 0)?;
+            Some((quantity, milli))
+        };
         let amount = |entry: &Option<Entry<'_>>, default: &str| match entry {
-            Some(entry) => entry.parsed(
-                |text| Some((text.to_owned(), parse_milli(text).filter(|&milli| milli > 0)?)),
-                "use an amount above zero, such as \"250m\" or \"256Mi\"",
-            ),
-            None => Some((default.to_owned(), parse_milli(default)?)),
+            Some(entry) => {
+                entry.parsed(parse, "use an amount above zero, such as \"250m\" or \"256Mi\"")
+            }
+            None => parse(default),
         };
         let (least, most) =
             amount(&request, size[0]).zip(amount(&limit, size[1])).unwrap_or_default();

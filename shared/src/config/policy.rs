@@ -5,11 +5,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Overrides;
 use super::monitor::{Monitor, MonitorSettings};
 use super::reader::{Entry, Table};
-use super::setting::kinds::{Limit, bytes, custom, positive, real_seconds, seconds, shape, token};
+use super::setting::kinds::{
+    ByProfile, Limit, bytes, custom, positive, real_seconds, seconds, shape, token, whole,
+};
 use super::setting::{Key, Shape, settings};
+use super::{Overrides, Profile};
 use crate::text::{decode, read_limited};
 
 pub(super) const MOST_REQUESTS: u32 = 1_000_000;
@@ -25,6 +27,12 @@ pub struct Policy {
     pub startup_timeout: Duration,
     /// This time runs from forwarding to the end of the response, or to a 101. `None` is no limit.
     pub request_timeout: Option<Duration>,
+    /// Nothing of a request or its response may move for this long. `None` is no limit.
+    #[serde(default)]
+    pub silence_timeout: Option<Duration>,
+    /// This many WebSockets and event streams may be open beside the requests. With 0 they are requests.
+    #[serde(default)]
+    pub max_streams: u32,
     /// This replaces the installation's limit.
     pub max_body_bytes: Option<u64>,
     /// An idle connection to an instance may be used again for this long.
@@ -52,10 +60,12 @@ pub enum WaitingPage {
 settings! {
     /// `[pools]` has these keys too.
     pub(super) struct HoldSettings {
-        /// This many requests may wait beyond `max_concurrency` times the ceiling.
-        queue_depth: u32 = positive(MOST_REQUESTS).or(0),
+        /// This many requests may wait beyond `max_concurrency` times the ceiling, and with 0 none. With a
+        /// queue, requests also wait for room that another service has.
+        queue_depth: ByProfile<u32> = whole(0..=MOST_REQUESTS).or_by_profile(0, 2048),
         /// A request is held for at most this long.
-        startup_timeout_seconds: Duration = seconds(3600).or(Duration::from_secs(60)),
+        startup_timeout_seconds: ByProfile<Duration> =
+            seconds(3600).or_by_profile(Duration::from_secs(60), Duration::from_secs(120)),
         /// An idle connection to an instance is reused for this long, and with 0 never. Keep it below the
         /// program's own limit, so that the program never closes a connection just as a request is sent
         /// on it. Gunicorn's is 2 s, and Node's and uvicorn's 5 s.
@@ -66,12 +76,19 @@ settings! {
 settings! {
     struct PolicySettings {
         /// An instance has at most this many requests in flight.
-        max_concurrency: u32 = positive(MOST_REQUESTS).or(16),
+        max_concurrency: ByProfile<u32> = positive(MOST_REQUESTS).or_by_profile(16, 100),
         /// A request may take this long, from forwarding to the end of the response, or to the 101 of a
         /// WebSocket or other upgrade.
-        request_timeout_seconds: Limit<Duration> =
-            seconds(86_400).or_unlimited().or(Limit::At(Duration::from_secs(60))),
-        /// A request's body may be this large. By default the installation's limit applies.
+        request_timeout_seconds: ByProfile<Limit<Duration>> =
+            seconds(86_400).or_unlimited().or_by_profile(Limit::At(Duration::from_secs(60)), Limit::Lifted),
+        /// A request is cut when nothing of it or of its response has moved for this long.
+        silence_timeout_seconds: ByProfile<Limit<Duration>> =
+            seconds(86_400).or_unlimited().or_by_profile(Limit::Lifted, Limit::At(Duration::from_secs(600))),
+        /// This many WebSockets and event streams may be open, without using the slots of requests and
+        /// without their time limits. With 0 each counts as a request.
+        max_streams: ByProfile<u32> = whole(0..=MOST_REQUESTS).or_by_profile(0, 2048),
+        /// A request's body may be this large. By default the installation's limit applies, and under the
+        /// `app` profile only one that is set.
         max_body_bytes: Option<Limit<u64>> = bytes().or_unlimited(),
         /// Browsers are shown a page while the service wakes: Rouse's own with `true`, or else this HTML file.
         waiting_page: Option<WaitingPage> =
@@ -97,9 +114,14 @@ pub(super) fn keys() -> Vec<Key> {
     PolicySettings::keys().into_iter().chain(HoldSettings::keys()).collect()
 }
 
+/// Reports the keys whose values are wrong in themselves.
+pub(super) fn check_values(table: &Table<'_>) {
+    Policy::read(Some(table), Profile::Function);
+}
+
 impl Default for Policy {
     fn default() -> Self {
-        Self::read(None)
+        Self::read(None, Profile::Function)
     }
 }
 
@@ -110,14 +132,16 @@ impl Policy {
         self.max_concurrency.saturating_mul(ceiling.max(1)).saturating_add(self.queue_depth)
     }
 
-    pub(super) fn read(table: Option<&Table<'_>>) -> Self {
+    pub(super) fn read(table: Option<&Table<'_>>, profile: Profile) -> Self {
         let settings = PolicySettings::read(table, &Overrides::default());
         let hold = HoldSettings::read(table, &Overrides::default());
         Self {
-            max_concurrency: settings.max_concurrency,
-            queue_depth: hold.queue_depth,
-            startup_timeout: hold.startup_timeout_seconds,
-            request_timeout: settings.request_timeout_seconds.into_option(),
+            max_concurrency: settings.max_concurrency.under(profile),
+            queue_depth: hold.queue_depth.under(profile),
+            startup_timeout: hold.startup_timeout_seconds.under(profile),
+            request_timeout: settings.request_timeout_seconds.under(profile).into_option(),
+            silence_timeout: settings.silence_timeout_seconds.under(profile).into_option(),
+            max_streams: settings.max_streams.under(profile),
             max_body_bytes: settings
                 .max_body_bytes
                 .map(|limit| limit.into_option().unwrap_or(u64::MAX)),
@@ -128,10 +152,10 @@ impl Policy {
         }
     }
 
-    pub(super) fn with_hold(hold: HoldSettings) -> Self {
+    pub(super) fn with_hold(hold: HoldSettings, profile: Profile) -> Self {
         Self {
-            queue_depth: hold.queue_depth,
-            startup_timeout: hold.startup_timeout_seconds,
+            queue_depth: hold.queue_depth.under(profile),
+            startup_timeout: hold.startup_timeout_seconds.under(profile),
             upstream_idle: hold.upstream_idle_seconds,
             ..Self::default()
         }
@@ -163,6 +187,7 @@ impl WaitingPage {
             return is_on.then_some(Self::BuiltIn);
         }
         let path = entry.path()?;
+        entry.note_dependency(&path);
         let fix = "name a UTF-8 HTML file of at most 64 KiB, or write true for Rouse's own page";
         match read_limited(&path, MAX_PAGE_BYTES) {
             Ok(bytes) if bytes.len() as u64 > MAX_PAGE_BYTES => {

@@ -14,14 +14,14 @@ use super::policy::{HoldSettings, MOST_REQUESTS, Policy};
 use super::reader::{Entry, Table};
 use super::release::Release;
 use super::scaling::{MOST_REPLICAS, Scaling};
-use super::service::{self, Service};
+use super::service::{self, Service, UpdateStrategy};
 use super::setting::kinds::{
     Limit, any_text, bytes, choice, custom, list, path, positive, real, seconds, shape,
     shown_by_name, switch, text, whole,
 };
 use super::setting::{Key, Setting, Shape, settings};
 use super::values::{COUNTS, address, loopback, namespace};
-use super::{InstallationTables, Overrides};
+use super::{InstallationTables, Limits, Overrides, Profile, units};
 use crate::function::Function;
 
 const DURATION_FIX: &str = "write a time of up to a week, such as \"90s\", \"1m30s\" or \"500ms\"";
@@ -143,7 +143,12 @@ pub(super) fn keys() -> Vec<Key> {
 impl Pools {
     /// Reads the settings. There are none unless the table is there, or namespaces are given by
     /// flag.
-    pub(super) fn read(root: &Table<'_>, flags: &Overrides, platform: &Platform) -> Option<Self> {
+    pub(super) fn read(
+        root: &Table<'_>,
+        flags: &Overrides,
+        platform: &Platform,
+        profile: Profile,
+    ) -> Option<Self> {
         Table::with(InstallationTables::pools(root), |table| {
             let settings = PoolsSettings::read(table, flags);
             if table.is_none() && settings.function_namespaces.is_none() {
@@ -182,10 +187,24 @@ impl Pools {
                     max_concurrency: settings.max_concurrency,
                     request_timeout: settings.request_timeout_seconds.into_option(),
                     max_body_bytes: Some(settings.max_body_bytes.into_option().unwrap_or(u64::MAX)),
-                    ..Policy::with_hold(HoldSettings::read(table, flags))
+                    ..Policy::with_hold(HoldSettings::read(table, flags), profile)
                 },
             })
         })
+    }
+
+    /// Warns if one tenant could take every request that the gateway allows.
+    pub(super) fn check_share(&self, root: &Table<'_>, limits: &Limits) {
+        let max_requests = limits.max_requests;
+        if !limits.fair_share
+            && self.policy.most_requests(self.max_instances) >= max_requests
+            && let Some(table) = Self::table(root)
+        {
+            table.warn(
+                format!("one tenant may hold all of the gateway's {max_requests} requests, which leaves none to the others"),
+                "set limits.fair_share = true or profile = \"app\", or lower max_concurrency and max_instances",
+            );
+        }
     }
 
     /// Returns the `[pools]` table for a second reading, which reports nothing about the table itself.
@@ -213,6 +232,7 @@ impl Pools {
             is_pool: false,
             routes: Vec::new(),
             suspended: false,
+            update_strategy: UpdateStrategy::Rolling,
             policy,
             scaling: Scaling {
                 min_replicas: if function.oneshot {
@@ -287,11 +307,8 @@ fn time_or(default_seconds: u64) -> Setting<Duration> {
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    let signed = if text == "0" { Some(jiff::SignedDuration::ZERO) } else { text.parse().ok() };
-    signed
-        .and_then(|signed| Duration::try_from(signed).ok())
-        .filter(|time| time.as_secs() <= 604_800)
-        .ok_or(DURATION_FIX)
+    let time = if text == "0" { Some(Duration::ZERO) } else { units::time(text) };
+    time.filter(|time| time.as_secs() <= 604_800).ok_or(DURATION_FIX)
 }
 
 fn assign_path(text: &str) -> Result<String, &'static str> {

@@ -1,13 +1,14 @@
 //! This says what is wrong with a configuration, where, and what to do about it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// More problems of one severity than this are not looked at, or located.
+/// More problems of one severity than this are not looked at, or located, but for each file's first error.
 const MOST_PER_SEVERITY: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -88,28 +89,36 @@ impl From<Problem> for Invalid {
 
 /// This collects problems, so that one run reports them all.
 #[derive(Default)]
-pub(super) struct Findings(RefCell<[Vec<Problem>; 3]>);
+pub(super) struct Findings {
+    by_severity: RefCell<[Vec<Problem>; 3]>,
+    /// This also counts the errors that were not kept.
+    error_count: Cell<usize>,
+    /// These other files were read, or looked for.
+    pub dependencies: RefCell<BTreeSet<PathBuf>>,
+}
 
 impl Findings {
-    pub fn add(&self, severity: Severity, problem: impl FnOnce() -> Problem) {
-        let found = &mut self.0.borrow_mut()[severity as usize];
-        if found.len() < MOST_PER_SEVERITY {
+    pub fn add(&self, severity: Severity, file: &Path, problem: impl FnOnce() -> Problem) {
+        let found = &mut self.by_severity.borrow_mut()[severity as usize];
+        let is_error = severity == Severity::Error;
+        self.error_count.set(self.error_count() + usize::from(is_error));
+        let is_in_new_file = || found.last().is_none_or(|last| last.file != file);
+        if found.len() < MOST_PER_SEVERITY || (is_error && is_in_new_file()) {
             found.push(Problem { severity, ..problem() });
         }
     }
 
-    pub fn into_invalid(self) -> Invalid {
-        let [mut errors, ..] = self.0.into_inner();
-        errors.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
-        Invalid(errors)
+    pub fn error_count(&self) -> usize {
+        self.error_count.get()
     }
 
-    /// Returns the warnings and notices, unless there is an error.
-    pub fn finish(self) -> Result<Vec<Problem>, Invalid> {
-        if self.0.borrow()[Severity::Error as usize].is_empty() {
-            Ok(self.0.into_inner().concat())
-        } else {
-            Err(self.into_invalid())
-        }
+    /// Returns the errors, and then the warnings and notices.
+    pub fn finish(&self) -> (Vec<Problem>, Vec<Problem>) {
+        let [mut errors, mut warnings, mut notices] = self.by_severity.take();
+        errors.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
+        // The order in which files are checked varies, and must not make the remarks differ.
+        warnings.sort_by(|a, b| a.file.cmp(&b.file));
+        notices.sort_by(|a, b| a.file.cmp(&b.file));
+        (errors, [warnings, notices].concat())
     }
 }

@@ -6,13 +6,17 @@
 use std::cell::RefCell;
 use std::fmt::Display;
 use std::ops::{Deref, RangeInclusive};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use toml::de::{DeTable, DeValue};
 
 use super::document::Document;
 use super::problem::{Findings, Problem, Severity};
+use super::{syntax, units};
+
+/// An empty `serverless` table makes a service Rouse's, and an empty nonce is part of a release's id.
+const MEANT_WHEN_EMPTY: [&str; 2] = ["serverless", "restart_nonce"];
 
 pub(super) struct File<'a> {
     document: &'a Document,
@@ -28,9 +32,9 @@ impl<'a> File<'a> {
                 Problem::of_file(&document.path, "the file is empty", fix)
             }
             Ok(root) => return Some(Self { document, findings, root: root.into_inner() }),
-            Err(cause) => syntax_problem(document, &cause),
+            Err(cause) => syntax::problem(document, &cause),
         };
-        findings.add(Severity::Error, || problem);
+        findings.add(Severity::Error, &document.path, || problem);
         None
     }
 
@@ -42,25 +46,19 @@ impl<'a> File<'a> {
 
     pub fn root(&self) -> Table<'_> {
         let Self { document, findings, root } = self;
-        Table::new(Position { document, findings, key: String::new(), offset: 0 }, root)
+        let position = Position {
+            document,
+            findings,
+            key: String::new(),
+            offset: 0,
+            directory: document.directory(),
+            is_inherited: false,
+        };
+        Table::new(position, root)
     }
 }
 
-fn syntax_problem(document: &Document, cause: &toml::de::Error) -> Problem {
-    let offset = cause.span().map_or(0, |span| span.start);
-    let before = document.text.get(..offset).unwrap_or_default();
-    let line = &document.text[before.rfind('\n').map_or(0, |end| end + 1)..];
-    let key = line.lines().next().and_then(|line| line.trim_start().split_once(" ="));
-    let key = key.map(|(key, _)| key.trim_end()).filter(|key| is_bare(key));
-    let message = format!("invalid TOML: {}", cause.message());
-    let fix = "correct the syntax here; use straight quotes and plain spaces, and each key once";
-    Problem {
-        key: key.map(String::from),
-        ..Problem::of_file(&document.path, message, fix).after(before)
-    }
-}
-
-fn is_bare(key: &str) -> bool {
+pub(super) fn is_bare(key: &str) -> bool {
     !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
@@ -71,6 +69,11 @@ pub(super) struct Position<'a> {
     findings: &'a Findings,
     key: String,
     offset: usize,
+    /// Relative paths start here.
+    directory: &'a Path,
+    /// The key comes from `[defaults]`. Its position is that of the table which lacks it, because the
+    /// problems that are left to find are that service's.
+    is_inherited: bool,
 }
 
 impl Position<'_> {
@@ -93,13 +96,28 @@ impl Position<'_> {
     }
 
     pub fn directory(&self) -> PathBuf {
-        self.document.directory().into()
+        self.directory.into()
+    }
+
+    /// Notes that the configuration depends on this file too, whether or not it exists.
+    pub fn note_dependency(&self, path: &Path) {
+        self.findings.dependencies.borrow_mut().insert(path.into());
+    }
+
+    /// Returns how many errors have been found so far, in any file.
+    pub fn error_count(&self) -> usize {
+        self.findings.error_count()
     }
 
     fn report(&self, severity: Severity, message: impl Display, fix: impl Display) {
-        self.findings.add(severity, || Problem {
+        // A default need not suit every service.
+        if self.is_inherited && severity != Severity::Error {
+            return;
+        }
+        let origin = if self.is_inherited { " (it comes from [defaults])" } else { "" };
+        self.findings.add(severity, &self.document.path, || Problem {
             key: Some(self.key.clone()).filter(|key| !key.is_empty()),
-            ..Problem::of_file(&self.document.path, message.to_string(), &fix.to_string())
+            ..Problem::of_file(&self.document.path, format!("{message}{origin}"), &fix.to_string())
                 .after(self.document.text.get(..self.offset).unwrap_or_default())
         });
     }
@@ -111,9 +129,13 @@ impl Position<'_> {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Table<'a> {
     position: Position<'a>,
     entries: &'a DeTable<'a>,
+    /// A key that the table lacks is looked for in these, in order.
+    fallbacks: Vec<Table<'a>>,
+    is_empty_absent: bool,
     asked_for: RefCell<Vec<&'static str>>,
 }
 
@@ -127,16 +149,45 @@ impl<'a> Deref for Table<'a> {
 
 impl<'a> Table<'a> {
     fn new(position: Position<'a>, entries: &'a DeTable<'a>) -> Self {
-        Self { position, entries, asked_for: RefCell::default() }
+        Self {
+            position,
+            entries,
+            fallbacks: Vec::new(),
+            is_empty_absent: false,
+            asked_for: RefCell::default(),
+        }
+    }
+
+    pub fn falling_back_on(self, fallbacks: &[Self]) -> Self {
+        Self { fallbacks: fallbacks.to_vec(), ..self }
+    }
+
+    /// Has an empty text, list or table count as no key at all. Hakopod writes such values for what a
+    /// service does not have.
+    pub fn ignoring_empty_values(self) -> Self {
+        Self { is_empty_absent: true, ..self }
     }
 
     /// Asking for a key is what makes it a known one.
     pub fn get(&self, name: &'static str) -> Option<Entry<'a>> {
         self.asked_for.borrow_mut().push(name);
-        let (key, value) = self.entries.get_key_value(name)?;
-        Some(Entry {
-            position: self.position.child(name, key.span().start),
-            value: value.get_ref(),
+        let is_empty_absent = self.is_empty_absent && !MEANT_WHEN_EMPTY.contains(&name);
+        self.find(name).filter(|entry| !(is_empty_absent && entry.is_empty()))
+    }
+
+    fn find(&self, name: &str) -> Option<Entry<'a>> {
+        if let Some((key, value)) = self.entries.get_key_value(name) {
+            let position = self.position.child(name, key.span().start);
+            return Some(Entry { position, value: value.get_ref() });
+        }
+        self.fallbacks.iter().find_map(|fallback| {
+            let value = fallback.entries.get(name)?.get_ref();
+            let position = Position {
+                directory: fallback.directory,
+                is_inherited: true,
+                ..self.position.child(name, self.offset)
+            };
+            Some(Entry { position, value })
         })
     }
 
@@ -193,6 +244,19 @@ impl<'a> Entry<'a> {
     /// Returns the value itself, for the few keys that take more than one type.
     pub fn raw(&self) -> &'a DeValue<'a> {
         self.value
+    }
+
+    pub fn is_empty(&self) -> bool {
+        match self.value {
+            DeValue::String(text) => text.is_empty(),
+            DeValue::Array(items) => items.is_empty(),
+            DeValue::Table(entries) => entries.is_empty(),
+            _ => false,
+        }
+    }
+
+    pub fn is_zero(&self) -> bool {
+        self.value.as_integer().is_some_and(|digits| digits.as_str() == "0")
     }
 
     pub fn table(&self) -> Option<Table<'a>> {
@@ -274,10 +338,7 @@ impl<'a> Entry<'a> {
     /// Reads a number from 1 to `most`. It returns `None` for 0, which in Hakopod's format asks for
     /// the default.
     pub fn positive(&self, most: u32) -> Option<u32> {
-        match self.value.as_integer() {
-            Some(digits) if digits.as_str() == "0" => None,
-            _ => self.number(1..=most),
-        }
+        if self.is_zero() { None } else { self.number(1..=most) }
     }
 
     /// Reads a number that may have a fraction.
@@ -293,9 +354,46 @@ impl<'a> Entry<'a> {
         number.filter(|number| range.contains(number)).or_else(|| self.error("out of range", fix))
     }
 
-    /// Reads seconds that may have a fraction.
+    /// Reads seconds that may have a fraction, or a time with its unit.
     pub fn real_seconds(&self, range: RangeInclusive<f64>) -> Option<Duration> {
-        Duration::try_from_secs_f64(self.real(range)?).ok()
+        let Some(text) = self.value.as_str() else {
+            return Duration::try_from_secs_f64(self.real(range)?).ok();
+        };
+        let Some(time) = units::time(text) else {
+            let fix = "use a number of seconds without quotes, or a time such as \"90s\", \"10m\" or \"1h30m\"";
+            return self.error("not a valid value", fix);
+        };
+        if !range.contains(&time.as_secs_f64()) {
+            let fix = format!("use a time from {} to {} seconds", range.start(), range.end());
+            return self.error("out of range", fix);
+        }
+        Some(time)
+    }
+
+    /// Reads whole seconds, or a time with its unit that comes to whole seconds.
+    pub fn whole_seconds(&self, range: RangeInclusive<u32>) -> Option<u32> {
+        if !self.value.is_str() {
+            return self.number(range);
+        }
+        let time = self.real_seconds((*range.start()).into()..=(*range.end()).into())?;
+        if time.subsec_nanos() > 0 {
+            return self.error("has a fraction of a second", "use whole seconds");
+        }
+        time.as_secs().try_into().ok()
+    }
+
+    /// Reads a number of `unit` bytes, or a size with a unit of its own, which is rounded up to those.
+    pub fn size(&self, unit: u64, range: RangeInclusive<u64>) -> Option<u64> {
+        if !self.value.is_str() {
+            return self.number(range);
+        }
+        let fix = "use a number without quotes, or a size such as \"512KiB\" or \"1GiB\"";
+        let count = self.parsed(units::size, fix)?.div_ceil(unit);
+        if !range.contains(&count) {
+            let most = bytesize::ByteSize(range.end().saturating_mul(unit));
+            return self.error("out of range", format!("use a size above 0, up to {most}"));
+        }
+        Some(count)
     }
 
     fn wrong_type<T>(&self, wanted: &str, fix: impl Display) -> Option<T> {

@@ -12,12 +12,16 @@ use sha2::{Digest, Sha256};
 use super::Overrides;
 use super::environment::{Environment, EnvironmentKeys, Secret};
 use super::files::{self, FileKeys, MountedFile};
+use super::health_check::{self, HealthCheckOptions};
 use super::platform::{Images, Kubernetes, Platform};
 use super::pod::{PodConfig, PodSettings, ResourcesTable};
 use super::reader::{Entry, Table};
-use super::setting::kinds::{any_text, custom, positive, shape, switch, text, texts_shape, whole};
+use super::setting::kinds::{
+    any_text, custom, positive_seconds, shape, switch, text, texts_shape, whole,
+};
 use super::setting::{Key, Shape, settings};
-use super::values::{accept, image};
+use super::stop_signal::StopSignal;
+use super::values::image;
 use super::workload::{Port, Workload};
 use crate::function::Function;
 
@@ -48,6 +52,13 @@ pub struct Release {
     /// A release has this on Kubernetes, unless its program is a workload.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<PodConfig>,
+    #[serde(default, skip_serializing_if = "HealthCheckOptions::is_default")]
+    pub healthcheck_options: HealthCheckOptions,
+    #[serde(default, skip_serializing_if = "StopSignal::is_default")]
+    pub stop_signal: StopSignal,
+    /// Locally, the program runs as this `USER` or `USER:GROUP`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -87,8 +98,9 @@ impl fmt::Display for ReleaseId {
 settings! {
     /// These say how any instance is spoken to, whoever runs it.
     pub(super) struct ProtocolSettings {
-        /// This path must answer 2xx or 3xx. Without one, an instance is ready when its port accepts.
-        healthcheck: Option<String> = text("PATH", healthcheck).matching("^/"),
+        /// This path must answer 2xx or 3xx. A table can also say how it is asked. Without one, an instance is
+        /// ready when its port accepts.
+        healthcheck: Option<(String, HealthCheckOptions)> = custom(health_check::shape(), health_check::read),
         /// The program speaks cleartext HTTP/2, as gRPC servers do.
         backend_http2: bool = switch().or(false),
     }
@@ -101,8 +113,12 @@ settings! {
         args: Option<Vec<String>> = custom(texts_shape(), |entry| entry.texts()),
         /// Locally, Rouse opens the port and hands the socket to the program.
         socket_activation: bool = switch().or(false),
-        /// The program has this long from SIGTERM to SIGKILL.
-        termination_grace_seconds: Option<u32> = positive(3600).showing(&DEFAULT_GRACE_SECONDS),
+        /// Locally, this signal asks the program to exit.
+        stop_signal: Option<StopSignal> = text("SIGNAL", StopSignal::parse).showing(&String::from("SIGTERM")),
+        /// The program has this long from that signal to SIGKILL.
+        termination_grace_seconds: Option<u32> = positive_seconds(3600).showing(&DEFAULT_GRACE_SECONDS),
+        /// Locally, the program runs as this `USER` or `USER:GROUP`, by name or number. Rouse must be root.
+        user: Option<String> = custom(shape(json!({ "type": ["string", "integer"] })), user),
         /// Changing this text makes a new release, for instance to pick up new code or secrets.
         restart_nonce: Option<String> = any_text("TEXT"),
     }
@@ -183,8 +199,10 @@ impl Release {
 
     pub(super) fn read(table: &Table<'_>, inherited: &Environment, platform: &Platform) -> Self {
         let protocol = ProtocolSettings::read(Some(table), &Overrides::default());
+        let (healthcheck, options) = protocol.healthcheck.unzip();
         let how_to_ask = Self {
-            healthcheck: protocol.healthcheck,
+            healthcheck,
+            healthcheck_options: options.unwrap_or_default(),
             http2: protocol.backend_http2,
             ..Self::default()
         };
@@ -218,18 +236,13 @@ impl Release {
                     working_dir,
                     local_port,
                     socket_activation: settings.socket_activation,
+                    stop_signal: settings.stop_signal.unwrap_or_default(),
+                    user: settings.user,
                     ..anywhere
                 }
             }
             Platform::Kubernetes(Kubernetes { images, priority_class, .. }) => {
-                if settings.socket_activation
-                    && let Some(entry) = ProgramSettings::socket_activation(table)
-                {
-                    entry.notice(
-                        "has no effect: a pod opens its own port",
-                        "it can stay, for the local platform",
-                    );
-                }
+                notice_local_keys(table, settings.socket_activation);
                 let image = anywhere.program.image(table, images).unwrap_or_default();
                 let working_dir = working_dir.and_then(|entry| {
                     let fix = "give an absolute path in the container, such as \"/app\"";
@@ -245,11 +258,33 @@ impl Release {
     }
 }
 
-fn healthcheck(text: &str) -> Result<String, &'static str> {
-    let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"#<>`\"".contains(&byte);
-    let is_path =
-        |path: &str| path.bytes().all(is_plain) && path.starts_with('/') && !path.starts_with("//");
-    accept(text, is_path, "use a path that starts with one slash, such as \"/readyz\"")
+/// Says which of the keys that only the local platform applies are lost on a pod.
+fn notice_local_keys(table: &Table<'_>, has_socket_activation: bool) {
+    let keys = [
+        (
+            ProgramSettings::socket_activation(table).filter(|_| has_socket_activation),
+            "a pod opens its own port",
+        ),
+        (ProgramSettings::stop_signal(table), "a pod is sent its image's STOPSIGNAL"),
+        (ProgramSettings::user(table), "a pod runs as `run_as_user`"),
+    ];
+    for (entry, reason) in keys {
+        if let Some(entry) = entry {
+            entry.notice(format!("has no effect: {reason}"), "it can stay, for the local platform");
+        }
+    }
+}
+
+fn user(entry: &Entry<'_>) -> Option<String> {
+    if entry.raw().is_integer() {
+        return entry.number(0..=u32::MAX - 1).map(|id| id.to_string());
+    }
+    let is_name = |name: &str| {
+        !name.is_empty()
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.$@".contains(&byte))
+    };
+    let parse = |text: &str| text.splitn(2, ':').all(is_name).then(|| text.into());
+    entry.parsed(parse, "write USER or USER:GROUP, such as \"postgres\" or \"1000:1000\"")
 }
 
 impl Program {
@@ -344,6 +379,7 @@ impl Source {
     /// Reads the file as it is now.
     fn read(entry: &Entry<'_>) -> Option<Self> {
         let path = entry.path()?;
+        entry.note_dependency(&path);
         let interpreter = match path.extension().and_then(|extension| extension.to_str()) {
             Some("py") => "python3",
             Some("js" | "mjs" | "cjs") => "node",

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Overrides;
 use super::policy::Policy;
 use super::reader::Table;
-use super::setting::kinds::{Limit, positive, real, real_seconds, seconds, switch};
+use super::setting::kinds::{Limit, mebibytes, positive, real, real_seconds, seconds, switch};
 use super::setting::settings;
 
 pub(super) const MOST_REPLICAS: u32 = 1000;
@@ -27,6 +27,10 @@ pub struct Scaling {
     /// routing.
     pub spare: u32,
     pub idle: Duration,
+    /// Open streams keep the service awake until they have been silent for this long, or else for ever.
+    pub stream_idle: Option<Duration>,
+    /// A new release has to last this long before it is trusted.
+    pub probation: Duration,
     /// This is shorter than `idle`.
     pub freeze: Option<Duration>,
     pub prewarm: bool,
@@ -56,6 +60,12 @@ settings! {
         max_replicas: Limit<u32> = positive(MOST_REPLICAS).or_auto().or(Limit::At(1)),
         /// The service sleeps this long after the end of its last request.
         idle_seconds: Duration = seconds(604_800).or(Duration::from_secs(300)),
+        /// WebSockets and event streams that have all been silent for this long no longer keep the service
+        /// awake. Pings and comments count as silence. It needs `max_streams`.
+        stream_idle_seconds: Limit<Duration> = seconds(604_800).or_unlimited().or(Limit::Lifted),
+        /// If a new release dies or only fails this soon after it is ready, the last good one comes back.
+        /// With 0 a release is trusted as soon as it is ready.
+        probation_seconds: Duration = real_seconds(3600.0).or(Duration::from_secs(10)),
         /// Locally, an instance is paused after this much idleness. It may have a fraction.
         freeze_seconds: Option<Duration> = real_seconds(604_800.0),
         /// Rouse learns when requests come, and wakes the service just before.
@@ -75,12 +85,17 @@ settings! {
         /// Scaling aims for this many millicores per instance, where 1000 is one core.
         target_cpu_usage_milli: Option<u32> = positive(1_000_000),
         /// Scaling aims for this many MiB per instance.
-        target_memory_usage_mib: Option<u32> = positive(10_000_000),
+        target_memory_usage_mib: Option<u32> = mebibytes(10_000_000),
         /// CPU and memory are read this often.
         scale_interval_seconds: Duration = seconds(3600).or(Duration::from_secs(15)),
         /// CPU and memory shrink the service only to their highest result of this long.
         downscale_stabilization_seconds: Duration = seconds(3600).or(Duration::from_secs(300)),
     }
+}
+
+/// Reports the keys whose values are wrong in themselves.
+pub(super) fn check_values(table: &Table<'_>) {
+    ScalingSettings::read(Some(table), &Overrides::default());
 }
 
 impl Default for Scaling {
@@ -100,6 +115,8 @@ impl Scaling {
             weight: settings.weight,
             spare: settings.spare,
             idle: settings.idle_seconds,
+            stream_idle: settings.stream_idle_seconds.into_option(),
+            probation: settings.probation_seconds,
             freeze: settings.freeze_seconds.filter(|after| !after.is_zero()),
             prewarm: settings.prewarm,
             target_concurrency: Some(settings.target_concurrency.unwrap_or(usual_target)),
@@ -156,6 +173,15 @@ impl Scaling {
             if holds && let Some(entry) = entry {
                 entry.refuse(message, fix);
             }
+        }
+        if policy.max_streams == 0
+            && self.stream_idle.is_some()
+            && let Some(entry) = ScalingSettings::stream_idle_seconds(table)
+        {
+            entry.warn(
+                "has no effect, because streams count as requests",
+                "set profile = \"app\", or max_streams",
+            );
         }
         let targets = [
             ScalingSettings::target_concurrency(table),

@@ -9,8 +9,9 @@ use serde_json::Value;
 use super::{Config, Document, Documents, Overrides, reference, schema};
 
 /// These are one of every table.
-const TABLES: [&str; 17] = [
+const TABLES: [&str; 19] = [
     "",
+    "defaults",
     "server",
     "limits",
     "tls",
@@ -21,6 +22,7 @@ const TABLES: [&str; 17] = [
     "pools.local.a",
     "pools.local.a.resources",
     "services.a",
+    "services.a.healthcheck",
     "services.a.resources",
     "services.a.files.a",
     "services.a.secrets.A",
@@ -45,7 +47,9 @@ fn is_out_of_range(table: &str, line: &str) -> bool {
             None if name.is_empty() => "name = \"a\"".into(),
             None => format!("[{name}]"),
         };
-        format!("{heading}\n{}\n", if name == table { line } else { "" })
+        // An empty table of a service would count as absent.
+        let filler = if name.matches('.').count() > 1 { "unknown = 1\n" } else { "" };
+        format!("{heading}\n{filler}{}\n", if name == table { line } else { "" })
     };
     let main = Document { path: "/rouse.toml".into(), text: TABLES.map(section).concat() };
     let problems =

@@ -16,12 +16,12 @@ use super::pools::Pools;
 use super::problem::{Findings, Invalid};
 use super::reader::{Entry, File, Table};
 use super::setting::kinds::{
-    Optional, choice, custom, path, shape, shown_by_name, switch, text, whole,
+    Optional, choice, custom, path, shape, shown_by_name, switch, text, whole, whole_seconds,
 };
 use super::setting::{Key, settings};
 use super::tracing::Tracing;
 use super::values::{SECONDS, address, loopback};
-use super::{InstallationTables, Overrides};
+use super::{InstallationTables, Overrides, Profile};
 use crate::host;
 use crate::state_dir::StateDir;
 
@@ -51,6 +51,8 @@ pub struct Server {
     /// With 0, there is one per available core.
     pub threads: u32,
     pub fast_lane: bool,
+    #[serde(default = "has_cgroups_by_default")]
+    pub cgroups: bool,
     pub drain_seconds: u32,
     pub access_log: AccessLog,
     pub log_format: LogFormat,
@@ -75,8 +77,10 @@ pub enum LogFormat {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
 pub enum LogLevel {
     Error,
+    #[value(alias = "warning")]
     Warn,
     Info,
+    #[value(alias = "trace")]
     Debug,
 }
 
@@ -116,8 +120,10 @@ settings! {
         /// The relay serves instances that speak HTTP/1. With `false` Pingora's `ProxyHttp` serves them,
         /// more slowly and without trailers.
         fast_lane: bool = switch().or(true).flag(),
+        /// Locally, each instance gets a cgroup if Rouse may make one.
+        cgroups: bool = switch().or(has_cgroups_by_default()).flag(),
         /// A shutdown waits this long for requests.
-        drain_seconds: u32 = whole(SECONDS).or(60).flag(),
+        drain_seconds: u32 = whole_seconds(SECONDS).or(60).flag(),
         /// Requests are logged to this file, or with `true` to standard output.
         access_log: Option<AccessLog> = AccessLog::setting().showing(&false).flag().may_be_bare(),
         /// The log is written like this. With `auto` it is text on a terminal, and JSON elsewhere.
@@ -137,7 +143,7 @@ pub(super) fn keys() -> Vec<Key> {
 }
 
 impl Server {
-    pub(super) fn read(root: &Table<'_>, flags: &Overrides) -> Self {
+    pub(super) fn read(root: &Table<'_>, flags: &Overrides, profile: Profile) -> Self {
         Table::with(InstallationTables::server(root), |table| {
             let in_file = ListenSettings::read(table, &Overrides::default());
             let given = ListenSettings::read(None, flags);
@@ -161,14 +167,15 @@ impl Server {
                 domain: settings.domain,
                 tracing: Tracing::read(root, flags),
                 tls: Tls::read(root, flags),
-                front: FrontProxy::read(table, flags),
-                pools: Pools::read(root, flags, &platform),
+                front: FrontProxy::read(table, flags).under(profile),
+                pools: Pools::read(root, flags, &platform, profile),
                 capacity: Capacity::read(root, flags, &platform),
                 platform,
                 state_dir: StateDir::new(root.directory().join(settings.state_dir)),
                 secrets_dir: root.directory().join(settings.secrets_dir),
                 threads: settings.threads,
                 fast_lane: settings.fast_lane,
+                cgroups: settings.cgroups,
                 drain_seconds: settings.drain_seconds,
                 access_log: settings.access_log.unwrap_or(AccessLog::Off),
                 log_format: settings.log_format,
@@ -188,19 +195,19 @@ impl Server {
         }
     }
 
-    /// Returns every TCP listener, by its setting.
-    pub fn listeners(&self) -> Vec<(&'static str, SocketAddr)> {
-        let always = [
-            ("server.listen", self.listen),
-            ("server.metrics_listen", self.metrics_listen),
-            ("server.admin_listen", self.admin_listen),
-        ];
+    /// Returns the listeners that take requests, each by its setting.
+    pub fn request_listeners(&self) -> Vec<(&'static str, SocketAddr)> {
         let pools = self.pools.as_ref().map(|pools| ("pools.listen", pools.listen));
-        always
-            .into_iter()
-            .chain(pools)
-            .chain(self.peering().map(|peering| ("kubernetes.peer_listen", peering.listen)))
-            .collect()
+        [("server.listen", self.listen)].into_iter().chain(pools).collect()
+    }
+
+    pub fn proxy_listeners(&self) -> Vec<(&'static str, SocketAddr)> {
+        [self.request_listeners(), vec![("server.metrics_listen", self.metrics_listen)]].concat()
+    }
+
+    pub fn controller_listeners(&self) -> Vec<(&'static str, SocketAddr)> {
+        let peers = self.peering().map(|peering| ("kubernetes.peer_listen", peering.listen));
+        [("server.admin_listen", self.admin_listen)].into_iter().chain(peers).collect()
     }
 
     /// Says whether `next` differs in more than what only goes into the services.
@@ -242,7 +249,12 @@ pub fn locate_state_dir(config: &Path) -> Result<StateDir, Invalid> {
     }
     let document = Document::read(config)?;
     let unheard = Findings::default();
-    Ok(Server::read(&File::salvage(&document, &unheard).root(), &Overrides::default()).state_dir)
+    let file = File::salvage(&document, &unheard);
+    Ok(Server::read(&file.root(), &Overrides::default(), Profile::default()).state_dir)
+}
+
+fn has_cgroups_by_default() -> bool {
+    true
 }
 
 /// Parses a domain. Its limit leaves room for two names of 40 characters in front.

@@ -6,17 +6,21 @@ use serde_json::json;
 
 use super::Overrides;
 use super::capacity::Footprint;
+use super::defaults::{Defaults, Profile, ProfileSetting};
 use super::environment::Environment;
 use super::platform::Platform;
 use super::pod::{PodConfig, PodSettings};
 use super::policy::{self, Policy};
-use super::reader::Table;
+use super::reader::{Entry, Table};
 use super::release::{ProtocolSettings, Release, ServiceProgramSettings, program_keys};
 use super::scaling::{MOST_REPLICAS, MOST_WEIGHT, Scaling, ScalingSettings};
-use super::setting::kinds::{Limit, positive, shape, switch, texts_shape, whole};
+use super::setting::kinds::{Limit, custom, positive, shape, switch, texts_shape, whole};
 use super::setting::{Key, Shape, settings};
 use crate::name::ServiceId;
 use crate::route::Route;
+
+/// A health check is tried with at most this many of the hosts that a file lists.
+const MOST_PROBE_HOSTS: usize = 4;
 
 const NO_STORAGE: &str = "a sleeping service keeps no storage; use a database or an object store";
 const ONE_PORT: &str = "the gateway wakes a service for HTTP on one port; serve everything there";
@@ -40,8 +44,8 @@ const REFUSED: [(&str, &str); 13] = [
 ];
 
 /// These keys are for the rest of Hakopod's platform.
-const WITHOUT_EFFECT: [&str; 6] =
-    ["networks", "network_access", "private_egress", "depends_on", "tls", "update_strategy"];
+const WITHOUT_EFFECT: [&str; 5] =
+    ["networks", "network_access", "private_egress", "depends_on", "tls"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
@@ -52,6 +56,7 @@ pub struct Service {
     pub routes: Vec<Route>,
     /// The file stops the service, rather than `rouse stop`.
     pub suspended: bool,
+    pub update_strategy: UpdateStrategy,
     pub policy: Policy,
     pub scaling: Scaling,
     pub release: Release,
@@ -59,22 +64,44 @@ pub struct Service {
     pub footprint: Option<Footprint>,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum UpdateStrategy {
+    /// A new instance starts beside the one that it replaces.
+    #[default]
+    Rolling,
+    /// An instance starts only when those that it replaces have gone.
+    Recreate,
+}
+
+/// A service is read with this much from outside its own table.
+pub(super) struct ServiceContext<'a> {
+    pub platform: &'a Platform,
+    pub defaults: &'a Defaults<'a>,
+    pub environment: &'a Environment,
+    /// The installation's `max_body_bytes` was set, and so also binds applications.
+    pub has_body_limit: bool,
+}
+
 settings! {
     pub(super) struct ServiceSettings {
         /// The service stays stopped.
         suspended: bool = switch().or(false),
+        /// With `"recreate"`, an instance starts only when the one that it replaces has gone, and requests
+        /// are held meanwhile. Use it for a program that locks its data.
+        update_strategy: Option<UpdateStrategy> =
+            custom(UpdateStrategy::shape(), UpdateStrategy::read).showing(&String::from("rolling")),
     }
     by_hand {
         /// This table, even empty, makes the service Rouse's. A service without it is skipped, with a notice.
-        serverless: Shape::Table(ScalingSettings::keys().into_iter().chain(policy::keys()).collect()),
+        serverless: Shape::Shared("serverless", Box::new(Shape::Table(serverless_keys()))),
         /// The service also answers at these host names. `*.example.com` is a wildcard.
         hosts: texts_shape(),
         /// Only this part of those hosts is the service's.
         path_prefix: shape(json!({ "type": "string", "pattern": "^/" })),
         /// This key of Hakopod's must be `true`, or absent.
         public: shape(json!({ "const": true })),
-        /// This key of Hakopod's must be 1, or absent.
-        replicas: shape(json!({ "const": 1 })),
+        /// This key of Hakopod's must be 1 or 0, or absent.
+        replicas: shape(json!({ "enum": [0, 1] })),
     }
 }
 
@@ -104,6 +131,13 @@ pub(super) fn keys() -> Vec<Key> {
     applied.into_iter().flatten().chain(ignored).chain(refused).collect()
 }
 
+pub(super) fn serverless_keys() -> Vec<Key> {
+    [ProfileSetting::keys(), ScalingSettings::keys(), policy::keys()]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
 pub(super) fn pool_keys() -> Vec<Key> {
     let refused = ServiceProgramSettings::keys()
         .into_iter()
@@ -123,6 +157,7 @@ impl Service {
             is_pool: false,
             routes: Vec::new(),
             suspended: false,
+            update_strategy: UpdateStrategy::default(),
             policy: Policy::default(),
             scaling: Scaling::default(),
             release: Release::default(),
@@ -132,6 +167,17 @@ impl Service {
 
     pub fn is_oneshot(&self) -> bool {
         self.release.function().is_some_and(|function| function.oneshot)
+    }
+
+    /// Returns the hosts that the program may expect to be called by, with those that its file lists first.
+    pub fn probe_hosts(&self) -> Vec<String> {
+        let (own, listed) = self.routes.split_at(self.routes.len().min(1));
+        listed
+            .iter()
+            .take(MOST_PROBE_HOSTS)
+            .chain(own)
+            .map(|route| route.host.replacen('*', "www", 1))
+            .collect()
     }
 
     pub(super) fn read_pool(id: ServiceId, table: &Table<'_>, size_window: Duration) -> Self {
@@ -162,25 +208,42 @@ impl Service {
         Self { is_pool: true, scaling, release, footprint, ..Self::unconfigured(id) }
     }
 
-    pub(super) fn read(
+    /// Returns the service, and its profile.
+    pub(super) fn read<'a>(
         id: ServiceId,
         routes: Vec<Route>,
         table: &Table<'_>,
-        serverless: &Table<'_>,
-        inherited: &Environment,
-        platform: &Platform,
-    ) -> Self {
-        let policy = Policy::read(Some(serverless));
+        serverless: Table<'a>,
+        context: &ServiceContext<'a>,
+    ) -> (Self, Profile) {
+        let platform = context.platform;
+        let (serverless, profile) = context.defaults.apply_to(serverless);
+        let serverless = &serverless;
+        let settings = ServiceSettings::read(Some(table), &Overrides::default());
+        let policy = Policy::read(Some(serverless), profile);
         let mut service = Self {
             id,
             is_pool: false,
             routes,
-            suspended: ServiceSettings::read(Some(table), &Overrides::default()).suspended,
+            suspended: settings.suspended,
+            update_strategy: settings.update_strategy.unwrap_or_default(),
             scaling: Scaling::read(Some(serverless), &policy),
             policy,
-            release: Release::read(table, inherited, platform),
+            release: Release::read(table, context.environment, platform),
             footprint: None,
         };
+        if profile == Profile::App {
+            service.apply_app_profile(context);
+        }
+        if service.update_strategy == UpdateStrategy::Recreate
+            && service.scaling.max_replicas > 1
+            && let Some(entry) = ServiceSettings::update_strategy(table)
+        {
+            entry.warn(
+                "keeps releases apart, but max_replicas still lets several instances of one run at once",
+                "remove max_replicas if the program must run alone",
+            );
+        }
         if !platform.capabilities().can_freeze
             && service.scaling.freeze.take().is_some()
             && let Some(entry) = ScalingSettings::freeze_seconds(serverless)
@@ -207,7 +270,42 @@ impl Service {
         check_fixed_keys(table);
         serverless.finish();
         table.finish();
-        service
+        (service, profile)
+    }
+
+    /// Applies those of the profile's defaults that depend on more than one key.
+    fn apply_app_profile(&mut self, context: &ServiceContext<'_>) {
+        if !context.has_body_limit {
+            self.policy.max_body_bytes.get_or_insert(u64::MAX);
+        }
+        // A kubelet asks with the host that is in the pod's template, so there it is part of the release.
+        if self.release.pod.is_some() && self.release.healthcheck.is_some() {
+            let host = self.probe_hosts().into_iter().next();
+            let options = &mut self.release.healthcheck_options;
+            options.host = options.host.take().or(host);
+        }
+    }
+}
+
+impl UpdateStrategy {
+    fn shape() -> Shape {
+        Shape::Value {
+            schema: json!({ "examples": ["rolling", "recreate"] }),
+            words: "`\"rolling\"`, `\"recreate\"`".into(),
+        }
+    }
+
+    /// Hakopod's files may have any value here, so an unknown one is not an error.
+    fn read(entry: &Entry<'_>) -> Option<Self> {
+        match entry.raw().as_str().map(str::to_ascii_lowercase).as_deref() {
+            Some("rolling" | "rollingupdate") => Some(Self::Rolling),
+            Some("recreate") => Some(Self::Recreate),
+            _ => {
+                let message = "is not a strategy that Rouse has, so releases will overlap";
+                entry.warn(message, "write \"rolling\" or \"recreate\"");
+                None
+            }
+        }
     }
 }
 
@@ -222,12 +320,13 @@ fn check_fixed_keys(table: &Table<'_>) {
         );
     }
     if let Some(entry) = ServiceSettings::replicas(table)
-        && entry.number(0..=u32::MAX).is_some_and(|replicas| replicas != 1)
+        && entry.number(0..=u32::MAX).is_some_and(|replicas| replicas > 1)
     {
         entry.refuse("must be 1 or absent", "set min_replicas and max_replicas in `serverless`");
     }
     for (key, fix) in REFUSED {
-        if let Some(entry) = table.get(key) {
+        let is_set = |entry: &Entry<'_>| !entry.is_zero() && entry.raw().as_bool() != Some(false);
+        if let Some(entry) = table.get(key).filter(is_set) {
             entry.refuse("cannot be combined with `serverless`", fix);
         }
     }

@@ -28,25 +28,50 @@ fn collect(schema: &Value, node: &Value, table: &str, homes: &mut HashMap<String
     }
 }
 
+/// These are other products' keys that people try, with what does their job here.
+const FOREIGN: [(&[&str], &str); 7] = [
+    (
+        &["auth", "basic_auth", "basicauth", "forward_auth", "password"],
+        "Rouse has no logins; put a proxy that has them in front, such as Caddy or HAProxy",
+    ),
+    (&["environment"], "variables go in `env`"),
+    (&["cmd", "entrypoint", "exec", "run"], "the program goes in `command`"),
+    (&["cwd", "dir", "directory", "workdir"], "the directory goes in `working_dir`"),
+    (&["restart"], "remove it; Rouse restarts a program whenever it is needed"),
+    (&["stop_grace_period"], "the time goes in `termination_grace_seconds`"),
+    (&["session_duration", "idle_timeout"], "the time goes in `idle_seconds`, in `serverless`"),
+];
+
 /// Suggests a fix for an unknown key. `known` are the keys of the table that it was found in.
 pub(super) fn fix(unknown: &str, known: &[&str]) -> String {
-    let name: String = unknown.to_lowercase().chars().take(64).collect();
-    let nearest = known
-        .iter()
-        .map(|known| (strsim::jaro_winkler(&name, known), known))
-        .max_by(|a, b| a.0.total_cmp(&b.0));
+    let name: String = unknown.to_lowercase().replace('-', "_").chars().take(64).collect();
     let homes = TABLES_BY_KEY.get(&name).map(|tables| tables.join(" or "));
-    match (nearest.map(|(likeness, key)| (likeness > 0.8, key)), homes) {
-        (Some((true, key)), Some(homes)) if *key != name => {
+    let foreign = FOREIGN.iter().find(|(keys, _)| keys.contains(&name.as_str()));
+    match (nearest(&name, known), homes, foreign) {
+        (Some(key), Some(homes), _) if key != name => {
             format!("did you mean `{key}`? `{name}` is a key of {homes}")
         }
-        (Some((true, key)), _) => format!("did you mean `{key}`?"),
-        (_, Some(homes)) => format!("remove it from here; it is a key of {homes}"),
-        (Some((_, key)), None) => format!(
-            "remove it, or move it to the table it belongs in; the nearest key here is `{key}`"
-        ),
-        (None, None) => "remove it".into(),
+        (Some(key), ..) => format!("did you mean `{key}`?"),
+        (None, Some(homes), _) => format!("remove it from here; it is a key of {homes}"),
+        (None, None, Some((_, fix))) => (*fix).into(),
+        (None, None, None) => {
+            "remove it; docs/settings.md and `rouse schema` list every key".into()
+        }
     }
+}
+
+/// Returns a key that differs by a slip of the hand, or only by its unit.
+fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
+    let distance = |key: &str| {
+        let without_unit = ["_seconds", "_bytes", "_milli", "_mib"]
+            .into_iter()
+            .find_map(|unit| key.strip_suffix(unit));
+        let spellings = [key].into_iter().chain(without_unit);
+        spellings.map(|spelling| strsim::damerau_levenshtein(name, spelling)).min()
+    };
+    let allowed = (name.len() / 4).clamp(1, 3);
+    let near = known.iter().filter_map(|key| Some((distance(key)?, *key)));
+    near.filter(|(distance, _)| *distance <= allowed).min().map(|(_, key)| key)
 }
 
 #[cfg(test)]
@@ -58,5 +83,19 @@ mod tests {
         assert_eq!(fix("platform", &["networks"]), "remove it from here; it is a key of [server]");
         assert!(fix("idle_seconds", &["command"]).contains("[services.NAME.serverless]"));
         assert_eq!(fix("Platform", &["platform"]), "did you mean `platform`?");
+    }
+
+    #[test]
+    fn a_key_is_suggested_only_if_it_is_near() {
+        let known = ["command", "public_tcp", "suspended", "idle_seconds", "max_replicas"];
+        let slips =
+            [("comand", "command"), ("idle", "idle_seconds"), ("max-replica", "max_replicas")];
+        for (slip, key) in slips {
+            assert_eq!(fix(slip, &known), format!("did you mean `{key}`?"));
+        }
+        for stranger in ["basic_auth", "sticky", "max_retries", "comment"] {
+            let fix = fix(stranger, &known);
+            assert!(known.iter().all(|key| !fix.contains(key)), "{stranger}: {fix}");
+        }
     }
 }

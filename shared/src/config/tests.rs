@@ -90,7 +90,7 @@ fn each_wrong_setting_is_refused_by_its_key() {
         ("files.a = { mount_path = \"/a\", content = \"\", mode = 511 }", "", "files.a.mode"),
         ("files.a = { mount_path = \"/a\" }", "", "files.a"),
         ("volume = { size = 1 }", "", "volume"),
-        ("bindings = {}", "", "bindings"),
+        ("bindings = { db = \"main\" }", "", "bindings"),
         ("local_port = 3000", "max_replicas = 2", "local_port"),
         ("hosts = [\"a.*.test\"]", "", "hosts[0]"),
         ("hosts = [\"a.test\"]\npath_prefix = \"api\"", "", "path_prefix"),
@@ -333,11 +333,8 @@ fn annotated(name: &str, annotations: &[(&str, &str)]) -> Result<Service, String
         Workload { namespace: "shop".into(), kind: WorkloadKind::Deployment, name: name.into() };
     let annotations =
         annotations.iter().map(|(key, text)| (format!("rouse/{key}"), text.to_string())).collect();
-    Service::of_annotations(
-        &workload,
-        &annotations,
-        &on_kubernetes("image = \"a\"").unwrap().server,
-    )
+    let config = on_kubernetes("image = \"a\"").unwrap();
+    Service::of_annotations(&workload, &annotations, &config.server, &config.defaults)
 }
 
 #[test]

@@ -21,7 +21,8 @@ pub struct Tracing {
 
 settings! {
     pub(super) struct TracingSettings {
-        /// Spans go to this OTLP/HTTP receiver, such as `http://127.0.0.1:4318`.
+        /// Spans go to this OTLP/HTTP receiver, such as `http://127.0.0.1:4318`. `OTEL_SDK_DISABLED=true`
+        /// and `OTEL_TRACES_EXPORTER=none` turn them off.
         endpoint: Option<String> = text("URL", url)
             .flag_named("tracing-endpoint").variable("OTEL_EXPORTER_OTLP_ENDPOINT").secret(),
         /// This share of requests begins a trace, where the caller has not decided.
@@ -40,8 +41,16 @@ impl Tracing {
             Table::with(InstallationTables::tracing(root), |table| {
                 TracingSettings::read(table, flags)
             });
+        if variable_is("OTEL_SDK_DISABLED", "true") || variable_is("OTEL_TRACES_EXPORTER", "none") {
+            return None;
+        }
         Some(Self { url: endpoint?, sample_ratio, service_name })
     }
+}
+
+/// OpenTelemetry's specification has booleans and names compared in any case.
+fn variable_is(name: &str, value: &str) -> bool {
+    std::env::var(name).is_ok_and(|found| found.trim().eq_ignore_ascii_case(value))
 }
 
 fn url(text: &str) -> Result<String, &'static str> {

@@ -42,7 +42,7 @@ pub enum Down {
     /// This lists every proxy that may be serving. If the owner dies, the next learns from this
     /// whom to wait for.
     Roster(BTreeSet<ProxyId>),
-    Limits(Limits),
+    Limits(Terms),
     /// This lists all the pools that are served, as `NAMESPACE/POOL`.
     Pools(BTreeSet<String>),
     Snapshot(Box<Snapshot>),
@@ -52,6 +52,22 @@ pub enum Down {
     Synced,
     /// This is the proxy's own beat, sent back.
     Beat(u64),
+}
+
+/// A controller sets these terms for its proxies.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    #[serde(flatten)]
+    pub limits: Limits,
+    /// The controller knows [`Up::Refused`]. One of an earlier release would cut the link at it.
+    #[serde(default)]
+    pub takes_refusals: bool,
+}
+
+impl From<Limits> for Terms {
+    fn from(limits: Limits) -> Self {
+        Self { limits, takes_refusals: true }
+    }
 }
 
 /// These messages come from the proxy, which opens with `Hello` and then says nothing but `Beat`
@@ -65,6 +81,8 @@ pub enum Up {
     Demand(Demand),
     /// These are some of the requests that have ended since the last beat.
     Served(Vec<(ServiceId, Served)>),
+    /// Limits have refused or cut these requests since the last beat.
+    Refused(Vec<RefusalCount>),
     /// The proxy accepts no more connections, and will exit when its requests have ended.
     Draining,
     /// A beat carries the time on the proxy's clock.
@@ -177,6 +195,45 @@ pub struct Demand {
     /// This is the function as its latest request described it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub function: Option<Arc<Function>>,
+    /// This many WebSockets and event streams are open beside the requests. Those of monitors are left out.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub streams: u32,
+    /// These instances have such streams, whether they are in the snapshot or not.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub streaming: Vec<Streaming>,
+    /// These instances have answered, or failed to, since the previous message.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub outcomes: Vec<(InstanceId, Outcomes)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Streaming {
+    pub instance: InstanceId,
+    /// None of the instance's streams has carried a message for this long.
+    pub silent_micros: u64,
+}
+
+/// This says how an instance has done with its requests. Both may be true.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outcomes {
+    pub has_succeeded: bool,
+    /// It has answered with a 5xx status, broken off, or not answered in time.
+    pub has_failed: bool,
+}
+
+/// This says how many requests one limit has refused or cut.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RefusalCount {
+    /// This names a service or a pool. There is none if the limit struck before routing.
+    pub service: Option<String>,
+    pub reason: String,
+    /// These settings raise the limit.
+    pub keys: Vec<String>,
+    pub count: u64,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 impl Demand {

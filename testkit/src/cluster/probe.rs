@@ -1,6 +1,6 @@
 //! This is a container's readiness probe, asked as a kubelet asks it.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Container, Probe};
@@ -40,6 +40,8 @@ async fn ask(probe: &Probe, container: &Container, ip: IpAddr) -> bool {
             .await
             .is_ok_and(|status| status.success());
     }
+    let mut headers = http_get.iter().flat_map(|get| get.http_headers.iter().flatten());
+    let host = headers.find(|header| header.name == "Host").map(|header| header.value.clone());
     let path = http_get.as_ref().map(|get| get.path.clone().unwrap_or("/".into()));
     let port = match http_get.map(|get| get.port).or(tcp_socket.map(|socket| socket.port)) {
         Some(IntOrString::Int(number)) => Some(number),
@@ -51,10 +53,12 @@ async fn ask(probe: &Probe, container: &Container, ip: IpAddr) -> bool {
             .map(|port| port.container_port),
         None => grpc.map(|grpc| grpc.port),
     };
-    let Some(address) = port.map(|port| (ip, port as u16).into()) else { return false };
+    let Some(address) = port.map(|port| SocketAddr::from((ip, port as u16))) else { return false };
     let ask = tokio::task::spawn_blocking(move || match path {
         Some(path) => {
-            http::get(address, &path).is_some_and(|response| (200..400).contains(&response.status))
+            let host = host.unwrap_or(address.to_string());
+            http::get_from(address, &host, &path)
+                .is_some_and(|response| (200..400).contains(&response.status))
         }
         None => Connection::try_open(address).is_ok(),
     });

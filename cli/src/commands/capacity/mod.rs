@@ -40,7 +40,7 @@ pub async fn run(options: &Capacity) -> Result<()> {
         std::mem::forget(view);
         return report(&results, options.format.output);
     }
-    logging::start(log_level, LogFormat::Auto);
+    let _log = logging::start(log_level, LogFormat::Auto)?;
     let writer = CeilingWriter::open(credentials, settings, pace).await.map_err(Misuse)?;
     if options.once {
         return report(

@@ -47,7 +47,7 @@ pub async fn announce(server: &Server, started: &CancellationToken) {
         ["  dashboard".into(), format!("{}://{}/", scheme(Listener::Admin), server.admin_listen)],
     ];
     let table = terminal::table(&urls.chain(pools).chain(own).collect::<Vec<_>>());
-    terminal::say(&format!(
+    let text = format!(
         "Rouse is up on {} with {}{}:\n{table}",
         server.listen,
         count(services.len(), "service"),
@@ -56,5 +56,6 @@ pub async fn announce(server: &Server, started: &CancellationToken) {
             .as_ref()
             .map(|_| format!(" and {}", count(status.pools.len(), "pool")))
             .unwrap_or_default()
-    ));
+    );
+    terminal::unless_stuck(move || terminal::say(&text));
 }

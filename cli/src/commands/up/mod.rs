@@ -11,8 +11,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rouse_controller::{Lock, LockRole, SigningKey, platforms};
 use rouse_shared::config::{Loaded, Overrides, Server};
-use rouse_shared::listen;
+use rouse_shared::handover::{InheritedListeners, ListenerHandoff};
 use rouse_shared::signals::{self, StopSignals};
+use rouse_shared::state_dir::Socket;
 use tokio_util::sync::CancellationToken;
 
 use super::check;
@@ -25,7 +26,7 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
     let mut stop = StopSignals::new()?;
     let upgrade = Upgrade::receive()?;
     let loaded = match &upgrade {
-        None => Loaded::read(path, &overrides)?,
+        None => rouse_controller::load(path, &overrides)?,
         Some(Upgrade { children: None, state_dir, .. }) => {
             let loaded = Loaded::read(path, &overrides)?;
             ensure!(
@@ -33,6 +34,7 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
                 "state_dir has changed, and that takes a restart"
             );
             verify(&loaded).map_err(Misuse::of)?;
+            ensure_ports_can_be_had(&loaded.config.server).map_err(Misuse::of)?;
             terminal::say(Upgrade::TRIAL_PASSED);
             return Ok(());
         }
@@ -42,13 +44,17 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
         })?,
     };
     let server = &loaded.config.server;
-    let _owner = Lock::take(&server.state_dir, LockRole::Supervisor).map_err(Misuse::of)?;
+    tokio::spawn(Lock::take(&server.state_dir, LockRole::Supervisor).map_err(Misuse::of)?.keep());
+    let mut ports = ListenerHandoff::default();
     if upgrade.is_none() {
         ensure_not_running(server).map_err(Misuse::of)?;
+        ports =
+            InheritedListeners::default().copy(server.request_listeners()).map_err(Misuse::of)?;
         verify(&loaded).map_err(Misuse::of)?;
     }
-    terminal::report(&check::remarks(path, &loaded.config));
-    logging::start(server.log_level, server.log_format);
+    let remarks = check::remarks(path, &loaded.config);
+    terminal::unless_stuck(move || terminal::report(&remarks));
+    let _log = logging::start(server.log_level, server.log_format)?;
     if let Err(cause) = rouse_controller::save_as_last_good(&loaded, &server.state_dir) {
         tracing::warn!(%cause, "cannot write in the state directory; serving all the same");
     }
@@ -57,14 +63,9 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
     let hurry = CancellationToken::new();
     let program =
         upgrade.as_ref().map_or_else(child::own_path, |upgrade| Ok(upgrade.program.clone()));
-    let launcher = Launcher::new(
-        program.context("cannot find this program's file")?,
-        path,
-        server,
-        overrides,
-    )?;
-    let supervisor =
-        Supervisor::new(launcher, server.state_dir.clone(), started.clone(), hurry.clone())?;
+    let launcher =
+        Launcher::new(program.context("cannot find this program's file")?, path, overrides, ports)?;
+    let supervisor = Supervisor::new(launcher, server, started.clone(), hurry.clone())?;
     signals::unblock();
     let outcome = match upgrade.and_then(|upgrade| upgrade.children) {
         Some(children) => supervisor.take_over(children, &mut stop).await,
@@ -97,11 +98,16 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
 
 fn ensure_not_running(server: &Server) -> Result<()> {
     let _controller = Lock::take(&server.state_dir, LockRole::Controller)?;
-    let _ports: Vec<_> = server
-        .listeners()
-        .into_iter()
-        .map(|(key, address)| listen::bind(key, address))
-        .collect::<Result<_, _>>()?;
+    InheritedListeners::default()
+        .copy([server.proxy_listeners(), server.controller_listeners()].concat())?;
+    Ok(())
+}
+
+/// Makes sure that each port is the running process's own, or free, before an upgrade changes anything.
+fn ensure_ports_can_be_had(server: &Server) -> Result<()> {
+    let ask = |socket| InheritedListeners::ask(&server.state_dir, socket);
+    let _proxys = ask(Socket::Proxy)?.copy(server.proxy_listeners())?;
+    ask(Socket::Controller)?.copy(server.controller_listeners())?;
     Ok(())
 }
 

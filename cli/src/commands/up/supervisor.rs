@@ -4,7 +4,8 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use rouse_shared::handover;
+use rouse_shared::config::Server;
+use rouse_shared::handover::{self, InheritedListeners, ListenerHandoff};
 use rouse_shared::signals::StopSignals;
 use rouse_shared::state_dir::StateDir;
 use rustix::process::Signal;
@@ -42,6 +43,8 @@ pub struct Supervisor {
 
 struct ChildSlot {
     kind: ChildKind,
+    /// A child that dies comes back with these settings.
+    server: Server,
     child: Option<Child>,
     /// The child began then, or the next one is to.
     begins: Instant,
@@ -52,12 +55,13 @@ struct ChildSlot {
 impl Supervisor {
     pub fn new(
         launcher: Launcher,
-        state_dir: StateDir,
+        server: &Server,
         started: CancellationToken,
         hurry: CancellationToken,
     ) -> io::Result<Self> {
         let slot = |kind| ChildSlot {
             kind,
+            server: server.clone(),
             child: None,
             begins: Instant::now(),
             pause: Duration::ZERO,
@@ -65,7 +69,7 @@ impl Supervisor {
         };
         Ok(Self {
             launcher,
-            state_dir,
+            state_dir: server.state_dir.clone(),
             slots: [ChildKind::Proxy, ChildKind::Controller].map(slot),
             retiring: Vec::new(),
             ending: None,
@@ -88,6 +92,16 @@ impl Supervisor {
             Ok(()) => self.replace(ChildKind::Proxy).await,
             failed => failed,
         };
+        // A child that was not replaced keeps its own settings, since the new ones may be why.
+        for slot in &mut self.slots {
+            if let Some(server) = slot.child.and_then(Child::settings) {
+                slot.server = server;
+            }
+        }
+        let listeners = self.slots[ChildKind::Proxy as usize].server.request_listeners();
+        let inherited = InheritedListeners::ask(&self.state_dir, ChildKind::Proxy.socket());
+        self.launcher.ports =
+            inherited.ok().and_then(|inherited| inherited.copy(listeners).ok()).unwrap_or_default();
         match &replaced {
             Ok(()) => info!(version = env!("CARGO_PKG_VERSION"), "upgraded"),
             Err(error) => error!(%error, "the upgrade is incomplete"),
@@ -97,7 +111,7 @@ impl Supervisor {
 
     async fn replace(&mut self, kind: ChildKind) -> Result<()> {
         let slot = &mut self.slots[kind as usize];
-        let successor = self.launcher.start(slot.kind, StartMode::Upgrade)?;
+        let successor = self.launcher.start(slot.kind, StartMode::Upgrade, &slot.server)?;
         let deadline = Instant::now() + SUCCESSORS_TIME;
         while handover::current_owner(&self.state_dir, slot.kind.socket()) != Some(successor.0) {
             if let Some(status) = successor.reap() {
@@ -173,6 +187,9 @@ impl Supervisor {
 
     fn stop_children(&mut self) {
         let mut is_due = self.ending.is_some();
+        if is_due {
+            self.launcher.ports = ListenerHandoff::default();
+        }
         for slot in &mut self.slots {
             if is_due && !slot.is_stopping {
                 slot.is_stopping = true;
@@ -198,7 +215,7 @@ impl Supervisor {
             self.slots.iter_mut().filter(|slot| slot.needs_child() && slot.begins <= Instant::now())
         {
             slot.begins = Instant::now();
-            match self.launcher.start(slot.kind, StartMode::Fresh) {
+            match self.launcher.start(slot.kind, StartMode::Fresh, &slot.server) {
                 Ok(child) => slot.child = Some(child),
                 Err(cause) => {
                     error!(%cause, "cannot run the {}; trying again", slot.kind.name());

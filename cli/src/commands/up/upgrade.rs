@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::Sender;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tracing::warn;
 
 use super::child::Child;
@@ -61,12 +61,9 @@ impl Upgrade {
     /// Answers `rouse upgrade` for as long as the process runs.
     pub async fn serve(self, last: UpgradeResult, requests: Sender<UpgradeRequest>) {
         let listening = self.state_dir.listen(Socket::Supervisor);
-        let Ok(listener) = listening.inspect_err(|cause| warn!(%cause, "cannot listen in the state directory, so `rouse upgrade` will fail")) else { return };
+        let Ok(mut listener) = listening.inspect_err(|cause| warn!(%cause, "cannot listen in the state directory, so `rouse upgrade` will fail")) else { return };
         loop {
-            let Ok((mut asker, _)) = listener.accept().await else {
-                sleep(Duration::from_millis(100)).await;
-                continue;
-            };
+            let mut asker = listener.accept().await;
             match timeout(TIMEOUT, asker.read_u8()).await {
                 Ok(Ok(UPGRADE)) => match self.run_trial().await {
                     Ok(()) => {

@@ -17,6 +17,7 @@ fn share(cpu: u64, memory: u64, slots: u64, services: &[(u64, u64, u32, u32)]) -
     let shapes =
         Vec::from_iter(templates.iter().map(|template| template.shape(&room, Vec::new()).unwrap()));
     let replicas = |&(.., weight, wanted): &(u64, u64, u32, u32)| ReplicaDemand {
+        optional: 0,
         least: 0,
         needed: wanted,
         wanted,

@@ -1,26 +1,105 @@
 //! The bidder knows what a service asks of the room, and what it may have of it.
 
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
 use rouse_shared::config::Service;
 
 use super::instances::InstanceSet;
 use super::outbox::Outbox;
+use super::{Instance, Lifecycle, PlanContext};
 use crate::capacity::{Rank, ReplicaDemand};
+use crate::planner::alarm::Alarm;
 use crate::planner::event::{Action, Allowance, Bid};
 use crate::planner::model::InstanceState;
 
+/// Of busy services that queue for the same room, one waits this long before it may take the room from
+/// another, and then has it for at least as long.
+const TURN: Duration = Duration::from_secs(5);
+
 #[derive(Default)]
 pub struct Bidder {
+    /// Requests have been held since then, with no instance ready.
+    waiting_since: Option<Instant>,
     last_bid: Option<Bid>,
     /// This is `None` if the room sets the service no limit.
     allowance: Option<Allowance>,
 }
 
 /// A service would like this, if there were room for all.
-pub struct DesiredReplicas {
-    pub wanted: u32,
+struct DesiredReplicas {
+    wanted: u32,
     /// So many of those are to prove a release beside the ones that serve.
-    pub surge: u32,
-    pub rank: Rank,
+    surge: u32,
+    /// So many, the surge included, are for a proof alone.
+    optional: u32,
+    rank: Rank,
+}
+
+impl Lifecycle {
+    pub(super) fn bid(&mut self, context: &mut PlanContext<'_>) {
+        let alarm = &mut context.alarm;
+        let is_proving = self.release_to_prove().is_some()
+            && self.rollout.pending().is_some_and(|pending| pending.poll_retry(alarm).is_ready());
+        let is_serving = self.instances.any(Instance::is_ready);
+        let surge = u32::from((is_proving && is_serving) || self.standby().is_some());
+        let count = self.count_without_ceiling();
+        let wanted = count.max(is_proving.into()) + surge;
+        let is_only_proving =
+            count == 0 || (self.idleness.is_only_proving() && self.spec.scaling.min_replicas == 0);
+        let keeps_its_room = self.spec.is_pool || context.proxies.lacks_reports();
+
+        let is_waiting = self.traffic.held() > 0 && !is_serving;
+        self.bidder.waiting_since =
+            is_waiting.then(|| self.bidder.waiting_since.unwrap_or(alarm.now));
+        let rank = match self.idleness.rank(self.has_requests(), alarm) {
+            _ if is_only_proving => Rank::Idle(Reverse(None)),
+            Rank::Idle(_) if keeps_its_room => Rank::RecentlyBusy,
+            Rank::Busy => self.rank_among_busy(alarm),
+            rank => rank,
+        };
+        let optional = if is_only_proving { wanted } else { surge };
+        let desired = DesiredReplicas { wanted, surge, optional, rank };
+        self.bidder.bid(desired, &self.spec, &self.instances, &mut self.outbox);
+    }
+
+    /// A busy service keeps the room that it has. But if its requests can wait, it takes turns with others
+    /// whose requests can, and its turn is at least as long as its start.
+    fn rank_among_busy(&self, alarm: &mut Alarm) -> Rank {
+        let takes_turns = self.waits_for_room();
+        let turn = TURN.max(self.idleness.start_took());
+        let is_entitled = self.instances.iter().any(|instance| {
+            instance.is_underway()
+                || (instance.is_ready()
+                    && (!takes_turns || alarm.poll(instance.since + turn).is_pending()))
+        });
+        match self.bidder.waiting_since {
+            _ if is_entitled => Rank::Entitled,
+            Some(since) if takes_turns && alarm.poll(since + TURN).is_ready() => {
+                Rank::Overdue(since)
+            }
+            _ => Rank::Busy,
+        }
+    }
+
+    /// Returns how many instances the service would have if there were room for all.
+    fn count_without_ceiling(&self) -> u32 {
+        let requests = self.traffic.requests();
+        let advised = self.scaling.advised();
+        let count = if self.is_halted() {
+            0
+        } else if self.spec.is_oneshot() {
+            requests
+        } else if advised == 0 {
+            0
+        } else if requests >= self.spec.policy.most_requests(self.ceiling()) {
+            // What is over the limit is turned away, and so never shows in the load.
+            advised.max(self.ceiling() + 1)
+        } else {
+            advised.saturating_add(self.spec.scaling.spare)
+        };
+        count.min(self.spec.scaling.max_replicas)
+    }
 }
 
 impl Bidder {
@@ -42,8 +121,11 @@ impl Bidder {
         self.allowance.as_ref().map_or(most, |allowance| allowance.ceiling.max(least).min(most))
     }
 
-    pub fn is_refused(&self) -> bool {
-        self.allowance.as_ref().is_some_and(|allowance| allowance.is_refused)
+    /// A service that `can_wait` is refused only room that it could never have.
+    pub fn is_refused(&self, can_wait: bool) -> bool {
+        let allowance = self.allowance.as_ref();
+        allowance
+            .is_some_and(|allowance| allowance.is_refused && (allowance.is_too_large || !can_wait))
     }
 
     pub fn wants_room(&self) -> bool {
@@ -56,14 +138,14 @@ impl Bidder {
     }
 
     /// Sends a bid if it differs from the last.
-    pub fn bid(
+    fn bid(
         &mut self,
         desired: DesiredReplicas,
         spec: &Service,
         instances: &InstanceSet,
         outbox: &mut Outbox,
     ) {
-        let DesiredReplicas { wanted, surge, rank } = desired;
+        let DesiredReplicas { wanted, surge, optional, rank } = desired;
         let least = if spec.id.is_function() { 0 } else { spec.scaling.min_replicas.min(wanted) };
         let has = instances.count(|instance| {
             instance.state != InstanceState::Stopping && instance.obstacle.is_none()
@@ -74,6 +156,7 @@ impl Bidder {
                 least,
                 needed: if matches!(rank, Rank::Idle(_)) { least } else { wanted },
                 wanted,
+                optional,
                 has,
                 weight: spec.scaling.weight,
                 rank,

@@ -21,6 +21,10 @@ const YIELDS_AFTER: Duration = Duration::from_secs(5);
 pub struct Idleness {
     /// The idle period starts here. It is `None` while the service is asleep.
     active_at: Option<Instant>,
+    /// Nobody has asked for the service since it was started to prove a release.
+    is_only_proving: bool,
+    /// The program has exited by itself, so any requests still reported in flight are over.
+    has_finished: bool,
     /// An operator's request stays until it has been met.
     asked: Option<ManualRequest>,
     /// The service has had requests without a gap since then.
@@ -49,6 +53,8 @@ pub enum WakeDecision {
 /// These facts about the rest of the service bear on its idleness.
 pub struct IdlenessInputs {
     pub has_requests: bool,
+    pub has_streams: bool,
+    pub is_on_probation: bool,
     /// The first instance is on its way.
     pub is_waking: bool,
     /// There may be requests that no proxy has reported.
@@ -60,6 +66,8 @@ impl Idleness {
         let since_epoch = persisted.quiet_since.map(Duration::from_millis);
         let mut idleness = Self {
             active_at: None,
+            is_only_proving: false,
+            has_finished: false,
             asked: None,
             streak_from: None,
             quiet_since: since_epoch.and_then(|elapsed| epoch.checked_add(elapsed)),
@@ -112,12 +120,39 @@ impl Idleness {
 
     pub fn mark_active(&mut self, now: Instant) {
         self.active_at = Some(now);
+        self.is_only_proving = false;
+        self.has_finished = false;
+    }
+
+    /// The service stays awake only for its probation, unless a request comes meanwhile.
+    pub fn mark_proving(&mut self, now: Instant) {
+        self.mark_active(now);
+        self.is_only_proving = true;
+    }
+
+    pub fn is_only_proving(&self) -> bool {
+        self.is_only_proving
+    }
+
+    pub fn mark_finished(&mut self) {
+        self.mark_asleep();
+        self.has_finished = true;
+    }
+
+    /// Returns how many of the reported `requests`, of which some are `held`, still need an instance.
+    pub fn live_requests(&self, requests: u32, held: u32) -> u32 {
+        if self.has_finished { held } else { requests }
+    }
+
+    pub fn start_took(&self) -> Duration {
+        self.start_took
     }
 
     /// After this, only a new request or an operator wakes the service.
     pub fn mark_asleep(&mut self) {
         self.active_at = None;
         self.asked = None;
+        self.is_only_proving = false;
     }
 
     /// A service that is asleep stays so.
@@ -135,6 +170,7 @@ impl Idleness {
             self.streak_from = None;
         }
         self.active_at = self.active_at.map(|before| before.max(at));
+        self.is_only_proving = false;
     }
 
     /// Ends the gap since the last request, and says whether `prewarm` has learned from it.
@@ -170,6 +206,7 @@ impl Idleness {
     ) -> WakeDecision {
         let expectation = self.expectation(alarm);
         let idle = match (&self.forecast, self.quiet_since) {
+            _ if self.is_only_proving => settings.idle.min(settings.probation),
             (Some(forecast), Some(_)) => Duration::from_secs_f64(forecast.linger),
             _ => settings.idle,
         };
@@ -185,11 +222,22 @@ impl Idleness {
         let Some(active_at) = self.active_at else {
             return expectation.unwrap_or(WakeDecision::Asleep(Reason::NoRequests));
         };
+        let mut is_within = |period| alarm.poll(active_at + period).is_pending();
         if inputs.lacks_reports {
             WakeDecision::Awake(Reason::NoProxy)
-        } else if inputs.is_waking || alarm.poll(active_at + idle).is_pending() {
+        } else if inputs.has_streams && settings.stream_idle.is_none_or(&mut is_within) {
+            WakeDecision::Awake(Reason::Streams)
+        } else if inputs.is_waking || is_within(idle) {
             // A start is seen through, or a program slower than its idle period would never be up.
-            WakeDecision::Awake(Reason::RecentlyActive(idle))
+            WakeDecision::Awake(if self.is_only_proving {
+                Reason::Proving
+            } else {
+                Reason::RecentlyActive(idle)
+            })
+        } else if inputs.is_on_probation {
+            WakeDecision::Awake(Reason::Proving)
+        } else if self.is_only_proving {
+            expectation.unwrap_or(WakeDecision::Asleep(Reason::Proven))
         } else {
             expectation.unwrap_or(WakeDecision::Asleep(Reason::Idle(idle)))
         }
@@ -200,7 +248,9 @@ impl Idleness {
         if has_requests || self.is_asked_to_wake() {
             return Rank::Busy;
         }
-        let Some(active_at) = self.active_at else { return Rank::Idle(Reverse(None)) };
+        let Some(active_at) = self.active_at.filter(|_| !self.is_only_proving) else {
+            return Rank::Idle(Reverse(None));
+        };
         let is_steady = self.streak_from.is_some_and(|from| active_at >= from + STEADY);
         if is_steady && alarm.poll(active_at + STEADY).is_pending() {
             Rank::Busy

@@ -39,6 +39,10 @@ pub struct Instance {
     pub ordinal: Option<u32>,
     /// An instance has an obstacle only while it is starting.
     pub obstacle: Option<Box<Obstacle>>,
+    /// While the instance is starting, this says why it is not yet found ready.
+    pub last_probe: Option<String>,
+    /// A proxy last reported then that the instance had answered a request well.
+    pub answered_at: Option<Instant>,
     pub http2: bool,
     /// The instance is ready, but out of routing until it is needed.
     pub is_spare: bool,
@@ -70,6 +74,8 @@ impl Instance {
             placement: None,
             ordinal: None,
             obstacle: None,
+            last_probe: None,
+            answered_at: None,
             http2: false,
             is_spare: false,
             kept_until: None,
@@ -86,6 +92,7 @@ impl Instance {
         self.since = now;
         self.left_out_of = None;
         self.obstacle = None;
+        self.last_probe = None;
         match state {
             InstanceState::Starting => self.is_healthy = false,
             InstanceState::Ready => {
@@ -111,6 +118,14 @@ impl Instance {
     /// Says whether the instance is starting, with nothing in its way.
     pub fn is_underway(&self) -> bool {
         self.is_starting() && self.obstacle.is_none()
+    }
+
+    /// Says what is known of a start that is taking too long.
+    pub fn why_not_ready(&self) -> String {
+        match &self.last_probe {
+            Some(result) => format!("it {result}"),
+            None => "it must listen on $HOST and $PORT, or on its local_port, and pass its healthcheck if it has one".into(),
+        }
     }
 
     pub fn is_fatal(&self) -> bool {

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use rouse_shared::config::{ReleaseId, Service};
+use rouse_shared::config::{ReleaseId, Service, UpdateStrategy};
 use rouse_shared::name::InstanceId;
 
 use super::PlanContext;
@@ -21,6 +21,9 @@ use crate::planner::event::{Action, Note};
 use crate::planner::model::InstanceState;
 use crate::planner::proxies::Proxies;
 
+/// Requests are held while a recreated service drains, so its streams get no longer than this.
+const STREAMS_BEFORE_RECREATING: Duration = Duration::from_secs(10);
+
 #[derive(Default)]
 pub struct InstanceSet(Vec<Instance>);
 
@@ -32,6 +35,14 @@ pub struct InstanceTargets<'a> {
     pub with_spares: u32,
     /// The room of the instances with these names has gone to another service.
     pub displaced: &'a [String],
+}
+
+/// This says how long draining instances are waited for.
+pub struct DrainRules {
+    request_limit: Option<Duration>,
+    stream_limit: Duration,
+    /// This instance is not stopped at all.
+    pub standby: Option<InstanceId>,
 }
 
 impl Deref for InstanceSet {
@@ -116,9 +127,10 @@ impl InstanceSet {
             } else if instance.is_starting() {
                 Some(instance.release) == releases.proving && proofs.take()
             } else {
-                let is_in_the_way = releases.fixed_ports.iter().any(|&(release, port)| {
-                    release != instance.release && instance.port == Some(port)
-                });
+                let is_in_the_way = releases.is_exclusive
+                    || releases.fixed_ports.iter().any(|&(release, port)| {
+                        release != instance.release && instance.port == Some(port)
+                    });
                 instance.is_spare = false;
                 !is_in_the_way && routed.take()
             };
@@ -165,23 +177,28 @@ impl InstanceSet {
     /// and is the only place where an instance is stopped.
     pub fn stop_drained(
         &mut self,
-        spec: &Service,
+        rules: &DrainRules,
         traffic: &Traffic,
         context: &mut PlanContext<'_>,
         outbox: &mut Outbox,
     ) -> bool {
-        let limit = drain_limit(spec, context.drain_limit);
         let alarm = &mut context.alarm;
         let mut has_stopped_healthy = false;
         for instance in self.iter_mut().filter(|instance| instance.state == InstanceState::Draining)
         {
             let left_out_of = *instance.left_out_of.get_or_insert(outbox.generation());
-            if instance.kept_until.is_some_and(|until| alarm.poll(until).is_pending()) {
+            if Some(instance.id) == rules.standby
+                || instance.kept_until.is_some_and(|until| alarm.poll(until).is_pending())
+            {
                 continue;
             }
             let may_have_requests = instance.was_published
                 && !traffic.has_drained(instance.known_as, left_out_of, context.proxies);
             if may_have_requests {
+                let has_only_streams = traffic.in_flight_on(instance.known_as) == 0
+                    && traffic.is_using(instance.known_as);
+                let limit =
+                    if has_only_streams { Some(rules.stream_limit) } else { rules.request_limit };
                 if limit.is_none_or(|limit| alarm.poll(instance.since + limit).is_pending()) {
                     continue;
                 }
@@ -213,18 +230,30 @@ impl InstanceSet {
                 !instance.is_ready(),
                 instance.is_spare,
                 Reverse(traffic.in_flight_on(instance.known_as)),
+                !traffic.is_using(instance.known_as),
             )
         });
         usable
     }
 }
 
-/// A drain is long enough for any request that has a deadline, so that only endless ones are cut. A
-/// oneshot instance drains from the start of its request, which may take as long as it likes.
-fn drain_limit(spec: &Service, drain_seconds: Duration) -> Option<Duration> {
-    match spec.policy.request_timeout {
-        None if spec.is_oneshot() => None,
-        timeout => Some(drain_seconds.max(timeout.unwrap_or_default() + Duration::from_secs(1))),
+impl DrainRules {
+    /// A drain is long enough for any request that has a deadline, so that only endless ones are cut. One
+    /// that only has to keep moving gets as long as it may be silent, unless somebody is waiting for the
+    /// instance to go. A oneshot instance drains from the start of its request, which may take as long as
+    /// it likes.
+    pub fn of(spec: &Service, is_halted: bool, drain_seconds: Duration) -> Self {
+        let is_recreated = spec.update_strategy == UpdateStrategy::Recreate;
+        let silence = spec.policy.silence_timeout.filter(|_| !is_halted && !is_recreated);
+        let request_limit = match spec.policy.request_timeout.or(silence) {
+            None if spec.is_oneshot() => None,
+            timeout => {
+                Some(drain_seconds.max(timeout.unwrap_or_default() + Duration::from_secs(1)))
+            }
+        };
+        let stream_limit =
+            if is_recreated { drain_seconds.min(STREAMS_BEFORE_RECREATING) } else { drain_seconds };
+        Self { request_limit, stream_limit, standby: None }
     }
 }
 

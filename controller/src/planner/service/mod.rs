@@ -6,6 +6,7 @@
 mod bid;
 mod division;
 mod function;
+mod health;
 mod idleness;
 mod instance;
 mod instances;
@@ -13,6 +14,7 @@ mod observe;
 mod outbox;
 mod plan;
 mod prewarm;
+mod probation;
 mod release_state;
 mod rollout;
 mod scaling;
@@ -20,12 +22,13 @@ mod slot_shares;
 mod start;
 mod status;
 mod traffic;
+mod trust;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rouse_shared::config::{Pools, ReleaseId, Service};
+use rouse_shared::config::{Pools, Service};
 use rouse_shared::link::{Demand, Hello, Holding, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId};
 
@@ -33,7 +36,7 @@ pub use instance::Instance;
 pub use plan::PlanContext;
 
 use super::coordinator::Needs;
-use super::event::{Action, Allowance, Note, Usage};
+use super::event::{Action, Allowance, Usage};
 use super::model::{Command, CommandError, Failure, PersistedState};
 use bid::Bidder;
 use division::SlotDivider;
@@ -62,6 +65,8 @@ pub struct Lifecycle {
     slots: SlotDivider,
     /// Only a function has this part.
     function: Option<Box<FunctionState>>,
+    /// So many instances in a row have exited in good order, at once and without answering anything.
+    empty_runs: u32,
     needs: Needs,
     outbox: Outbox,
 }
@@ -73,13 +78,14 @@ impl Lifecycle {
             is_removed: false,
             is_stopped: persisted.stopped,
             idleness: Idleness::new(&persisted, &spec.scaling, epoch),
-            rollout: Rollout::new(persisted.good),
+            rollout: Rollout::new(persisted.good, persisted.rejected),
             scaling: Scaling::default(),
             bidder: Bidder::default(),
             instances: InstanceSet::default(),
             traffic: Traffic::default(),
             slots: SlotDivider::default(),
             function: None,
+            empty_runs: 0,
             needs: Needs::default(),
             outbox: Outbox::new(spec.id.clone()),
             spec,
@@ -114,6 +120,7 @@ impl Lifecycle {
         PersistedState {
             stopped: self.is_stopped,
             good: self.rollout.good().map(|good| good.release.clone()),
+            rejected: self.rollout.rejected().cloned(),
             gaps: self.idleness.gaps().to_vec(),
             quiet_since: self.idleness.quiet_since_millis().filter(|_| self.spec.scaling.prewarm),
         }
@@ -121,12 +128,15 @@ impl Lifecycle {
 
     pub fn configure(&mut self, spec: Service) {
         let is_new_release = spec.release != self.spec.release;
+        let is_new_strategy = spec.update_strategy != self.spec.update_strategy;
         self.spec = spec;
         self.is_removed = false;
         self.bidder.bid_again();
         self.idleness.update_forecast(&self.spec.scaling);
         if is_new_release {
             self.begin_rollout();
+        } else if is_new_strategy {
+            self.pardon();
         }
     }
 
@@ -159,7 +169,7 @@ impl Lifecycle {
         self.idleness.expect_nothing();
         // Whoever asks has probably just mended what was wrong.
         if matches!(command, Command::Resume | Command::Wake) {
-            self.rollout.retry_now();
+            self.pardon();
         }
         Ok(())
     }
@@ -172,6 +182,7 @@ impl Lifecycle {
             self.take_out_spent_instances(&demand.spent, now);
         }
         self.record_activity(&demand, now);
+        self.record_conduct(&demand, now);
         for instance in self.instances.ready() {
             if demand.refused.contains(&instance.known_as) {
                 self.outbox.push(Action::Check(instance.id));
@@ -229,14 +240,15 @@ impl Lifecycle {
 
     fn record_activity(&mut self, demand: &Demand, now: Instant) {
         let is_serving = self.instances.any(Instance::is_ready);
+        let requests = self.idleness.live_requests(demand.requests, demand.held);
         let last_request_at = match demand.ended_micros_ago {
-            _ if demand.requests > 0 => now,
+            _ if requests > 0 => now,
             Some(ago) => now.checked_sub(Duration::from_micros(ago)).unwrap_or(now),
             None => return,
         };
         self.idleness.record_requests(last_request_at, is_serving);
         // Requests that are over keep a service awake, but do not wake it.
-        if demand.requests > 0 {
+        if requests > 0 {
             self.idleness.mark_active(now);
         }
         let has_learned = self.idleness.learn_gap(last_request_at, &self.spec.scaling);
@@ -258,27 +270,6 @@ impl Lifecycle {
         }
     }
 
-    fn begin_rollout(&mut self) {
-        let release = &self.spec.release;
-        let id = self.rollout.begin(release);
-        // When a rollout is taken back halfway, an instance that is still there is proof enough.
-        let is_running = self.instances.any(|instance| {
-            instance.release == id && (instance.is_ready() || instance.can_return())
-        });
-        // What someone else runs, or a pool supplies, is not Rouse's to prove.
-        if is_running || release.workload().is_some() || self.spec.id.is_function() {
-            self.prove(id);
-        }
-    }
-
-    fn prove(&mut self, release: ReleaseId) {
-        let is_newly_proven = self.rollout.promote(release);
-        if is_newly_proven && !self.spec.id.is_function() {
-            self.persist();
-            self.outbox.note(Note::Proven(release));
-        }
-    }
-
     fn persist(&mut self) {
         self.outbox.push(Action::Persist(self.spec.id.clone(), self.persisted()));
     }
@@ -291,7 +282,16 @@ impl Lifecycle {
         self.bidder.ceiling(&self.spec)
     }
 
+    fn has_requests(&self) -> bool {
+        self.idleness.live_requests(self.traffic.requests(), self.traffic.held()) > 0
+    }
+
+    /// Says whether the service's requests wait for room that others have, and take turns at it.
+    fn waits_for_room(&self) -> bool {
+        self.spec.policy.queue_depth > 0 && !self.spec.id.is_function()
+    }
+
     fn is_refused_room(&self) -> bool {
-        self.bidder.is_refused() && !self.instances.any(Instance::is_ready)
+        self.bidder.is_refused(self.waits_for_room()) && !self.instances.any(Instance::is_ready)
     }
 }

@@ -18,7 +18,7 @@ impl Lifecycle {
         instance.enter(state, now);
         instance.slot_shares.await_declarations();
         if instance.is_ready() {
-            self.prove(release);
+            self.on_release_ready(release);
         }
         if !instance.is_up() {
             return self.instances.add(instance);
@@ -56,7 +56,11 @@ impl Lifecycle {
                 self.on_obstacle(index, obstacle, now);
             }
             Observation::Ready if instance.is_starting() => self.on_ready(index, now),
-            Observation::Obstructed(_) | Observation::Ready => {}
+            Observation::Probed(result) if instance.is_starting() => {
+                instance.last_probe = Some(result)
+            }
+            Observation::Obstructed(_) | Observation::Ready | Observation::Probed(_) => {}
+            Observation::Unresponsive(silent_for) => self.on_unresponsive(index, silent_for, now),
             Observation::Unhealthy(failure) => self.on_unhealthy(index, failure, now),
             Observation::Exited(failure) => self.on_exit(index, failure, now),
             Observation::ReplacedBy(successor) => {
@@ -114,16 +118,19 @@ impl Lifecycle {
         instance.is_healthy = !self.spec.is_oneshot();
         self.idleness.record_start(now - since, &self.spec.scaling);
         self.outbox.note(Note::Ready { instance: id, after: now - since });
-        self.prove(release);
+        self.on_release_ready(release);
         // A restart after a crash does not count as activity, or a crash loop would never sleep.
         let is_clean_start = self.rollout.record_start(release);
-        if is_first && is_clean_start {
-            self.idleness.mark_active(now);
+        let was_wanted = self.scaling.wanted() > 0 && !self.idleness.is_only_proving();
+        match (is_first && is_clean_start, was_wanted) {
+            (true, true) => self.idleness.mark_active(now),
+            (true, false) => self.idleness.mark_proving(now),
+            (false, _) => {}
         }
     }
 
     /// Someone else's instance cannot be replaced, so it is waited for as if it were starting.
-    fn on_unhealthy(&mut self, index: usize, failure: Failure, now: Instant) {
+    pub(super) fn on_unhealthy(&mut self, index: usize, failure: Failure, now: Instant) {
         let instance = &mut self.instances[index];
         let Instance { release, since, .. } = *instance;
         if instance.is_ready() && self.rollout.borrowed_workload(release).is_some() {
@@ -136,7 +143,9 @@ impl Lifecycle {
 
     /// The exit of an instance that has already failed only adds its status and output to that failure.
     fn on_exit(&mut self, index: usize, failure: Failure, now: Instant) {
-        if self.instances[index].caused_last_failure
+        if self.has_finished(&self.instances[index], &failure) {
+            self.on_finished(index, now);
+        } else if self.instances[index].caused_last_failure
             && let Some(known) = self.rollout.last_failure_mut()
         {
             *known = Failure { message: std::mem::take(&mut known.message), ..failure };
@@ -147,7 +156,7 @@ impl Lifecycle {
     }
 
     /// `served` is for how long the instance had been ready, if it had.
-    fn record_failure(
+    pub(super) fn record_failure(
         &mut self,
         release: ReleaseId,
         failure: Failure,
@@ -159,7 +168,13 @@ impl Lifecycle {
         }
         let message = failure.message.clone();
         let retry_in = self.rollout.record_failure(release, failure, served, now);
-        self.idleness.finish_wake();
         self.outbox.note(Note::Failed { message, retry_in });
+        // A wake that the good release can still meet goes on.
+        if self.rollout.good().is_none_or(|good| good.id == release) {
+            self.idleness.finish_wake();
+        }
+        if self.rollout.probation_of(release).is_some() {
+            self.roll_back(release, now);
+        }
     }
 }

@@ -1,19 +1,17 @@
 //! This is one plan for one service. Waking, sleeping, scaling and rollouts are all these same
 //! steps.
 
-use std::cmp::Reverse;
 use std::time::Duration;
 
+use rouse_shared::config::ReleaseId;
 use rouse_shared::link::{Gate, Snapshot};
 
-use super::bid::DesiredReplicas;
 use super::idleness::IdlenessInputs;
-use super::instances::InstanceTargets;
+use super::instances::{DrainRules, InstanceTargets};
 use super::release_state::ReleaseState;
 use super::rollout::Releases;
 use super::scaling::{self, Decision, Reason};
 use super::{Instance, Lifecycle, division};
-use crate::capacity::Rank;
 use crate::planner::alarm::Alarm;
 use crate::planner::coordinator::{Directives, Needs};
 use crate::planner::event::{Action, Note};
@@ -42,13 +40,14 @@ impl Lifecycle {
             self.configure(spec);
         }
         self.give_up_overdue_starts(&mut context.alarm);
+        self.judge_probation(&mut context.alarm);
 
         self.decide_count(context);
         let releases = self.choose_instances(&mut context.alarm);
         self.start_missing_instances(&releases, context);
         self.publish(context);
         self.stop_drained_instances(context);
-        self.bid(&releases, context);
+        self.bid(context);
         self.outbox.move_actions_to(actions);
     }
 
@@ -104,7 +103,9 @@ impl Lifecycle {
             self.idleness.finish_wake();
         }
         let inputs = IdlenessInputs {
-            has_requests: self.traffic.requests() > 0,
+            has_requests: self.has_requests(),
+            has_streams: self.traffic.streams() > 0,
+            is_on_probation: self.rollout.is_probation_running(),
             is_waking: !is_serving
                 && self.scaling.wanted() > 0
                 && self.instances.any(Instance::is_underway),
@@ -121,16 +122,18 @@ impl Lifecycle {
         advice
     }
 
+    pub(super) fn release_to_prove(&self) -> Option<ReleaseId> {
+        let release =
+            self.rollout.release_to_prove(self.spec.update_strategy, self.scaling.wanted());
+        release.filter(|_| !self.is_halted())
+    }
+
     /// Chooses the releases to run and the instances to keep, and has the others drain.
     fn choose_instances(&mut self, alarm: &mut Alarm) -> Releases {
         let wanted = self.scaling.wanted();
-        let proving = if self.is_halted() {
-            None
-        } else {
-            self.rollout.release_to_prove(&self.instances, wanted)
-        };
-        let startup_timeout = self.spec.policy.startup_timeout;
-        let releases = self.rollout.choose(proving, &self.instances, startup_timeout, alarm);
+        // A proof takes only room that is free.
+        let proving = self.release_to_prove().filter(|_| self.ceiling() > 0);
+        let releases = self.rollout.choose(proving, &self.instances, &self.spec, alarm);
         let targets = InstanceTargets {
             wanted,
             with_spares: self.wanted_with_spares(),
@@ -169,7 +172,10 @@ impl Lifecycle {
         else {
             return false;
         };
+        // A paused program could not show that it dies.
         self.traffic.requests() == 0
+            && self.traffic.streams() == 0
+            && !self.rollout.is_probation_running()
             && !context.proxies.lacks_reports()
             && context.alarm.poll(active_at + after).is_ready()
     }
@@ -192,7 +198,7 @@ impl Lifecycle {
         } else if self.instances.any(may_serve) || self.needs.turn != Turn::Unneeded {
             Gate::Open
         } else {
-            match (self.rollout.good(), self.rollout.candidate()) {
+            match (self.rollout.current(), self.rollout.pending()) {
                 (Some(good), _) if is_failing(good) => Gate::StartFailed,
                 (None, Some(candidate)) if is_failing(candidate) => Gate::NoGoodRelease,
                 _ => Gate::Open,
@@ -201,8 +207,10 @@ impl Lifecycle {
     }
 
     fn stop_drained_instances(&mut self, context: &mut PlanContext<'_>) {
+        let mut rules = DrainRules::of(&self.spec, self.is_halted(), context.drain_limit);
+        rules.standby = self.standby().map(|instance| instance.id);
         let has_stopped_healthy =
-            self.instances.stop_drained(&self.spec, &self.traffic, context, &mut self.outbox);
+            self.instances.stop_drained(&rules, &self.traffic, context, &mut self.outbox);
         let could_serve =
             self.instances.any(|instance| instance.is_ready() || instance.can_return());
         if self.scaling.wanted() > 0 || could_serve {
@@ -228,50 +236,5 @@ impl Lifecycle {
                 self.decide_count(context);
             }
         }
-    }
-
-    fn bid(&mut self, releases: &Releases, context: &mut PlanContext<'_>) {
-        let alarm = &mut context.alarm;
-        let is_proving = releases.proving.is_some()
-            && self
-                .rollout
-                .candidate()
-                .is_some_and(|release_state| release_state.poll_retry(alarm).is_ready());
-        let surge = u32::from(is_proving && self.instances.any(Instance::is_ready));
-        let wanted = self.count_without_ceiling().max(is_proving.into()) + surge;
-        let keeps_its_room = is_proving || self.spec.is_pool || context.proxies.lacks_reports();
-        let rank = if wanted == 0 {
-            Rank::Idle(Reverse(None))
-        } else {
-            match self.idleness.rank(self.traffic.requests() > 0, alarm) {
-                Rank::Idle(_) if keeps_its_room => Rank::RecentlyBusy,
-                rank => rank,
-            }
-        };
-        self.bidder.bid(
-            DesiredReplicas { wanted, surge, rank },
-            &self.spec,
-            &self.instances,
-            &mut self.outbox,
-        );
-    }
-
-    /// Returns how many instances the service would have if there were room for all.
-    fn count_without_ceiling(&self) -> u32 {
-        let requests = self.traffic.requests();
-        let advised = self.scaling.advised();
-        let count = if self.is_halted() {
-            0
-        } else if self.spec.is_oneshot() {
-            requests
-        } else if advised == 0 {
-            0
-        } else if requests >= self.spec.policy.most_requests(self.ceiling()) {
-            // What is over the limit is turned away, and so never shows in the load.
-            advised.max(self.ceiling() + 1)
-        } else {
-            advised.saturating_add(self.spec.scaling.spare)
-        };
-        count.min(self.spec.scaling.max_replicas)
     }
 }

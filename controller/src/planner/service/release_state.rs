@@ -11,7 +11,7 @@ use crate::planner::alarm::Alarm;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// An instance that served this long was not in a crash loop.
-const STABLE_AFTER: Duration = Duration::from_secs(10);
+pub const STABLE_AFTER: Duration = Duration::from_secs(10);
 
 pub struct ReleaseState {
     pub id: ReleaseId,

@@ -3,18 +3,24 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rouse_shared::config::{Release, ReleaseId, Workload};
+use rouse_shared::config::{Release, ReleaseId, Service, UpdateStrategy, Workload};
 
 use super::instances::InstanceSet;
+use super::probation::Probation;
 use super::release_state::ReleaseState;
 use crate::planner::alarm::Alarm;
 use crate::planner::model::Failure;
 
 pub struct Rollout {
-    /// This is the last release that became ready.
+    /// This is the last release that was trusted.
     good: Option<ReleaseState>,
-    /// This is the configured release, until it has become ready.
+    /// This is the configured release, until it is trusted.
     candidate: Option<ReleaseState>,
+    /// The candidate has become ready, and serves in the good one's place.
+    probation: Option<Probation>,
+    /// This release has failed its probation, for this reason. Trying it again would cost more requests, so
+    /// that waits for an operator.
+    rejected: Option<(ReleaseId, String)>,
     last_failure: Option<Failure>,
 }
 
@@ -23,15 +29,54 @@ pub struct Rollout {
 pub struct Releases {
     /// The candidate gets one instance, to prove itself.
     pub proving: Option<ReleaseId>,
-    /// The good release gets as many instances as are wanted.
+    /// This release gets as many instances as are wanted.
     pub serving: Option<ReleaseId>,
     /// No instance of another release may keep the fixed port of one of those.
     pub fixed_ports: Vec<(ReleaseId, u16)>,
+    /// No instance of any other release may stay.
+    pub is_exclusive: bool,
 }
 
 impl Rollout {
-    pub fn new(good: Option<Arc<Release>>) -> Self {
-        Self { good: good.map(ReleaseState::new), candidate: None, last_failure: None }
+    pub fn new(good: Option<Arc<Release>>, rejected: Option<(ReleaseId, String)>) -> Self {
+        let good = good.map(ReleaseState::new);
+        Self { good, candidate: None, probation: None, rejected, last_failure: None }
+    }
+
+    /// Returns the last release that became ready and has not been turned down.
+    pub fn current(&self) -> Option<&ReleaseState> {
+        if self.is_on_probation() { self.candidate() } else { self.good() }
+    }
+
+    /// Returns the candidate, unless that is the current release.
+    pub fn pending(&self) -> Option<&ReleaseState> {
+        self.candidate().filter(|_| !self.is_on_probation())
+    }
+
+    pub fn rejected(&self) -> Option<&(ReleaseId, String)> {
+        self.rejected.as_ref()
+    }
+
+    pub fn is_on_probation(&self) -> bool {
+        self.probation.is_some()
+    }
+
+    pub fn is_probation_running(&self) -> bool {
+        self.probation.as_ref().is_some_and(Probation::is_running)
+    }
+
+    pub fn probation_mut(&mut self) -> Option<(ReleaseId, &mut Probation)> {
+        Some((self.candidate.as_ref()?.id, self.probation.as_mut()?))
+    }
+
+    /// Returns the probation, if this release is on it.
+    pub fn probation_of(&mut self, release: ReleaseId) -> Option<&mut Probation> {
+        self.probation_mut().filter(|(id, _)| *id == release).map(|(_, probation)| probation)
+    }
+
+    pub fn blameless_on_probation(&self) -> Option<ReleaseId> {
+        self.probation.as_ref().filter(|probation| !probation.has_only_failed())?;
+        self.candidate().map(|candidate| candidate.id)
     }
 
     pub fn good(&self) -> Option<&ReleaseState> {
@@ -56,13 +101,29 @@ impl Rollout {
         self.good().filter(|good| good.id == release)?.release.workload()
     }
 
-    /// Makes a release the candidate, unless it is the good one, and returns its id.
-    pub fn begin(&mut self, release: &Release) -> ReleaseId {
-        let id = release.id();
+    /// Makes a release the candidate, unless it is the good one.
+    pub fn begin(&mut self, release: &Release, id: ReleaseId) {
         let is_proven = self.good().is_some_and(|good| good.id == id);
         self.candidate = (!is_proven).then(|| ReleaseState::new(Arc::new(release.clone())));
-        self.last_failure = None;
-        id
+        self.probation = None;
+        self.rejected.take_if(|(rejected, _)| *rejected != id || is_proven);
+        self.last_failure = self.rejected().map(|(_, message)| Failure::new(message));
+    }
+
+    /// Lets the release serve, if it is the candidate.
+    pub fn begin_probation(&mut self, release: ReleaseId) {
+        if self.rejected.is_none() && self.pending().is_some_and(|pending| pending.id == release) {
+            self.probation = Some(Probation::default());
+            self.last_failure = None;
+        }
+    }
+
+    /// Turns the candidate down, for the last failure.
+    pub fn reject(&mut self) {
+        self.probation = None;
+        let message = self.last_failure().map(|failure| failure.message.clone());
+        self.rejected =
+            self.candidate().map(|candidate| (candidate.id, message.unwrap_or_default()));
     }
 
     /// Makes a release the good one if it is the candidate, and says whether it was.
@@ -71,6 +132,8 @@ impl Rollout {
             return false;
         };
         self.good = Some(proven);
+        self.probation = None;
+        self.rejected = None;
         self.last_failure = None;
         true
     }
@@ -104,7 +167,13 @@ impl Rollout {
         self.last_failure = Some(failure);
     }
 
-    pub fn retry_now(&mut self) {
+    pub fn retry_now(&mut self, strategy: UpdateStrategy) {
+        // Otherwise these would not be tried while the good release is awake.
+        if (self.rejected.take().is_some() || self.is_exclusive(strategy))
+            && let Some(candidate) = &mut self.candidate
+        {
+            candidate.reset_failures();
+        }
         for release_state in self.good.iter_mut().chain(&mut self.candidate) {
             release_state.retry_now();
         }
@@ -117,13 +186,11 @@ impl Rollout {
         }
     }
 
-    /// Returns the candidate, unless trying it would take its fixed port from a release that works.
-    pub fn release_to_prove(&self, instances: &InstanceSet, wanted: u32) -> Option<ReleaseId> {
-        let candidate = self.candidate()?;
-        let is_underway =
-            instances.any(|instance| instance.release == candidate.id && instance.is_starting());
-        let would_displace = self.shares_one_port() && candidate.failures > 0 && wanted > 0;
-        (is_underway || !would_displace).then_some(candidate.id)
+    /// Returns the pending release, unless trying it again would take the place of one that works.
+    pub fn release_to_prove(&self, strategy: UpdateStrategy, wanted: u32) -> Option<ReleaseId> {
+        let pending = self.pending().filter(|_| self.rejected.is_none())?;
+        let would_displace = self.is_exclusive(strategy) && pending.failures > 0 && wanted > 0;
+        (!would_displace).then_some(pending.id)
     }
 
     /// Adds the release that serves to the one that is being proven, if any is.
@@ -131,16 +198,17 @@ impl Rollout {
         &self,
         proving: Option<ReleaseId>,
         instances: &InstanceSet,
-        startup_timeout: Duration,
+        spec: &Service,
         alarm: &mut Alarm,
     ) -> Releases {
-        let serving = match (self.good(), self.candidate()) {
-            (Some(good), Some(candidate)) if proving.is_some() => {
-                let may_serve = !self.shares_one_port()
-                    && should_serve_meanwhile(good, candidate, instances, startup_timeout, alarm);
+        let serving = match (self.current(), self.pending()) {
+            (Some(good), Some(pending)) if proving.is_some() => {
+                let timeout = spec.policy.startup_timeout;
+                let may_serve = !self.is_exclusive(spec.update_strategy)
+                    && should_serve_meanwhile(good, pending, instances, timeout, alarm);
                 may_serve.then_some(good.id)
             }
-            (good, _) => good.map(|good| good.id),
+            (current, _) => current.map(|current| current.id),
         };
         let tracks = self.candidate.iter().chain(&self.good);
         let chosen =
@@ -148,12 +216,15 @@ impl Rollout {
         let fixed_ports = chosen.filter_map(|release_state| {
             Some((release_state.id, release_state.release.local_port?))
         });
-        Releases { proving, serving, fixed_ports: fixed_ports.collect() }
+        let is_exclusive = spec.update_strategy == UpdateStrategy::Recreate;
+        Releases { proving, serving, fixed_ports: fixed_ports.collect(), is_exclusive }
     }
 
-    fn shares_one_port(&self) -> bool {
-        let port = |release_state: Option<&ReleaseState>| release_state?.release.local_port;
-        port(self.candidate()).is_some() && port(self.candidate()) == port(self.good())
+    /// Says whether there are two releases, which cannot run side by side.
+    fn is_exclusive(&self, strategy: UpdateStrategy) -> bool {
+        let Some((good, candidate)) = self.good().zip(self.candidate()) else { return false };
+        let port = candidate.release.local_port;
+        strategy == UpdateStrategy::Recreate || (port.is_some() && port == good.release.local_port)
     }
 
     fn state_mut(&mut self, release: ReleaseId) -> Option<&mut ReleaseState> {

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rouse_shared::config::{Release, ReleaseId};
+use rouse_shared::config::{Release, ReleaseId, UpdateStrategy};
 use rouse_shared::name::InstanceId;
 
 use super::release_state::ReleaseState;
@@ -18,6 +18,10 @@ use crate::planner::start_queue::{Turn, Urgency};
 /// A start may outlast the requests that were held for it, and still be of use to the next ones.
 /// It is given up after as long again, and at least this long.
 const LEAST_OVERTIME: Duration = Duration::from_secs(30);
+/// A start that no request waits for holds up the others of its kind for at most this long.
+const UNAWAITED_TURN: Duration = Duration::from_secs(10);
+/// An instance that is still there this long after its grace period is stuck, as on a lost node.
+const EXIT_MARGIN: Duration = Duration::from_secs(5);
 
 impl Lifecycle {
     pub(super) fn give_up_overdue_starts(&mut self, alarm: &mut Alarm) {
@@ -34,9 +38,8 @@ impl Lifecycle {
                     format!("is not ready after {seconds} s; {}", workload.how_to_inspect());
                 self.on_obstacle(index, Some(Obstacle::transient(message)), alarm.now);
             } else {
-                let message = format!(
-                    "was not ready after {seconds} s; it must listen on $HOST and $PORT, and pass its healthcheck if it has one"
-                );
+                let message =
+                    format!("was not ready after {seconds} s; {}", instance.why_not_ready());
                 self.mark_failed(index, Failure::new(message), alarm.now);
             }
         }
@@ -61,18 +64,23 @@ impl Lifecycle {
         let needs_turn = |release| is_cold || Some(release) == releases.proving;
         let proof = self
             .rollout
-            .candidate()
+            .pending()
             .filter(|release_state| Some(release_state.id) == releases.proving);
-        let good =
-            self.rollout.good().filter(|release_state| Some(release_state.id) == releases.serving);
+        let good = self
+            .rollout
+            .current()
+            .filter(|release_state| Some(release_state.id) == releases.serving);
 
         let mut starts = Vec::new();
         let mut urgencies = Vec::new();
         for (release_state, wanted) in [(proof, 1), (good, self.wanted_with_spares())] {
             let Some(release_state) = release_state else { continue };
             let missing = self.instances.missing(release_state, wanted, &mut context.alarm);
-            if missing > 0 && needs_turn(release_state.id) && !has_turn {
-                urgencies.push(self.urgency(release_state));
+            if missing == 0 || self.must_wait_for_exit(release_state, &mut context.alarm) {
+                continue;
+            }
+            if needs_turn(release_state.id) && !has_turn {
+                urgencies.push(self.urgency(release_state.failures > 0));
             } else {
                 starts.push((release_state.id, release_state.release.clone(), missing));
             }
@@ -85,15 +93,40 @@ impl Lifecycle {
         }
 
         // A start that is stuck, or outlasts its waiters' patience, no longer holds up other services.
-        let timeout = self.spec.policy.startup_timeout;
+        let urgency = self.urgency(false);
+        let mut timeout = self.spec.policy.startup_timeout;
+        if urgency != Urgency::Awaited {
+            timeout = timeout.min(UNAWAITED_TURN);
+        }
         let is_waking = self.instances.iter().any(|instance| {
             instance.is_underway()
                 && needs_turn(instance.release)
                 && context.alarm.poll(instance.since + timeout).is_pending()
         });
         if is_waking && has_turn {
-            self.needs.turn = Turn::InUse;
+            self.needs.turn = Turn::InUse(urgency);
         }
+    }
+
+    /// Says whether an instance that is on its way out has to be gone before one of this release starts.
+    ///
+    /// A service with one instance may well lock its data, so its next instance waits for one that is
+    /// exiting. With `recreate` it waits for any other at all.
+    fn must_wait_for_exit(&self, starting: &ReleaseState, alarm: &mut Alarm) -> bool {
+        let is_single = self.spec.scaling.max_replicas == 1 && !self.spec.is_pool;
+        let patience = Duration::from_secs(starting.release.grace_seconds().into()) + EXIT_MARGIN;
+        self.instances.iter().any(|other| match self.spec.update_strategy {
+            UpdateStrategy::Recreate => {
+                other.release != starting.id || (is_single && !other.is_up())
+            }
+            UpdateStrategy::Rolling => {
+                let is_exiting = other.state == InstanceState::Stopping
+                    || !(other.is_up()
+                        || other.can_return()
+                        || self.traffic.is_using(other.known_as));
+                is_single && is_exiting && alarm.poll(other.since + patience).is_pending()
+            }
+        })
     }
 
     /// Growing takes no turn. Replacing a stale instance does, and is done one at a time, with at
@@ -116,7 +149,7 @@ impl Lifecycle {
             missing > 0 && stale > 0 && count == 0 && instances.len() <= self.ceiling() as usize;
         if context.directives.has_turn && (is_replacing || may_replace) {
             count += u32::from(!is_replacing);
-            self.needs.turn = Turn::InUse;
+            self.needs.turn = Turn::InUse(Urgency::Background);
         } else if may_replace && !is_replacing {
             self.needs.turn = Turn::Wanted(Urgency::Background);
         }
@@ -124,14 +157,16 @@ impl Lifecycle {
         self.start(good.id, &release, count, context);
     }
 
-    fn urgency(&self, release_state: &ReleaseState) -> Urgency {
-        let is_awaited = self.traffic.held() > 0 || self.idleness.is_asked_to_wake();
-        if is_awaited && !self.instances.any(Instance::is_ready) {
+    fn urgency(&self, is_retry: bool) -> Urgency {
+        let is_cold = !self.instances.any(Instance::is_ready);
+        if is_cold && self.traffic.held() > 0 {
             Urgency::Awaited
-        } else if release_state.failures == 0 {
-            Urgency::Background
-        } else {
+        } else if is_cold && self.idleness.is_asked_to_wake() {
+            Urgency::Asked
+        } else if is_retry {
             Urgency::Retry
+        } else {
+            Urgency::Background
         }
     }
 
@@ -143,10 +178,8 @@ impl Lifecycle {
         context: &mut PlanContext<'_>,
     ) {
         if count > 0 && !self.instances.any(Instance::is_up) {
-            let is_proof = self
-                .rollout
-                .candidate()
-                .is_some_and(|release_state| release_state.id == release_id);
+            let is_proof =
+                self.rollout.pending().is_some_and(|release_state| release_state.id == release_id);
             let reason = if is_proof {
                 "proving a new release".into()
             } else {

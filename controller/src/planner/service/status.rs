@@ -2,13 +2,18 @@
 
 use std::time::Instant;
 
+use rouse_shared::config::UpdateStrategy;
 use rouse_shared::link::Gate;
 
+use super::release_state::STABLE_AFTER;
 use super::scaling::Reason;
 use super::{Instance, Lifecycle};
 use crate::planner::model::InstanceState;
 use crate::planner::start_queue::Turn;
 use crate::planner::status::{Explanation, InstanceCount, ServiceState, ServiceStatus};
+
+/// This many crashes in quick succession are a loop.
+const CRASH_LOOP: u32 = 3;
 
 impl Lifecycle {
     pub fn instance_count(&self) -> InstanceCount {
@@ -26,11 +31,15 @@ impl Lifecycle {
             reason,
             requests: self.traffic.requests(),
             held: self.traffic.held(),
+            streams: self.traffic.streams(),
             wanted: self.scaling.wanted(),
             ceiling: self.ceiling(),
             instances: &self.instances,
-            release: self.rollout.good().map(|release_state| release_state.id),
-            pending_release: self.rollout.candidate().map(|release_state| release_state.id),
+            release: self.rollout.current().map(|release_state| release_state.id),
+            pending_release: self.rollout.pending().map(|release_state| release_state.id),
+            is_on_probation: self.rollout.is_on_probation(),
+            is_failing: state == ServiceState::Failed
+                || (!self.is_halted() && self.has_new_release_failed()),
             last_failure: self.rollout.last_failure(),
         }
     }
@@ -57,6 +66,8 @@ impl Lifecycle {
 
         if self.is_halted() {
             (ServiceState::Stopped, decided)
+        } else if self.is_in_crash_loop(now) && !self.idleness.is_asked_to_wake() {
+            (ServiceState::Failed, self.failure_message().into())
         } else if self.instances.any(Instance::is_ready) {
             (ServiceState::Running, self.rollout_reason(decided))
         } else if self.is_refused_room() {
@@ -70,17 +81,31 @@ impl Lifecycle {
                 ServiceState::Sleeping
             };
             (state, reason)
-        } else if self.scaling.reason() == Reason::NoRoom && self.instances.is_empty() {
+        } else if let Some(trouble) =
+            self.trouble(now).filter(|_| !self.idleness.is_asked_to_wake())
+        {
+            (ServiceState::Failed, trouble)
+        } else if self.ceiling() == 0
+            && self.instances.is_empty()
+            && (self.scaling.advised() > 0 || self.rollout.pending().is_some())
+        {
             let is_awaited = self.traffic.requests() > 0
                 || self.idleness.is_asked_to_wake()
                 || self.idleness.is_asked_to_sleep();
-            (if is_awaited { ServiceState::Waking } else { ServiceState::Sleeping }, decided)
+            let state = if is_awaited { ServiceState::Waking } else { ServiceState::Sleeping };
+            (state, Reason::NoRoom.to_string())
         } else if !self.is_open() || (is_backing_off && is_wanted) {
             (ServiceState::Failed, self.failure_message().into())
         } else if matches!(self.needs.turn, Turn::Wanted(_)) && !self.spec.id.is_function() {
             (ServiceState::Waking, "waiting for its turn under max_starts".into())
         } else if needs_instance && let Some(obstacle) = obstacle {
             (ServiceState::Waking, format!("it {obstacle}"))
+        } else if let Some(result) =
+            self.instances.iter().find_map(|instance| instance.last_probe.as_ref())
+        {
+            (ServiceState::Waking, format!("it {result}"))
+        } else if is_wanted && !self.instances.is_empty() && !self.instances.any(Instance::is_up) {
+            (ServiceState::Waking, "waiting for its previous instance to exit".into())
         } else if needs_instance || self.instances.any(Instance::is_starting) {
             (ServiceState::Waking, self.rollout_reason(decided))
         } else if self.instances.any(|instance| !instance.caused_last_failure) {
@@ -90,13 +115,63 @@ impl Lifecycle {
         }
     }
 
+    /// Says what is wrong with a service that has no instance ready. That holds through every new attempt
+    /// and through sleep, until one succeeds.
+    fn trouble(&self, now: Instant) -> Option<String> {
+        let timeout = self.spec.policy.startup_timeout;
+        let is_overdue =
+            |instance: &&Instance| instance.is_underway() && now >= instance.since + timeout;
+        // A single crash is being made good at once, unless nothing is wanted any more.
+        let has_failed = self.rollout.current().is_some_and(|current| {
+            current.cannot_start || current.failures > u32::from(self.scaling.wanted() > 0)
+        });
+        if has_failed || (self.rollout.good().is_none() && self.has_new_release_failed()) {
+            Some(self.failure_message().into())
+        } else if self.has_new_release_failed() {
+            Some(self.fallback_reason())
+        } else {
+            let instance = self.instances.iter().find(is_overdue)?;
+            Some(format!(
+                "it is not ready after {} s; {}",
+                timeout.as_secs(),
+                instance.why_not_ready()
+            ))
+        }
+    }
+
+    fn is_in_crash_loop(&self, now: Instant) -> bool {
+        self.rollout
+            .current()
+            .is_some_and(|current| current.failures >= CRASH_LOOP && !current.cannot_start)
+            && self.instances.any(Instance::is_ready)
+            && self.instances.ready().all(|instance| now < instance.since + STABLE_AFTER)
+    }
+
+    fn has_new_release_failed(&self) -> bool {
+        self.rollout.rejected().is_some()
+            || self.rollout.pending().is_some_and(|pending| pending.failures > 0)
+    }
+
+    fn fallback_reason(&self) -> String {
+        let mut reason = String::from(match self.rollout.rejected() {
+            Some(_) => {
+                "the new release failed on probation, so the previous one stays in service; `rouse wake` tries it again"
+            }
+            None => "the new release failed to start, so the previous one stays in service",
+        });
+        if self.spec.update_strategy == UpdateStrategy::Rolling
+            && self.instances.any(Instance::is_ready)
+        {
+            reason += "; if the two cannot run at once, set update_strategy = \"recreate\"";
+        }
+        reason
+    }
+
     /// A rollout or a freeze says more than the reason for the count, which is `decided`.
     fn rollout_reason(&self, decided: String) -> String {
-        match self.rollout.candidate() {
-            Some(candidate) if candidate.failures == 0 => "proving a new release".into(),
-            Some(_) if self.rollout.good().is_some() => {
-                "the new release failed to start, so the previous one stays in service".into()
-            }
+        match self.rollout.pending() {
+            Some(_) if !self.has_new_release_failed() => "proving a new release".into(),
+            Some(_) if self.rollout.good().is_some() => self.fallback_reason(),
             Some(_) => format!("trying again; last time it {}", self.failure_message()),
             None if self.instances.any(Instance::is_frozen) => {
                 format!("frozen until the next request; {decided}")

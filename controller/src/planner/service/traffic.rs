@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rouse_shared::link::Demand;
+use rouse_shared::link::{Demand, Streaming};
 use rouse_shared::name::{InstanceId, ProxyId};
 
 use super::scaling::LoadSample;
 use crate::planner::proxies::Proxies;
+
+/// Streams have no end of their own, so a drain waits for them only until they have been silent for this long.
+const STREAM_GRACE: Duration = Duration::from_secs(5);
 
 /// This holds each proxy's latest report.
 #[derive(Default)]
@@ -38,6 +41,15 @@ impl Traffic {
         self.sum(|demand| demand.held)
     }
 
+    pub fn streams(&self) -> u32 {
+        self.sum(|demand| demand.streams)
+    }
+
+    /// Says whether the instance has any request or stream.
+    pub fn is_using(&self, instance: InstanceId) -> bool {
+        self.in_flight_on(instance) > 0 || self.streaming_on(instance).next().is_some()
+    }
+
     pub fn held_by(&self, proxy: ProxyId) -> u32 {
         self.0.get(&proxy).map_or(0, |demand| demand.held)
     }
@@ -54,6 +66,14 @@ impl Traffic {
         !proxies.is_any_absent()
             && proxies.connected(ProxyId::default()).all(knows)
             && self.in_flight_on(instance) == 0
+            && self
+                .streaming_on(instance)
+                .all(|streaming| Duration::from_micros(streaming.silent_micros) >= STREAM_GRACE)
+    }
+
+    fn streaming_on(&self, instance: InstanceId) -> impl Iterator<Item = &Streaming> {
+        let all = self.0.values().flat_map(|demand| &demand.streaming);
+        all.filter(move |streaming| streaming.instance == instance)
     }
 
     fn sum(&self, part: impl Fn(&Demand) -> u32) -> u32 {

@@ -77,6 +77,9 @@ impl Gateway {
             refused: vec![],
             spent: vec![],
             function: None,
+            streams: 0,
+            streaming: Vec::new(),
+            outcomes: Vec::new(),
         });
     }
 }

@@ -150,7 +150,11 @@ proptest! {
         }
         prop_assert_eq!(world.held(), 0);
 
-        world.run_smoothly(Duration::from_secs(10));
+        // A release that has failed its probation waits for an operator, and then has another.
+        for name in ["a", "b"] {
+            let _ = world.command(name, Command::Wake);
+        }
+        world.run_smoothly(Duration::from_secs(20));
         for service in world.planner.statuses(world.now) {
             let minimum = service.spec.scaling.min_replicas;
             let expected = if service.state == ServiceState::Stopped { 0 } else { minimum };

@@ -62,15 +62,26 @@ fn a_request_that_the_controller_had_not_heard_of_puts_a_draining_instance_back(
 }
 
 #[test]
-fn a_request_after_the_signal_gets_a_new_instance() {
+fn a_request_after_the_signal_gets_a_new_instance_once_the_only_one_has_gone() {
     let mut world = awake("idle_seconds = 10");
     world.wait(seconds(11));
     world.arrive("api");
     world.deliver();
     assert_eq!(
         (world.in_state(Stopping).len(), world.in_state(Starting).len(), world.held()),
-        (1, 1, 1)
+        (1, 0, 1)
     );
+    world.exit(world.in_state(Stopping)[0]);
+    assert_eq!(world.in_state(Starting).len(), 1);
+}
+
+#[test]
+fn an_instance_that_never_finishes_exiting_holds_up_the_next_only_for_its_grace() {
+    let mut world = awake("idle_seconds = 10");
+    world.wait(seconds(11));
+    world.arrive("api");
+    world.wait(seconds(15));
+    assert_eq!((world.in_state(Stopping).len(), world.in_state(Starting).len()), (1, 1));
 }
 
 #[test]
@@ -115,7 +126,7 @@ fn one_crash_is_made_good_at_once_but_a_crash_loop_backs_off_and_ends_with_the_i
         }
     }
     assert!((5..=8).contains(&world.starts), "{}", world.starts);
-    assert_eq!(world.status("api").state, ServiceState::Sleeping);
+    assert_eq!((world.status("api").state, world.status("api").wanted), (ServiceState::Failed, 0));
 }
 
 #[test]

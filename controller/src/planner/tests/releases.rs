@@ -30,11 +30,18 @@ fn old_instances_leave_one_for_one_as_new_ones_become_ready() {
     let mut world = running("", THREE);
     world.configure(&service("api", 2, "", THREE));
     assert_eq!(world.versions(Starting), "2");
-    for serving in ["112", "122", "222"] {
+    for serving in ["112", "122", "1222"] {
         world.become_ready(world.in_state(Starting)[0]);
         world.deliver();
         assert_eq!(world.versions(Ready), serving);
     }
+    // The last one stands by, out of routing, until the probation is over.
+    assert_eq!(
+        world.status("api").instances.iter().filter(|instance| instance.is_ready()).count(),
+        3
+    );
+    world.wait(Duration::from_secs(10));
+    assert_eq!(world.versions(Ready), "222");
 }
 
 #[test]

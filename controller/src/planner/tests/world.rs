@@ -442,6 +442,9 @@ impl World {
             refused: vec![],
             spent: vec![],
             function: None,
+            streams: 0,
+            streaming: Vec::new(),
+            outcomes: Vec::new(),
         });
     }
 

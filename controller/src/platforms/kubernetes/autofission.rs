@@ -61,7 +61,7 @@ impl CeilingWriter {
                 "cannot use the Kubernetes credentials: {cause}; give --kubeconfig, or --in-cluster in a pod"
             )
         };
-        let mut config = match credentials {
+        let config = match credentials {
             Credentials::InCluster => {
                 kube::Config::incluster().map_err(|error| unusable(&error))?
             }
@@ -75,8 +75,7 @@ impl CeilingWriter {
                     .map_err(|error| unusable(&error))?
             }
         };
-        config.default_retry = false;
-        let client: kube::Client = config.try_into().map_err(|error| unusable(&error))?;
+        let client = super::client::from_config(config).map_err(|error| unusable(&error))?;
         let source =
             ClusterRoom { client: client.clone(), pace, functions: Some(settings.selection()) };
         Ok(Self { client, settings, pace, source, room: LiveView::default() })

@@ -7,6 +7,7 @@
 mod api;
 pub mod autofission;
 mod cache;
+mod client;
 mod handle;
 mod identity;
 mod installation;
@@ -99,12 +100,10 @@ impl Platform for Kubernetes {
     ) -> Result<Connection, PlatformError> {
         let Self { server, settings } = self;
         let unusable = |cause: &dyn std::error::Error| Error::Credentials(cause.to_string());
-        let mut credentials = kube::Config::infer().await.map_err(|cause| unusable(&cause))?;
-        // A write that is repeated out of sight could be one that is no longer wanted.
-        credentials.default_retry = false;
+        let credentials = kube::Config::infer().await.map_err(|cause| unusable(&cause))?;
         let install =
             InstallationInfo::new(server, settings, credentials.default_namespace.clone());
-        let client = kube::Client::try_from(credentials).map_err(|cause| unusable(&cause))?;
+        let client = client::from_config(credentials).map_err(|cause| unusable(&cause))?;
         let mut lease = Lease::new(client.clone(), &install, &server.state_dir, warnings.clone());
         if let Some(peering) = &settings.peering {
             lease.among_gateways(peering.listen, owner.clone());

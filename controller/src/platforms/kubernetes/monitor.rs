@@ -10,10 +10,10 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{join_all, select_all};
 use kube::api::ListParams;
-use rouse_shared::config::{Port, Workload};
+use rouse_shared::config::{Port, Release, Workload};
 use rouse_shared::name::InstanceId;
 use tokio::sync::{Notify, watch};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Handles;
@@ -21,21 +21,29 @@ use super::api::{Kind, Scope};
 use super::operator::OperatorInput;
 use super::pod::ObservedPod;
 use crate::planner::Obstacle;
-use crate::platform::probe::{Probe, ProbeError};
+use crate::platform::probe::{self, Probe, ProbeError};
 
 const EVENTS_PERIOD: Duration = Duration::from_secs(2);
+/// A kubelet has this long to notice that a pod answers again.
+const KUBELETS_DELAY: Duration = Duration::from_secs(15);
 
 /// This says how a workload's pods are probed.
 #[derive(Clone, Default)]
 pub struct ProbeSpec {
     pub port: Option<Port>,
-    /// Rouse requests this path, besides what the kubelet requests.
-    pub healthcheck: Option<String>,
     pub http2: bool,
+    /// Rouse asks this release's health check itself, besides what the kubelet asks.
+    pub release: Option<Release>,
+    pub hosts: Vec<String>,
+    /// Rouse replaces a pod that fails, and so must not take a busy one for dead. Someone else's pod is
+    /// only left out of routing for the time.
+    pub is_owned: bool,
 }
 
 pub enum HealthReport {
+    Probed(String),
     Serves,
+    Silent(Duration),
     Fails(String),
     Hint(Obstacle),
 }
@@ -94,16 +102,17 @@ impl MonitorTask {
             _ = self.until(|pod| self.own_probe(pod).is_some()) => {}
             () = self.read_events().boxed() => {}
         }
-        let Some(own) = self.own_probe(&self.pod.borrow()) else { return };
+        let Some(mut own) = self.own_probe(&self.pod.borrow()) else { return };
+        let address = own.address;
         loop {
             if !is_serving {
-                self.until_ready(&own).boxed().await;
+                self.until_ready(&mut own).boxed().await;
                 self.report(HealthReport::Serves);
             }
             let failure = tokio::select! {
-                failure = self.until_unready() => failure,
-                failure = own.until_unhealthy() => failure.to_string(),
-                () = own.until_refusing(&self.suspected) => ProbeError::Closed.to_string(),
+                failure = self.until_unready().boxed() => failure,
+                failure = self.until_unhealthy(&mut own) => failure,
+                () = probe::until_refusing(address, &self.suspected) => ProbeError::Closed.to_string(),
             };
             self.report(HealthReport::Fails(failure));
             is_serving = false;
@@ -111,11 +120,12 @@ impl MonitorTask {
     }
 
     /// A pod without a readiness probe is ready before it listens, so the port is always tried.
-    async fn until_ready(&self, own: &Probe) {
+    async fn until_ready(&self, own: &mut Probe) {
+        let report = |error: &ProbeError| self.report(HealthReport::Probed(error.to_string()));
         let ahead = async {
-            let probes =
-                self.until(|pod| pod.probes().is_some()).await.probes().unwrap_or_default();
-            join_all(probes.iter().map(Probe::until_pass)).await;
+            self.until(|pod| pod.probes().is_some()).await;
+            let mut probes = self.kubelets_probes();
+            join_all(probes.iter_mut().map(|probe| probe.until_pass(report))).await;
             own.healthcheck.is_none() && probes.iter().any(|probe| probe.address == own.address)
         };
         let has_answered = tokio::select! {
@@ -124,24 +134,78 @@ impl MonitorTask {
             has_answered = ahead => has_answered,
         };
         if !has_answered {
-            own.until_pass().await;
+            own.until_pass(report).await;
+        }
+    }
+
+    async fn until_unhealthy(&self, probe: &mut Probe) -> String {
+        let is_silent = Notify::new();
+        let on_silence = |silent_for| match self.monitor_context.probe_spec.is_owned {
+            true => self.report(HealthReport::Silent(silent_for)),
+            false => is_silent.notify_one(),
+        };
+        tokio::select! {
+            failure = probe.until_unhealthy(on_silence) => failure.to_string(),
+            () = is_silent.notified() => ProbeError::Silent.to_string(),
         }
     }
 
     /// Until the kubelet has agreed that the pod is ready, it cannot say that it no longer is.
     async fn until_unready(&self) -> String {
-        let probes = Some(self.pod.borrow().clone())
-            .filter(|pod| !pod.is_ready())
-            .and_then(|pod| pod.probes());
-        if let Some(probes) = probes.filter(|probes| !probes.is_empty()) {
+        let mut probes = self.kubelets_probes();
+        if !self.pod.borrow().is_ready() && !probes.is_empty() {
             tokio::select! {
                 _ = self.until(ObservedPod::is_ready) => {}
-                (failure, ..) = select_all(probes.iter().map(|probe| probe.until_unhealthy().boxed())) => return failure.to_string(),
+                (failure, ..) = select_all(probes.iter_mut().map(|probe| self.until_unhealthy(probe).boxed())) => return failure,
             }
         }
-        self.until(ObservedPod::is_ready).await;
-        self.until(|pod| !pod.is_ready()).await;
-        "no longer passes its readiness probe".into()
+        loop {
+            self.until(ObservedPod::is_ready).await;
+            self.until(|pod| !pod.is_ready()).await;
+            if !self.was_only_busy().await {
+                return "no longer passes its readiness probe".into();
+            }
+        }
+    }
+
+    /// A kubelet does not say why a probe has failed. So this asks for as long as the pod is silent, and then
+    /// says whether it is ready again.
+    async fn was_only_busy(&self) -> bool {
+        let probe =
+            self.kubelets_probes().pop().filter(|_| self.monitor_context.probe_spec.is_owned);
+        let Some(mut probe) = probe else { return false };
+        let began = Instant::now();
+        loop {
+            match probe.ask(probe.options.timeout()).await {
+                Err(ProbeError::Silent) => self.report(HealthReport::Silent(began.elapsed())),
+                Err(_) => return false,
+                Ok(()) => {
+                    if timeout(
+                        probe.options.interval() + KUBELETS_DELAY,
+                        self.until(ObservedPod::is_ready),
+                    )
+                    .await
+                    .is_ok()
+                    {
+                        return true;
+                    }
+                    if probe.ask(probe.options.timeout()).await != Err(ProbeError::Silent) {
+                        return false;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Rouse's own pods may be asked with any of their service's hosts. Someone else's are asked exactly as
+    /// the kubelet asks them.
+    fn kubelets_probes(&self) -> Vec<Probe> {
+        let ProbeSpec { hosts, is_owned, .. } = &self.monitor_context.probe_spec;
+        let mut probes = self.pod.borrow().probes().unwrap_or_default();
+        for probe in probes.iter_mut().filter(|_| *is_owned) {
+            probe.hosts = hosts.clone();
+        }
+        probes
     }
 
     /// Reports the warnings of a pod that is being created, and never returns.
@@ -176,9 +240,12 @@ impl MonitorTask {
     }
 
     fn own_probe(&self, pod: &ObservedPod) -> Option<Probe> {
-        let ProbeSpec { port, healthcheck, http2 } = &self.monitor_context.probe_spec;
+        let ProbeSpec { port, release, hosts, .. } = &self.monitor_context.probe_spec;
         let address = (pod.ip?, pod.server(port.as_ref())?.1).into();
-        Some(Probe { address, healthcheck: healthcheck.clone(), http2: *http2 })
+        Some(match release {
+            Some(release) => Probe::of_release(release, hosts, address),
+            None => Probe::of_port(address),
+        })
     }
 
     async fn until(&self, holds: impl Fn(&ObservedPod) -> bool) -> Arc<ObservedPod> {

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
-use rouse_shared::config::{Config, Server, Service, Workload};
+use rouse_shared::config::{Config, MainDefaults, Server, Service, Workload};
 use rouse_shared::name::ServiceId;
 
 use super::render::label;
@@ -15,6 +15,7 @@ use super::workload::{Annotations, DELETES_CLAIMS, ObservedWorkload, Role};
 
 pub struct OptIns {
     server: Server,
+    defaults: MainDefaults,
     /// The files leave room for this many services.
     room: usize,
     claims: HashMap<Exclusive, Vec<ClaimOwner>>,
@@ -55,6 +56,7 @@ impl OptIns {
     ) -> Self {
         let mut opt_ins = Self {
             server: Server { domain: config.server.domain.clone(), ..server.clone() },
+            defaults: config.defaults.clone(),
             room: (config.limits.max_services as usize).saturating_sub(config.services.len()),
             claims: HashMap::new(),
             accepted: BTreeMap::new(),
@@ -133,7 +135,7 @@ impl OptIns {
     }
 
     fn admit(&mut self, workload: &Workload, annotations: &Annotations) -> Result<Service, String> {
-        let service = Service::of_annotations(workload, annotations, &self.server)?;
+        let service = Service::of_annotations(workload, annotations, &self.server, &self.defaults)?;
         for (claim, prefix) in claims(&service) {
             // A prefix of another namespace's host would take some of its requests.
             let is_in_the_way = |holder: &&ClaimOwner| match &holder.opted_in {

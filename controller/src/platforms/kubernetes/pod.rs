@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use rouse_shared::config::HealthCheckOptions;
 use rouse_shared::config::{Port, Workload, WorkloadKind};
 
 use crate::planner::Failure;
@@ -68,6 +69,7 @@ pub enum Readiness {
         port: u16,
         path: Option<String>,
         http2: bool,
+        host: Option<String>,
     },
     /// Only the kubelet can tell whether the container is ready.
     Opaque,
@@ -196,10 +198,14 @@ impl ObservedPod {
         let mut probes = Vec::new();
         for container in &self.containers {
             match &container.readiness {
-                Readiness::Probed { port, path, http2 } => probes.push(Probe {
-                    address: SocketAddr::new(ip, *port),
+                Readiness::Probed { port, path, http2, host } => probes.push(Probe {
                     healthcheck: path.clone(),
                     http2: *http2,
+                    options: HealthCheckOptions {
+                        host: host.clone(),
+                        ..HealthCheckOptions::default()
+                    },
+                    ..Probe::of_port(SocketAddr::new(ip, *port))
                 }),
                 // Alone, it shows that it runs by accepting a connection.
                 Readiness::WhenRunning if container.is_running || self.containers.len() == 1 => {}
@@ -264,13 +270,15 @@ impl Readiness {
                 Some(ports.iter().find(|(declared, _)| declared.as_ref() == Some(name))?.1)
             }
         };
+        let headers = probe.http_get.as_ref().and_then(|get| get.http_headers.as_deref());
+        let host = match headers.unwrap_or_default() {
+            [] => None,
+            [header] if header.name.eq_ignore_ascii_case("host") => Some(header.value.clone()),
+            _ => return None,
+        };
         let (port, path, http2) = match (&probe.http_get, &probe.tcp_socket, &probe.grpc) {
             _ if probe.success_threshold.is_some_and(|threshold| threshold > 1) => return None,
-            (Some(get), ..)
-                if get.host.is_none()
-                    && get.http_headers.is_none()
-                    && get.scheme.as_deref() != Some("HTTPS") =>
-            {
+            (Some(get), ..) if get.host.is_none() && get.scheme.as_deref() != Some("HTTPS") => {
                 let path = get.path.as_deref().unwrap_or_default();
                 (number(&get.port)?, Some(format!("/{}", path.trim_start_matches('/'))), false)
             }
@@ -280,7 +288,7 @@ impl Readiness {
             }
             _ => return None,
         };
-        Some(Self::Probed { port, path, http2 })
+        Some(Self::Probed { port, path, http2, host })
     }
 }
 

@@ -206,13 +206,18 @@ fn container(release: &Release, pod: &PodConfig, files: &Files) -> Value {
         release.env.iter().map(|(name, value)| plain(name, &for_kubelet(value, is_set_first))),
     );
 
+    let options = &release.healthcheck_options;
+    let headers = options.host.as_ref().map(|host| json!([{ "name": "Host", "value": host }]));
     let mut probe = match release.healthcheck.as_deref() {
-        Some(path) if !release.http2 => json!({ "httpGet": { "path": path, "port": pod.port } }),
+        Some(path) if !release.http2 => {
+            json!({ "httpGet": { "path": path, "port": pod.port, "httpHeaders": headers } })
+        }
         Some(GRPC_CHECK) => json!({ "grpc": { "port": pod.port } }),
         _ => json!({ "tcpSocket": { "port": pod.port } }),
     };
-    probe["periodSeconds"] = 2.into();
-    probe["timeoutSeconds"] = 5.into();
+    probe["periodSeconds"] = options.interval_seconds.unwrap_or(2).into();
+    probe["timeoutSeconds"] = options.timeout().as_secs().into();
+    probe["failureThreshold"] = options.failures.into();
     json!({
         "name": "main",
         "image": pod.image,

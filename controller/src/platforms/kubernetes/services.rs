@@ -33,6 +33,8 @@ pub struct Services {
 pub struct ServiceRecord {
     /// This is `None` once the service is removed.
     pub configured: Option<Arc<Release>>,
+    /// A health check carries one of these.
+    pub hosts: Vec<String>,
     pub state: StoredService,
     workloads: BTreeSet<Workload>,
 }
@@ -83,9 +85,8 @@ impl Services {
     /// Takes on a Deployment of this installation's that no release accounts for, to drain it.
     pub fn inherit(&mut self, workload: &Workload, Owned { service, release, http2, .. }: &Owned) {
         if !self.targets.contains_key(workload) {
-            let probe_spec = ProbeSpec { http2: *http2, ..ProbeSpec::default() };
-            let is_owned = true;
-            self.add(workload, service, *release, probe_spec, is_owned);
+            let probe_spec = ProbeSpec { http2: *http2, is_owned: true, ..ProbeSpec::default() };
+            self.add(workload, service, *release, probe_spec);
             self.retire(service, workload);
         }
     }
@@ -158,10 +159,18 @@ impl Services {
                     Program::Workload { port, .. } => port.clone(),
                     _ => None,
                 };
-                let healthcheck =
-                    release.healthcheck.clone().filter(|_| render::is_beyond_kubelet(release));
-                let probe_spec = ProbeSpec { port, healthcheck, http2: release.http2 };
-                self.add(&workload, service, id, probe_spec, release.workload().is_none());
+                let probe_spec = ProbeSpec {
+                    port,
+                    http2: release.http2,
+                    release: render::is_beyond_kubelet(release).then(|| release.clone()),
+                    hosts: self
+                        .records
+                        .get(service)
+                        .map(|record| record.hosts.clone())
+                        .unwrap_or_default(),
+                    is_owned: release.workload().is_none(),
+                };
+                self.add(&workload, service, id, probe_spec);
             }
         }
         if release.workload().is_none() {
@@ -176,8 +185,8 @@ impl Services {
         service: &ServiceId,
         release: ReleaseId,
         probe_spec: ProbeSpec,
-        is_owned: bool,
     ) {
+        let is_owned = probe_spec.is_owned;
         self.remove(workload);
         let target = Target::new(
             workload.clone(),

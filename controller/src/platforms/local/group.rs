@@ -1,12 +1,13 @@
-//! This finds and signals an instance's process group, and never another's.
+//! This finds and signals a process or a process group of an instance, and never another's.
 
 use std::ffi::OsStr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use procfs::process::{Process, Stat, all_processes};
 use rouse_shared::name::InstanceId;
 use rustix::process::{
-    Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, test_kill_process_group,
+    Pid, PidfdFlags, Signal, kill_process, kill_process_group, pidfd_open, test_kill_process_group,
 };
 use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
@@ -19,17 +20,32 @@ pub const MARK: &str = "ROUSE_INSTANCE";
 
 /// A pid is used again; together with its start time and the boot it names one process for ever.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Leader {
+pub struct ProcessId {
     pid: i32,
     start_ticks: u64,
     boot: String,
 }
 
-impl Leader {
+impl ProcessId {
     pub fn of(pid: i32) -> Option<Self> {
-        let stat = Process::new(pid).ok()?.stat().ok().filter(is_alive)?;
-        let boot = procfs::sys::kernel::random::boot_id().unwrap_or_default();
-        Some(Self { pid, start_ticks: stat.starttime, boot })
+        Process::new(pid).ok()?.stat().ok().filter(is_alive).as_ref().map(Self::of_stat)
+    }
+
+    pub fn of_stat(stat: &Stat) -> Self {
+        static BOOT: LazyLock<String> =
+            LazyLock::new(|| procfs::sys::kernel::random::boot_id().unwrap_or_default());
+        Self { pid: stat.pid, start_ticks: stat.starttime, boot: BOOT.clone() }
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    /// Signals the process, unless its id has become another's.
+    pub fn signal(&self, signal: Signal) {
+        if let Some(pid) = Pid::from_raw(self.pid).filter(|_| self.is_alive()) {
+            let _ = kill_process(pid, signal);
+        }
     }
 
     pub fn is_alive(&self) -> bool {
@@ -67,8 +83,8 @@ impl Group {
     /// Returns the group of a recorded instance, if it still has one.
     ///
     /// Where the leader is gone, or a crash came before it was recorded, the group is recognised by
-    /// the mark in a member's environment.
-    pub fn find(leader: Option<&Leader>, instance: InstanceId) -> Option<Self> {
+    /// the mark in a member's environment. Of several such groups, the program's own is the oldest.
+    pub fn find(leader: Option<&ProcessId>, instance: InstanceId) -> Option<Self> {
         if let Some(leader) = leader.filter(|leader| leader.is_alive()) {
             return Self::led_by(leader.pid);
         }
@@ -80,8 +96,10 @@ impl Group {
         };
         living()
             .filter(|(_, stat)| stat.pgrp == leader.map_or(stat.pid, |leader| leader.pid))
-            .find(|(process, _)| is_marked(process))
-            .and_then(|(_, stat)| Self::led_by(stat.pgrp))
+            .filter(|(process, _)| is_marked(process))
+            .map(|(_, stat)| (stat.starttime, stat.pgrp))
+            .min()
+            .and_then(|(_, group)| Self::led_by(group))
     }
 
     pub fn id(self) -> i32 {

@@ -2,25 +2,27 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::fs::OpenOptions;
+use std::fs::{OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::sync::Arc;
 
 use rouse_shared::config::{FileContent, Program, Release, Source};
 use rouse_shared::name::{InstanceId, ServiceId};
 use rouse_shared::state_dir::{StateDir, create_private};
-use tokio::process::{Child, Command};
+use tempfile::TempDir;
 
+use super::account::Account;
+use super::child::ShimChild;
 use super::group::MARK;
 use super::monitor::InstanceMonitor;
 use super::output::OutputLog;
-use super::port::{BINDING, PortReservation};
+use super::port::PortReservation;
 use super::record::{InstanceRecord, ReadyWhen};
-use super::{activation, secrets};
+use super::secrets;
+use super::shim::{Identity, ProgramSpec};
 use crate::planner::InstanceState;
 use crate::platform::expand::{Variables, expand};
 use crate::platform::probe::Probe;
@@ -56,6 +58,10 @@ pub struct Launch {
     pub public_key: Option<String>,
     /// This release of a service has been ready before.
     pub is_proven: bool,
+    /// A health check carries one of these.
+    pub hosts: Vec<String>,
+    /// The instance's cgroup is made below this one.
+    pub parent_cgroup: Option<PathBuf>,
 }
 
 impl Launch {
@@ -63,16 +69,13 @@ impl Launch {
     pub fn spawn(&self) -> Result<InstanceMonitor, String> {
         let port =
             self.release.local_port.map_or_else(PortReservation::any, PortReservation::fixed)?;
+        let account = self.release.user.as_deref().map(Account::find).transpose()?.flatten();
         let record = InstanceRecord {
             service: self.service.clone(),
             instance: self.instance,
             release: self.release.id(),
             state: InstanceState::Starting,
-            probe: Probe {
-                address: port.address,
-                healthcheck: self.release.healthcheck.clone(),
-                http2: self.release.http2,
-            },
+            probe: Probe::of_release(&self.release, &self.hosts, port.address),
             grace_seconds: self.release.grace_seconds(),
             readiness: match *self.release {
                 Release { socket_activation: false, .. } | Release { healthcheck: Some(_), .. } => {
@@ -82,21 +85,52 @@ impl Launch {
                 _ => ReadyWhen::Accepts,
             },
             leader: None,
+            stop_signal: self.release.stop_signal,
+            has_shim: true,
+            cgroup: self
+                .parent_cgroup
+                .as_ref()
+                .map(|parent| parent.join(format!("rouse-{}", self.instance))),
+            files_dir: account.as_ref().map(|_| private_directory()).transpose()?,
         };
-        record.save(&self.state_dir).map_err(|cause| self.unwritable(&cause))?;
         let mut output = OutputLog::of(&self.service, &self.state_dir);
-        let child = self.run(port.address, &record.files(&self.state_dir), &mut output);
-        let child = child.inspect_err(|_| record.remove(&self.state_dir))?;
-        InstanceMonitor::for_child(record, child, output, port, &self.state_dir)
-            .ok_or_else(|| "it has no process id".into())
+        let child = self
+            .run(&record, account, &mut output)
+            .inspect_err(|_| record.remove(&self.state_dir))?;
+        Ok(InstanceMonitor::for_child(record, child, output, port, &self.state_dir))
     }
 
     fn run(
         &self,
-        address: SocketAddr,
-        files: &Path,
+        record: &InstanceRecord,
+        account: Option<Account>,
         output: &mut OutputLog,
-    ) -> Result<Child, String> {
+    ) -> Result<ShimChild, String> {
+        record.save(&self.state_dir).map_err(|cause| self.unwritable(&cause))?;
+        let spec = self.prepare(record, account, output)?;
+        let identity = Identity { state_dir: self.state_dir.clone(), record: record.clone() };
+        ShimChild::start(&identity, &spec).map_err(|cause| {
+            let as_user = if spec.account.is_some() {
+                ", and that `user` may reach it and its directory"
+            } else {
+                ""
+            };
+            format!(
+                "cannot run {}: {cause}; if it is a script, check its #! line{as_user}",
+                program_name(&self.release)
+            )
+        })
+    }
+
+    /// Writes the instance's files, and works out its command and its environment.
+    fn prepare(
+        &self,
+        record: &InstanceRecord,
+        account: Option<Account>,
+        output: &mut OutputLog,
+    ) -> Result<ProgramSpec, String> {
+        let address = record.probe.address;
+        let files = &record.files(&self.state_dir);
         let release = &*self.release;
         self.write_files(files)?;
         let variables = self.variables(address, files)?;
@@ -119,36 +153,34 @@ impl Launch {
         let program = find_program(name, variables.get("PATH"), &directory)
             .map_err(|_| not_found(release))?;
 
-        let log = output.open().and_then(|log| Ok((log.try_clone()?, log)));
-        let (stdout, stderr) = log.map_err(|cause| self.unwritable(&cause))?;
-        let inherited = INHERITED.into_iter().filter_map(|name| Some((name, env::var_os(name)?)));
-        let mut command = Command::new(&program);
-        in_own_session(&mut command)
-            .args(arguments)
-            .current_dir(directory)
-            .env_clear()
-            .envs(inherited)
-            // Python would otherwise keep its output back, since that goes to a file.
-            .env("PYTHONUNBUFFERED", "1")
-            .envs(self.public_key.iter().map(|pem| ("ROUSE_PASETO_PUBLIC_KEY", pem)))
-            .envs(&variables)
-            .env(MARK, self.instance.to_string())
-            .stdin(Stdio::null())
-            .stdout(stdout)
-            .stderr(stderr);
-        let _binding = BINDING.lock();
-        if release.socket_activation {
-            activation::hand_socket_to(&mut command, address)
-                .map_err(|cause| format!("cannot hand it a socket at {}: {cause}", address))?;
+        output.create().map_err(|cause| self.unwritable(&cause))?;
+        if let Some(account) = &account {
+            account
+                .give(files)
+                .map_err(|cause| format!("cannot give its files to its `user`: {cause}"))?;
         }
-        let child = command.spawn();
-        // The command has the socket that was handed over, if there is one.
-        drop(command);
-        child.map_err(|cause| {
-            format!(
-                "cannot run {}: {cause}; if it is a script, check its #! line",
-                program_name(release)
-            )
+
+        // Of two with the same name, the later one wins.
+        let inherited =
+            INHERITED.into_iter().filter_map(|name| Some((name.into(), env::var_os(name)?)));
+        let mut env: Vec<(String, OsString)> = inherited.collect();
+        env.extend(account.iter().flat_map(Account::variables));
+        // Python would otherwise keep its output back, since that does not go to a terminal.
+        env.push(("PYTHONUNBUFFERED".into(), "1".into()));
+        env.extend(
+            self.public_key.iter().map(|pem| ("ROUSE_PASETO_PUBLIC_KEY".into(), pem.into())),
+        );
+        env.extend(variables);
+        env.push((MARK.into(), self.instance.to_string().into()));
+        Ok(ProgramSpec {
+            path: program.into(),
+            arguments: arguments.to_vec(),
+            directory: directory.into(),
+            env,
+            socket: release.socket_activation.then_some(address),
+            account,
+            cgroup: record.cgroup.clone(),
+            output: self.state_dir.output(&self.service),
         })
     }
 
@@ -232,15 +264,14 @@ impl Launch {
     }
 }
 
-/// Gives the program a session, and not only a group. When the controller dies, the kernel sends
-/// SIGHUP to every group of its session that it leaves behind with a stopped member, as a frozen
-/// instance is.
-fn in_own_session(command: &mut Command) -> &mut Command {
-    #[expect(unsafe_code, reason = "the standard library has no stable way to ask for a session")]
-    // SAFETY: between fork and exec this makes one system call, and neither allocates nor locks.
-    unsafe {
-        command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?))
-    }
+fn private_directory() -> Result<PathBuf, String> {
+    let directory = tempfile::Builder::new()
+        .prefix("rouse-files-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir();
+    directory
+        .map(TempDir::keep)
+        .map_err(|cause| format!("cannot make a directory for its files: {cause}"))
 }
 
 /// Says why a release's program would not be found if it were started now.

@@ -1,4 +1,4 @@
-//! This is the CPU and memory that an instance's process group uses.
+//! This is the CPU and memory that an instance's processes use.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -7,11 +7,11 @@ use std::time::Instant;
 use procfs::process::{Process, Stat};
 use rouse_shared::name::InstanceId;
 
-use super::group::{Group, living};
+use super::tree::{ProcessTable, ProcessTree};
 use crate::planner::Usage;
 
 pub struct UsageMeter {
-    group: Group,
+    tree: ProcessTree,
     /// This is the previous reading of CPU seconds. The first reading has no rate, which also
     /// leaves out what starting cost.
     previous: Mutex<Option<(Instant, f64)>>,
@@ -23,25 +23,23 @@ struct Total {
     bytes: u64,
 }
 
-/// Measures the instances. It blocks for one look at every process, since nothing else lists a
-/// group's members.
+/// Measures the instances. It blocks for one look at every process.
 pub fn read_all(meters: Vec<(InstanceId, Arc<UsageMeter>)>) -> HashMap<InstanceId, Usage> {
-    let mut totals: HashMap<i32, Option<Total>> =
-        meters.iter().map(|(_, meter)| (meter.group.id(), None)).collect();
-    for (process, stat) in living() {
-        if let Some(total) = totals.get_mut(&stat.pgrp) {
-            total.get_or_insert_default().add(&process, &stat);
-        }
-    }
+    let table = ProcessTable::read();
     let usage = |(id, meter): (InstanceId, Arc<UsageMeter>)| {
-        Some((id, meter.usage(&totals.remove(&meter.group.id())??)))
+        let members = meter.tree.members(&table);
+        let mut total = Total::default();
+        for stat in &members {
+            total.add(stat);
+        }
+        (!members.is_empty()).then(|| (id, meter.usage(&total)))
     };
     meters.into_iter().filter_map(usage).collect()
 }
 
 impl UsageMeter {
-    pub fn of(group: Group) -> Self {
-        Self { group, previous: Mutex::default() }
+    pub fn of(tree: ProcessTree) -> Self {
+        Self { tree, previous: Mutex::default() }
     }
 
     fn usage(&self, total: &Total) -> Usage {
@@ -63,13 +61,14 @@ impl UsageMeter {
 }
 
 impl Total {
-    fn add(&mut self, process: &Process, stat: &Stat) {
+    fn add(&mut self, stat: &Stat) {
         // With its children that have ended, so that a server which forks per request is seen.
         let ticks = stat.utime + stat.stime + (stat.cutime + stat.cstime).unsigned_abs();
         self.cpu_seconds += ticks as f64 / procfs::ticks_per_second() as f64;
         // The proportional size, or pages that forked workers share would count once for each.
         let proportional = || {
-            process
+            Process::new(stat.pid)
+                .ok()?
                 .smaps_rollup()
                 .ok()?
                 .memory_map_rollup

@@ -1,12 +1,15 @@
-//! This is the local platform: an instance is a process group that listens on a loopback port.
+//! This is the local platform: an instance is a program that listens on a loopback port, with all that it starts.
 //!
-//! Instances do not depend on the controller. They write to files rather than pipes, and each has
+//! Instances do not depend on the controller. Each runs under a shim of its own, and has
 //! a record in the state directory by which the next controller adopts it.
 
-mod activation;
+mod account;
 mod assignment;
+mod cgroup;
+mod child;
 mod group;
 mod launch;
+mod listening;
 mod meter;
 mod monitor;
 mod output;
@@ -15,13 +18,16 @@ mod port;
 mod processes;
 mod record;
 mod secrets;
+mod shim;
+mod survivors;
+mod tree;
 
 use std::io;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
-use rouse_shared::config::{Release, Server};
+use rouse_shared::config::{Server, Service};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -33,10 +39,12 @@ use crate::task::unblock;
 use crate::warnings::Warnings;
 use output::OutputFiles;
 use processes::Processes;
-use record::{InstanceRecord, RecordFile};
+use record::RecordFile;
+pub use shim::run_if_shim;
 
 pub struct Local {
     server: Server,
+    budget: Budget,
 }
 
 struct LocalTakeover {
@@ -46,7 +54,7 @@ struct LocalTakeover {
 
 impl Local {
     pub fn new(server: &Server) -> Self {
-        Self { server: server.clone() }
+        Self { server: server.clone(), budget: Budget::new(&server.capacity) }
     }
 }
 
@@ -57,7 +65,7 @@ impl Platform for Local {
         _: &watch::Sender<Owner>,
         _: &Warnings,
     ) -> Result<Connection, PlatformError> {
-        let budget = Budget::new(&self.server.capacity);
+        let budget = self.budget.clone();
         Ok(Connection {
             ownership: Box::new(SoleOwner),
             room: Box::new(budget.clone()),
@@ -66,16 +74,18 @@ impl Platform for Local {
         })
     }
 
-    fn why_unstartable(&self, release: &Release) -> Option<String> {
+    fn why_unstartable(&self, service: &Service) -> Option<String> {
+        let release = &service.release;
         launch::missing_program(release)
+            .or_else(|| account::Account::find(release.user.as_deref()?).err())
+            .or_else(|| self.budget.why_too_large(service))
     }
 
     async fn stop_instances(&self, hurry: &CancellationToken) -> io::Result<()> {
         let state_dir = &self.server.state_dir;
-        let stops =
-            InstanceRecord::survivors(state_dir)?.into_iter().map(|(record, group)| async move {
-                RecordFile::new(record, state_dir).terminate(group, hurry).await;
-            });
+        let stops = survivors::find(state_dir)?.into_iter().map(|(record, tree)| async move {
+            RecordFile::new(record, state_dir).terminate(tree, hurry).await;
+        });
         join_all(stops).await;
         Ok(())
     }

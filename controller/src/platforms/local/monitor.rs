@@ -8,20 +8,23 @@ use std::process::ExitStatus;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rouse_shared::state_dir::StateDir;
 use rustix::process::Signal;
-use tokio::process::Child;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::group::{Group, Leader};
+use super::child::ShimChild;
+use super::group::{Group, ProcessId};
+use super::listening;
 use super::meter::UsageMeter;
 use super::output::OutputLog;
 use super::port::PortReservation;
 use super::record::{InstanceRecord, ReadyWhen, RecordFile};
+use super::tree::ProcessTree;
 use crate::planner::{Failure, InstanceState, Observation};
-use crate::platform::probe::ProbeError;
+use crate::platform::probe::{self, Probe, ProbeError};
 use crate::task::{BlockingQueue, unblock};
 
 /// Held requests should not share the machine with a write. Until the record has the pid, the instance
@@ -39,8 +42,9 @@ pub struct Control {
 
 /// This is known of an instance once it has been launched.
 pub struct Process {
-    pub address: SocketAddr,
-    pub group: Group,
+    /// This changes if the program turns out to listen on `::1`.
+    pub address: Mutex<SocketAddr>,
+    pub group: Option<Group>,
     pub meter: Arc<UsageMeter>,
     /// The instance's files in the state directory are written through this, and so in order.
     pub disk: BlockingQueue,
@@ -48,9 +52,9 @@ pub struct Process {
 
 pub struct InstanceMonitor {
     pub file: RecordFile,
-    pub group: Group,
-    /// An adopted instance is no child, so how it ends cannot be known.
-    child: Option<Child>,
+    pub tree: ProcessTree,
+    /// An adopted instance's shim is no child, so how its program ends cannot be known.
+    child: Option<ShimChild>,
     output: OutputLog,
     port: Option<PortReservation>,
 }
@@ -58,9 +62,9 @@ pub struct InstanceMonitor {
 impl Control {
     pub fn attach(&self, monitor: &InstanceMonitor) {
         self.process.get_or_init(|| Process {
-            address: monitor.file.record.probe.address,
-            group: monitor.group,
-            meter: Arc::new(UsageMeter::of(monitor.group)),
+            address: monitor.file.record.probe.address.into(),
+            group: monitor.tree.group,
+            meter: Arc::new(UsageMeter::of(monitor.tree.clone())),
             disk: monitor.file.disk.clone(),
         });
     }
@@ -73,38 +77,36 @@ impl Control {
 impl InstanceMonitor {
     pub fn for_child(
         mut record: InstanceRecord,
-        child: Child,
+        child: ShimChild,
         output: OutputLog,
         port: PortReservation,
         state_dir: &StateDir,
-    ) -> Option<Self> {
-        let group = Group::led_by(child.id()?.cast_signed())?;
-        record.leader = Leader::of(group.id());
+    ) -> Self {
+        let group = Group::led_by(child.program_pid);
+        let tree = ProcessTree { group, shim: child.id(), cgroup: record.cgroup.clone() };
+        record.leader = ProcessId::of(child.program_pid);
         let file = RecordFile::new(record, state_dir);
-        Some(Self { file, group, child: Some(child), output, port: Some(port) })
+        Self { file, tree, child: Some(child), output, port: Some(port) }
     }
 
-    pub fn for_adopted(record: InstanceRecord, group: Group, state_dir: &StateDir) -> Self {
-        // It may have been frozen.
-        group.signal(Signal::CONT);
+    pub fn for_adopted(record: InstanceRecord, tree: ProcessTree, state_dir: &StateDir) -> Self {
         let output = OutputLog::of(&record.service, state_dir);
         let port = PortReservation::claim(record.probe.address.port()).ok();
-        Self { file: RecordFile::new(record, state_dir), group, child: None, output, port }
+        Self { file: RecordFile::new(record, state_dir), tree, child: None, output, port }
     }
 
     pub fn launched(&self) -> Observation {
-        Observation::Launched {
-            address: self.file.record.probe.address,
-            pid: Some(self.group.id()),
-        }
+        launched(self.file.record.probe.address, &self.tree)
     }
 
     /// Returns when nothing of the instance is left, and its port is free for another.
     pub async fn run(self, control: &Control, report: impl Fn(Observation)) {
-        let Self { mut file, group, child, output, port: _port } = self;
+        let Self { mut file, tree, mut child, output, port: _port } = self;
         let output = Arc::new(output);
-        let mut exit = pin!(exit(child, file.record.leader.clone()));
+        let has_shim = file.record.has_shim;
         let life = async {
+            let mut exit =
+                pin!(exit(child.as_mut(), file.record.leader.clone(), tree.shim.clone()));
             let mut ended = None;
             if file.record.state != InstanceState::Stopping {
                 tokio::select! {
@@ -112,7 +114,7 @@ impl InstanceMonitor {
                     biased;
                     status = &mut exit => ended = Some(status),
                     () = control.stop.cancelled() => {}
-                    () = follow_health(&mut file, control, &report) => {}
+                    () = follow_health(&mut file, &tree, control, &report) => {}
                 }
             }
             control.stop.cancel();
@@ -125,64 +127,121 @@ impl InstanceMonitor {
                 let output = output.clone();
                 report(Observation::Exited(unblock(move || failure(status, state, &output)).await));
             };
-            // The rest of the group goes with its leader.
-            let unhurried = CancellationToken::new();
-            tokio::join!(biased; report_exit, file.terminate(group, &unhurried));
+            // All else goes with the program.
+            let terminate = async {
+                if control.frozen.send_replace(false) {
+                    tree.signal_strays(&[Signal::CONT]).await;
+                }
+                file.terminate(tree.clone(), &CancellationToken::new()).await;
+            };
+            tokio::join!(biased; report_exit, terminate);
         };
         tokio::select! {
             () = life => {}
-            never = output.keep_capped() => match never {},
+            never = output.keep_capped(), if !has_shim => match never {},
         }
-        unblock(move || output.cap()).await;
+        if let Some(child) = child {
+            child.reap().await;
+        }
     }
 }
 
-async fn exit(child: Option<Child>, leader: Option<Leader>) -> Option<ExitStatus> {
-    if let Some(mut child) = child {
-        return child.wait().await.ok();
+fn launched(address: SocketAddr, tree: &ProcessTree) -> Observation {
+    Observation::Launched { address, pid: tree.group.map(Group::id) }
+}
+
+/// Without its shim a program can print nothing, so the end of either is the end of the instance.
+async fn exit(
+    child: Option<&mut ShimChild>,
+    program: Option<ProcessId>,
+    shim: Option<ProcessId>,
+) -> Option<ExitStatus> {
+    if let Some(child) = child {
+        return child.program_exit().await;
     }
-    leader?.exited().await;
-    None
+    let program = program?;
+    let shim = shim.unwrap_or(program.clone());
+    tokio::select! {
+        () = program.exited() => None,
+        () = shim.exited() => None,
+    }
 }
 
 /// Reports when the instance becomes ready, and when it no longer is. It never returns.
-async fn follow_health(file: &mut RecordFile, control: &Control, report: &impl Fn(Observation)) {
-    let probe = file.record.probe.clone();
+async fn follow_health(
+    file: &mut RecordFile,
+    tree: &ProcessTree,
+    control: &Control,
+    report: &impl Fn(Observation),
+) {
+    let mut probe = file.record.probe.clone();
     if file.record.state == InstanceState::Starting {
         let readiness = file.record.readiness;
-        let mut ready = pin!(async {
-            match readiness {
-                ReadyWhen::Probed => probe.until_pass().await,
-                ReadyWhen::Accepts => probe.until_accepted().await,
-                ReadyWhen::Presumed => {}
-            }
-        });
-        if timeout(BEFORE_WRITING, &mut ready).await.is_err() {
-            // A write that has begun goes on by itself, so the probe need not wait for it.
-            tokio::select! {
-                biased;
-                () = file.update(InstanceState::Starting) => ready.await,
-                () = &mut ready => {}
+        {
+            let mut ready = pin!(async {
+                match readiness {
+                    ReadyWhen::Probed => until_probed(&mut probe, tree, control, report).await,
+                    ReadyWhen::Accepts => probe.until_accepted().await,
+                    ReadyWhen::Presumed => {}
+                }
+            });
+            if timeout(BEFORE_WRITING, &mut ready).await.is_err() {
+                // A write that has begun goes on by itself, so the probe need not wait for it.
+                tokio::select! {
+                    biased;
+                    () = file.update(InstanceState::Starting) => ready.await,
+                    () = &mut ready => {}
+                }
             }
         }
+        file.record.probe = probe.clone();
         file.record.state = InstanceState::Ready;
         report(Observation::Ready);
         sleep(BEFORE_WRITING).await;
         file.update(InstanceState::Ready).await;
     }
+    let address = probe.address;
     let mut frozen = control.frozen.subscribe();
+    let mut was_frozen = false;
     let failure = loop {
+        // The group has been signalled already. Finding the strays takes too long for that.
+        let is_frozen = *frozen.borrow_and_update();
+        if is_frozen != std::mem::replace(&mut was_frozen, is_frozen) {
+            tree.signal_strays(if is_frozen { &[Signal::STOP] } else { &[Signal::CONT] }).await;
+        }
         // A frozen instance answers nothing, so a check that a pause interrupts does not count.
-        let is_running = !*frozen.borrow_and_update();
+        let on_silence = |silent_for| report(Observation::Unresponsive(silent_for));
         tokio::select! {
             biased;
             _ = frozen.changed() => {}
-            failure = probe.until_unhealthy(), if is_running => break failure,
-            () = probe.until_refusing(&control.check), if is_running => break ProbeError::Closed,
+            failure = probe.until_unhealthy(on_silence), if !is_frozen => break failure,
+            () = probe::until_refusing(address, &control.check), if !is_frozen => break ProbeError::Closed,
         }
     };
     report(Observation::Unhealthy(Failure::new(failure.to_string())));
     pending().await
+}
+
+/// Returns when the probe passes, at its own address or on `::1`.
+async fn until_probed(
+    probe: &mut Probe,
+    tree: &ProcessTree,
+    control: &Control,
+    report: &impl Fn(Observation),
+) {
+    let on_error = |error: &ProbeError| report(Observation::Probed(error.to_string()));
+    let elsewhere =
+        listening::until_on_ipv6(tree, probe.address, |result| report(Observation::Probed(result)));
+    probe.address = tokio::select! {
+        biased;
+        () = probe.until_pass(on_error) => return,
+        address = Box::pin(elsewhere) => address,
+    };
+    if let Some(process) = control.process() {
+        *process.address.lock() = probe.address;
+    }
+    report(launched(probe.address, tree));
+    probe.until_pass(on_error).await;
 }
 
 fn failure(status: Option<ExitStatus>, state: InstanceState, output: &OutputLog) -> Failure {

@@ -1,8 +1,8 @@
-//! A service's instances all append what they print to one file, which is kept to a size.
+//! This reads what a service's instances have printed, which their shims append to one file.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,13 +12,12 @@ use futures_util::stream::{self, BoxStream};
 use rouse_shared::name::ServiceId;
 use rouse_shared::state_dir::{StateDir, create_private};
 
+use super::shim::CAP_BYTES;
 use crate::api::LogQuery;
 use crate::platform::{InstanceList, Logs};
 use crate::task::unblock;
 use crate::timer;
 
-/// Each of the two files may be this large.
-const CAP_BYTES: u64 = 1 << 20;
 const LOOKS_AFTER_FLOOD: u32 = 50;
 const LAST_LINES: usize = 20;
 const TAIL_BYTES: u64 = 256 * 1024;
@@ -27,8 +26,9 @@ const LAST_BYTES: u64 = 8 * 1024;
 pub struct OutputLog {
     older: PathBuf,
     current: PathBuf,
-    /// This instance's part of the file begins here.
+    /// This instance's part of the file begins here, for as long as the file has this inode.
     start: u64,
+    inode: u64,
     /// These are the values of the instance's secrets, if they are known.
     pub hidden: Vec<String>,
 }
@@ -58,17 +58,24 @@ impl Logs for OutputFiles {
 
 /// Returns the last `lines` lines that are kept, as far as they lie within a quarter of a megabyte.
 fn tail(service: &ServiceId, state_dir: &StateDir, lines: usize) -> Vec<u8> {
+    let [older, current] = state_dir.output(service);
+    let kept = read_end(&[&older, &current], TAIL_BYTES);
+    let all: Vec<&[u8]> = kept.split_inclusive(|&byte| byte == b'\n').collect();
+    all[all.len().saturating_sub(lines)..].concat()
+}
+
+/// Returns at most the last `bytes` bytes of these files together.
+fn read_end(paths: &[&Path], bytes: u64) -> Vec<u8> {
     let mut kept = Vec::new();
-    for path in state_dir.output(service).iter().rev() {
+    for path in paths.iter().rev() {
         let mut end = Vec::new();
-        let most = TAIL_BYTES - kept.len() as u64;
+        let most = bytes - kept.len() as u64;
         let _ = path.metadata().and_then(|metadata| {
             read_from(path, metadata.len().saturating_sub(most), most)?.read_to_end(&mut end)
         });
         kept = [end, kept].concat();
     }
-    let all: Vec<&[u8]> = kept.split_inclusive(|&byte| byte == b'\n').collect();
-    all[all.len().saturating_sub(lines)..].concat()
+    kept
 }
 
 fn read_from(path: &Path, offset: u64, most: u64) -> io::Result<io::Take<File>> {
@@ -80,20 +87,26 @@ fn read_from(path: &Path, offset: u64, most: u64) -> io::Result<io::Take<File>> 
 impl OutputLog {
     pub fn of(service: &ServiceId, state_dir: &StateDir) -> Self {
         let [older, current] = state_dir.output(service);
-        let mut output = Self { older, current, start: 0, hidden: Vec::new() };
-        output.start = output.length();
-        output
+        let (start, inode) = current.metadata().map_or((0, 0), |file| (file.len(), file.ino()));
+        Self { older, current, start, inode, hidden: Vec::new() }
     }
 
-    pub fn open(&self) -> io::Result<File> {
+    /// Makes sure that the file can be written, so that a start fails rather than lose all its output.
+    pub fn create(&mut self) -> io::Result<()> {
+        self.inode = self.open()?.metadata()?.ino();
+        Ok(())
+    }
+
+    fn open(&self) -> io::Result<File> {
         if let Some(directory) = self.current.parent() {
             create_private(directory)?;
         }
         OpenOptions::new().create(true).append(true).mode(0o600).open(&self.current)
     }
 
-    /// Keeps the file within its cap, and never returns. It looks once a second, and far more often
-    /// while the program prints a lot.
+    /// Keeps the file within its cap, and never returns. This is for a program that an earlier release of
+    /// Rouse started, which has no shim and writes to the file itself. It looks once a second, and far more
+    /// often while the program prints a lot.
     pub async fn keep_capped(self: &Arc<Self>) -> std::convert::Infallible {
         // The kernel knows the size of an open file without asking the disk.
         let path = self.current.clone();
@@ -118,7 +131,7 @@ impl OutputLog {
     ///
     /// The programs hold the file open, so it is emptied rather than renamed. What they print in
     /// the moment between the copy and that is lost.
-    pub fn cap(&self) -> bool {
+    fn cap(&self) -> bool {
         let length = self.length();
         if length <= CAP_BYTES {
             return false;
@@ -138,12 +151,16 @@ impl OutputLog {
     }
 
     pub fn last_lines(&self) -> Vec<String> {
-        let length = self.length();
-        let start = if self.start <= length { self.start } else { 0 };
-        let mut bytes = Vec::new();
-        let from = start.max(length.saturating_sub(LAST_BYTES));
-        let _ = read_from(&self.current, from, LAST_BYTES)
-            .and_then(|mut end| end.read_to_end(&mut bytes));
+        let is_same_file = self
+            .current
+            .metadata()
+            .is_ok_and(|file| file.ino() == self.inode && file.len() >= self.start);
+        let bytes = if is_same_file {
+            let own_bytes = self.length().saturating_sub(self.start);
+            read_end(&[&self.current], own_bytes.min(LAST_BYTES))
+        } else {
+            read_end(&[&self.older, &self.current], LAST_BYTES)
+        };
         let hide = |text: String, secret: &String| text.replace(secret, "[secret]");
         let text = self.hidden.iter().fold(String::from_utf8_lossy(&bytes).into(), hide);
         let lines: Vec<&str> = text.lines().collect();

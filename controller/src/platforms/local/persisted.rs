@@ -2,7 +2,9 @@
 //! disk.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -38,11 +40,15 @@ enum WriteJob {
 }
 
 impl StateWriter {
-    pub fn start(state_dir: StateDir) -> io::Result<Self> {
+    /// `stored` is what is on disk already.
+    pub fn start(
+        state_dir: StateDir,
+        stored: HashMap<ServiceId, PersistedState>,
+    ) -> io::Result<Self> {
         let (jobs, inbox) = mpsc::channel();
         std::thread::Builder::new()
             .name("state-writer".into())
-            .spawn(move || work(&state_dir, inbox))?;
+            .spawn(move || work(&state_dir, stored, inbox))?;
         Ok(Self(jobs))
     }
 
@@ -64,7 +70,15 @@ impl StateWriter {
 }
 
 /// A write that fails, as on a full disk, is tried again until it succeeds or a newer one takes its place.
-fn work(state_dir: &StateDir, inbox: mpsc::Receiver<WriteJob>) {
+/// If the directory is deleted and made anew, everything is written again.
+fn work(
+    state_dir: &StateDir,
+    mut latest: HashMap<ServiceId, PersistedState>,
+    inbox: mpsc::Receiver<WriteJob>,
+) {
+    // While this is open, no new directory can have its inode.
+    let open = || File::open(state_dir.path()).ok();
+    let mut directory = open();
     let write = |service: &ServiceId, persisted: &PersistedState| {
         let path = state_dir.service(service).join(FILE);
         store::write(&path, &StateDocument(persisted.clone()), Durability::PowerCut)
@@ -72,9 +86,14 @@ fn work(state_dir: &StateDir, inbox: mpsc::Receiver<WriteJob>) {
     };
     let mut unwritten: HashMap<ServiceId, (PersistedState, String)> = HashMap::new();
     loop {
-        match inbox.recv_timeout(if unwritten.is_empty() { Duration::MAX } else { RETRY_PERIOD }) {
+        match inbox.recv_timeout(RETRY_PERIOD) {
             Ok(WriteJob::Write(service, persisted)) => {
                 unwritten.remove(&service);
+                if persisted == PersistedState::default() {
+                    latest.remove(&service);
+                } else {
+                    latest.insert(service.clone(), persisted.clone());
+                }
                 if let Err(cause) = write(&service, &persisted) {
                     error!(%service, cause, "cannot save the service's state; trying again every second");
                     unwritten.insert(service, (persisted, cause));
@@ -86,6 +105,17 @@ fn work(state_dir: &StateDir, inbox: mpsc::Receiver<WriteJob>) {
                 let _ = answer.send(failed.map_or(Ok(()), |(_, cause)| Err(cause.clone())));
             }
             Err(RecvTimeoutError::Timeout) => {
+                let old_inode = directory.as_ref().and_then(|old| Some(old.metadata().ok()?.ino()));
+                if state_dir.path().metadata().is_ok_and(|now| Some(now.ino()) != old_inode) {
+                    directory = open();
+                    let lost = |(service, persisted): (&ServiceId, &PersistedState)| {
+                        (
+                            service.clone(),
+                            (persisted.clone(), "the state directory was deleted".into()),
+                        )
+                    };
+                    unwritten = latest.iter().map(lost).collect();
+                }
                 unwritten.retain(|service, (persisted, _)| write(service, persisted).is_err())
             }
             Err(RecvTimeoutError::Disconnected) => return,

@@ -21,10 +21,12 @@ use tracing::info;
 use super::assignment::{AssignmentRecord, FoundClaim};
 use super::group::Group;
 use super::launch::Launch;
-use super::meter;
 use super::monitor::{Control, InstanceMonitor};
 use super::persisted::StateWriter;
 use super::record::InstanceRecord;
+use super::survivors;
+use super::tree::ProcessTree;
+use super::{cgroup, meter};
 use crate::allocator::Allocator;
 use crate::planner::{Adopted, Event, Failure, InstanceState, Observation, PersistedState};
 use crate::platform::budget::{Budget, Reservation, Start};
@@ -43,6 +45,7 @@ pub struct Processes(Arc<Shared>);
 struct Shared {
     state_dir: StateDir,
     secrets_dir: PathBuf,
+    parent_cgroup: Option<PathBuf>,
     inbox: Inbox,
     allocator: Allocator,
     budget: Budget,
@@ -57,6 +60,8 @@ struct Registry {
     /// This has every instance that is not yet gone.
     controls: BTreeMap<InstanceId, Arc<Control>>,
     pools: HashSet<ServiceId>,
+    /// This has the hosts that each service's health check may carry.
+    hosts: HashMap<ServiceId, Vec<String>>,
     /// This has each service's last release that became ready.
     proven: HashMap<ServiceId, Arc<Release>>,
 }
@@ -69,11 +74,11 @@ pub struct Survivor {
 
 /// Reads the state directory, and so may block.
 pub fn find_survivors(state_dir: &StateDir) -> io::Result<Vec<Survivor>> {
-    let survivor = |(record, group): (InstanceRecord, Group)| Survivor {
+    let survivor = |(record, tree): (InstanceRecord, ProcessTree)| Survivor {
         claim: AssignmentRecord::read(&InstanceRecord::assignment_of(record.instance, state_dir)),
-        monitor: InstanceMonitor::for_adopted(record, group, state_dir),
+        monitor: InstanceMonitor::for_adopted(record, tree, state_dir),
     };
-    Ok(InstanceRecord::survivors(state_dir)?.into_iter().map(survivor).collect())
+    Ok(survivors::find(state_dir)?.into_iter().map(survivor).collect())
 }
 
 impl Processes {
@@ -91,11 +96,12 @@ impl Processes {
         let processes = Self(Arc::new(Shared {
             state_dir: server.state_dir.clone(),
             secrets_dir: server.secrets_dir.clone(),
+            parent_cgroup: server.cgroups.then(cgroup::own).flatten(),
             inbox,
             allocator,
             budget,
             assigner,
-            state_writer: StateWriter::start(server.state_dir.clone())?,
+            state_writer: StateWriter::start(server.state_dir.clone(), persisted_states.clone())?,
             launches: TaskTracker::new(),
             registry: Mutex::new(Registry { proven: proven.collect(), ..Registry::default() }),
         }));
@@ -114,7 +120,14 @@ impl Processes {
 
     fn apply_config(&self, config: Config) -> Event {
         let pools = config.services.iter().filter(|service| service.is_pool);
-        self.0.registry.lock().pools = pools.map(|pool| pool.id.clone()).collect();
+        let mut registry = self.0.registry.lock();
+        registry.pools = pools.map(|pool| pool.id.clone()).collect();
+        registry.hosts = config
+            .services
+            .iter()
+            .map(|service| (service.id.clone(), service.probe_hosts()))
+            .collect();
+        drop(registry);
         self.0.budget.configure(&config.services, &self.0.allocator);
         Event::Configured(config.limits, config.services)
     }
@@ -126,7 +139,7 @@ impl Processes {
         monitor: &mut InstanceMonitor,
         claim: FoundClaim,
     ) -> Option<Report> {
-        let pid = monitor.group.id();
+        let pid = monitor.tree.group.map(Group::id);
         let record = &mut monitor.file.record;
         let address = record.probe.address;
         info!(service = %record.service, instance = %record.instance, pid, "adopted");
@@ -139,7 +152,7 @@ impl Processes {
                 state: record.state,
                 address: Some(address),
                 http2: record.probe.http2,
-                pid: Some(pid),
+                pid,
                 host_port: Some(address.port()),
             }))),
             FoundClaim::Assigned(function) if may_serve => {
@@ -150,7 +163,7 @@ impl Processes {
                     assignment: Assignment {
                         address,
                         known_as: record.instance,
-                        pid: Some(pid),
+                        pid,
                         placement: None,
                     },
                     release: Some(record.release),
@@ -213,6 +226,8 @@ impl Processes {
             // A pool is worth something only if its instances are really up.
             is_proven: !is_pool && registry.proven.get(&start.service) == Some(&release),
             release,
+            hosts: registry.hosts.get(&start.service).cloned().unwrap_or_default(),
+            parent_cgroup: self.0.parent_cgroup.clone(),
         }
     }
 
@@ -231,13 +246,14 @@ impl Processes {
             let write = move || if stop.is_cancelled() { Ok(()) } else { assignment.write(&path) };
             process.disk.run(write).await
         };
+        let address = *process.address.lock();
         record(false).await?;
-        assigner.assign(function, &member.to_string(), process.address).await?;
+        assigner.assign(function, &member.to_string(), address).await?;
         record(true).await?;
         Ok(Assignment {
-            address: process.address,
+            address,
             known_as: member,
-            pid: Some(process.group.id()),
+            pid: process.group.map(Group::id),
             placement: None,
         })
     }
@@ -265,8 +281,9 @@ impl Processes {
     fn signal_pause(&self, instance: InstanceId, signal: Signal) {
         if let Some(control) = self.control(instance)
             && let Some(process) = control.process()
+            && let Some(group) = process.group
         {
-            process.group.signal(signal);
+            group.signal(signal);
             control.frozen.send_replace(signal == Signal::STOP);
         }
     }

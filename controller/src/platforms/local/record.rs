@@ -5,16 +5,16 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rouse_shared::config::ReleaseId;
+use rouse_shared::config::{ReleaseId, StopSignal};
 use rouse_shared::name::{InstanceId, ServiceId};
 use rouse_shared::state_dir::{self, StateDir};
-use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::group::{Group, Leader};
+use super::group::ProcessId;
+use super::tree::ProcessTree;
 use crate::planner::InstanceState;
 use crate::platform::probe::Probe;
 use crate::store::{self, Durability};
@@ -33,7 +33,18 @@ pub struct InstanceRecord {
     pub grace_seconds: u32,
     /// This is absent at first, because the record is written before the program is started, so
     /// that no crash can leave a process without one.
-    pub leader: Option<Leader>,
+    pub leader: Option<ProcessId>,
+    #[serde(default)]
+    pub stop_signal: StopSignal,
+    /// An earlier release of Rouse started its programs itself.
+    #[serde(default)]
+    pub has_shim: bool,
+    /// The instance has this cgroup, if that could be made.
+    #[serde(default)]
+    pub cgroup: Option<PathBuf>,
+    /// The instance's files are here, if it runs as a user who cannot enter the state directory.
+    #[serde(default)]
+    pub files_dir: Option<PathBuf>,
 }
 
 /// This says when a new instance counts as ready.
@@ -76,21 +87,19 @@ impl RecordFile {
         }
     }
 
-    /// Sends SIGTERM, and SIGKILL after the grace period. It returns when nothing of the instance is left.
-    pub async fn terminate(&mut self, group: Group, hurry: &CancellationToken) {
+    /// Sends the stop signal, and SIGKILL after the grace period. It returns when nothing of the instance is left.
+    pub async fn terminate(&mut self, mut tree: ProcessTree, hurry: &CancellationToken) {
         self.update(InstanceState::Stopping).await;
-        group.signal(Signal::TERM);
-        // A paused process would not see it.
-        group.signal(Signal::CONT);
+        let grace = Duration::from_secs(self.record.grace_seconds.into());
+        let pid = tree.group.map(|group| group.id());
         let is_gone = tokio::select! {
-            () = group.emptied() => true,
-            () = sleep(Duration::from_secs(self.record.grace_seconds.into())) => false,
+            () = tree.stop(self.record.stop_signal.signal(), grace) => true,
+            () = sleep(grace) => false,
             () = hurry.cancelled() => false,
         };
         if !is_gone {
-            warn!(service = %self.record.service, pid = group.id(), "still running after SIGTERM; sending SIGKILL");
-            group.signal(Signal::KILL);
-            group.emptied().await;
+            warn!(service = %self.record.service, pid, "still running after its stop signal; sending SIGKILL");
+            tree.kill().await;
         }
         self.on_disk(InstanceRecord::remove).await;
     }
@@ -103,26 +112,10 @@ impl RecordFile {
 }
 
 impl InstanceRecord {
-    /// Returns the recorded instances that still have processes. The other records are removed.
-    pub fn survivors(state_dir: &StateDir) -> io::Result<Vec<(Self, Group)>> {
-        let mut survivors = Vec::new();
-        let files = state_dir::list(&directory(state_dir))?;
-        for path in files
-            .iter()
-            .filter(|path| path.extension().is_some_and(|extension| extension == "json"))
-        {
-            let Some(mut record) = store::read::<Self>(path)? else { continue };
-            let Some(group) = Group::find(record.leader.as_ref(), record.instance) else {
-                record.remove(state_dir);
-                continue;
-            };
-            record.leader = record.leader.or_else(|| Leader::of(group.id()));
-            if !record.leader.as_ref().is_some_and(Leader::is_alive) {
-                record.state = InstanceState::Stopping;
-            }
-            survivors.push((record, group));
-        }
-        Ok(survivors)
+    pub fn read_all(state_dir: &StateDir) -> io::Result<Vec<Self>> {
+        let mut paths = state_dir::list(&directory(state_dir))?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
+        paths.iter().filter_map(|path| store::read(path).transpose()).collect()
     }
 
     pub fn save(&self, state_dir: &StateDir) -> io::Result<()> {
@@ -131,6 +124,9 @@ impl InstanceRecord {
 
     /// Whatever cannot be removed now is found dead, and tried again, by the next controller.
     pub fn remove(&self, state_dir: &StateDir) {
+        if let Some(cgroup) = &self.cgroup {
+            let _ = fs::remove_dir(cgroup);
+        }
         let _ = fs::remove_dir_all(self.files(state_dir));
         let _ = fs::remove_file(self.path(state_dir));
         let _ = fs::remove_file(Self::assignment_of(self.instance, state_dir));
@@ -138,7 +134,9 @@ impl InstanceRecord {
 
     /// Returns the directory of the files that the instance was given.
     pub fn files(&self, state_dir: &StateDir) -> PathBuf {
-        directory(state_dir).join(self.instance.to_string())
+        self.files_dir
+            .clone()
+            .unwrap_or_else(|| directory(state_dir).join(self.instance.to_string()))
     }
 
     /// Returns the file that notes that an instance of a pool has been claimed.
@@ -147,7 +145,7 @@ impl InstanceRecord {
     }
 
     fn path(&self, state_dir: &StateDir) -> PathBuf {
-        self.files(state_dir).with_extension("json")
+        directory(state_dir).join(format!("{}.json", self.instance))
     }
 }
 

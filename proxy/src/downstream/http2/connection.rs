@@ -251,7 +251,7 @@ impl Http2Connection {
 
     /// Ends the connection with all its streams, and tells the client if that takes no waiting.
     fn abort(&mut self, refusal: Refusal, cx: &mut Context<'_>) -> Poll<Option<Accepted>> {
-        self.gateway.count_refusal(refusal);
+        self.gateway.count_refusal(None, refusal);
         self.h2.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
         let _ = self.h2.poll_closed(cx);
         Poll::Ready(None)

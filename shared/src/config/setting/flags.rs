@@ -81,7 +81,7 @@ fn argument(key: &Key, flag: &Flag) -> Arg {
     let first_sentence = key.description.split(". ").next().unwrap_or_default();
     let mut argument = Arg::new(flag.long(key.name))
         .long(flag.long(key.name))
-        .env(flag.variable(key.name))
+        .ignore_case(true)
         .help(first_sentence.trim_end_matches('.').replace('`', ""))
         .value_name(flag.syntax.placeholder)
         .value_parser(flag.syntax.parser.clone())
@@ -89,6 +89,11 @@ fn argument(key: &Key, flag: &Flag) -> Arg {
         .hide_env_values(flag.is_secret)
         // A key in PEM begins with hyphens.
         .allow_hyphen_values(flag.syntax.placeholder == "PEM");
+    // Compose files and charts set a variable to nothing when they mean not to set it.
+    let variable = flag.variable(key.name);
+    if std::env::var_os(&variable).is_none_or(|value| !value.is_empty()) {
+        argument = argument.env(variable);
+    }
     if flag.syntax.is_list {
         let placeholder = format!("{},...", flag.syntax.placeholder);
         argument = argument.action(ArgAction::Append).value_delimiter(',').value_name(placeholder);

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use super::{Setting, Shape, Syntax};
 use crate::config::reader::Entry;
+use crate::config::{Profile, units};
 
 pub type Optional<T> = Setting<Option<T>>;
 
@@ -89,6 +90,22 @@ impl<T: Shown> Shown for Limit<T> {
     }
 }
 
+/// A setting whose default depends on the profile yields this.
+#[derive(Clone)]
+pub struct ByProfile<T> {
+    pub(super) function: T,
+    pub(super) app: T,
+}
+
+impl<T> ByProfile<T> {
+    pub fn under(self, profile: Profile) -> T {
+        match profile {
+            Profile::Function => self.function,
+            Profile::App => self.app,
+        }
+    }
+}
+
 pub fn shape(schema: Value) -> Shape {
     Shape::Value { schema, words: String::new() }
 }
@@ -106,6 +123,7 @@ pub fn custom<T: 'static>(
         reader: Box::new(move |entry, _| read(&entry?)),
         shape,
         default: None,
+        app_default: None,
         syntax: Syntax { placeholder: "VALUE", parser: ValueParser::string(), is_list: false },
         flag: None,
     }
@@ -135,11 +153,12 @@ impl<T: 'static> Optional<T> {
     }
 
     pub fn map<U: 'static>(self, convert: fn(T) -> U) -> Optional<U> {
-        let Self { reader, shape, default, syntax, flag } = self;
+        let Self { reader, shape, default, app_default, syntax, flag } = self;
         Setting {
             reader: Box::new(move |entry, flag| reader(entry, flag).map(convert)),
             shape,
             default,
+            app_default,
             syntax,
             flag,
         }
@@ -153,15 +172,23 @@ impl<T: 'static> Optional<T> {
         fix: &'static str,
     ) -> Optional<Limit<T>> {
         let Self { reader, shape, .. } = self;
+        // Text that begins with a digit may be an amount with its unit.
+        let is_amount = |text: &str| text.starts_with(|first: char| first.is_ascii_digit());
         custom(shape.or_text(Some(word)), move |entry| match entry.raw().as_str() {
             Some(text) if is_word(text, word) => Some(Limit::Lifted),
-            Some(_) => entry.error("not a valid value", fix).or(Some(Limit::Lifted)),
-            None => reader(Some(entry.clone()), None).map(Limit::At),
+            Some(text) if !is_amount(text) => {
+                entry.error("not a valid value", fix).or(Some(Limit::Lifted))
+            }
+            _ => reader(Some(entry.clone()), None).map(Limit::At),
         })
     }
 
     pub fn or_unlimited(self) -> Optional<Limit<T>> {
-        self.or_word("unlimited", str::eq, "use a whole number without quotes, or \"unlimited\"")
+        self.or_word(
+            "unlimited",
+            str::eq,
+            "use a number, an amount with its unit, or \"unlimited\"",
+        )
     }
 
     pub fn or_auto(self) -> Optional<Limit<T>> {
@@ -186,12 +213,24 @@ impl<T: 'static> Optional<T> {
 impl Shape {
     fn or_text(self, word: Option<&str>) -> Self {
         let Self::Value { mut schema, mut words } = self else { return self };
-        schema["type"] = json!([schema["type"], "string"]);
+        if !schema["type"].is_array() {
+            schema["type"] = json!([schema["type"], "string"]);
+        }
         if let Some(word) = word {
-            schema["pattern"] = format!("^{word}$").into();
+            let others = schema["pattern"].as_str().map(|pattern| format!("|{pattern}"));
+            schema["pattern"] = format!("^{word}${}", others.unwrap_or_default()).into();
             words = format!("{words}, or `\"{word}\"`");
         }
         Self::Value { schema, words }
+    }
+
+    /// Lets a number also be written as text with a unit.
+    fn or_with_unit(self) -> Self {
+        let mut shape = self.or_text(None);
+        if let Self::Value { schema, .. } = &mut shape {
+            schema["pattern"] = "^[0-9].*[A-Za-z]$".into();
+        }
+        shape
     }
 }
 
@@ -250,9 +289,35 @@ pub fn positive(most: u32) -> Optional<u32> {
     custom(bounded("integer", &(0..=most)), move |entry| entry.positive(most))
 }
 
-/// These are whole seconds, read as [`positive`] reads.
+/// These are whole seconds, or a time with its unit.
+pub fn whole_seconds(range: RangeInclusive<u32>) -> Optional<u32> {
+    let in_file = range.clone();
+    let shape = bounded("integer", &range).or_with_unit();
+    custom(shape, move |entry| entry.whole_seconds(in_file.clone())).parsed_by(
+        "TIME",
+        move |text| {
+            let with_unit = || {
+                let time = units::time(text).filter(|time| time.subsec_nanos() == 0)?;
+                time.as_secs().try_into().ok()
+            };
+            let seconds = text.parse().ok().or_else(with_unit);
+            seconds.filter(|seconds| range.contains(seconds)).ok_or_else(|| {
+                let (least, most) = (range.start(), range.end());
+                format!("use a whole number from {least} to {most}, or a time such as 10m")
+            })
+        },
+    )
+}
+
+/// These are whole seconds, of which 0 asks for the default, as with [`positive`].
+pub fn positive_seconds(most: u32) -> Optional<u32> {
+    custom(bounded("integer", &(0..=most)).or_with_unit(), move |entry| {
+        if entry.is_zero() { None } else { entry.whole_seconds(1..=most) }
+    })
+}
+
 pub fn seconds(most: u32) -> Optional<Duration> {
-    positive(most).map(|seconds| Duration::from_secs(seconds.into()))
+    positive_seconds(most).map(|seconds| Duration::from_secs(seconds.into()))
 }
 
 pub fn bytes() -> Optional<u64> {
@@ -260,8 +325,17 @@ pub fn bytes() -> Optional<u64> {
         schema: json!({ "type": "integer", "minimum": 1 }),
         words: "1 or more".into(),
     };
-    custom(shape, |entry| entry.number(1..=i64::MAX.unsigned_abs())).parsed_by("N", |text| {
-        text.parse().ok().filter(|bytes| *bytes > 0).ok_or("use a whole number above 0")
+    let read = |entry: &Entry<'_>| entry.size(1, 1..=i64::MAX.unsigned_abs());
+    custom(shape.or_with_unit(), read).parsed_by("SIZE", |text| {
+        let bytes = text.parse().ok().or_else(|| units::size(text));
+        bytes.filter(|bytes| *bytes > 0).ok_or("use a whole number above 0, or a size such as 1GiB")
+    })
+}
+
+/// These are whole mebibytes, of which 0 asks for the default.
+pub fn mebibytes(most: u32) -> Optional<u32> {
+    custom(bounded("integer", &(0..=most)).or_with_unit(), move |entry| {
+        if entry.is_zero() { None } else { entry.size(1 << 20, 1..=most.into())?.try_into().ok() }
     })
 }
 
@@ -278,7 +352,8 @@ pub fn real(range: RangeInclusive<f64>) -> Optional<f64> {
 }
 
 pub fn real_seconds(most: f64) -> Optional<Duration> {
-    custom(bounded("number", &(0.0..=most)), move |entry| entry.real_seconds(0.0..=most))
+    let shape = bounded("number", &(0.0..=most)).or_with_unit();
+    custom(shape, move |entry| entry.real_seconds(0.0..=most))
 }
 
 pub fn choice<T: ValueEnum + 'static>() -> Optional<T> {
@@ -291,7 +366,7 @@ pub fn choice<T: ValueEnum + 'static>() -> Optional<T> {
     let shape = Shape::Value { schema: json!({ "enum": spellings }), words };
     let mut setting =
         custom(shape, move |entry| entry.parsed(|text| T::from_str(text, true).ok(), &fix))
-            .parsed_by("NAME", |text| T::from_str(text, false));
+            .parsed_by("NAME", |text| T::from_str(text, true));
     setting.syntax.parser = PossibleValuesParser::new(values).into();
     setting
 }
@@ -312,6 +387,7 @@ pub fn list<T: 'static>(item: Optional<T>) -> Optional<Vec<T>> {
         }),
         shape: Shape::List(Box::new(shape)),
         default: None,
+        app_default: None,
         syntax: Syntax { is_list: true, ..syntax },
         flag: None,
     }

@@ -17,7 +17,7 @@ pub use reference::reference;
 pub use schema::schema;
 
 use super::reader::{Entry, Table};
-use kinds::Shown;
+use kinds::{ByProfile, Shown};
 
 /// Declares some of a table's keys.
 ///
@@ -79,6 +79,8 @@ pub struct Key {
     description: &'static str,
     shape: Shape,
     default: Option<Value>,
+    /// This is the default under `profile = "app"`, if that differs.
+    app_default: Option<Value>,
     flag: Option<Flag>,
 }
 
@@ -95,6 +97,8 @@ pub enum Shape {
     List(Box<Shape>),
     /// Several keys have this shape, which is described once under this name.
     Shared(&'static str, Box<Shape>),
+    /// The value is this table, or text that stands for it.
+    TextOr(Box<Shape>),
     /// The table is not valid without this key.
     Required(Box<Shape>),
     /// The key is Hakopod's, and may have any value.
@@ -133,13 +137,15 @@ pub struct Setting<T> {
     reader: Reader<T>,
     shape: Shape,
     default: Option<Value>,
+    app_default: Option<Value>,
     syntax: Syntax,
     flag: Option<Flag>,
 }
 
 impl Key {
     pub fn new(name: &'static str, description: &'static str, shape: Shape) -> Self {
-        Self { name, description: description.trim(), shape, default: None, flag: None }
+        let description = description.trim();
+        Self { name, description, shape, default: None, app_default: None, flag: None }
     }
 }
 
@@ -165,6 +171,7 @@ impl<T: Clone + Send + Sync + 'static> Setting<Option<T>> {
         let Self { reader, shape, syntax, flag, .. } = self;
         Setting {
             default: Some(default.shown()),
+            app_default: None,
             reader: Box::new(move |entry, flag| {
                 reader(entry, flag).unwrap_or_else(|| default.clone())
             }),
@@ -174,11 +181,23 @@ impl<T: Clone + Send + Sync + 'static> Setting<Option<T>> {
         }
     }
 
-    /// An empty text asks for the default, as it does in Hakopod's format.
-    pub fn unless_empty(self) -> Self {
-        let Self { reader, .. } = self;
-        let is_given = |entry: &Entry<'_>| entry.raw().as_str() != Some("");
-        Self { reader: Box::new(move |entry, flag| reader(entry.filter(is_given), flag)), ..self }
+    /// Gives the setting a default for each profile.
+    pub fn or_by_profile(self, function: T, app: T) -> Setting<ByProfile<T>>
+    where
+        T: Shown,
+    {
+        let Self { reader, shape, syntax, flag, .. } = self;
+        Setting {
+            default: Some(function.shown()),
+            app_default: Some(app.shown()),
+            reader: Box::new(move |entry, flag| match reader(entry, flag) {
+                Some(given) => ByProfile { function: given.clone(), app: given },
+                None => ByProfile { function: function.clone(), app: app.clone() },
+            }),
+            shape,
+            syntax,
+            flag,
+        }
     }
 }
 
@@ -187,6 +206,10 @@ impl<T> Setting<T> {
     /// itself, or that is usually spelled another way.
     pub fn showing(self, default: &impl Shown) -> Self {
         Self { default: Some(default.shown()), ..self }
+    }
+
+    pub fn showing_in_app(self, default: &impl Shown) -> Self {
+        Self { app_default: Some(default.shown()), ..self }
     }
 
     /// Adds a flag and a `ROUSE_` variable, both named after the key.
@@ -235,7 +258,8 @@ impl<T> Setting<T> {
     }
 
     pub fn into_key(self, name: &'static str, description: &'static str) -> Key {
-        Key { default: self.default, flag: self.flag, ..Key::new(name, description, self.shape) }
+        let Self { shape, default, app_default, flag, .. } = self;
+        Key { default, app_default, flag, ..Key::new(name, description, shape) }
     }
 
     fn flag_mut(&mut self) -> &mut Flag {

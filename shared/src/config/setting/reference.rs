@@ -12,7 +12,10 @@ const OPENING: &str = "# Settings
 This page lists every key of `rouse.toml`. [Configuration](configuration.md) explains how they work together.
 
 Flags beat variables, which beat the file. In a service or a pool, an explicit 0 asks for the default unless
-the key says what it means.
+the key says what it means. A default marked `app` applies under [that profile](configuration.md#profiles).
+
+A time is a number of seconds, or text with a unit such as `\"90s\"`, `\"10m\"` or `\"1h30m\"`. A size is a number
+in the key's own unit, or text such as `\"512KiB\"` or `\"1GB\"`.
 ";
 
 pub fn reference() -> String {
@@ -22,9 +25,9 @@ pub fn reference() -> String {
     let mut tables = VecDeque::from([(String::new(), "", &root[..])]);
     while let Some((path, description, keys)) = tables.pop_front() {
         page += &section(&path, description, keys);
-        // The tables within this one come next, in their order.
+        // The tables within this one come next, in their order. `[defaults]` has no keys of its own.
         let dot = if path.is_empty() { "" } else { "." };
-        let inner = keys.iter().filter_map(|key| {
+        let inner = keys.iter().filter(|key| key.name != "defaults").filter_map(|key| {
             let (suffix, keys) = inner_table(&key.shape, &mut described)?;
             Some((format!("{path}{dot}{}{suffix}", key.name), key.description, keys))
         });
@@ -44,7 +47,9 @@ fn inner_table<'a>(
         Shape::Map(entry) => {
             inner_table(entry, described).map(|(suffix, keys)| (format!(".NAME{suffix}"), keys))
         }
-        Shape::List(inner) | Shape::Required(inner) => inner_table(inner, described),
+        Shape::List(inner) | Shape::Required(inner) | Shape::TextOr(inner) => {
+            inner_table(inner, described)
+        }
         Shape::Shared(name, shape) => {
             let is_first = described.insert(name);
             if is_first { inner_table(shape, described) } else { None }
@@ -65,8 +70,9 @@ fn section(path: &str, description: &str, keys: &[Key]) -> String {
         "| Key | Default | Values | Meaning |\n|---|---|---|---|\n"
     };
     for key in keys.iter().filter(|key| !matches!(key.shape, Shape::Ignored | Shape::Refused)) {
-        let default =
-            key.default.as_ref().map(|default| format!("`{default}`")).unwrap_or_default();
+        let usual = key.default.iter().map(|default| format!("`{default}`"));
+        let in_app = key.app_default.iter().map(|default| format!("app: `{default}`"));
+        let default = usual.chain(in_app).collect::<Vec<_>>().join("; ");
         text += &format!(
             "| `{}` | {default} | {} | {} |",
             key.name,
@@ -110,6 +116,7 @@ fn values(shape: &Shape) -> String {
         },
         Shape::Shared(_, shape) | Shape::Required(shape) => values(shape),
         Shape::Table(_) | Shape::Map(_) => "a table".into(),
+        Shape::TextOr(_) => "text, or a table".into(),
         Shape::Ignored | Shape::Refused => String::new(),
     }
 }

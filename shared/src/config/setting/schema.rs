@@ -49,6 +49,11 @@ fn of_shape(shape: &Shape, definitions: &mut Map<String, Value>) -> Value {
             definitions.insert((*name).into(), definition);
             json!({ "$ref": format!("#/definitions/{name}") })
         }
+        Shape::TextOr(table) => {
+            let mut schema = of_shape(table, definitions);
+            schema["type"] = json!(["string", "object"]);
+            schema
+        }
         Shape::Required(shape) => of_shape(shape, definitions),
         Shape::Ignored => json!({}),
         Shape::Refused => false.into(),

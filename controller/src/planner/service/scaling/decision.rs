@@ -26,6 +26,7 @@ pub enum Reason {
     NoRequests,
     Idle(Duration),
     SleepAsked,
+    Proven,
     NoRoom,
     /// The next request is expected only this long after the last.
     NotExpected(Duration),
@@ -33,6 +34,8 @@ pub enum Reason {
     // Why there is at least one.
     WakeAsked,
     Requests,
+    Streams,
+    Proving,
     /// The service had requests, or started, less than this long ago.
     RecentlyActive(Duration),
     Expected(Duration),
@@ -124,6 +127,9 @@ impl fmt::Display for Reason {
             Self::NoRoom => write!(f, "there is no room for it, or another service needs that more"),
             Self::SleepAsked => write!(f, "asked to sleep"),
             Self::NotExpected(gap) => write!(f, "no request is expected until {} s after the last", gap.as_secs()),
+            Self::Proven => write!(f, "its release is proven, and the next request wakes it"),
+            Self::Streams => write!(f, "it has open WebSockets or event streams"),
+            Self::Proving => write!(f, "its new release is on probation"),
             Self::WakeAsked => write!(f, "asked to wake"),
             Self::Requests => write!(f, "it has requests"),
             Self::RecentlyActive(period) => write!(f, "sleeps after {} s without requests", period.as_secs()),

@@ -74,16 +74,15 @@ impl Operator {
         self.cache.changed.extend(known);
     }
 
-    fn register(
-        &mut self,
-        Service { id, release, scaling, .. }: Service,
-        annotations: Option<Annotations>,
-    ) {
+    fn register(&mut self, service: Service, annotations: Option<Annotations>) {
+        let hosts = service.probe_hosts();
+        let Service { id, release, scaling, .. } = service;
         if scaling.target_cpu_milli.or(scaling.target_memory_mib).is_none() {
             self.handles.warnings.set(Some(&id), usage::TOPIC, None);
         }
         self.services.change(&id, |record| {
             record.state.opt_in = release.workload().cloned().zip(annotations);
+            record.hosts = hosts;
             record.configured = Some(Arc::new(release));
         });
     }

@@ -124,6 +124,12 @@ impl Target {
 
     pub fn on_health_report(&mut self, instance: InstanceId, health: HealthReport) {
         match health {
+            HealthReport::Probed(result) => {
+                self.roster.pass_on(instance, Observation::Probed(result))
+            }
+            HealthReport::Silent(time) => {
+                self.roster.pass_on(instance, Observation::Unresponsive(time))
+            }
             HealthReport::Serves => self.roster.pass(instance),
             HealthReport::Fails(failure) => self.roster.fail(instance, Failure::new(failure)),
             HealthReport::Hint(obstacle) => {

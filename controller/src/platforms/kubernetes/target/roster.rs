@@ -83,6 +83,13 @@ impl Roster {
         member.mark_up(Health::Passed { has_served: member.has_served() }, port.as_ref());
     }
 
+    /// Tells the planner something that changes nothing here.
+    pub fn pass_on(&mut self, id: InstanceId, observation: Observation) {
+        if self.member(id).is_some_and(|member| member.is_wanted) {
+            self.observations.push((id, observation));
+        }
+    }
+
     pub fn fail(&mut self, id: InstanceId, failure: Failure) {
         let Some(member) = self.member(id).filter(|member| member.is_wanted) else { return };
         member.health = Health::Failing;
