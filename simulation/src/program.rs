@@ -22,7 +22,8 @@ use crate::process::{Process, Watched, delay};
 pub struct Machine {
     began: Instant,
     /// A test sets flags, on which programs wait: `hold` before they listen, `ponder` before they answer
-    /// an assignment, and a request's own before they answer that.
+    /// an assignment, and a request's own before they answer that. `hold-NAME` holds one service, and with
+    /// `fail-NAME` it exits instead of listening.
     pub flags: Watched<BTreeSet<String>>,
     pub programs: Mutex<BTreeMap<InstanceId, Arc<Program>>>,
     pub stored: Mutex<BTreeMap<ServiceId, PersistedState>>,
@@ -125,7 +126,10 @@ impl Machine {
         self.kernel.spawn(async move {
             delay(400).await;
             machine.until_cleared("hold").await;
-            starting.advance_to(Phase::Listening);
+            let name = starting.service.service();
+            machine.until_cleared(&format!("hold-{name}")).await;
+            let fails = machine.flags.read(|flags| flags.contains(&format!("fail-{name}")));
+            starting.advance_to(if fails { Phase::Exited } else { Phase::Listening });
         });
         program
     }

@@ -12,6 +12,8 @@ It appends what happens to it to journal.jsonl there.
 """
 
 import base64
+import contextlib
+import fcntl
 import hashlib
 import json
 import os
@@ -54,8 +56,18 @@ class Handler(BaseHTTPRequestHandler):
     query: dict[str, str]
     in_flight = 0
     counting = threading.Lock()
+    worker = threading.Lock() if setting("ONE_WORKER") else contextlib.nullcontext()
 
     def dispatch(self) -> None:
+        if setting("NOTE_PROBES") and self.path == "/healthz":
+            note("probe", host=self.headers["Host"])
+        if os.environ.get("ALLOWED_HOST") not in (None, self.headers["Host"]):
+            self.begin(400, {"Content-Length": "0"})
+            return
+        with self.worker:
+            self.route()
+
+    def route(self) -> None:
         url = urlsplit(self.path)
         self.query = dict(parse_qsl(url.query))
         if url.path == "/healthz":
@@ -144,7 +156,7 @@ class Handler(BaseHTTPRequestHandler):
         }
         text = json.dumps(reply).encode()
         self.uncount()
-        self.begin(200, {"Content-Length": str(len(text))})
+        self.begin(int(setting("STATUS")) or 200, {"Content-Length": str(len(text))})
         if self.command != "HEAD":
             self.wfile.write(text)
 
@@ -233,6 +245,13 @@ class Handler(BaseHTTPRequestHandler):
     def serve_exit(self) -> None:
         os._exit(7)
 
+    def serve_finish(self) -> None:
+        """Answers, and then exits in good order."""
+        self.server.shutdown()
+        self.server.server_close()
+        self.describe()
+        os._exit(0)
+
     def serve_deafen(self) -> None:
         """Closes the port but keeps running."""
         self.server.shutdown()
@@ -258,8 +277,14 @@ def terminate(*_: object) -> None:
     leave.start()
 
 
-signal.signal(signal.SIGTERM, terminate)
+signal.signal(signal.Signals[os.environ.get("STOP_SIGNAL", "SIGTERM")], terminate)
 note("start")
+if setting("LOCK"):
+    try:
+        fcntl.flock(os.open(HOME / "lock", os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        note("locked_out")
+        sys.exit(1)
 while (HOME / "hold").exists() and not (HOME / f"go-{os.getpid()}").exists():
     time.sleep(0.005)
 time.sleep(setting("START_DELAY"))

@@ -24,11 +24,15 @@ pub fn program(name: &str) -> Option<PathBuf> {
     let found = which::which(name).ok();
     if found.is_none() {
         assert!(std::env::var_os("CI").is_none(), "{name} is not installed");
-        let test = std::thread::current().name().unwrap_or("a test").to_owned();
-        // Past the test harness, which would swallow the message of a test that passes.
-        let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {name} is not installed");
+        skip(&format!("{name} is not installed"));
     }
     found
+}
+
+/// Says that the test is skipped, past the test harness, which would swallow the message of one that passes.
+pub fn skip(why: &str) {
+    let test = std::thread::current().name().unwrap_or("a test").to_owned();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {why}");
 }
 
 /// Returns a free port on a loopback address of its own, where nothing else will take it meanwhile.
@@ -123,6 +127,12 @@ pub fn start_ticks(pid: i32) -> u64 {
 
 pub fn is_alive(pid: i32) -> bool {
     state(pid).is_some_and(|state| state != 'Z')
+}
+
+/// Says whether every thread has exited, and so has closed the process's descriptors.
+pub fn has_ended(pid: i32) -> bool {
+    let stat = procfs::process::Process::new(pid).and_then(|process| process.stat());
+    stat.ok().is_none_or(|stat| stat.state == 'Z' && stat.num_threads == 1)
 }
 
 pub fn resident_kib(pid: i32) -> u64 {

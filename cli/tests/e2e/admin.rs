@@ -119,3 +119,44 @@ fn every_route_answers_as_the_openapi_file_says() {
         }
     }
 }
+
+#[test]
+fn the_overview_counts_every_kind_of_failure_as_failed() {
+    let site = site();
+    let [crashes, hangs, worked, edited, well] =
+        ["crashes", "hangs", "worked", "edited", "well"].map(|name| site.app(name));
+    crashes.set("fail");
+    hangs.set("hold");
+    let others = [&crashes, &hangs, &worked, &well]
+        .map(|app| app.service("", "startup_timeout_seconds = 5"))
+        .concat();
+    site.configure(&format!("profile = \"app\"\n{others}{}", edited.service("", "")));
+    let _up = site.up();
+    for name in ["worked", "edited", "well"] {
+        site.put_to_sleep(name);
+    }
+    worked.set("fail");
+    site.get(&worked, "/").assert_refusal(503, "start_failed");
+    site.configure(&format!(
+        "profile = \"app\"\n{others}{}",
+        edited.service("env.FAIL = \"1\"", "")
+    ));
+
+    let failed = || {
+        let mut page = site.api("overview?state=Failed");
+        let services = page["services"].take();
+        services
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|service| service["name"].as_str().unwrap().to_owned())
+            .collect::<Vec<_>>()
+    };
+    let expected = ["test/crashes", "test/edited", "test/hangs", "test/worked"];
+    eventually("all four have failed", || failed() == expected);
+    let attempts = crashes.count("start");
+    eventually("another attempt has been made", || {
+        assert_eq!(failed(), expected);
+        crashes.count("start") > attempts
+    });
+}

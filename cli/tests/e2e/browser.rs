@@ -32,6 +32,7 @@ impl Browser {
             "--disable-component-update",
             "--disable-sync",
             "--no-proxy-server",
+            "--ignore-certificate-errors",
         ]);
         command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
         command.arg(format!("--user-data-dir={}", site.path("profile").display()));

@@ -175,3 +175,24 @@ fn a_state_directory_deeper_than_a_socket_address_works_and_is_private() {
     drop(up);
     assert_eq!(site.rouse("logs api"), "");
 }
+
+#[test]
+fn variables_mean_what_their_own_specifications_say() {
+    let site = site();
+    site.configure("");
+    let check = |variables: &[(&str, &str)]| {
+        let mut command = site.command("check --log-level INFO");
+        command.envs(variables.iter().copied()).output().unwrap().status.code()
+    };
+    let endpoint = "OTEL_EXPORTER_OTLP_ENDPOINT";
+    assert_eq!(check(&[(endpoint, ""), ("ROUSE_THREADS", "")]), Some(0));
+    assert_eq!(check(&[(endpoint, "nonsense")]), Some(2));
+}
+
+#[test]
+fn check_says_when_a_service_could_never_fit_the_budget() {
+    let site = site();
+    let service = site.app("api").service("resources.memory_request = \"4GiB\"", "");
+    site.configure(&format!("capacity.memory = \"3GiB\"\n{service}"));
+    assert_fails(&site.run("check"), 0, &["4096 MiB is above the whole budget of 3072 MiB"]);
+}

@@ -18,7 +18,7 @@ on_both_engines!(
 const TLS: &str = "[tls]\ncertificate_file = \"cert.pem\"\nkey_file = \"key.pem\"\n";
 
 /// Writes NAME.crt and NAME.key, for every service and for the gateway's own addresses.
-fn issue(site: &Site, name: &str) {
+pub fn issue(site: &Site, name: &str) {
     let names = format!(
         "subjectAltName=DNS:*.test.localhost,IP:{},IP:{}",
         site.metrics_listen.ip(),

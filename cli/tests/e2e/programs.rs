@@ -6,7 +6,7 @@ use rouse_testkit::eventually;
 use rouse_testkit::process::{self, Signal, is_alive};
 use serde_json::json;
 
-use crate::{cold, site, warm};
+use crate::{cold, site, under_load, warm};
 
 #[test]
 fn a_program_gets_its_arguments_variables_secrets_and_directory_and_nothing_else() {
@@ -225,10 +225,12 @@ fn a_hakopod_function_runs_from_its_mounted_file() {
 #[test]
 fn output_is_captured_up_to_a_size_and_can_be_followed() {
     let (site, app, _up) = warm("", "");
-    site.get(&app, &format!("/print?times=6000&text={}", "x".repeat(1000))).json();
     let size = |name: &str| site.read(&format!(".rouse/services/test.api/{name}")).len();
-    eventually("the file is cut down", || size("output.log") <= 1 << 20);
-    assert!((1..=2 << 20).contains(&size("output.log.1")));
+    let flood = || {
+        site.get(&app, &format!("/print?times=20000&text={}", "x".repeat(1000))).json();
+    };
+    let sizes = under_load(1, || size("output.log").max(size("output.log.1")), flood);
+    assert!(sizes.iter().all(|size| *size <= 1 << 20) && size("output.log.1") > 0);
 
     site.put_to_sleep("api");
     site.get(&app, "/print?text=latest").json();
@@ -269,4 +271,18 @@ fn a_program_that_is_handed_its_socket_is_asked_once_to_prove_itself_and_then_ne
         site.status("api")["last_failure"]["exit_status"] == 3
     });
     assert!(site.status("api")["pending_release"].is_string());
+}
+
+#[test]
+fn no_line_is_lost_when_the_output_is_rotated() {
+    let site = site();
+    site.configure("[services.api]\ncommand = [\"sh\", \"-c\", \"seq 2000000; exec sleep 300\"]\nserverless = {}");
+    let _up = site.up();
+    let read = |name: &str| site.read(&format!(".rouse/services/test.api/{name}"));
+    eventually("it has all been printed", || read("output.log").ends_with("\n2000000\n"));
+    let kept: Vec<u32> = (read("output.log.1") + &read("output.log"))
+        .lines()
+        .map(|line| line.parse().unwrap())
+        .collect();
+    assert!(kept.len() > 130_000 && kept.windows(2).all(|pair| pair[0] + 1 == pair[1]));
 }

@@ -9,6 +9,8 @@ use rouse_testkit::http::{self, head};
 use rouse_testkit::process::{self, Running, Signal, is_alive};
 use rouse_testkit::{Site, TIMEOUT, eventually};
 
+use crate::rig::Rig;
+use crate::tunnels::open_tunnel;
 use crate::{Platform, now, site, under_load, warm};
 
 on_both_platforms!(
@@ -287,4 +289,57 @@ fn a_damaged_state_file_is_set_aside_and_one_from_a_later_release_is_refused() {
     let _up = site.up();
     assert_eq!(site.get(&app, "/").status, 200);
     assert!(site.path(".rouse/services/test.api/memory.damaged").exists());
+}
+
+#[test]
+fn connections_wait_in_the_backlog_while_a_proxy_that_keeps_dying_is_restarted() {
+    let (site, app, mut up) = warm("", "");
+    for _ in 0..3 {
+        // Otherwise the next proxy might be there already.
+        up.signal(Signal::STOP);
+        let proxy = up.child("proxy").unwrap();
+        process::signal(proxy, Signal::KILL);
+        eventually("the proxy is dead", || {
+            up.child("proxy").is_none() && process::has_ended(proxy)
+        });
+        let mut waiting = site.begin(&app, "/");
+        up.signal(Signal::CONT);
+        assert_eq!(waiting.response().pid(), app.pids()[0]);
+    }
+}
+
+#[test]
+fn silent_streams_do_not_hold_up_a_shutdown() {
+    for profile in ["function", "app"] {
+        let mut rig =
+            Rig::new("", &format!("profile = {profile:?}\n[server]\ndrain_seconds = \"1h\""));
+        let (mut client, _instance) = open_tunnel(&rig);
+        rig.up.signal(Signal::TERM);
+        assert!(client.ends() && rig.up.exit_status().success());
+    }
+}
+
+#[test]
+fn a_log_that_nobody_reads_holds_up_no_wake_and_no_shutdown_and_its_lost_lines_are_counted() {
+    let site = site();
+    let app = site.app("api");
+    // Each of these is a notice in the log whenever it comes into force.
+    let noisy = |round: u32| -> String {
+        (0..1000).map(|number| format!("[services.s{round}-{number}]\n")).collect()
+    };
+    site.configure(&app.service("", ""));
+    let (_unread, pipe) = std::io::pipe().unwrap();
+    let mut up = Running::spawn(site.command("up").stdout(pipe.try_clone().unwrap()).stderr(pipe));
+    await_link(&site, true);
+    for round in 0..6 {
+        let host = format!("round{round}.test");
+        site.configure(&(noisy(round) + &app.service(&format!("hosts = [{host:?}]"), "")));
+        eventually("the file is in force", || site.get_host(&host).status == 200);
+    }
+    assert!(site.metric("rouse_log_lost_total", &[]) > 0.0);
+    site.put_to_sleep("api");
+    assert!(site.get(&app, "/").was_held());
+    assert_eq!(http::get(site.admin_listen, "/healthz").unwrap().status, 200);
+    up.signal(Signal::TERM);
+    assert!(up.exit_status().success());
 }

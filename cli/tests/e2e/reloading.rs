@@ -156,3 +156,28 @@ fn a_held_request_goes_to_the_release_that_replaced_the_one_it_was_waiting_for(
     app.clear("hold");
     assert_eq!(held.response().json()["env"]["V"], "2");
 }
+
+#[test]
+fn one_bad_file_costs_only_its_own_changes_even_after_a_restart() {
+    let site = site();
+    let [first, second] = ["first", "second"].map(|name| site.app(name));
+    let write = |name: &str, text: String| {
+        site.write(&format!("apps/{name}.toml"), format!("name = {name:?}\n{text}"))
+    };
+    site.write("rouse.toml", "apps = [\"apps/*.toml\"]");
+    write("a", first.service("hosts = [\"a.test\"]", ""));
+    write("b", second.service("hosts = [\"b.test\"]", ""));
+    let up = site.up();
+
+    write("a", first.service("hosts = [\"lost.test\"]", "").replace("command", "comand"));
+    await_complaint(&site, "did you mean `command`");
+    write("b", second.service("hosts = [\"new.test\"]", ""));
+    eventually("the other file's change applies", || site.get_host("new.test").status == 200);
+    assert_eq!(site.run("check").code, 2);
+
+    drop(up);
+    let _up = site.up();
+    let statuses = ["a.test", "new.test", "lost.test"].map(|host| site.get_host(host).status);
+    assert_eq!(statuses, [200, 200, 404]);
+    await_complaint(&site, "a.toml");
+}

@@ -129,6 +129,34 @@ fn in_a_browser_the_waiting_page_loads_the_real_one_once_the_service_is_ready() 
     assert_eq!(["503", "204"].map(|code| site.metric("rouse_requests_total", &[code])), [1.0, 1.0]);
 }
 
+#[test]
+fn every_browser_gets_the_waiting_page_however_many_come_to_a_sleeping_service() {
+    let (site, app, _up) = cold("", "waiting_page = true");
+    app.set("hold");
+    let mut browsers = [(); 40].map(|()| site.connect());
+    for browser in &mut browsers {
+        browser.send(head("GET", &app.host(), "/", NAVIGATION));
+    }
+    for page in browsers.map(|mut browser| browser.response()) {
+        assert_eq!((page.status, page.header("x-rouse-reason")), (503, Some("waking")));
+        assert!(page.text().contains("Waking up"));
+    }
+}
+
+#[test]
+fn a_browser_lands_on_the_application_once_a_start_that_failed_is_mended() {
+    let Some(chromium) = program("chromium") else { return };
+    let (site, app, _up) = cold("", "waiting_page = true");
+    app.set("fail");
+    site.get(&app, "/").assert_refusal(503, "start_failed");
+    let url = format!("http://{}:{}/page", app.host(), site.listen.port());
+    let mut browser = Browser::open(&chromium, &site, &url);
+    browser.await_text("h1", "Waking up");
+    app.await_count("start", app.count("start") + 1);
+    app.clear("fail");
+    browser.await_text("body", "sha256");
+}
+
 fn await_frozen(pid: i32) {
     eventually("it is frozen", || process::state(pid) == Some('T'));
 }

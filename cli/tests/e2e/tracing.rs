@@ -117,3 +117,26 @@ fn a_cold_start_is_one_trace_from_the_caller_through_the_wake_to_the_instance() 
             && fresh["tracestate"].is_null()
     );
 }
+
+#[test]
+fn opentelemetrys_own_variables_turn_tracing_off() {
+    let cases = [
+        ("OTEL_SDK_DISABLED", "false", true),
+        ("OTEL_SDK_DISABLED", "TRUE", false),
+        ("OTEL_TRACES_EXPORTER", "none", false),
+    ];
+    for (name, value, is_traced) in cases {
+        let site = site();
+        site.configure(&format!(
+            "tracing.endpoint = \"http://{}\"\n{}",
+            free_address(),
+            site.app("api").service("", "")
+        ));
+        let _up = site.up_with(site.command("up").env(name, value));
+        assert_eq!(
+            get(&site, "/", "").json()["headers"]["traceparent"].is_string(),
+            is_traced,
+            "{name}={value}"
+        );
+    }
+}

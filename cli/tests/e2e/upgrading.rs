@@ -97,17 +97,28 @@ fn a_program_or_a_file_that_would_not_work_changes_nothing_and_a_restart_keeps_t
 }
 
 #[test]
-fn a_successor_that_cannot_start_leaves_the_old_one_serving() {
+fn an_upgrade_that_fails_leaves_the_old_parts_serving_and_they_are_restarted_as_they_were() {
     let (site, app, up) = warm("", "");
-    let proxy = up.child("proxy");
     let taken = std::net::TcpListener::bind(site.pools_listen).unwrap();
-    site.configure(&format!("[pools]\n{}", app.service("", "")));
+    let good = site.read("rouse.toml");
+    let bad = format!("{good}[pools]\n");
+    site.write("rouse.toml", &bad);
+    let proxy = up.child("proxy").unwrap();
     let outcome = site.run("upgrade");
-    assert!(outcome.code == 1 && outcome.stderr.contains("the old one goes on"), "{outcome:?}");
+    assert!(
+        outcome.code == 1 && outcome.stderr.contains(&site.pools_listen.to_string()),
+        "{outcome:?}"
+    );
     assert_eq!(site.get(&app, "/").status, 200);
-    assert!(process::is_alive(proxy.unwrap()));
+    assert!(process::is_alive(proxy));
+
+    site.write("rouse.toml", &good);
+    process::signal(proxy, Signal::KILL);
+    eventually("the proxy is dead", || process::has_ended(proxy));
+    assert_eq!(site.get(&app, "/").status, 200);
 
     drop(taken);
+    site.write("rouse.toml", &bad);
     site.rouse("upgrade");
     assert_eq!(rouse_testkit::http::get(site.pools_listen, "/healthz").unwrap().status, 200);
 }
@@ -202,4 +213,15 @@ fn the_units_commands_tell_systemd_of_readiness_and_reload_only_a_good_file() {
     assert_eq!(site.run(command("ExecReload")).code, 2);
     up.signal(Signal::TERM);
     assert_eq!(hear(), "STOPPING=1");
+}
+
+#[test]
+fn the_unit_is_restarted_after_the_exit_that_a_busy_port_causes() {
+    let site = site();
+    site.configure("");
+    let _taken = std::net::TcpListener::bind(site.listen).unwrap();
+    assert_ne!(site.run("up").code, 0);
+    let unit: Vec<&str> = include_str!("../../../deploy/rouse.service").lines().collect();
+    assert!(unit.contains(&"Restart=on-failure") && unit.contains(&"StartLimitIntervalSec=0"));
+    assert!(!unit.iter().any(|line| line.starts_with("RestartPreventExitStatus")));
 }

@@ -15,12 +15,16 @@ mod files;
 mod health_check;
 mod limits;
 mod loaded;
+#[cfg(test)]
+mod mistake_tests;
 mod monitor;
 mod platform;
 mod pod;
 mod policy;
 mod pools;
 mod problem;
+#[cfg(test)]
+mod profile_tests;
 mod reader;
 mod release;
 mod scaling;

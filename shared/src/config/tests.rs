@@ -7,21 +7,21 @@ use proptest::test_runner::{Config as Cases, RngSeed};
 
 use super::*;
 
-fn check_with(text: &str, overrides: &Overrides) -> Result<Config, Invalid> {
+pub(super) fn check_with(text: &str, overrides: &Overrides) -> Result<Config, Invalid> {
     let main = Document { path: "/etc/rouse/rouse.toml".into(), text: text.into() };
     Config::check(&Documents { main, apps: vec![] }, overrides)
 }
 
-fn check(text: &str) -> Result<Config, Invalid> {
+pub(super) fn check(text: &str) -> Result<Config, Invalid> {
     check_with(text, &Overrides::default())
 }
 
-fn load(path: &Path) -> Result<Config, Invalid> {
+pub(super) fn load(path: &Path) -> Result<Config, Invalid> {
     Config::check(&Documents::read(path)?, &Overrides::default())
 }
 
 /// Returns one service, with more keys for its own table and for `serverless`.
-fn app(service: &str, serverless: &str) -> String {
+pub(super) fn app(service: &str, serverless: &str) -> String {
     format!(
         "name = \"demo\"\n[services.api]\ncommand = [\"app\"]\n{service}\n\
          [services.api.serverless]\n{serverless}\n"
@@ -32,7 +32,7 @@ fn spelled(routes: &[crate::route::Route]) -> Vec<String> {
     routes.iter().map(ToString::to_string).collect()
 }
 
-fn only_error(text: &str) -> Problem {
+pub(super) fn only_error(text: &str) -> Problem {
     let Invalid(mut errors) = check(text).unwrap_err();
     assert_eq!(errors.len(), 1, "{errors:#?}");
     errors.remove(0)

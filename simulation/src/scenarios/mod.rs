@@ -3,6 +3,7 @@
 
 mod pools;
 mod services;
+mod turns;
 
 use std::sync::Arc;
 use std::time::Duration;

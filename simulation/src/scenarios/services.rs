@@ -7,7 +7,7 @@ use super::{Site, for_each_seed, id};
 use crate::gateway::PendingResponse;
 use crate::world::eventually;
 
-fn service(name: &str, keys: &str, serverless: &str) -> String {
+pub fn service(name: &str, keys: &str, serverless: &str) -> String {
     format!(
         "[services.{name}]\ncommand = [\"app\"]\n{keys}\n[services.{name}.serverless]\n{serverless}\n"
     )

@@ -5,6 +5,7 @@ mod claims;
 mod faults;
 mod gateways;
 mod objects;
+mod proxied;
 mod starting;
 mod whole_cluster;
 mod workloads;

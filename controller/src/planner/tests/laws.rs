@@ -47,7 +47,7 @@ fn configuration() -> impl Strategy<Value = String> {
                  stable_window_seconds = 4\nfreeze_seconds = {}",
                 least.saturating_sub(3).min(most),
                 if tight { 1 } else { 3 },
- f64::from(kind % 3) / 2.0,
+                f64::from(kind % 3) / 2.0,
             );
             if kind == 7 { String::new() } else { service(name, version, &keys, &serverless) }
         })
@@ -151,7 +151,7 @@ proptest! {
         prop_assert_eq!(world.held(), 0);
 
         // A release that has failed its probation waits for an operator, and then has another.
-        for name in ["a", "b"] {
+        for name in NAMES {
             let _ = world.command(name, Command::Wake);
         }
         world.run_smoothly(Duration::from_secs(20));

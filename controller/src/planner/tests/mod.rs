@@ -3,6 +3,7 @@
 mod gateways;
 mod laws;
 mod lifecycle;
+mod probation;
 mod releases;
 mod scaling;
 mod world;

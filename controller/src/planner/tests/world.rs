@@ -5,7 +5,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use rouse_shared::config::{Config, Document, Documents, Overrides, Release};
-use rouse_shared::link::{Demand, Gate, Hello, Holding, REPORT_PERIOD, Snapshot};
+use rouse_shared::link::{Demand, Gate, Hello, Holding, Outcomes, REPORT_PERIOD, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId, ServiceId};
 
 use crate::planner::*;
@@ -62,6 +62,7 @@ pub struct World {
     /// For each service with something unreported, this holds when a request last ended, and the
     /// time integral.
     unreported: BTreeMap<ServiceId, (Option<Instant>, Duration)>,
+    outcomes: Vec<(InstanceId, Outcomes)>,
     report_at: Instant,
 }
 
@@ -91,6 +92,7 @@ impl World {
             requests: vec![],
             refused: vec![],
             unreported: BTreeMap::new(),
+            outcomes: vec![],
             report_at: now + REPORT_PERIOD,
         };
         world.restart_controller();
@@ -372,6 +374,15 @@ impl World {
         }
     }
 
+    /// Sends a request to the only service, whose instance answers it well or with a 5xx.
+    pub fn exchange(&mut self, name: &str, is_success: bool) {
+        self.arrive(name);
+        let (instance, _) = self.requests[0].on.unwrap();
+        self.outcomes
+            .push((instance, Outcomes { has_succeeded: is_success, has_failed: !is_success }));
+        self.finish(0);
+    }
+
     pub fn finish_in_flight(&mut self) {
         while let Some(index) = self.requests.iter().position(|request| request.on.is_some()) {
             self.finish(index);
@@ -444,7 +455,7 @@ impl World {
             function: None,
             streams: 0,
             streaming: Vec::new(),
-            outcomes: Vec::new(),
+            outcomes: std::mem::take(&mut self.outcomes),
         });
     }
 

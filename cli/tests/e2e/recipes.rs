@@ -1,0 +1,198 @@
+//! These tests run the manual's recipes as they are printed, with the programs that they name.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use rouse_testkit::http::Response;
+use rouse_testkit::process::{PYTHON, Running, is_alive, program};
+use rouse_testkit::{Site, eventually};
+use serde_json::json;
+
+use crate::browser::Browser;
+use crate::manual::in_project;
+use crate::{edge, site, under_load};
+
+fn recipe(heading: &str) -> String {
+    let page = fs::read_to_string(in_project("docs/recipes.md")).unwrap();
+    let section = page.split_once(&format!("## {heading}\n")).unwrap().1;
+    section.split_once("```toml\n").unwrap().1.split_once("```").unwrap().0.into()
+}
+
+/// Runs a program in the site's directory, and returns what it printed.
+#[track_caller]
+fn run(site: &Site, program: &Path, arguments: &str) -> String {
+    let mut command = Command::new(program);
+    command.args(arguments.split(' ')).current_dir(site.path(""));
+    let output =
+        command.env("GIT_CONFIG_GLOBAL", "/dev/null").env("no_proxy", "*").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn assert_nothing_was_refused(site: &Site) {
+    site.await_no_requests();
+    assert!(site.metric("rouse_requests_total", &["200"]) > 0.0);
+    assert_eq!(site.metric("rouse_refusals_total", &[]), 0.0);
+}
+
+const SHOP: &str = "shop/web";
+
+/// Starts Django's own starter project, with one more page, which shows the variable GREETING.
+fn django(settings: &str) -> Option<(Site, Running)> {
+    let django_admin = program("gunicorn").and(program("django-admin"))?;
+    let site = site();
+    run(&site, &django_admin, "startproject shop .");
+    let add = |name: &str, text: &str| site.write(name, site.read(name) + text);
+    add("shop/settings.py", "DEBUG = False\nALLOWED_HOSTS = ['shop.example.com']\n");
+    add(
+        "shop/urls.py",
+        "import os\nfrom django.http import HttpResponse\n\
+         urlpatterns += [path('', lambda request: HttpResponse(os.environ['GREETING']))]\n",
+    );
+    site.write("shop/broken.py", "def broken(");
+    site.write(".env", "GREETING=first\n");
+    site.write("rouse.toml", settings);
+    let up = site.up();
+    Some((site, up))
+}
+
+fn visit(site: &Site) -> Response {
+    site.get_host("shop.example.com")
+}
+
+#[test]
+fn django_serves_every_request_through_a_broken_release_and_a_good_one() {
+    let good = recipe("Django");
+    let Some((site, _up)) = django(&good) else { return };
+    site.put_to_sleep(SHOP);
+    assert_eq!(site.get_host("web.shop.localhost").status, 400);
+
+    let responses = under_load(
+        2,
+        || visit(&site),
+        || {
+            site.write("rouse.toml", good.replace("shop.wsgi", "shop.broken"));
+            eventually("status shows why", || {
+                site.rouse("status shop/web").contains("Worker failed to boot")
+            });
+            assert_eq!(visit(&site).text(), "first");
+
+            site.write(".env", "GREETING=second\n");
+            site.write("rouse.toml", &good);
+            eventually("the good release serves", || visit(&site).text() == "second");
+        },
+    );
+    assert!(responses.iter().all(|response| response.status == 200));
+    site.put_to_sleep(SHOP);
+    assert_eq!(visit(&site).text(), "second");
+}
+
+#[test]
+fn without_a_health_check_django_comes_back_by_itself_from_a_release_that_listens_and_dies() {
+    let good = recipe("Django").replace("healthcheck", "# healthcheck");
+    let Some((site, _up)) = django(&good) else { return };
+    assert_eq!(visit(&site).text(), "first");
+    let release = site.status(SHOP)["release"].take();
+
+    site.write("rouse.toml", good.replace("shop.wsgi", "shop.broken"));
+    eventually("it has failed", || site.status(SHOP)["last_failure"]["exit_status"] == 3);
+    assert_eq!(
+        (visit(&site).text(), site.status(SHOP)["release"].take()),
+        ("first".into(), release)
+    );
+    site.put_to_sleep(SHOP);
+    assert_eq!(visit(&site).text(), "first");
+}
+
+#[test]
+fn chromium_loads_a_page_of_200_modules_over_http2_from_a_sleeping_server() {
+    let Some(chromium) = program("openssl").and(program("chromium")) else { return };
+    let site = site();
+    edge::issue(&site, "site");
+    let mut page = String::from("<!doctype html><link rel=icon href=data:,><script type=module>\n");
+    for number in 0..200 {
+        site.write(&format!("public/{number}.js"), "window.count = (window.count ?? 0) + 1;");
+        page += &format!("import './{number}.js';\n");
+    }
+    site.write(
+        "public/index.html",
+        page + "document.title = `${window.count} loaded`;</script><title></title>",
+    );
+    site.write(
+        "rouse.toml",
+        recipe("A page of many files").replace("\"python3\"", &format!("{:?}", *PYTHON)),
+    );
+    let _up = site.up();
+    site.put_to_sleep("site/www");
+
+    let url = format!("https://www.site.localhost:{}/", site.listen.port());
+    let mut browser = Browser::open(&chromium, &site, &url);
+    browser.await_text("title", "200 loaded");
+    let protocols =
+        "[...new Set(performance.getEntriesByType('resource').map(file => file.nextHopProtocol))]";
+    assert_eq!(browser.evaluate(protocols), json!(["h2"]));
+    assert_nothing_was_refused(&site);
+}
+
+#[test]
+fn a_git_push_of_50_mib_wakes_the_server_and_arrives_whole() {
+    let Some(git) = program("dulwich").and(program("git")) else { return };
+    let site = site();
+    let git = |arguments: &str| run(&site, &git, arguments);
+    git("init --bare project.git");
+    git("init work");
+    let mut noise = vec![0; 50 << 20];
+    fastrand::Rng::with_seed(1).fill(&mut noise);
+    site.write("work/noise", noise);
+    git("-C work -c core.compression=0 add noise");
+    git("-C work -c user.name=test -c user.email=test@example.com commit --message noise");
+    site.write("rouse.toml", recipe("A git server"));
+    let _up = site.up();
+    site.put_to_sleep("code/git");
+
+    let host = "http.extraHeader=Host:git.code.localhost";
+    git(&format!(
+        "-C work -c core.compression=0 -c {host} push http://{}/ HEAD:refs/heads/main",
+        site.listen
+    ));
+    assert_eq!(git("-C project.git rev-parse main"), git("-C work rev-parse HEAD"));
+    git("-C project.git fsck --full");
+    assert_nothing_was_refused(&site);
+}
+
+#[test]
+fn two_programs_take_turns_in_one_memory_budget_and_no_request_is_refused() {
+    let Some(_) = program("gunicorn") else { return };
+    let site = site();
+    let module = "import os\ndef application(environ, start_response):\n    \
+                  start_response('200 OK', [])\n    return [b'%d' % os.getpid()]\n";
+    for name in ["chat", "search"] {
+        site.write(&format!("{name}.py"), module);
+    }
+    site.write("rouse.toml", recipe("Two programs that do not fit together"));
+    let _up = site.up();
+    let ask = |name: &str| -> i32 {
+        let response = site.get_host(&format!("{name}.models.localhost"));
+        assert_eq!(response.status, 200, "{response:?}");
+        response.text().parse().unwrap()
+    };
+
+    let mut previous = None;
+    for name in ["chat", "search"].repeat(3) {
+        assert!(!previous.replace(ask(name)).is_some_and(is_alive), "both ran at once");
+    }
+    // One that never stops asking does not keep the other out.
+    under_load(
+        2,
+        || ask("search"),
+        || {
+            for _ in 0..2 {
+                site.await_state("models/search", "Running");
+                ask("chat");
+            }
+        },
+    );
+    assert_nothing_was_refused(&site);
+}
