@@ -192,7 +192,8 @@ fn variables_mean_what_their_own_specifications_say() {
 #[test]
 fn check_says_when_a_service_could_never_fit_the_budget() {
     let site = site();
-    let service = site.app("api").service("resources.memory_request = \"4GiB\"", "");
+    let service =
+        site.app("api").service("resources.memory_request = \"4GiB\"", "profile = \"app\"");
     site.configure(&format!("capacity.memory = \"3GiB\"\n{service}"));
     assert_fails(&site.run("check"), 0, &["4096 MiB is above the whole budget of 3072 MiB"]);
 }

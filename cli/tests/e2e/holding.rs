@@ -16,7 +16,7 @@ on_both_engines!(
     callers_who_give_up_free_their_places_and_are_not_forwarded,
     an_upload_that_meets_a_cold_start_arrives_whole,
     waiting_uploads_stay_out_of_memory_and_after_a_failed_start_are_not_read_as_requests,
-    only_max_starts_services_wake_at_once_and_a_waiting_request_goes_before_a_proof,
+    only_max_starts_proofs_run_at_once_and_a_waiting_request_does_not_wait_for_them,
     a_service_that_crashes_on_every_start_backs_off_and_does_not_hold_up_another,
 );
 
@@ -142,7 +142,7 @@ fn waiting_uploads_stay_out_of_memory_and_after_a_failed_start_are_not_read_as_r
     assert_eq!(site.metric("rouse_refusals_total", &[]), 16.0);
 }
 
-fn only_max_starts_services_wake_at_once_and_a_waiting_request_goes_before_a_proof(
+fn only_max_starts_proofs_run_at_once_and_a_waiting_request_does_not_wait_for_them(
     platform: &Platform,
 ) {
     let site = platform.site();
@@ -157,14 +157,13 @@ fn only_max_starts_services_wake_at_once_and_a_waiting_request_goes_before_a_pro
     b.await_count("start", 1);
 
     let mut client = site.begin(d, "/");
-    eventually("the controller knows of the request", || site.status("d")["requests_held"] == 1);
-    assert!(site.status("d")["reason"].as_str().unwrap().contains("max_starts"));
-    a.clear("hold");
     d.await_count("start", 1);
-    assert_eq!(site.status("c")["instances"].as_array().unwrap().len(), 0);
-
+    assert!(site.status("c")["reason"].as_str().unwrap().contains("max_starts"));
     d.clear("hold");
     assert!(client.response().was_held());
+    assert_eq!(c.count("start"), 0);
+
+    a.clear("hold");
     c.await_count("start", 1);
 }
 

@@ -51,17 +51,13 @@ fn prometheus_scrapes_both_processes_and_every_metric_that_is_documented_or_quer
             String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
         );
     };
-    site.write(
-        "metrics",
-        [site.metrics_listen, site.admin_listen]
-            .map(|address| http::get(address, "/metrics").unwrap().body)
-            .concat(),
-    );
-    check(
-        Command::new(&promtool)
-            .args(["check", "metrics"])
-            .stdin(File::open(site.path("metrics")).unwrap()),
-    );
+    let pages = [site.metrics_listen, site.admin_listen]
+        .map(|address| http::get(address, "/metrics").unwrap().text());
+    for page in &pages {
+        site.write("metrics", page);
+        let input = File::open(site.path("metrics")).unwrap();
+        check(Command::new(&promtool).args(["check", "metrics"]).stdin(input));
+    }
     check(Command::new(&promtool).args(["check", "config", "prometheus.yml"]));
     check(Command::new(&promtool).args(["test", "rules", "alerts.test.yml"]));
 

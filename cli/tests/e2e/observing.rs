@@ -95,7 +95,7 @@ fn pingora_starts_no_thread_of_its_own() {
     let threads = std::fs::read_dir(format!("/proc/{}/task", up.child("proxy").unwrap())).unwrap();
     let name =
         |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("comm")).unwrap();
-    assert_eq!(Vec::from_iter(threads.flatten().map(name)), ["rouse\n"]);
+    assert_eq!(Vec::from_iter(threads.flatten().map(name)), ["rouse\n", "log\n"]);
 }
 
 #[test]

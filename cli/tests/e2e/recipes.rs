@@ -24,8 +24,7 @@ fn recipe(heading: &str) -> String {
 fn run(site: &Site, program: &Path, arguments: &str) -> String {
     let mut command = Command::new(program);
     command.args(arguments.split(' ')).current_dir(site.path(""));
-    let output =
-        command.env("GIT_CONFIG_GLOBAL", "/dev/null").env("no_proxy", "*").output().unwrap();
+    let output = command.env("HOME", site.path("")).env("no_proxy", "*").output().unwrap();
     assert!(output.status.success(), "{output:?}");
     String::from_utf8(output.stdout).unwrap()
 }
@@ -136,29 +135,58 @@ fn chromium_loads_a_page_of_200_modules_over_http2_from_a_sleeping_server() {
     assert_nothing_was_refused(&site);
 }
 
+/// With these settings Gitea is installed already, and reaches for nothing outside its directory.
+const GITEA_SETTINGS: &str = "\
+    [server]\nHTTP_ADDR = 127.0.0.1\nROOT_URL = http://git.example.com/\nOFFLINE_MODE = true\nDISABLE_SSH = true\n\
+    SSH_CREATE_AUTHORIZED_KEYS_FILE = false\n[database]\nDB_TYPE = sqlite3\n[security]\nINSTALL_LOCK = true\n\
+    [repository]\nENABLE_PUSH_CREATE_USER = true\n[cron.update_checker]\nENABLED = false\n";
+
 #[test]
-fn a_git_push_of_50_mib_wakes_the_server_and_arrives_whole() {
-    let Some(git) = program("dulwich").and(program("git")) else { return };
+fn a_git_push_of_50_mib_wakes_gitea_and_is_still_there_after_a_new_release() {
+    let (Some(git), Some(gitea)) = (program("git"), program("gitea")) else { return };
     let site = site();
-    let git = |arguments: &str| run(&site, &git, arguments);
-    git("init --bare project.git");
-    git("init work");
+    site.write(
+        "custom/conf/app.ini",
+        format!("I_AM_BEING_UNSAFE_RUNNING_AS_ROOT = true\n{GITEA_SETTINGS}"),
+    );
+    let home = site.path("").display().to_string();
+    let variables = format!("GITEA_WORK_DIR={home}\nHOME={home}\n");
+    site.write("gitea.env", &variables);
+    run(&site, &gitea, &format!("--work-path {home} migrate"));
+    let account = "--username tester --password long-enough --email tester@example.com --must-change-password=false";
+    run(&site, &gitea, &format!("--work-path {home} admin user create {account}"));
+
+    let git = |arguments: &str| {
+        run(
+            &site,
+            &git,
+            &format!("-c core.compression=0 -c http.extraHeader=Host:git.example.com {arguments}"),
+        )
+    };
     let mut noise = vec![0; 50 << 20];
     fastrand::Rng::with_seed(1).fill(&mut noise);
-    site.write("work/noise", noise);
-    git("-C work -c core.compression=0 add noise");
-    git("-C work -c user.name=test -c user.email=test@example.com commit --message noise");
-    site.write("rouse.toml", recipe("A git server"));
+    site.write("work/noise", &noise);
+    git("init work");
+    git("-C work add noise");
+    git("-C work -c user.name=tester -c user.email=tester@example.com commit --message noise");
+    site.write("rouse.toml", recipe("Gitea"));
     let _up = site.up();
-    site.put_to_sleep("code/git");
+    site.put_to_sleep("code/gitea");
 
-    let host = "http.extraHeader=Host:git.code.localhost";
-    git(&format!(
-        "-C work -c core.compression=0 -c {host} push http://{}/ HEAD:refs/heads/main",
-        site.listen
-    ));
-    assert_eq!(git("-C project.git rev-parse main"), git("-C work rev-parse HEAD"));
-    git("-C project.git fsck --full");
+    let url = format!("http://tester:long-enough@{}/tester/noise.git", site.listen);
+    git(&format!("-C work push {url} HEAD:refs/heads/main"));
+    let first = site.status("code/gitea")["release"].take();
+    let statuses = under_load(
+        1,
+        || site.get_host("git.example.com").status,
+        || {
+            site.write("gitea.env", variables + "TZ=UTC\n");
+            eventually("the new release serves", || site.status("code/gitea")["release"] != first);
+        },
+    );
+    assert!(statuses.iter().all(|status| *status == 200));
+    git(&format!("clone --branch main {url} copy"));
+    assert!(fs::read(site.path("copy/noise")).unwrap() == noise);
     assert_nothing_was_refused(&site);
 }
 

@@ -323,20 +323,19 @@ fn silent_streams_do_not_hold_up_a_shutdown() {
 fn a_log_that_nobody_reads_holds_up_no_wake_and_no_shutdown_and_its_lost_lines_are_counted() {
     let site = site();
     let app = site.app("api");
-    // Each of these is a notice in the log whenever it comes into force.
-    let noisy = |round: u32| -> String {
-        (0..1000).map(|number| format!("[services.s{round}-{number}]\n")).collect()
-    };
-    site.configure(&app.service("", ""));
+    // Each of these mistakes is logged at every SIGHUP.
+    site.write(
+        "noisy.toml",
+        (0..100).map(|number| format!("unknown{number} = 1\n")).collect::<String>(),
+    );
+    site.configure(&format!("apps = [\"noisy.toml\"]\n{}", app.service("", "")));
     let (_unread, pipe) = std::io::pipe().unwrap();
     let mut up = Running::spawn(site.command("up").stdout(pipe.try_clone().unwrap()).stderr(pipe));
     await_link(&site, true);
-    for round in 0..6 {
-        let host = format!("round{round}.test");
-        site.configure(&(noisy(round) + &app.service(&format!("hosts = [{host:?}]"), "")));
-        eventually("the file is in force", || site.get_host(&host).status == 200);
-    }
-    assert!(site.metric("rouse_log_lost_total", &[]) > 0.0);
+    eventually("lines are lost", || {
+        up.signal(Signal::HUP);
+        site.metric("rouse_log_lost_total", &[]) > 0.0
+    });
     site.put_to_sleep("api");
     assert!(site.get(&app, "/").was_held());
     assert_eq!(http::get(site.admin_listen, "/healthz").unwrap().status, 200);

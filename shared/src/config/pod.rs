@@ -11,7 +11,7 @@ use super::reader::{Entry, Table};
 use super::setting::kinds::{Optional, custom, positive, shape, switch, text, whole};
 use super::setting::{Shape, settings};
 use super::values::{accept, object_name};
-use super::{Overrides, units};
+use super::{Overrides, Profile, units};
 use crate::quantity::parse_milli;
 
 /// These are each size's CPU request and limit, then its memory request and limit.
@@ -121,13 +121,27 @@ fn architecture(text: &str) -> Result<String, String> {
     )
 }
 
+/// This says when a request must not be above its limit.
+#[derive(Clone, Copy, PartialEq)]
+enum Comparison {
+    /// The one that is not given comes from `size`.
+    Always,
+    /// Where no limit is enforced, nobody should have to raise one that they never wrote.
+    IfBothGiven,
+}
+
 impl PodConfig {
     /// A program that cannot be told its port has `fixed_port` in a container too.
     pub(super) fn read(table: &Table<'_>, image: String, fixed_port: Option<u16>) -> Self {
+        Self { image, ..Self::read_keys(table, fixed_port, Comparison::Always) }
+    }
+
+    fn read_keys(table: &Table<'_>, fixed_port: Option<u16>, comparison: Comparison) -> Self {
         let settings = PodSettings::read(Some(table), &Overrides::default());
-        let [cpu, memory] = RequestAndLimit::read_both(table, settings.size.unwrap_or(SIZES[0].1));
+        let size = settings.size.unwrap_or(SIZES[0].1);
+        let [cpu, memory] = RequestAndLimit::read_both(table, size, comparison);
         Self {
-            image,
+            image: String::new(),
             port: settings.port.or(fixed_port).unwrap_or(DEFAULT_PORT),
             cpu,
             memory,
@@ -143,8 +157,12 @@ impl PodConfig {
     }
 
     /// Checks the keys on a platform that runs no pods, and returns what an instance counts for.
-    pub(super) fn check(table: &Table<'_>, is_auto: bool) -> Footprint {
-        let pod = Self::read(table, String::new(), None);
+    pub(super) fn check(table: &Table<'_>, is_auto: bool, profile: Profile) -> Footprint {
+        let comparison = match profile {
+            Profile::Function => Comparison::Always,
+            Profile::App => Comparison::IfBothGiven,
+        };
+        let pod = Self::read_keys(table, None, comparison);
         static KEYS: LazyLock<Vec<&str>> = LazyLock::new(|| {
             PodSettings::keys().iter().map(|key| key.name).filter(|name| *name != "size").collect()
         });
@@ -154,7 +172,7 @@ impl PodConfig {
         if !present.is_empty() {
             table.notice(
                 format!("the local platform does not apply {}", present.join(", ")),
-                "the program runs as Rouse's user, without limits, on the port given in $PORT",
+                "the program runs as `user` or as Rouse's own, without limits, on the port given in $PORT",
             );
         }
         warn_of_lone_limits(table);
@@ -163,7 +181,7 @@ impl PodConfig {
 
     /// Checks the resources of a local pool, whose `size` is a count.
     pub(super) fn check_resources(table: &Table<'_>, is_auto: bool) -> Footprint {
-        let [cpu, memory] = RequestAndLimit::read_both(table, SIZES[0].1);
+        let [cpu, memory] = RequestAndLimit::read_both(table, SIZES[0].1, Comparison::Always);
         warn_of_lone_limits(table);
         Footprint::of(
             &Self { cpu, memory, ..Self::default() },
@@ -197,7 +215,11 @@ fn warn_of_lone_limits(table: &Table<'_>) {
 
 impl RequestAndLimit {
     /// Reads CPU and memory.
-    fn read_both(table: &Table<'_>, [cpu, memory]: [[&str; 2]; 2]) -> [Self; 2] {
+    fn read_both(
+        table: &Table<'_>,
+        [cpu, memory]: [[&str; 2]; 2],
+        comparison: Comparison,
+    ) -> [Self; 2] {
         Table::with(ResourcesTable::resources(table), |resources| {
             [
                 Self::read(
@@ -206,6 +228,7 @@ impl RequestAndLimit {
                     resources.and_then(ResourceKeys::cpu_request),
                     resources.and_then(ResourceKeys::cpu_limit),
                     cpu,
+                    comparison,
                 ),
                 Self::read(
                     "memory",
@@ -213,6 +236,7 @@ impl RequestAndLimit {
                     resources.and_then(ResourceKeys::memory_request),
                     resources.and_then(ResourceKeys::memory_limit),
                     memory,
+                    comparison,
                 ),
             ]
         })
@@ -224,6 +248,7 @@ impl RequestAndLimit {
         request: Option<Entry<'_>>,
         limit: Option<Entry<'_>>,
         size: [&str; 2],
+        comparison: Comparison,
     ) -> Self {
         let request = request.filter(|entry| !entry.is_empty());
         let limit = limit.filter(|entry| !entry.is_empty());
@@ -240,7 +265,10 @@ impl RequestAndLimit {
         };
         let (least, most) =
             amount(&request, size[0]).zip(amount(&limit, size[1])).unwrap_or_default();
-        if least.1 > most.1
+        let is_compared =
+            comparison == Comparison::Always || (request.is_some() && limit.is_some());
+        if is_compared
+            && least.1 > most.1
             && let Some(entry) = request.or(limit)
         {
             entry.refuse(

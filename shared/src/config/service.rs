@@ -265,7 +265,7 @@ impl Service {
         if platform.capabilities().has_machine_budget
             && ServiceProgramSettings::workload(table).is_none()
         {
-            service.footprint = Some(PodConfig::check(table, service.scaling.is_auto));
+            service.footprint = Some(PodConfig::check(table, service.scaling.is_auto, profile));
         }
         check_fixed_keys(table);
         serverless.finish();

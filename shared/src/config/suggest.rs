@@ -63,15 +63,18 @@ pub(super) fn fix(unknown: &str, known: &[&str]) -> String {
 /// Returns a key that differs by a slip of the hand, or only by its unit.
 fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
     let distance = |key: &str| {
-        let without_unit = ["_seconds", "_bytes", "_milli", "_mib"]
-            .into_iter()
-            .find_map(|unit| key.strip_suffix(unit));
-        let spellings = [key].into_iter().chain(without_unit);
-        spellings.map(|spelling| strsim::damerau_levenshtein(name, spelling)).min()
+        let spellings = [(name, key), (without_unit(name), without_unit(key))];
+        spellings.map(|(name, key)| strsim::damerau_levenshtein(name, key)).into_iter().min()
     };
     let allowed = (name.len() / 4).clamp(1, 3);
     let near = known.iter().filter_map(|key| Some((distance(key)?, *key)));
     near.filter(|(distance, _)| *distance <= allowed).min().map(|(_, key)| key)
+}
+
+fn without_unit(key: &str) -> &str {
+    let units =
+        ["seconds", "secs", "sec", "s", "ms", "minutes", "bytes", "size", "mb", "mib", "milli"];
+    key.rsplit_once('_').filter(|(_, unit)| units.contains(unit)).map_or(key, |(stem, _)| stem)
 }
 
 #[cfg(test)]
@@ -88,8 +91,12 @@ mod tests {
     #[test]
     fn a_key_is_suggested_only_if_it_is_near() {
         let known = ["command", "public_tcp", "suspended", "idle_seconds", "max_replicas"];
-        let slips =
-            [("comand", "command"), ("idle", "idle_seconds"), ("max-replica", "max_replicas")];
+        let slips = [
+            ("comand", "command"),
+            ("idle", "idle_seconds"),
+            ("idle_minutes", "idle_seconds"),
+            ("max-replica", "max_replicas"),
+        ];
         for (slip, key) in slips {
             assert_eq!(fix(slip, &known), format!("did you mean `{key}`?"));
         }

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use procfs::process::Process;
+use rouse_shared::name::InstanceId;
 use rustix::fs::{Access, access};
 
 /// Returns the directory of this process's cgroup, if it may be written.
@@ -15,6 +16,11 @@ pub fn own() -> Option<PathBuf> {
     let directory =
         mount.mount_point.join(Path::new(&cgroup.pathname).strip_prefix(&mount.root).ok()?);
     access(&directory, Access::WRITE_OK).is_ok().then_some(directory)
+}
+
+/// Returns the name of an instance's cgroup.
+pub fn name(instance: InstanceId) -> String {
+    format!("rouse-{instance}")
 }
 
 pub fn members(cgroup: &Path) -> Vec<i32> {

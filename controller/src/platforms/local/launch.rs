@@ -15,6 +15,7 @@ use rouse_shared::state_dir::{StateDir, create_private};
 use tempfile::TempDir;
 
 use super::account::Account;
+use super::cgroup;
 use super::child::ShimChild;
 use super::group::MARK;
 use super::monitor::InstanceMonitor;
@@ -90,7 +91,7 @@ impl Launch {
             cgroup: self
                 .parent_cgroup
                 .as_ref()
-                .map(|parent| parent.join(format!("rouse-{}", self.instance))),
+                .map(|parent| parent.join(cgroup::name(self.instance))),
             files_dir: account.as_ref().map(|_| private_directory()).transpose()?,
         };
         let mut output = OutputLog::of(&self.service, &self.state_dir);

@@ -38,6 +38,8 @@ pub fn find(state_dir: &StateDir) -> io::Result<Vec<(InstanceRecord, ProcessTree
     let table = ProcessTable::read();
     let mut survivors = Vec::new();
     for (mut record, shim) in found {
+        // All that is in the cgroup will be ended, so a record is not believed about any but its own.
+        record.cgroup.take_if(|path| !path.ends_with(cgroup::name(record.instance)));
         let group = Group::find(record.leader.as_ref(), record.instance);
         let cgroup = record.cgroup.clone().filter(|cgroup| !cgroup::members(cgroup).is_empty());
         if group.is_none() && shim.is_none() && cgroup.is_none() {
