@@ -27,6 +27,7 @@ export async function service(name) {
     tag("p.quiet", now.reason),
     notices(now.warnings),
     now.last_failure && card("Last failure", tag("p.bad", `It ${now.last_failure.message}.`), output(now.last_failure.last_lines.join("\n"), "Its last lines")),
+    now.refusals.length > 0 && refusals(now.refusals),
     tag("div.columns", charts(now, activity.series)),
     tag("div.columns", runtime(now, activity), tag("div.stack", decision(now), route(now, activity.urls))),
     wakes(activity.wakes),
@@ -42,6 +43,19 @@ export async function service(name) {
 /** @type {(text: string, label: string) => Element | false} */
 const output = (text, label) =>
   text !== "" && element("div.log", { tabindex: 0, role: "region", "aria-label": label }, tag("pre", text));
+
+/**
+ * @param {Refusals[]} all
+ * @returns {Element}
+ */
+function refusals(all) {
+  return card("Refused by a limit", table(all, "", [
+    ["Requests", ".number", (it) => number(it.count)],
+    ["Reason", "", (it) => it.reason],
+    ["Last", ".quiet.minor", (it) => `${span(it.seconds_ago)} ago`],
+    ["Raise", ".text.fill", (it) => tag("code", it.keys.join(" or "))],
+  ]));
+}
 
 /**
  * A button that does not apply stays where it is, and keeps the focus.
@@ -81,7 +95,7 @@ function charts(now, series) {
     card(
       "Requests per second",
       timeline(`At most ${number(mostRequests)} requests per second`, step_seconds, [{ values: rates, hue: 0 }], roundUp(mostRequests)),
-      tag("p.legend", key(0, `${now.requests_in_flight} in flight and ${now.requests_held} held now`)),
+      tag("p.legend", key(0, `${now.requests_in_flight} in flight and ${now.requests_held} held now`), now.streams > 0 && counted(now.streams, "open stream")),
     ),
     card(
       "Instances",
@@ -101,7 +115,7 @@ function runtime(now, { runtime, saved_seconds }) {
     ["Runs", tag("code", runtime.runs)],
     ["Placement", [runtime.node ?? "wherever there is room", runtime.architecture].filter(Boolean).join(", ")],
     ["Each asks for", runtime.requests],
-    ["Release", now.release && tag("code", now.release)],
+    [now.on_probation ? "On probation" : "Release", now.release && tag("code", now.release)],
     ["Not yet proven", now.pending_release && tag("code", now.pending_release)],
     ["Instances", `${now.min_replicas} to ${now.max_replicas ?? "as many as fit"}`],
     ["Requests", `${number(runtime.max_concurrency)} per instance`],
@@ -146,7 +160,7 @@ function route({ instances }, urls) {
     table(instances, "It has no endpoint until it wakes.", [
       ["Endpoint", "", (it) => tag("code", it.address ?? "none yet")],
       ["State", "", (it) => (it.frozen ? "frozen" : it.spare ? "spare" : it.state)],
-      ["Where", ".text", (it) => [place(it), it.obstacle && tag("p.bad", it.obstacle)]],
+      ["Where", ".text", (it) => [place(it), it.obstacle && tag("p.bad", it.obstacle), it.last_probe && tag("p.quiet", `It ${it.last_probe}.`)]],
     ]),
   );
 }

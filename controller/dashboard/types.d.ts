@@ -33,7 +33,10 @@ type Instance = {
   address: string | null;
   placement: { namespace: string; pod: string; node: string | null } | null;
   obstacle: string | null;
+  last_probe: string | null;
 };
+
+type Refusals = { reason: string; keys: string[]; count: number; seconds_ago: number };
 
 type Explanation = {
   name: string;
@@ -41,6 +44,9 @@ type Explanation = {
   reason: string;
   requests_in_flight: number;
   requests_held: number;
+  streams: number;
+  refusals: Refusals[];
+  on_probation: boolean;
   wanted: number;
   ceiling: number;
   instances: Instance[];

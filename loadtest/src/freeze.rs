@@ -17,7 +17,7 @@ pub fn run(pairs: u32) -> Result<()> {
     ));
     let _up = site.up();
     for name in ["warm", "frozen"] {
-        site.await_state(name, "Running");
+        site.rouse(&format!("wake {name}"));
     }
     let pid = site.status("frozen")["instances"][0]["pid"].as_i64().context("no instance")? as i32;
 

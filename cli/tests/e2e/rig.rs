@@ -38,7 +38,8 @@ impl Rig {
         let instance = TcpListener::bind(address.unwrap().unwrap()).unwrap();
         SockRef::from(&instance).listen(4096).unwrap();
         SockRef::from(&instance).set_read_timeout(Some(TIMEOUT)).unwrap();
-        site.await_ready("api", 1);
+        // Otherwise it would sleep after its proof, and wake on another port.
+        site.rouse("wake api");
         Self { up, site, instance }
     }
 

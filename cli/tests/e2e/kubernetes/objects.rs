@@ -152,9 +152,8 @@ fn old_releases_and_removed_services_are_cleaned_up_even_if_rouse_was_down_and_a
     };
     site.configure(&(api.service(&with_file("1"), "") + &web.service("", "")));
     let mut up = site.up();
-    site.await_ready("api", 1);
-    site.await_ready("web", 1);
-    site.configure(&(api.service(&with_file("2"), "") + &web.service("", "")));
+    assert_eq!([&api, &web].map(|app| site.get(app, "/").status), [200; 2]);
+    site.configure(&(api.service(&with_file("2"), "probation_seconds = 1") + &web.service("", "")));
     await_objects();
     installation.kubectl("delete networkpolicies --selector rouse/service=api --wait=false");
     await_objects();

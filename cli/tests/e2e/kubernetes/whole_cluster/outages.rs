@@ -26,9 +26,7 @@ fn while_the_api_is_away_warm_traffic_flows_and_afterwards_the_held_request_is_s
     );
     let up = site.up();
     site.put_to_sleep("asleep");
-    for name in &["warm", "lost"] {
-        site.await_ready(name, 1);
-    }
+    assert_eq!([&warm, &lost].map(|app| site.get(app, "/").status), [200; 2]);
     let controller = up.child("controller");
 
     let statuses = under_load(
