@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rouse_testkit::{Site, eventually};
+use rouse_testkit::{Site, eventually, process};
 
 use crate::{machine, program, report};
 
@@ -32,6 +32,9 @@ pub fn run() -> Result<()> {
         );
     }
     let running = measure(&site, "Running", &pids)?;
+    let shims: Vec<i32> = pids.iter().copied().flat_map(process::children).collect();
+    ensure!(shims.len() == SERVICES, "there are {} shims", shims.len());
+    let shim_mib = machine::proportional_mib(&shims) / SERVICES as f64;
     configure(1);
     let (mib, percent) = measure(&site, "Sleeping", &pids)?;
 
@@ -44,6 +47,7 @@ pub fn run() -> Result<()> {
         WINDOW.as_secs()
     );
     report::table(&title, ["Services", "Memory MiB", "% of a core"], rows);
+    println!("\nThe shim of each running instance takes {shim_mib:.2} MiB more.");
     report::goal(
         "under 40 MiB and 0.5% of a core",
         format!("{mib:.1} MiB and {percent:.3}% asleep"),

@@ -70,6 +70,15 @@ pub fn resident_mib(pids: &[i32]) -> f64 {
     pids.iter().map(|&pid| rouse_testkit::process::resident_kib(pid)).sum::<u64>() as f64 / 1024.0
 }
 
+/// Pages that the processes share count once in all.
+pub fn proportional_mib(pids: &[i32]) -> f64 {
+    let bytes = |&pid: &i32| {
+        let rollup = procfs::process::Process::new(pid).ok()?.smaps_rollup().ok()?;
+        rollup.memory_map_rollup.0.first()?.extension.map.get("Pss").copied()
+    };
+    pids.iter().filter_map(bytes).sum::<u64>() as f64 / f64::from(1 << 20)
+}
+
 /// This is what a program cost from its start to its end.
 pub struct Cost {
     pub seconds: f64,

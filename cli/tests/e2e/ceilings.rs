@@ -9,6 +9,8 @@ use crate::Platform;
 on_both_platforms!(
     a_service_alone_takes_all_the_room_and_drains_to_its_share_when_another_wants_it_too,
     without_room_a_wake_is_refused_at_once_unless_an_idle_service_can_make_way,
+    with_a_queue_a_wake_waits_for_the_room_that_a_busy_service_has,
+    a_proof_takes_no_room_from_an_idle_service_and_runs_when_that_has_gone_to_sleep,
 );
 
 pub const ELASTIC: &str = "max_replicas = \"auto\"\nmax_concurrency = 1\nqueue_depth = 9";
@@ -108,6 +110,39 @@ fn without_room_a_wake_is_refused_at_once_unless_an_idle_service_can_make_way(pl
     eventually("b is woken", || site.get(&b, "/").status == 200);
     assert!(!is_alive(pid) && a.requests_after_sigterm().is_empty());
     site.await_state("a", "Sleeping");
+}
+
+fn with_a_queue_a_wake_waits_for_the_room_that_a_busy_service_has(platform: &Platform) {
+    let (site, [a, b]) = site_with_room(platform, 1, [("a", ""), ("b", "queue_depth = 1")]);
+    let _up = site.up();
+    let mut busy = occupy(&site, &a, 1);
+    a.await_count("request", 1);
+    let mut waiting = site.begin(&b, "/");
+    eventually("b waits", || {
+        site.status("b")["requests_held"] == 1 && site.status("b")["ceiling"] == 0
+    });
+    a.clear("busy");
+    assert_eq!([busy[0].response().status, waiting.response().status], [200; 2]);
+}
+
+fn a_proof_takes_no_room_from_an_idle_service_and_runs_when_that_has_gone_to_sleep(
+    platform: &Platform,
+) {
+    let (site, [a, b]) = site_with_room(platform, 1, [("a", ""), ("b", "")]);
+    let both = site.read("rouse.toml");
+    site.write("rouse.toml", both.replace(&b.service("", ""), ""));
+    let _up = site.up();
+    site.get(&a, "/").json();
+    site.write("rouse.toml", both);
+    // Another service's growth could have the room after five seconds.
+    let served = crate::now();
+    eventually("a has long been idle", || {
+        site.status("b").is_object() && crate::now() > served + 7.0
+    });
+    assert_eq!((a.count("term"), b.count("start")), (0, 0));
+
+    site.rouse("sleep a");
+    eventually("b is proven", || site.status("b")["release"].is_string());
 }
 
 #[test]

@@ -14,7 +14,7 @@ pub(super) fn read(entry: &Entry<'_>) -> Option<Vec<Variable>> {
     let path = entry.path()?;
     entry.note_dependency(&path);
     let text = match crate::text::read(&path) {
-        Ok(text) => text.replace("\r\n", "\n"),
+        Ok(text) => text.replace("\r\n", "\n").replace('\r', "\n"),
         Err(cause) => {
             let fix = "correct the path, which starts at this file's directory";
             return entry.error(format!("cannot read {}: {cause}", path.display()), fix);

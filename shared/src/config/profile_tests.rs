@@ -125,8 +125,11 @@ fn an_env_file_is_read_as_people_write_it_and_gives_way_to_later_files_and_to_en
     let main = app("env_file = [\"a.env\", \"b.env\"]\nenv = { OWN = \"table\" }", "");
     let first = "\u{feff}# comment\r\n\r\nexport PLAIN = a b # comment\r\nURL=http://x/#top\r\nEMPTY=\r\n\
                  SINGLE='$HOME \\n'\r\nDOUBLE=\"one\r\ntwo\\t\\\"\" # comment\r\nOWN=file\r\nLATER=a\r\nPORT=3000";
-    let files: [(&str, &[u8]); 3] =
-        [("rouse.toml", main.as_bytes()), ("a.env", first.as_bytes()), ("b.env", b"LATER=b\n")];
+    let files: [(&str, &[u8]); 3] = [
+        ("rouse.toml", main.as_bytes()),
+        ("a.env", first.as_bytes()),
+        ("b.env", b"# old line ends\rLATER=b\r"),
+    ];
     let config = with_files(&files).unwrap();
     let env = config.services[0].release.env.iter();
     let env: Vec<String> = env.map(|(name, value)| format!("{name}={value}")).collect();

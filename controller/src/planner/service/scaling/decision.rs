@@ -129,7 +129,7 @@ impl fmt::Display for Reason {
             Self::NotExpected(gap) => write!(f, "no request is expected until {} s after the last", gap.as_secs()),
             Self::Proven => write!(f, "its release is proven, and the next request wakes it"),
             Self::Streams => write!(f, "it has open WebSockets or event streams"),
-            Self::Proving => write!(f, "its new release is on probation"),
+            Self::Proving => write!(f, "its new release has only just started"),
             Self::WakeAsked => write!(f, "asked to wake"),
             Self::Requests => write!(f, "it has requests"),
             Self::RecentlyActive(period) => write!(f, "sleeps after {} s without requests", period.as_secs()),
