@@ -43,7 +43,10 @@ impl ResourceUse {
 }
 
 pub fn check_rest(testbed: &Testbed, before: &[ResourceUse], report: &mut CheckReport) {
-    report.violations.extend(settle(|| leftovers(testbed, before)));
+    report.violations.extend(settle(|| {
+        wake_failed_services(testbed);
+        leftovers(testbed, before)
+    }));
     report.footprints.extend(before.iter().zip(ResourceUse::of(testbed)).map(|(before, after)| {
         format!(
             "{}: {} to {} KiB, {} to {} descriptors",
@@ -77,6 +80,14 @@ fn settle(find: impl Fn() -> Vec<String>) -> Vec<String> {
             found if found.is_empty() || began.elapsed() > TIMEOUT => return found,
             _ => std::thread::sleep(Duration::from_millis(250)),
         }
+    }
+}
+
+/// A service whose instance was killed last thing, or on probation, reads Failed until it has run again.
+fn wake_failed_services(testbed: &Testbed) {
+    let site = &testbed.gateways[0].site;
+    for app in testbed.apps.iter().filter(|app| site.status(&app.name)["state"] == "Failed") {
+        site.run(&format!("wake {} --no-wait", app.name));
     }
 }
 

@@ -59,8 +59,7 @@ impl Permit {
         if counts && own >= limit {
             return Err(Rejection::ServiceBusy);
         }
-        if !gateway_load.requests.take(limits.max_requests, if limits.fair_share { own } else { 0 })
-        {
+        if !gateway_load.requests.take(limits.max_requests, limits.reserved_for_others(own)) {
             return Err(Rejection::GatewayBusy);
         }
         let admitted = Instant::now();

@@ -31,7 +31,10 @@ impl Service {
         let open = self.streams.load(SeqCst);
         if open >= self.view().snapshot.policy.max_streams {
             Err(Rejection::TooManyStreams)
-        } else if gateway_load.streams.has_room(limits.max_streams, reserved(limits, open)) {
+        } else if gateway_load
+            .streams
+            .has_room(limits.max_streams, limits.reserved_for_others(open))
+        {
             Ok(())
         } else {
             Err(Rejection::GatewayStreamsFull)
@@ -47,7 +50,7 @@ impl StreamPermit {
         let most = service.view().snapshot.policy.max_streams;
         let opened = |open| (open < most).then(|| open + 1);
         let open = service.streams.fetch_update(SeqCst, SeqCst, opened).ok()?;
-        if !gateway_load.streams.take(limits.max_streams, reserved(limits, open)) {
+        if !gateway_load.streams.take(limits.max_streams, limits.reserved_for_others(open)) {
             service.streams.fetch_sub(1, SeqCst);
             return None;
         }
@@ -88,8 +91,4 @@ impl Drop for StreamPermit {
         let is_awaited = was_last && !instance.takes_more();
         service.request_report(if is_awaited { ReportTrigger::Now } else { ReportTrigger::Soon });
     }
-}
-
-fn reserved(limits: &Limits, open: u32) -> u32 {
-    if limits.fair_share { open } else { 0 }
 }

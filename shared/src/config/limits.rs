@@ -69,6 +69,13 @@ impl LimitsSettings {
     }
 }
 
+impl Limits {
+    /// Returns how many of the gateway's places a service must leave free, if it has `own` of them.
+    pub fn reserved_for_others(&self, own: u32) -> u32 {
+        if self.fair_share { own } else { 0 }
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         LimitsSettings::read(None, &Overrides::default()).under(Profile::Function)
