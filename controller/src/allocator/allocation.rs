@@ -71,11 +71,20 @@ impl AllocatorState {
         // Only someone who has been promised a place, and has not got it yet, is kept waiting.
         let waiting = |index: usize| shares.packing.placed_count(index) > demands[index].has;
         let how_many_wait = (0..consumers.len()).filter(|index| waiting(*index)).count();
+        let is_room_needed =
+            (0..consumers.len()).any(|index| waiting(index) && !demands[index].is_all_optional());
         let mut allocation = Allocation::default();
         for (index, (consumer, bids)) in consumers.iter().enumerate() {
             match (consumer, bids.own) {
                 (Consumer::Service(id), Some((_, bid))) => {
-                    allocation.services.insert(id.clone(), allowance(&shares, index, bid, beyond));
+                    let mut allowance = allowance(&shares, index, bid, beyond);
+                    // A proof that has begun does not give way to another proof. Their pods are seen late,
+                    // so each could be stopped for the sake of the other.
+                    let is_proving = bid.replicas.is_all_optional() && bid.replicas.has > 0;
+                    if is_proving && !is_room_needed && !allowance.is_too_large {
+                        allowance.ceiling = allowance.ceiling.max(1);
+                    }
+                    allocation.services.insert(id.clone(), allowance);
                 }
                 (Consumer::Pool(name), _) => {
                     let total = ceiling(&shares, index, LARGEST_POOL, beyond);

@@ -39,6 +39,14 @@ impl Fixture {
         self.bid(id, wanted, rank, pods)
     }
 
+    /// Adds a service that only has a release to prove. If that `has_begun`, its pod has not been seen yet.
+    fn proof(self, name: &str, has_begun: bool) -> Self {
+        let mut fixture = self.service(name, 1, IDLE, &[], None);
+        let replicas = &mut fixture.state.bids.get_mut(&id(name)).unwrap().replicas;
+        (replicas.optional, replicas.has) = (1, has_begun.into());
+        fixture
+    }
+
     fn pool(mut self, unassigned: &[&str]) -> Self {
         self.state.templates.insert(
             Consumer::Pool("a/pool".into()),
@@ -185,4 +193,13 @@ fn a_pool_counts_as_one_however_many_tenants_it_has_and_they_divide_its_ceiling(
     assert_eq!(pool().allocation(0).pools["a/pool"], PoolCeiling { total: 4, unassigned: 2 });
     let shared = pool().service("b", 9, Rank::Busy, &[], None).allocation(0);
     assert_eq!([shared.services[&id("b")].ceiling, shared.pools["a/pool"].total], [2, 2]);
+}
+
+#[test]
+fn a_proof_that_has_begun_gives_way_to_a_wake_but_not_to_another_proof() {
+    let room_for_one = || Fixture::default().service("a", 3, Rank::Busy, &["m", "m", "n"], None);
+    assert_eq!(room_for_one().proof("b", true).proof("c", false).outcome(), ["3", "1", "0"]);
+    let both = || room_for_one().proof("b", true).proof("c", true);
+    assert_eq!(both().outcome(), ["3", "1", "1"]);
+    assert_eq!(both().service("d", 1, Rank::Busy, &[], None).outcome(), ["3", "0", "0", "1"]);
 }

@@ -31,6 +31,13 @@ pub struct ReplicaDemand {
     pub rank: Rank,
 }
 
+impl ReplicaDemand {
+    /// Says whether replicas are wanted, but only in room that nobody else wants.
+    pub fn is_all_optional(&self) -> bool {
+        self.wanted > 0 && self.optional == self.wanted
+    }
+}
+
 /// First replicas are placed in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
