@@ -7,7 +7,7 @@ use std::process::Command;
 use rouse_testkit::App;
 use rouse_testkit::process::program;
 
-use crate::site;
+use crate::{edge, site};
 
 pub fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
@@ -40,8 +40,12 @@ fn pages() -> Vec<(PathBuf, String)> {
 
 #[test]
 fn every_configuration_that_is_shown_or_shipped_passes_check_and_the_schema() {
-    let Some(python) = program("test-python") else { return };
+    let Some(python) = program("openssl").and(program("test-python")) else { return };
     let site = site();
+    // The recipes name these files of the reader's own, and `check` reads them.
+    site.write(".env", "SECRET_KEY=example\n");
+    site.write("gitea.env", "GITEA_WORK_DIR=/srv/gitea\n");
+    edge::issue(&site, "site");
     let mut examples =
         [files(&in_project("conf"), "toml"), files(&in_project("deploy"), "toml")].concat();
     for (_, page) in pages() {

@@ -155,8 +155,9 @@ mod tests {
 
     #[test]
     fn a_fixed_idle_period_costs_what_it_does_on_paper() {
-        // The proof, from 0 to 62; then from 100 to 150 + 60, with the second request warm.
+        // The proof starts for 2 s and is watched for 10. The service then runs from 100 to 150 + 60, so the
+        // second request is warm.
         let cost = simulate("idle_seconds = 60", &[100.0, 150.0], 1000.0).unwrap();
-        assert_eq!(cost, Cost { requests: 2, cold: 1, instance_seconds: 62.0 + 110.0 });
+        assert_eq!(cost, Cost { requests: 2, cold: 1, instance_seconds: 12.0 + 110.0 });
     }
 }
