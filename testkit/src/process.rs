@@ -129,6 +129,12 @@ pub fn is_alive(pid: i32) -> bool {
     state(pid).is_some_and(|state| state != 'Z')
 }
 
+/// Says whether every thread has stopped, and so none is still in a system call.
+pub fn is_paused(pid: i32) -> bool {
+    let threads = procfs::process::Process::new(pid).unwrap().tasks().unwrap();
+    threads.flatten().flat_map(|thread| thread.stat()).all(|stat| stat.state == 'T')
+}
+
 /// Says whether every thread has exited, and so has closed the process's descriptors.
 pub fn has_ended(pid: i32) -> bool {
     let stat = procfs::process::Process::new(pid).and_then(|process| process.stat());

@@ -159,9 +159,15 @@ fn a_program_is_stopped_with_its_own_signal() {
 fn losing_the_state_directory_leaves_no_orphan_and_starts_no_second_copy() {
     for loses_controller in [false, true] {
         let (site, app, mut up) = warm("env = { LOCK = \"1\" }", "");
+        let controller = up.child("controller").unwrap();
+        if loses_controller {
+            // It could otherwise write the instance's record again, and its successor would adopt that.
+            process::signal(controller, Signal::STOP);
+            eventually("it is paused", || process::is_paused(controller));
+        }
         eventually("the directory is gone", || fs::remove_dir_all(site.path(".rouse")).is_ok());
         if loses_controller {
-            process::signal(up.child("controller").unwrap(), Signal::KILL);
+            process::signal(controller, Signal::KILL);
             eventually("a new instance serves", || {
                 app.count("start") == 2 && site.get(&app, "/").status == 200
             });
