@@ -1,6 +1,7 @@
 //! These tests cover a pool in too little room.
 
 use rouse_testkit::eventually;
+use rouse_testkit::process::is_alive;
 use serde_json::json;
 
 use super::{Pool, checked};
@@ -12,13 +13,19 @@ fn a_tenant_that_fills_its_pools_room_makes_way_for_another_and_a_third_is_refus
     platform: &Platform,
 ) {
     let pool =
-        Pool::new(platform, 1, "max_concurrency = 1\nqueue_depth = 9\n[capacity]\ncpu = \"240m\"");
+        Pool::new(platform, 0, "max_concurrency = 1\nqueue_depth = 9\n[capacity]\ncpu = \"240m\"");
     let site = &pool.site;
     let app = &pool.app;
     if !pool.has_local_pool {
-        site.installation()
-            .kubectl(&format!("create quota room --hard pods=2 --namespace {}", pool.namespace));
+        // A quota that is made after its pods may be counted wrongly for minutes.
+        let namespace = format!("--namespace {}", pool.namespace);
+        site.installation().kubectl(&format!("create quota room --hard pods=2 {namespace}"));
+        eventually("the quota is in force", || {
+            site.installation().list(&format!("resourcequotas {namespace}"))[0]["status"]["used"]
+                .is_object()
+        });
     }
+    pool.release(1, 1, "1");
     let _up = site.up();
     eventually("the pool has its ceiling", || site.metric("rouse_instance_ceiling", &[]) == 2.0);
     app.set("first");
@@ -33,6 +40,9 @@ fn a_tenant_that_fills_its_pools_room_makes_way_for_another_and_a_third_is_refus
     for client in &mut first {
         checked("greedy", &client.response());
     }
+    eventually("the drained instance has gone", || {
+        app.pids().into_iter().any(|pid| !is_alive(pid))
+    });
     app.await_count("request", 4);
 
     pool.begin("third", "/").response().assert_refusal(503, "no_capacity");
