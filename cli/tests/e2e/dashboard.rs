@@ -2,7 +2,7 @@
 
 use rouse_testkit::eventually;
 use rouse_testkit::process::program;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::browser::Browser;
 use crate::{Platform, site, warm};
@@ -89,6 +89,29 @@ fn markup_in_a_path_or_a_log_line_stays_text_and_a_phone_does_not_scroll_sideway
     browser.choose("Theme");
     assert_ne!(browser.evaluate(background), light);
     assert_eq!(browser.complaints, [""; 0]);
+}
+
+#[test]
+fn a_services_page_and_every_answer_about_it_say_which_limit_has_refused_how_many() {
+    let Some(chromium) = program("chromium") else { return };
+    let (site, app, _up) = warm("", "max_concurrency = 1");
+    app.set("busy");
+    let mut busy = site.begin(&app, "/?while=busy");
+    eventually("its slot is taken", || site.status("api")["requests_in_flight"] == 1);
+    for _ in 0..3 {
+        site.get(&app, "/").assert_refusal(429, "service_busy");
+    }
+    app.clear("busy");
+    assert_eq!(busy.response().status, 200);
+
+    let page = format!("http://{}/#/services/test/api", site.admin_listen);
+    let mut browser = Browser::open(&chromium, &site, &page);
+    browser.await_text("main", "3service_busy");
+    browser.await_text("main", "max_concurrency or queue_depth");
+    for command in ["explain", "wake"] {
+        let answer = site.rouse(&format!("{command} api --output json"));
+        assert_eq!(serde_json::from_str::<Value>(&answer).unwrap()["refusals"][0]["count"], 3);
+    }
 }
 
 #[test]

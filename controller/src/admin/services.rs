@@ -84,6 +84,10 @@ impl Admin {
     }
 }
 
+fn with_refusals(service: ServiceStatus, driver: &Driver) -> ServiceStatus {
+    service.with_refusals(&driver.refusals().collect::<Vec<_>>())
+}
+
 /// Returns a service's state, requests and instances.
 #[utoipa::path(get, path = "/services/{app}/{service}", params(ServicePath), responses((status = OK, body = ServiceStatus), Errors))]
 pub async fn service(
@@ -91,8 +95,7 @@ pub async fn service(
     Path(name): Path<ServicePath>,
 ) -> Result<Json<ServiceStatus>, Error> {
     let read = |driver: &Driver, id: &ServiceId, now| {
-        let service = ServiceStatus::from(driver.planner().status(id, now)?);
-        Some(service.with_refusals(&driver.refusals().collect::<Vec<_>>()))
+        Some(with_refusals(driver.planner().status(id, now)?.into(), driver))
     };
     Ok(Json(admin.with_warnings(admin.look_up(&name, read).await?)))
 }
@@ -103,9 +106,11 @@ pub async fn explain(
     State(admin): State<Admin>,
     Path(name): Path<ServicePath>,
 ) -> Result<Json<Explanation>, Error> {
-    let explanation = admin
-        .look_up(&name, |driver, id, now| driver.planner().explain(id, now).map(Explanation::from))
-        .await?;
+    let read = |driver: &Driver, id: &ServiceId, now| {
+        let explanation = Explanation::from(driver.planner().explain(id, now)?);
+        Some(Explanation { service: with_refusals(explanation.service, driver), ..explanation })
+    };
+    let explanation = admin.look_up(&name, read).await?;
     let room = admin.allocator.explain(explanation.service.name.clone()).await;
     Ok(Json(Explanation { service: admin.with_warnings(explanation.service), room, ..explanation }))
 }
@@ -161,7 +166,7 @@ pub async fn command(
     let outcome = admin.ask(move |driver| {
         driver.command(&id, command.into(), answer)?;
         let status = driver.planner().status(&id, driver::now());
-        status.map(ServiceStatus::from).ok_or(CommandError::Unknown)
+        status.map(|status| with_refusals(status.into(), driver)).ok_or(CommandError::Unknown)
     });
     let status = outcome.await??;
     if let Ok(Err(cause)) = confirmed.await {
