@@ -27,7 +27,8 @@ pub async fn status(extract::State(admin): extract::State<Admin>) -> Result<Json
         has_pods: admin.logs.is_remote(),
     };
     let read = |driver: &mut Driver| {
-        status.services = driver.planner().statuses(driver::now()).map(Into::into).collect();
+        let services = driver.planner().statuses(driver::now());
+        status.services = services.map(|service| driver.with_refusals(service.into())).collect();
         status.refusals = driver.refusals().collect();
         status.pools = driver.pools();
         status.proxies = driver.proxies();
@@ -36,10 +37,7 @@ pub async fn status(extract::State(admin): extract::State<Admin>) -> Result<Json
     };
     let mut status = admin.ask(read).await?;
     status.services.sort_by(|one, other| one.name.cmp(&other.name));
-    let all = status
-        .services
-        .into_iter()
-        .map(|service| admin.with_warnings(service).with_refusals(&status.refusals));
+    let all = status.services.into_iter().map(|service| admin.with_warnings(service));
     (status.functions, status.services) = all.partition(|service| service.name.is_function());
     Ok(Json(status))
 }

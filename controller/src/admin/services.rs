@@ -84,10 +84,6 @@ impl Admin {
     }
 }
 
-fn with_refusals(service: ServiceStatus, driver: &Driver) -> ServiceStatus {
-    service.with_refusals(&driver.refusals().collect::<Vec<_>>())
-}
-
 /// Returns a service's state, requests and instances.
 #[utoipa::path(get, path = "/services/{app}/{service}", params(ServicePath), responses((status = OK, body = ServiceStatus), Errors))]
 pub async fn service(
@@ -95,7 +91,7 @@ pub async fn service(
     Path(name): Path<ServicePath>,
 ) -> Result<Json<ServiceStatus>, Error> {
     let read = |driver: &Driver, id: &ServiceId, now| {
-        Some(with_refusals(driver.planner().status(id, now)?.into(), driver))
+        Some(driver.with_refusals(driver.planner().status(id, now)?.into()))
     };
     Ok(Json(admin.with_warnings(admin.look_up(&name, read).await?)))
 }
@@ -108,7 +104,7 @@ pub async fn explain(
 ) -> Result<Json<Explanation>, Error> {
     let read = |driver: &Driver, id: &ServiceId, now| {
         let explanation = Explanation::from(driver.planner().explain(id, now)?);
-        Some(Explanation { service: with_refusals(explanation.service, driver), ..explanation })
+        Some(Explanation { service: driver.with_refusals(explanation.service), ..explanation })
     };
     let explanation = admin.look_up(&name, read).await?;
     let room = admin.allocator.explain(explanation.service.name.clone()).await;
@@ -166,7 +162,7 @@ pub async fn command(
     let outcome = admin.ask(move |driver| {
         driver.command(&id, command.into(), answer)?;
         let status = driver.planner().status(&id, driver::now());
-        status.map(|status| with_refusals(status.into(), driver)).ok_or(CommandError::Unknown)
+        status.map(|status| driver.with_refusals(status.into())).ok_or(CommandError::Unknown)
     });
     let status = outcome.await??;
     if let Ok(Err(cause)) = confirmed.await {

@@ -103,16 +103,6 @@ pub struct ServiceStatus {
     pub warnings: Vec<String>,
 }
 
-impl ServiceStatus {
-    /// Takes its own from the installation's refusals, which are in the order of their services.
-    pub fn with_refusals(self, all: &[Refusals]) -> Self {
-        let name = Some(self.name.as_str());
-        let first = all.partition_point(|refusals| refusals.service.as_deref() < name);
-        let own = all[first..].iter().take_while(|refusals| refusals.service.as_deref() == name);
-        Self { refusals: own.cloned().collect(), ..self }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub enum State {
     Sleeping,

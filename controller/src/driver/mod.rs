@@ -20,7 +20,7 @@ pub use handle::{DriverHandle, DriverInput};
 pub use proxies::LinkId;
 
 use crate::allocator::{Allocator, Changes};
-use crate::api::{PoolStatus, Refusals};
+use crate::api::{PoolStatus, Refusals, ServiceStatus};
 use crate::history::History;
 use crate::metrics::Metrics;
 use crate::planner::{Action, Command, CommandError, Event, Observation, Planner};
@@ -106,6 +106,10 @@ impl Driver {
 
     pub fn refusals(&self) -> impl Iterator<Item = Refusals> {
         self.refusals.list(now())
+    }
+
+    pub fn with_refusals(&self, service: ServiceStatus) -> ServiceStatus {
+        ServiceStatus { refusals: self.refusals.about(&service.name, now()), ..service }
     }
 
     /// Returns how many proxies are connected and know every service.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use rouse_shared::link::RefusalCount;
+use rouse_shared::name::ServiceId;
 use tracing::warn;
 
 use crate::api::Refusals;
@@ -17,7 +18,7 @@ const KEPT_FOR: Duration = Duration::from_secs(3600);
 #[derive(Default)]
 pub struct RefusalLog(BTreeMap<Limit, Tally>);
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Limit {
     service: Option<String>,
     reason: String,
@@ -56,12 +57,22 @@ impl RefusalLog {
     }
 
     pub fn list(&self, now: Instant) -> impl Iterator<Item = Refusals> {
-        self.0.iter().map(move |(limit, tally)| Refusals {
-            service: limit.service.clone(),
-            reason: limit.reason.clone(),
-            keys: limit.keys.clone(),
-            count: tally.count,
-            seconds_ago: (now - tally.last_at).as_secs(),
-        })
+        self.0.iter().map(move |(limit, tally)| describe(limit, tally, now))
+    }
+
+    pub fn about(&self, service: &ServiceId, now: Instant) -> Vec<Refusals> {
+        let first = Limit { service: Some(service.as_str().into()), ..Limit::default() };
+        let own = self.0.range(&first..).take_while(|(limit, _)| limit.service == first.service);
+        own.map(|(limit, tally)| describe(limit, tally, now)).collect()
+    }
+}
+
+fn describe(limit: &Limit, tally: &Tally, now: Instant) -> Refusals {
+    Refusals {
+        service: limit.service.clone(),
+        reason: limit.reason.clone(),
+        keys: limit.keys.clone(),
+        count: tally.count,
+        seconds_ago: (now - tally.last_at).as_secs(),
     }
 }
