@@ -27,10 +27,8 @@ fn site_with_room(
     if matches!(platform, Platform::Local) {
         text += &format!("[capacity]\ncpu = {cpu:?}\n");
     } else {
-        site.installation().kubectl(&format!("create quota room --hard requests.cpu={cpu}"));
-        eventually("the quota is in force", || {
-            site.installation().list("resourcequotas")[0]["status"]["used"].is_object()
-        });
+        let installation = site.installation();
+        installation.create_quota(&installation.namespace, "room", &format!("requests.cpu={cpu}"));
     }
     let apps = services.map(|(name, _)| site.app(name));
     text.extend(

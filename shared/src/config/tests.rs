@@ -7,7 +7,7 @@ use proptest::test_runner::{Config as Cases, RngSeed};
 
 use super::*;
 
-pub(super) fn check_with(text: &str, overrides: &Overrides) -> Result<Config, Invalid> {
+fn check_with(text: &str, overrides: &Overrides) -> Result<Config, Invalid> {
     let main = Document { path: "/etc/rouse/rouse.toml".into(), text: text.into() };
     Config::check(&Documents { main, apps: vec![] }, overrides)
 }

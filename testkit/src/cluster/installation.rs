@@ -120,6 +120,18 @@ impl Installation {
         self.cluster.kubectl(&format!("--namespace {} {arguments}", self.namespace), "")
     }
 
+    /// Creates a namespace's only quota, and returns when it is in force. One that is made after its pods may
+    /// be counted wrongly for minutes.
+    #[track_caller]
+    pub fn create_quota(&self, namespace: &str, name: &str, hard: &str) {
+        self.cluster
+            .kubectl(&format!("--namespace {namespace} create quota {name} --hard {hard}"), "");
+        eventually("the quota is in force", || {
+            let quotas = self.cluster.list(&format!("--namespace {namespace} resourcequotas"));
+            ["hard", "used"].iter().all(|field| quotas[0]["status"][field].is_object())
+        });
+    }
+
     #[track_caller]
     pub fn list(&self, what: &str) -> Vec<Value> {
         self.cluster.list(&format!("--namespace {} {what}", self.namespace))

@@ -119,10 +119,7 @@ fn without_ceilings_a_quota_that_keeps_a_pod_from_being_made_is_shown_and_waited
     let Some(platform) = Platform::kubernetes() else { return };
     let (site, app, _up) = platform.cold("[capacity]\nmodel = \"none\"", "");
     let installation = site.installation();
-    installation.kubectl("create quota none --hard pods=0");
-    eventually("the quota is in force", || {
-        installation.list("resourcequotas")[0]["status"]["hard"].is_object()
-    });
+    installation.create_quota(&installation.namespace, "none", "pods=0");
     let mut held = site.begin(&app, "/");
     await_status(&site, "exceeded quota");
     installation.kubectl("delete quota none");

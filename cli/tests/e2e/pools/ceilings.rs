@@ -17,13 +17,7 @@ fn a_tenant_that_fills_its_pools_room_makes_way_for_another_and_a_third_is_refus
     let site = &pool.site;
     let app = &pool.app;
     if !pool.has_local_pool {
-        // A quota that is made after its pods may be counted wrongly for minutes.
-        let namespace = format!("--namespace {}", pool.namespace);
-        site.installation().kubectl(&format!("create quota room --hard pods=2 {namespace}"));
-        eventually("the quota is in force", || {
-            site.installation().list(&format!("resourcequotas {namespace}"))[0]["status"]["used"]
-                .is_object()
-        });
+        site.installation().create_quota(&pool.namespace, "room", "pods=2");
     }
     pool.release(1, 1, "1");
     let _up = site.up();
