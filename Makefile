@@ -34,7 +34,7 @@ dist: build
 
 ## Lint everything, then run every test. The causes of any failures are repeated at the end.
 test: lint
-	@scripts/need --optional haproxy chromium curl git gitea pg_ctl prometheus promtool openssl kubernetes helm
+	@scripts/need --optional haproxy chromium curl git gitea pg_ctl redis-server prometheus promtool openssl kubernetes helm
 	$(TEST) --no-run
 	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-kubernetes test-others 2>&1 | tee target/test.log \
 		|| { grep -E -A2 'panicked at|^[0-9]+ violations' target/test.log; false; }

@@ -4,7 +4,7 @@ import { call, pathOf, read } from "./api.mjs";
 import { bar, roundUp, timeline } from "./charts.mjs";
 import { element, tag } from "./dom.mjs";
 import { clock, counted, latency, number, span } from "./format.mjs";
-import { card, facts, key, notices, state, table } from "./parts.mjs";
+import { card, facts, key, notices, serviceLink, state, table } from "./parts.mjs";
 
 const LOG_LINES = 200;
 const LEAST_CHART_SECONDS = 300;
@@ -30,6 +30,7 @@ export async function service(name) {
     now.refusals.length > 0 && refusals(now.refusals),
     tag("div.columns", charts(now, activity.series)),
     tag("div.columns", runtime(now, activity), tag("div.stack", decision(now), route(now, activity.urls))),
+    stack(now),
     wakes(activity.wakes),
     requests(activity.requests),
     card("Events", table(activity.events, "Nothing has happened yet.", [
@@ -156,13 +157,46 @@ function route({ instances }, urls) {
     placement ? `pod ${placement.pod}${placement.node ? ` on ${placement.node}` : ""}` : pid ? `process ${pid}` : "";
   return card(
     "Route and endpoints",
-    urls.map((url) => tag("p", element(url.includes("*") ? "span" : "a", { href: url, rel: "noreferrer" }, tag("code", url)))),
+    urls.map((url) => tag("p", element(url.includes("*") || !url.startsWith("http") ? "span" : "a", { href: url, rel: "noreferrer" }, tag("code", url)))),
     table(instances, "It has no endpoint until it wakes.", [
       ["Endpoint", "", (it) => tag("code", it.address ?? "none yet")],
       ["State", "", (it) => (it.frozen ? "frozen" : it.spare ? "spare" : it.state)],
       ["Where", ".text", (it) => [place(it), it.obstacle && tag("p.bad", it.obstacle), it.last_probe && tag("p.quiet", `It ${it.last_probe}.`)]],
     ]),
   );
+}
+
+/**
+ * Who keeps whom awake, and how they last woke together.
+ * @param {Explanation} now
+ * @returns {Element | false}
+ */
+function stack({ depends_on, group, kept_awake_by, stack_wake }) {
+  /** @type {(names: string[]) => Element | false} */
+  const links = (names) => names.length > 0 && tag("span.names", names.map(serviceLink));
+  const relations = facts([["Depends on", links(depends_on)], ["Group", group], ["Kept awake by", links(kept_awake_by)]]);
+  return (relations.hasChildNodes() || stack_wake !== null) && card("Stack", relations, stack_wake && stackWake(stack_wake));
+}
+
+/**
+ * @param {StackWake} wake
+ * @returns {Element[]}
+ */
+function stackWake({ at, steps }) {
+  const whole = Math.max(...steps.map((it) => it.ended_ms ?? it.began_ms));
+  /** @type {(it: StackWakeStep) => Element} */
+  const stages = (it) => bar([{ amount: it.began_ms, hue: 3 }, { amount: (it.ended_ms ?? whole) - it.began_ms, hue: 1 }], whole);
+  return [
+    tag("p.quiet", `Its latest wake, at ${clock(at)}:`),
+    table(steps, "", [
+      ["Service", "", (it) => serviceLink(it.service)],
+      ["Why", ".text.minor", (it) => it.reason],
+      ["Timeline", "", stages],
+      ["Started at", ".number.minor", (it) => latency(it.began_ms)],
+      ["Ready at", ".number", (it) => (it.has_failed ? tag("span.bad", "failed") : it.ended_ms === null ? "not ready" : latency(it.ended_ms))],
+    ]),
+    tag("p.legend", key(3, "Waiting for a turn, for room or for its dependencies"), key(1, "Starting")),
+  ];
 }
 
 /**
@@ -175,7 +209,7 @@ function wakes(all) {
   /** @type {(it: Wake) => number} */
   const total = (it) => stages(it).reduce((sum, stage) => sum + stage);
   const [longest, hues] = [Math.max(...all.map(total)), [3, 0, 1]];
-  const legend = ["Queued for a turn or for room", "Launching, until it has an address", "Starting, until it is ready"];
+  const legend = ["Queued for a turn, for room or for its dependencies", "Launching, until it has an address", "Starting, until it is ready"];
   return card(
     "Recent wakes",
     table(all, "It has not been woken yet.", [

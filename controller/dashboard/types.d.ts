@@ -38,10 +38,17 @@ type Instance = {
 
 type Refusals = { reason: string; keys: string[]; count: number; seconds_ago: number };
 
+type StackWakeStep = { service: string; reason: string; began_ms: number; ended_ms: number | null; has_failed: boolean };
+type StackWake = { at: number; steps: StackWakeStep[] };
+
 type Explanation = {
   name: string;
   state: State;
   reason: string;
+  depends_on: string[];
+  group: string | null;
+  kept_awake_by: string[];
+  stack_wake: StackWake | null;
   requests_in_flight: number;
   requests_held: number;
   streams: number;

@@ -95,9 +95,11 @@ impl Controller {
 
         let work = async {
             let driver = links.driver.clone();
+            let config = (startup.config)(driver.clone());
+            let inbox = Inbox::new(move |reports| driver.send(DriverInput::Reports(reports)));
             let context = Context {
-                config: (startup.config)(driver.clone()),
-                inbox: Inbox::new(move |reports| driver.send(DriverInput::Reports(reports))),
+                config,
+                inbox: inbox.clone(),
                 allocator: allocator.clone(),
                 assigner: startup.assigner,
             };
@@ -119,8 +121,15 @@ impl Controller {
             if links.connector.is_some() {
                 planner = planner.among_gateways(now);
             }
-            let driver =
-                Driver::new(planner, broker, parts, allocator, metrics, links.warnings.clone());
+            let driver = Driver::new(
+                planner,
+                broker,
+                parts,
+                inbox,
+                allocator,
+                metrics,
+                links.warnings.clone(),
+            );
 
             owner.send_replace(Owner::This);
             info!(admin = %server.admin_listen, state_dir = %server.state_dir.path().display(), "controller started");

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::{Arc, OnceLock};
-use std::time::{Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use rouse_shared::config::{Listener, Loaded, Server};
 use rouse_shared::handover::{self, InheritedListeners, ListenerHandoff};
@@ -19,12 +19,16 @@ use tracing::info;
 use crate::admin::{Admin, Token, TokenError};
 use crate::allocator::AllocatorTask;
 use crate::controller::{Controller, Startup};
+use crate::driver::{DriverHandle, DriverInput};
 use crate::link::{ExitPlan, LocalProxies, OwnerConnector, PeerError, Peers};
 use crate::lock::{Lock, LockRole, OwnerError};
+use crate::planner::Event;
 use crate::platform::PlatformError;
 use crate::platforms;
 use crate::pools::{Assigner, KeyError, SigningKey};
 use crate::reload::LiveConfig;
+
+const CLOCK_CHECK_PERIOD: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -141,6 +145,7 @@ pub async fn run(server: &Server, loaded: Loaded, is_upgrade: bool) -> Result<()
         assigner,
         epoch: epoch(),
     };
+    tokio::spawn(follow_clock(startup.epoch, controller.links.driver.clone()));
     controller.run(startup, &shutdown.stopping).await.map_err(Error::Platform)?;
     if shutdown.exit.get() == Some(&ExitPlan::LeaveInstances) {
         info!("a proxy is still serving; leaving the instances for the next controller");
@@ -189,6 +194,18 @@ fn run_on_own_thread(allocator: AllocatorTask) -> io::Result<()> {
         .name("allocator".into())
         .spawn(move || runtime.block_on(allocator.run()))?;
     Ok(())
+}
+
+/// The planner's clock stands still while the machine is suspended, and does not follow when the time of day is set.
+async fn follow_clock(mut known: Instant, driver: DriverHandle) {
+    loop {
+        tokio::time::sleep(CLOCK_CHECK_PERIOD).await;
+        let current = epoch();
+        if current.max(known) - current.min(known) > Duration::from_secs(1) {
+            known = current;
+            driver.send(DriverInput::Reports(vec![Event::ClockSet(current).into()]));
+        }
+    }
 }
 
 fn epoch() -> Instant {

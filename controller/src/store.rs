@@ -36,6 +36,8 @@ pub struct StateFormat {
     gaps: Vec<f64>,
     #[serde(default)]
     quiet_since: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    takes_tls: Option<bool>,
 }
 
 /// This is a document that holds a service's state and nothing else.

@@ -89,6 +89,11 @@ networkPolicy:
   enabled: true
   # Who may send requests, as NetworkPolicy peers. Empty is anyone.
   from: []
+  # Who may connect to services' own ports; see docs/stacks.md. By default, the pods of this namespace.
+  servicePortsFrom:
+    - podSelector: {}
+  # The ports that `listen` names in `config`, such as 5432.
+  servicePorts: []
   # Who may read the metrics.
   metricsFrom:
     - namespaceSelector: {}

@@ -63,7 +63,7 @@ impl Proxy {
             report_requests,
         );
         let gateway = Box::leak(Box::new(gateway));
-        Ok((Self(gateway), Link::new(gateway, requested_reports).run(connect, Path::new(""))))
+        Ok((Self(gateway), Link::new(gateway, None, requested_reports).run(connect, Path::new(""))))
     }
 
     /// Returns once the whole state has arrived for the first time.

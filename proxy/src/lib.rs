@@ -10,6 +10,7 @@
 //! |---|---|
 //! | `headless` | The proxy without sockets, for the simulation |
 //! | `server`, `link`, `health` | The process, its link to the controller, and the metrics listener |
+//! | `ports` | The services' own ports, and the TCP and PostgreSQL connections on them |
 //! | `listener` | Accepting connections, within their limits; the PROXY header; TLS |
 //! | `dispatch` | Admitting a request, holding it, and choosing its engine; or answering it |
 //! | `pingora` | `ProxyHttp`, the engine for HTTP/2 instances |
@@ -36,6 +37,7 @@ mod listener;
 mod message;
 mod pingora;
 mod policy;
+mod ports;
 mod relay;
 mod server;
 mod telemetry;

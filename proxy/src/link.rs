@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
 use rouse_shared::link::{BEAT_PERIOD, Codec, Down, Hello, LinkError, REPORT_PERIOD, Up};
-
+use rouse_shared::name::ServiceId;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -18,11 +18,14 @@ use tracing::{info, warn};
 use crate::admission::{ReportTrigger, Service};
 use crate::clock;
 use crate::policy::Gateway;
+use crate::ports::Ports;
 
 const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Link {
     gateway: &'static Gateway,
+    /// A proxy without sockets has none.
+    ports: Option<Ports>,
     report_requests: UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
     /// These services are in the next periodic report.
     due: Vec<Arc<Service>>,
@@ -36,10 +39,12 @@ type Frames<S> = Framed<S, Codec<Down>>;
 impl Link {
     pub fn new(
         gateway: &'static Gateway,
+        ports: Option<Ports>,
         report_requests: UnboundedReceiver<(ReportTrigger, Arc<Service>)>,
     ) -> Self {
         Self {
             gateway,
+            ports,
             report_requests,
             due: Vec::new(),
             due_at: Instant::now(),
@@ -128,6 +133,7 @@ impl Link {
                 message = frames.next() => match message.transpose()? {
                     Some(Down::Synced) => if let Some(current) = syncing.take() {
                         self.gateway.finish_sync(&current);
+                        self.ports.iter().for_each(Ports::finish_sync);
                         peer_proxies.note_answer(said_at);
                         metrics.link_up.set(1);
                         info!(services = current.len(), "connected to the controller");
@@ -158,10 +164,23 @@ impl Link {
                     functions.serve_pools(pools);
                 }
             }
-            Down::Snapshot(snapshot) => self.gateway.apply(*snapshot),
-            Down::Removed(service) => self.gateway.remove(&service),
+            Down::Snapshot(snapshot) => {
+                let service = snapshot.service.clone();
+                self.gateway.apply(*snapshot);
+                self.follow_port(&service);
+            }
+            Down::Removed(service) => {
+                self.gateway.remove(&service);
+                self.follow_port(&service);
+            }
             Down::Beat(said_at) => self.gateway.peer_proxies.note_answer(said_at),
             Down::Synced => {}
+        }
+    }
+
+    fn follow_port(&self, service: &ServiceId) {
+        if let Some(ports) = &self.ports {
+            ports.follow(service);
         }
     }
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rouse_shared::config::{self, FrontProxy, Listener, Server};
-use rouse_shared::handover::InheritedListeners;
+use rouse_shared::handover::{self, InheritedListeners};
 use rouse_shared::listen::ListenError;
 use rouse_shared::management;
 use rouse_shared::signals::StopSignals;
@@ -26,6 +26,7 @@ use crate::dispatch::Dispatcher;
 use crate::link::Link;
 use crate::listener::ListenerContext;
 use crate::policy::{Gateway, ListenerKind, PeerProxies};
+use crate::ports::Ports;
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::trace::Tracer;
@@ -133,11 +134,13 @@ async fn serve(server: &Server, mut inherited: InheritedListeners) -> Result<(),
     }
     let metrics_port = inherited.listener("server.metrics_listen", server.metrics_listen)?;
     let metrics_tls = tls::for_listener(server, Listener::Metrics)?;
+    let ports = services_ports(server, gateway, inherited.has_predecessor())?;
 
     let state_dir = server.state_dir.clone();
+    let link = Link::new(gateway, Some(ports.clone()), requested_reports);
     tokio::spawn(async move {
         let connect = || state_dir.connect(Socket::Link);
-        Link::new(gateway, requested_reports).run(connect, state_dir.path()).await;
+        link.run(connect, state_dir.path()).await;
     });
     tokio::spawn(reopen_access_log(hangups, gateway));
     // Connections go to the predecessor meanwhile, or wait in the backlog, which is better than being refused.
@@ -150,6 +153,7 @@ async fn serve(server: &Server, mut inherited: InheritedListeners) -> Result<(),
         }
     }
     let handoff = inherited.take_over();
+    let offering_ports = tokio::spawn(ports.clone().offer(server.state_dir.clone()));
     management::serve(metrics_port, metrics_tls, health::router(gateway), replaced.clone())?;
     let mut serving = JoinSet::from_iter(
         listeners
@@ -169,10 +173,18 @@ async fn serve(server: &Server, mut inherited: InheritedListeners) -> Result<(),
     info!("draining");
     let _ = gateway.drain.set(idle_grace);
     stop_accepting.send_replace(true);
+    offering_ports.abort();
+    let drain_limit = Duration::from_secs(server.drain_seconds.into());
+    let drained = async {
+        if replaced.is_cancelled() {
+            drain_beside_successor(serving, &ports, gateway, drain_limit).await;
+        } else {
+            drain_for_shutdown(serving, &ports, gateway).await;
+        }
+    };
     tokio::select! {
-        _ = serving.join_all() => {}
-        () = only_silent_streams_left(gateway), if !replaced.is_cancelled() => info!("closing the streams that remain, which are silent"),
-        () = sleep(Duration::from_secs(server.drain_seconds.into())) => {
+        () = drained => {}
+        () = sleep(drain_limit) => {
             warn!("drain_seconds has passed; cutting the requests that remain");
         }
         () = stop.recv() => warn!("told again to stop; cutting the requests that remain"),
@@ -184,6 +196,53 @@ async fn serve(server: &Server, mut inherited: InheritedListeners) -> Result<(),
         tracer.flush().await;
     }
     Ok(())
+}
+
+fn services_ports(
+    server: &Server,
+    gateway: &'static Gateway,
+    has_predecessor: bool,
+) -> io::Result<Ports> {
+    let inherited =
+        if has_predecessor { handover::ask_for_ports(&server.state_dir)? } else { Vec::new() };
+    // Services call each other on these, so there is neither TLS nor a PROXY header.
+    let listener = ListenerContext {
+        dispatcher: Dispatcher::new(gateway, ListenerKind::Services, server.fast_lane),
+        front: FrontProxy { proxy_protocol: false, ..server.front.clone() },
+        tls: None,
+    };
+    Ok(Ports::new(listener, inherited))
+}
+
+/// The successor takes the new connections, so those that are open are left alone for most of the time that there is.
+async fn drain_beside_successor(
+    serving: JoinSet<io::Result<()>>,
+    ports: &Ports,
+    gateway: &'static Gateway,
+    limit: Duration,
+) {
+    ports.close();
+    tokio::spawn(async move {
+        sleep(limit / 4 * 3).await;
+        gateway.dismiss_connections();
+    });
+    tokio::join!(serving.join_all(), ports.http_connections_ended(), ports.tcp_connections_ended());
+}
+
+/// The requests that are still running may need their dependencies, so the services' own ports close last.
+async fn drain_for_shutdown(serving: JoinSet<io::Result<()>>, ports: &Ports, gateway: &Gateway) {
+    let requests_ended = async {
+        serving.join_all().await;
+        ports.close();
+        ports.http_connections_ended().await;
+    };
+    tokio::select! {
+        () = requests_ended => {}
+        () = only_silent_streams_left(gateway) => info!("closing the streams that remain, which are silent"),
+    }
+    ports.close();
+    gateway.dismiss_connections();
+    ports.tcp_connections_ended().await;
 }
 
 async fn only_silent_streams_left(gateway: &Gateway) {

@@ -27,7 +27,9 @@ use crate::state_dir::{Socket, StateDir};
 
 const ASK: u8 = b'?';
 const READY: u8 = b'!';
-const SOCKETS_BYTES: usize = rustix::cmsg_space!(ScmRights(16));
+/// Linux passes at most 253 descriptors in one message.
+const SOCKETS_PER_MESSAGE: usize = 250;
+const SOCKETS_BYTES: usize = rustix::cmsg_space!(ScmRights(SOCKETS_PER_MESSAGE));
 const ROSTER_BYTES: usize = 64 * 1024;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -53,16 +55,7 @@ pub struct ListenerHandoff(Vec<TcpListener>);
 impl InheritedListeners {
     /// Asks the running process for its listeners. There are none if nothing runs there.
     pub fn ask(state_dir: &StateDir, socket: Socket) -> Result<Self, Error> {
-        let mut predecessor = match state_dir.with_socket(socket, |path| UnixStream::connect(path))
-        {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
-            {
-                return Ok(Self::default());
-            }
-            connected => connected?,
-        };
-        predecessor.set_read_timeout(Some(TIMEOUT))?;
+        let Some(mut predecessor) = connect(state_dir, socket)? else { return Ok(Self::default()) };
         predecessor.write_all(&[ASK])?;
         let inherited = Self::receive(&predecessor)?;
         Ok(Self { predecessor: Some(predecessor), ..inherited })
@@ -71,23 +64,9 @@ impl InheritedListeners {
     /// Takes the listeners that have been sent over a socket with [`ListenerHandoff::send`].
     pub fn receive(sender: impl AsFd) -> Result<Self, Error> {
         let mut text = vec![0; ROSTER_BYTES];
-        let mut space = [MaybeUninit::uninit(); SOCKETS_BYTES];
-        let mut attached = RecvAncillaryBuffer::new(&mut space);
-        let receive = || {
-            recvmsg(
-                &sender,
-                &mut [IoSliceMut::new(&mut text)],
-                &mut attached,
-                RecvFlags::CMSG_CLOEXEC,
-            )
-        };
-        let length = rustix::io::retry_on_intr(receive).map_err(io::Error::from)?.bytes;
-        let sockets = attached.drain().filter_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(sockets) => Some(sockets),
-            _ => None,
-        });
+        let (length, inherited) = receive_message(sender, &mut text)?;
         Ok(Self {
-            inherited: sockets.flatten().map(TcpListener::from).collect(),
+            inherited,
             roster: serde_json::from_slice(&text[..length]).map_err(io::Error::from)?,
             predecessor: None,
             handoff: ListenerHandoff::default(),
@@ -114,7 +93,7 @@ impl InheritedListeners {
             None => listen::bind(key, address)?,
         };
         self.handoff.0.push(listener.try_clone().map_err(|cause| ListenError {
-            key,
+            key: key.into(),
             address,
             cause,
         })?);
@@ -166,14 +145,58 @@ impl ListenerHandoff {
     }
 
     pub fn send(&self, successor: impl AsFd, roster: &BTreeSet<ProxyId>) -> io::Result<()> {
-        let text = &serde_json::to_vec(roster)?;
-        let sockets = Vec::from_iter(self.0.iter().map(AsFd::as_fd));
-        let mut space = [MaybeUninit::uninit(); SOCKETS_BYTES];
-        let mut attached = SendAncillaryBuffer::new(&mut space);
-        attached.push(SendAncillaryMessage::ScmRights(&sockets));
-        Ok(sendmsg(successor, &[IoSlice::new(text)], &mut attached, SendFlags::NOSIGNAL)
-            .map(drop)?)
+        send_message(successor, &serde_json::to_vec(roster)?, &self.0)
     }
+}
+
+/// Takes the services' own ports from the running proxy. There may be thousands, so they have an exchange of their
+/// own: as many messages as it takes, and then a close.
+pub fn ask_for_ports(state_dir: &StateDir) -> io::Result<Vec<TcpListener>> {
+    let mut ports = Vec::new();
+    let Some(predecessor) = connect(state_dir, Socket::Ports)? else { return Ok(ports) };
+    while let (1, more) = receive_message(&predecessor, &mut [0])? {
+        ports.extend(more);
+    }
+    Ok(ports)
+}
+
+pub fn send_ports(successor: impl AsFd, ports: &[impl AsFd]) -> io::Result<()> {
+    ports.chunks(SOCKETS_PER_MESSAGE).try_for_each(|some| send_message(&successor, &[0], some))
+}
+
+/// Returns nothing if no process is running there.
+fn connect(state_dir: &StateDir, socket: Socket) -> io::Result<Option<UnixStream>> {
+    match state_dir.with_socket(socket, |path| UnixStream::connect(path)) {
+        Ok(stream) => stream.set_read_timeout(Some(TIMEOUT)).map(|()| Some(stream)),
+        Err(error)
+            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
+        {
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn send_message(receiver: impl AsFd, text: &[u8], sockets: &[impl AsFd]) -> io::Result<()> {
+    let sockets = Vec::from_iter(sockets.iter().map(AsFd::as_fd));
+    let mut space = [MaybeUninit::uninit(); SOCKETS_BYTES];
+    let mut attached = SendAncillaryBuffer::new(&mut space);
+    attached.push(SendAncillaryMessage::ScmRights(&sockets));
+    Ok(sendmsg(receiver, &[IoSlice::new(text)], &mut attached, SendFlags::NOSIGNAL).map(drop)?)
+}
+
+/// Returns the length of the text, and the sockets that came with it.
+fn receive_message(sender: impl AsFd, text: &mut [u8]) -> io::Result<(usize, Vec<TcpListener>)> {
+    let mut space = [MaybeUninit::uninit(); SOCKETS_BYTES];
+    let mut attached = RecvAncillaryBuffer::new(&mut space);
+    let receive =
+        || recvmsg(&sender, &mut [IoSliceMut::new(text)], &mut attached, RecvFlags::CMSG_CLOEXEC);
+    let length = rustix::io::retry_on_intr(receive)?.bytes;
+    let sockets = attached.drain().filter_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(sockets) => Some(sockets),
+        _ => None,
+    });
+    Ok((length, sockets.flatten().map(TcpListener::from).collect()))
 }
 
 /// Returns the process that has most recently taken charge there, if it is alive.

@@ -11,6 +11,7 @@ pub mod listen;
 pub mod log;
 pub mod management;
 pub mod name;
+pub mod postgres;
 pub mod quantity;
 pub mod route;
 pub mod signals;

@@ -14,16 +14,16 @@ const LONGEST_PROBE_PERIOD: Duration = Duration::from_secs(32_767);
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address} ({key}): {}", explain(.cause))]
 pub struct ListenError {
-    pub(crate) key: &'static str,
+    pub(crate) key: String,
     pub(crate) address: SocketAddr,
     pub(crate) cause: io::Error,
 }
 
 /// Binds `address`, the value of the setting `key`, ready to be handed to Tokio.
-pub fn bind(key: &'static str, address: SocketAddr) -> Result<TcpListener, ListenError> {
+pub fn bind(key: &str, address: SocketAddr) -> Result<TcpListener, ListenError> {
     TcpListener::bind(address)
         .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
-        .map_err(|cause| ListenError { key, address, cause })
+        .map_err(|cause| ListenError { key: key.into(), address, cause })
 }
 
 /// Has the kernel end a connection whose peer takes nothing for `timeout`, or has vanished for that

@@ -34,6 +34,8 @@ pub enum Socket {
     Proxy,
     Controller,
     Supervisor,
+    /// Here the proxy gives its successor the services' own ports.
+    Ports,
 }
 
 impl Socket {
@@ -44,6 +46,7 @@ impl Socket {
             Self::Proxy => "proxy.sock",
             Self::Controller => "controller.sock",
             Self::Supervisor => "up.sock",
+            Self::Ports => "ports.sock",
         }
     }
 }

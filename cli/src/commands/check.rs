@@ -27,7 +27,8 @@ pub fn run(path: &Path, overrides: &Overrides, output: Output) -> Result<()> {
     if output == Output::Json {
         let services = config.services.iter().map(|service| {
             let hosts: Vec<&String> = service.routes.iter().map(|route| &route.host).collect();
-            json!({ "name": service.id, "hosts": hosts, "routes": service.routes })
+            let listen = service.port.as_ref().map(|port| port.address);
+            json!({ "name": service.id, "hosts": hosts, "routes": service.routes, "listen": listen })
         });
         return terminal::say_json(
             &json!({ "ok": true, "problems": remarks, "services": services.collect::<Vec<_>>() }),

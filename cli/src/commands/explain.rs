@@ -3,12 +3,16 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rouse_controller::api::{Advice, Explanation, InstanceStatus, NodeReport, RoomReport};
+use rouse_controller::api::{
+    Advice, Explanation, InstanceStatus, NodeReport, RoomReport, StackWake, StackWakeStep,
+};
 
 use super::status;
 use crate::args::{GatewayArgs, Output};
 use crate::client::Client;
 use crate::terminal::{self, count, plain};
+
+const TIMELINE_COLUMNS: f64 = 40.0;
 
 pub async fn run(config: &Path, gateway: &GatewayArgs, name: &str, output: Output) -> Result<()> {
     let client = Client::locate(config, gateway)?;
@@ -17,6 +21,7 @@ pub async fn run(config: &Path, gateway: &GatewayArgs, name: &str, output: Outpu
         return terminal::say_json(&explanation);
     }
     let mut parts = vec![summary(&explanation), rules(&explanation)];
+    parts.extend(explanation.stack_wake.iter().map(timeline));
     parts.extend(explanation.room.iter().map(room));
     parts.extend(explanation.prewarm.iter().map(|prewarm| format!("Prewarm: {prewarm}.")));
     parts.extend(status::failure(&explanation.service));
@@ -33,8 +38,10 @@ fn summary(Explanation { service, min_replicas, .. }: &Explanation) -> String {
     };
     let present: Vec<String> =
         InstanceStatus::STATE_NAMES.into_iter().filter_map(in_state).collect();
+    let relations: String =
+        status::relations(service).map(|(label, names)| format!("\n{label}: {names}.")).collect();
     format!(
-        "{} is {:?}: {}.\nIt should have {}, within {min_replicas} to {}, and has {}.\nRequests: {} in flight, {} held.",
+        "{} is {:?}: {}.\nIt should have {}, within {min_replicas} to {}, and has {}.\nRequests: {} in flight, {} held.{relations}",
         service.name,
         service.state,
         plain(&service.reason),
@@ -62,6 +69,28 @@ fn rules(Explanation { service, advice, max_replicas, .. }: &Explanation) -> Str
         String::new()
     };
     format!("What each rule asks for; the highest is followed:\n{table}{capped}")
+}
+
+/// Dots stand for a wait, and a bar for a start.
+fn timeline(StackWake { steps, .. }: &StackWake) -> String {
+    let whole_ms =
+        steps.iter().map(|step| step.ended_ms.unwrap_or(step.began_ms)).fold(1.0, f64::max);
+    let column = |milliseconds: f64| (milliseconds / whole_ms * TIMELINE_COLUMNS).round() as usize;
+    let row = |step: &StackWakeStep| {
+        let waited = column(step.began_ms);
+        let started = column(step.ended_ms.unwrap_or(whole_ms)).saturating_sub(waited).max(1);
+        let end = match step.ended_ms {
+            Some(at) if step.has_failed => format!("failed at {at:.0} ms"),
+            Some(at) => format!("ready at {at:.0} ms"),
+            None => "not ready".into(),
+        };
+        let bar = ".".repeat(waited) + &"#".repeat(started);
+        [format!("  {}", step.service), bar, format!("started at {:.0} ms,", step.began_ms), end]
+    };
+    format!(
+        "The latest wake of its stack:\n{}",
+        terminal::table(&steps.iter().map(row).collect::<Vec<_>>())
+    )
 }
 
 fn room(room: &RoomReport) -> String {

@@ -8,6 +8,7 @@ use anyhow::Result;
 use rouse_controller::api::{
     ErrorBody, Failure, InstanceState, PoolStatus, Refusals, ServiceStatus, State, Status,
 };
+use rouse_shared::name::ServiceId;
 
 use crate::args::{self, Output};
 use crate::client::{Client, resolve};
@@ -125,7 +126,7 @@ fn overview(status: &Status) -> String {
             terminal::state(service.state),
             format!("{ready}/{}", service.wanted),
             requests(service),
-            service.routes.first().map(|route| status.url(route)).unwrap_or_default(),
+            status.urls(service).into_iter().next().unwrap_or_default(),
             if service.state == State::Failed
                 && service
                     .last_failure
@@ -133,6 +134,10 @@ fn overview(status: &Status) -> String {
                     .is_some_and(|failure| failure.message == service.reason)
             {
                 "see below".into()
+            } else if let [keeper, ..] = &service.kept_awake_by[..]
+                && !service.reason.starts_with("kept awake by")
+            {
+                format!("{}; also kept awake by {keeper}", plain(&service.reason))
             } else {
                 plain(&service.reason)
             },
@@ -186,8 +191,11 @@ fn detail(service: &ServiceStatus, status: &Status) -> String {
     let mut add = |label: &str, value: String| rows.push([label.into(), value]);
     add("Service", service.name.to_string());
     add("State", format!("{}: {}", terminal::state(service.state), plain(&service.reason)));
-    for route in &service.routes {
-        add("URL", status.url(route));
+    for url in status.urls(service) {
+        add("URL", url);
+    }
+    for (label, names) in relations(service) {
+        add(label, names);
     }
     add("Requests", requests(service));
     if let Some(release) = &service.release {
@@ -213,6 +221,17 @@ fn detail(service: &ServiceStatus, status: &Status) -> String {
         );
     }
     terminal::table(&rows)
+}
+
+/// Returns a label and some names for each way in which the service is related to others.
+pub fn relations(service: &ServiceStatus) -> impl Iterator<Item = (&'static str, String)> {
+    let list = |names: &[ServiceId]| Vec::from_iter(names.iter().map(ServiceId::as_str)).join(", ");
+    let all = [
+        ("Depends on", list(&service.depends_on)),
+        ("Group", plain(service.group.as_deref().unwrap_or_default())),
+        ("Kept awake by", list(&service.kept_awake_by)),
+    ];
+    all.into_iter().filter(|(_, names)| !names.is_empty())
 }
 
 fn requests(service: &ServiceStatus) -> String {

@@ -104,7 +104,12 @@ pub async fn explain(
 ) -> Result<Json<Explanation>, Error> {
     let read = |driver: &Driver, id: &ServiceId, now| {
         let explanation = Explanation::from(driver.planner().explain(id, now)?);
-        Some(Explanation { service: driver.with_refusals(explanation.service), ..explanation })
+        let stack_wake = driver.history().stack_wake(id, driver.planner().relatives(id));
+        Some(Explanation {
+            service: driver.with_refusals(explanation.service),
+            stack_wake,
+            ..explanation
+        })
     };
     let explanation = admin.look_up(&name, read).await?;
     let room = admin.allocator.explain(explanation.service.name.clone()).await;
@@ -121,7 +126,9 @@ pub async fn activity(
     let port = admin.server.advertised.port();
     let read = move |driver: &Driver, id: &ServiceId, now| {
         let spec = driver.planner().spec(id)?;
-        let urls = spec.routes.iter().map(|route| route.url(has_tls, port)).collect();
+        let own_port = spec.port.as_ref().map(|port| port.protocol.url(port.address));
+        let urls =
+            spec.routes.iter().map(|route| route.url(has_tls, port)).chain(own_port).collect();
         Some(driver.history().activity(id, Runtime::of(spec), urls, now))
     };
     admin.look_up(&name, read).await.map(Json)

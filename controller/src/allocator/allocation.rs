@@ -10,12 +10,13 @@ use foldhash::{HashMap, HashSet};
 
 use rouse_shared::name::ServiceId;
 
+use super::stacks::StackAdmission;
 use crate::api::RoomReport;
 use crate::capacity::{
     Model, Placed, Rank, ReplicaDemand, Room, Shape, Shares, TallyCache, Template, View,
 };
 
-use crate::planner::{Allowance, Bid};
+use crate::planner::{Allowance, Bid, StackId, StackRoom};
 
 /// A pool has no maximum of its own.
 const LARGEST_POOL: u32 = 1_000_000;
@@ -67,7 +68,15 @@ impl AllocatorState {
     /// for.
     pub fn allocation(&self, room: &Room<'_>, beyond: u32) -> Allocation {
         let ConsumerList { consumers, shapes, demands } = self.list_consumers(room);
-        let shares = Shares::of(room, &shapes, &demands);
+        let mut members: BTreeMap<&StackId, Vec<usize>> = BTreeMap::new();
+        // A cluster that grows makes its room for the pods that it sees waiting, so there no stack is held back.
+        for (index, (_, bids)) in consumers.iter().enumerate().filter(|_| beyond == 0) {
+            for stack in bids.own.iter().flat_map(|(_, bid)| &bid.stacks) {
+                members.entry(stack).or_default().push(index);
+            }
+        }
+        let (shares, verdicts) =
+            StackAdmission { room, shapes: &shapes, demands: &demands, members }.run();
         // Only someone who has been promised a place, and has not got it yet, is kept waiting.
         let waiting = |index: usize| shares.packing.placed_count(index) > demands[index].has;
         let how_many_wait = (0..consumers.len()).filter(|index| waiting(*index)).count();
@@ -78,6 +87,13 @@ impl AllocatorState {
             match (consumer, bids.own) {
                 (Consumer::Service(id), Some((_, bid))) => {
                     let mut allowance = allowance(&shares, index, bid, beyond);
+                    let verdict = |stack: &StackId| match verdicts.get(stack) {
+                        Some(StackRoom::Denied) if allowance.is_too_large => {
+                            (stack.clone(), StackRoom::TooLarge)
+                        }
+                        verdict => (stack.clone(), verdict.copied().unwrap_or_default()),
+                    };
+                    allowance.stacks = Some(Arc::new(bid.stacks.iter().map(verdict).collect()));
                     // A proof that has begun does not give way to another proof. Their pods are seen late,
                     // so each could be stopped for the sake of the other.
                     let is_proving = bid.replicas.is_all_optional() && bid.replicas.has > 0;
@@ -229,6 +245,7 @@ impl Allocation {
             is_refused: false,
             is_too_large: false,
             displaced: Vec::new(),
+            stacks: None,
         };
         Self {
             services: self
@@ -282,6 +299,7 @@ impl Allocation {
                 is_refused: false,
                 is_too_large: false,
                 displaced: Vec::new(),
+                stacks: None,
             };
             self.services.insert(id.clone(), allowance);
         }
@@ -297,6 +315,7 @@ fn allowance(shares: &Shares<'_>, index: usize, bid: &Bid, beyond: u32) -> Allow
         is_refused: is_too_large || (total == 0 && is_denied),
         is_too_large,
         displaced: shares.displaced[index].iter().map(|placed| placed.name.into()).collect(),
+        stacks: None,
     }
 }
 

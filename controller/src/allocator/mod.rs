@@ -6,6 +6,7 @@
 mod allocation;
 mod holders;
 mod live_view;
+mod stacks;
 #[cfg(test)]
 mod tests;
 

@@ -82,9 +82,17 @@ impl Fixture {
             weight: 1,
             rank,
         };
-        self.state
-            .bids
-            .insert(id, Bid { replicas, is_pool: false, most: 1000, surge: 0, serving: pods });
+        self.state.bids.insert(
+            id,
+            Bid {
+                replicas,
+                is_pool: false,
+                most: 1000,
+                surge: 0,
+                serving: pods,
+                stacks: Vec::new(),
+            },
+        );
         self
     }
 
@@ -179,8 +187,13 @@ fn a_first_instance_is_refused_only_if_every_other_is_in_use_and_not_even_then_w
     };
     assert_eq!(crowd(Rank::Busy).outcome(), ["0!", "1", "1", "1", "1"]);
     assert_eq!(crowd(Rank::RecentlyBusy).outcome(), ["1", "1", "1", "1", "0 e0"]);
-    let open =
-        Allowance { ceiling: 1, is_too_large: false, is_refused: false, displaced: Vec::new() };
+    let open = Allowance {
+        ceiling: 1,
+        is_too_large: false,
+        is_refused: false,
+        displaced: Vec::new(),
+        stacks: None,
+    };
     assert_eq!(crowd(Rank::Busy).allocation(1).services[&id("a")], open);
     assert_eq!(crowd(Rank::Busy).allocation(0).without_room().services[&id("a")], open);
 }

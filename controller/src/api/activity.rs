@@ -3,7 +3,8 @@
 
 use rouse_shared::config::{Program, Service};
 use rouse_shared::link::Served;
-use serde::Serialize;
+use rouse_shared::name::ServiceId;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 /// A service's activity is kept in memory, since the owner started. Each list has the latest first.
@@ -54,13 +55,33 @@ pub struct Series {
 pub struct Wake {
     pub at: i64,
     pub reason: String,
-    /// This stage lasts from the report of a held request until the start has a turn and room.
+    /// This stage lasts from the report of a held request until the start has a turn, room and its dependencies.
     pub queued_ms: f64,
     /// This stage lasts until the process runs, the pod has an address, or the pool has an
     /// instance.
     pub launch_ms: Option<f64>,
     /// This stage lasts until the instance is ready.
     pub start_ms: Option<f64>,
+    pub has_failed: bool,
+}
+
+/// This is one wake of several services, which depend on each other or are in one group.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct StackWake {
+    pub at: i64,
+    /// These are in the order in which they began. A service that was awake already is not among them.
+    pub steps: Vec<StackWakeStep>,
+}
+
+/// Both times count from the beginning of the whole wake.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct StackWakeStep {
+    pub service: ServiceId,
+    pub reason: String,
+    /// Until then the service waited for a turn, for room, or for its dependencies.
+    pub began_ms: f64,
+    /// The service became ready or failed then. This is null while it is starting.
+    pub ended_ms: Option<f64>,
     pub has_failed: bool,
 }
 
@@ -80,6 +101,14 @@ impl Runtime {
             Program::Source(source) => Some(source.file_name().into()),
             Program::Workload { workload, .. } => Some(workload.to_string()),
             Program::Function(function) => Some(format!("pool {}", function.pool())),
+            Program::External(external) => {
+                let command = external.start_command.as_ref().and_then(|words| words.first());
+                Some(format!(
+                    "{} at {}",
+                    command.map_or("something else", String::as_str),
+                    external.address
+                ))
+            }
             Program::Image => None,
         };
         Self {

@@ -16,6 +16,11 @@ impl From<planner::ServiceStatus<'_>> for ServiceStatus {
             reason: status.reason,
             hosts: routes.iter().map(|route| route.host.clone()).collect(),
             routes: routes.clone(),
+            protocol: status.spec.release.protocol,
+            listen: status.spec.port.as_ref().map(|port| port.address),
+            depends_on: status.spec.depends_on.clone(),
+            group: status.spec.group.as_ref().map(ToString::to_string),
+            kept_awake_by: status.kept_awake_by,
             requests_in_flight: status.requests.saturating_sub(status.held),
             requests_held: status.held,
             streams: status.streams,
@@ -59,6 +64,7 @@ impl From<planner::Explanation<'_>> for Explanation {
             advice: explanation.advice.into_iter().map(advice).collect(),
             prewarm: explanation.prewarm,
             room: None,
+            stack_wake: None,
         }
     }
 }

@@ -6,13 +6,13 @@ mod overview;
 
 use std::net::SocketAddr;
 
-use rouse_shared::config::Problem;
+use rouse_shared::config::{Problem, Protocol};
 use rouse_shared::name::ServiceId;
 use rouse_shared::route::Route;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-pub use activity::{Activity, Runtime, Series, ServiceEvent, Wake};
+pub use activity::{Activity, Runtime, Series, ServiceEvent, StackWake, StackWakeStep, Wake};
 pub use overview::{Capacity, Holder, NodeUse, Overview, Paging, PoolSummary, Search, Summary};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -46,8 +46,15 @@ pub struct Status {
 }
 
 impl Status {
-    pub fn url(&self, route: &Route) -> String {
-        route.url(self.has_tls, self.port)
+    /// Returns the URL of each of a service's routes, and then that of its own port.
+    pub fn urls(&self, service: &ServiceStatus) -> Vec<String> {
+        let own_port = service.listen.map(|address| service.protocol.url(address));
+        service
+            .routes
+            .iter()
+            .map(|route| route.url(self.has_tls, self.port))
+            .chain(own_port)
+            .collect()
     }
 
     /// Returns the names of the services and the functions.
@@ -79,6 +86,21 @@ pub struct ServiceStatus {
     /// These are the hosts of `routes`.
     pub hosts: Vec<String>,
     pub routes: Vec<Route>,
+    #[serde(default)]
+    pub protocol: Protocol,
+    /// The gateway listens here for this service alone.
+    #[serde(default)]
+    #[schema(value_type = Option<String>)]
+    pub listen: Option<SocketAddr>,
+    #[serde(default)]
+    pub depends_on: Vec<ServiceId>,
+    /// A group is named `APP/GROUP`.
+    #[serde(default)]
+    pub group: Option<String>,
+    /// These are the dependents, and the members of its group, for whose sake the service is awake.
+    #[serde(default)]
+    pub kept_awake_by: Vec<ServiceId>,
+    /// A TCP connection counts as one request, for as long as it is open.
     pub requests_in_flight: u32,
     pub requests_held: u32,
     /// This many WebSockets and event streams are open beside the requests.
@@ -195,6 +217,9 @@ pub struct Explanation {
     /// This is the room for the service, or for a function's pool. It is null if the room sets no
     /// limit.
     pub room: Option<RoomReport>,
+    /// This is the service's latest wake together with others.
+    #[serde(default)]
+    pub stack_wake: Option<StackWake>,
 }
 
 /// This says how many instances there is room for, beside what the other services want.

@@ -24,7 +24,7 @@ use crate::api::{PoolStatus, Refusals, ServiceStatus};
 use crate::history::History;
 use crate::metrics::Metrics;
 use crate::planner::{Action, Command, CommandError, Event, Observation, Planner};
-use crate::platform::{Confirmation, Parts, Report};
+use crate::platform::{Confirmation, Inbox, Parts, Report, probe};
 use crate::pools::{Broker, PoolCommand};
 use crate::timer;
 use crate::warnings::Warnings;
@@ -38,6 +38,8 @@ pub struct Driver {
     planner: Planner,
     broker: Broker,
     platform: Parts,
+    /// What the driver finds out by itself comes back through this, like a platform's reports.
+    inbox: Inbox,
     allocator: Allocator,
     proxies: LinkedProxies,
     pool_ceilings: BTreeMap<String, u32>,
@@ -58,6 +60,7 @@ impl Driver {
         planner: Planner,
         broker: Broker,
         platform: Parts,
+        inbox: Inbox,
         allocator: Allocator,
         metrics: Metrics,
         warnings: Warnings,
@@ -66,6 +69,7 @@ impl Driver {
             planner,
             broker,
             platform,
+            inbox,
             allocator,
             proxies: LinkedProxies::default(),
             pool_ceilings: BTreeMap::new(),
@@ -283,6 +287,14 @@ impl Driver {
             Action::Stop(instance) => instances.stop(instance),
             Action::Check(instance) => instances.check(instance),
             Action::Measure(service, measured) => instances.measure(service, measured),
+            Action::AskIfBusy(service, endpoints) => {
+                let Some(spec) = self.planner.spec(&service) else { return };
+                let is_busy = probe::is_any_busy(spec, &endpoints);
+                let inbox = self.inbox.clone();
+                tokio::spawn(
+                    async move { inbox.send(Event::BusyAnswered(service, is_busy.await)) },
+                );
+            }
             Action::Freeze(instance) => instances.freeze(instance),
             Action::Thaw(instance) => instances.thaw(instance),
             Action::Publish(snapshot) => self.proxies.broadcast(&Down::Snapshot(snapshot)),

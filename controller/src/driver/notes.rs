@@ -9,7 +9,7 @@ use crate::planner::Note;
 pub fn log(metrics: &Metrics, service: &ServiceId, note: &Note) {
     let label = [service.label()];
     match note {
-        Note::Waking { reason } => {
+        Note::Waking { reason, .. } => {
             metrics.wakes.with_label_values(&label).inc();
             info!(%service, reason, "waking");
         }

@@ -2,6 +2,7 @@
 //! and it is kept in memory only, within a few kilobytes per service.
 
 mod series;
+mod stack_wake;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -11,9 +12,10 @@ use jiff::Timestamp;
 use rouse_shared::link::{Demand, Served};
 use rouse_shared::name::ServiceId;
 
-use crate::api::{Activity, Runtime, ServiceEvent, Wake};
+use crate::api::{Activity, Runtime, ServiceEvent, StackWake, Wake};
 use crate::planner::{Action, Command, InstanceCount, Note, Planner};
 use series::Buckets;
+use stack_wake::Part;
 
 /// This many wakes, events and requests are kept of each service.
 const MOST_KEPT: usize = 20;
@@ -29,6 +31,8 @@ pub struct History {
 struct ServiceHistory {
     buckets: Buckets,
     wakes: VecDeque<Wake>,
+    /// These are the service's parts in its latest wakes together with others.
+    parts: VecDeque<Part>,
     events: VecDeque<ServiceEvent>,
     requests: VecDeque<Served>,
     /// A request has been held since then, with no instance coming.
@@ -106,7 +110,10 @@ impl History {
     fn note(&mut self, id: &ServiceId, note: &Note, now: Instant) {
         let history = self.services.entry(id.clone()).or_default();
         match note {
-            Note::Waking { reason } => {
+            Note::Waking { reason, with } => {
+                if let Some(wake) = with {
+                    push_latest(&mut history.parts, Part::begin(wake, reason, now));
+                }
                 let queued_ms = milliseconds(now - history.awaited.take().unwrap_or(now));
                 let at = Timestamp::now().as_millisecond();
                 push_latest(
@@ -124,10 +131,12 @@ impl History {
                 history.add_event(format!("Waking: {reason}"));
             }
             Note::Ready { after, .. } => {
+                history.end_part(false, now);
                 history.end_wake(|wake, stage| wake.start_ms = Some(milliseconds(now - stage)));
                 history.add_event(format!("An instance is ready after {} ms", after.as_millis()));
             }
             Note::Failed { message, .. } => {
+                history.end_part(true, now);
                 history.end_wake(|wake, _| wake.has_failed = true);
                 history.add_warning(format!("An instance {message}"));
             }
@@ -145,6 +154,17 @@ impl History {
 
     fn forget(&mut self, id: &ServiceId) {
         self.services.remove(id);
+    }
+
+    /// Returns a service's latest wake together with any of its `relatives`.
+    pub fn stack_wake<'a>(
+        &self,
+        id: &ServiceId,
+        relatives: impl Iterator<Item = &'a ServiceId>,
+    ) -> Option<StackWake> {
+        let parts_of = |id: &'a ServiceId| Some((id, &self.services.get(id)?.parts));
+        let all: Vec<_> = relatives.filter_map(parts_of).collect();
+        self.services.get(id)?.parts.iter().find_map(|own| own.timeline(&all))
     }
 
     pub fn saved_seconds(&self, id: &ServiceId, now: Instant) -> Option<f64> {
@@ -187,6 +207,12 @@ impl ServiceHistory {
         push_latest(&mut self.events, ServiceEvent { at, text, is_warning: true });
     }
 
+    fn end_part(&mut self, has_failed: bool, now: Instant) {
+        if let Some(part) = self.parts.front_mut().filter(|_| self.stage.is_some()) {
+            part.end(has_failed, now);
+        }
+    }
+
     fn end_wake(&mut self, end: impl FnOnce(&mut Wake, Instant)) {
         if let Some((stage, wake)) = self.stage.take().zip(self.wakes.front_mut()) {
             end(wake, stage);
@@ -224,7 +250,7 @@ mod tests {
         for second in [10, 11] {
             history.record_demand(&serde_json::from_value(held.clone()).unwrap(), at(second));
         }
-        history.note(&id, &Note::Waking { reason: "asked".into() }, at(12));
+        history.note(&id, &Note::Waking { reason: "asked".into(), with: None }, at(12));
         history.set_instance_count(&id, count(1, false), at(12));
         history.note_launch(&id, at(15));
         history.note(&id, &Note::Ready { instance: InstanceId(1), after: Duration::ZERO }, at(19));

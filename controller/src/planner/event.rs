@@ -3,14 +3,17 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rouse_shared::config::{Limits, Release, ReleaseId, Service};
 use rouse_shared::function::Function;
-use rouse_shared::link::{Demand, Hello, Snapshot};
+use rouse_shared::link::{Demand, Endpoint, Hello, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId, ServiceId};
 
-use super::model::{Failure, InstanceState, Obstacle, PersistedState, Placement};
+use super::coordinator::StackWake;
+use super::model::{
+    Failure, InstanceState, Obstacle, PersistedState, Placement, StackId, StackRooms,
+};
 use crate::capacity::ReplicaDemand;
 
 #[derive(Clone, Debug)]
@@ -29,6 +32,10 @@ pub enum Event {
     Measured(ServiceId, HashMap<InstanceId, Usage>),
     /// This answers [`Action::Measure`] when the platform has no such figures.
     Unmeasurable(ServiceId),
+    /// This answers [`Action::AskIfBusy`], with whether any instance said that it is.
+    BusyAnswered(ServiceId, bool),
+    /// The time of day has jumped, so 1970 began at this moment instead.
+    ClockSet(Instant),
     /// This is the output that goes with the service's last failure, where fetching it takes a
     /// while.
     LastLines(ServiceId, Vec<String>),
@@ -82,6 +89,8 @@ pub enum Observation {
     Obstructed(Option<Obstacle>),
     /// This is why the instance is not yet found ready. It is worded to follow "it".
     Probed(String),
+    /// The instance is a database, which offers TLS or does not. This comes before `Ready`.
+    TakesTls(bool),
     Ready,
     /// The instance runs, but no longer serves.
     Unhealthy(Failure),
@@ -106,6 +115,8 @@ pub enum Action {
     /// The platform is to find out whether the instance still serves.
     Check(InstanceId),
     Measure(ServiceId, Vec<InstanceId>),
+    /// These instances are to be asked at the service's `busy_check`.
+    AskIfBusy(ServiceId, Vec<Endpoint>),
     Freeze(InstanceId),
     /// This comes before the snapshot that has the instance again.
     Thaw(InstanceId),
@@ -129,6 +140,8 @@ pub struct Bid {
     pub surge: u32,
     /// These are the names of its instances that are not draining.
     pub serving: Vec<String>,
+    /// The service wants room only as part of one of these, if there are any.
+    pub stacks: Vec<StackId>,
 }
 
 /// An allowance is what a service may have of the room. With a ceiling of 0 that is not a refusal,
@@ -141,6 +154,8 @@ pub struct Allowance {
     pub is_too_large: bool,
     /// The room of the instances with these names has gone to another service.
     pub displaced: Vec<String>,
+    /// This has a verdict on each of the bid's stacks. It is `None` while the room is not known.
+    pub stacks: Option<StackRooms>,
 }
 
 /// A note tells of something that is worth a line in the log, or a count.
@@ -148,6 +163,7 @@ pub struct Allowance {
 pub enum Note {
     Waking {
         reason: String,
+        with: Option<StackWake>,
     },
     Ready {
         instance: InstanceId,

@@ -22,7 +22,11 @@ use super::status::{Explanation, InstanceCount, ServiceStatus};
 /// The map has a fixed seed, so that the same events give the same plans.
 type ByName<T> = HashMap<ServiceId, T, FixedState>;
 
-/// An event or a deadline costs one service's plan, however many services there are.
+/// Related services settle within a few rounds of plans. This only keeps a mistake from holding up everything else.
+const MOST_ROUNDS: usize = 64;
+
+/// An event or a deadline costs one service's plan, and those of its relatives that it concerns, however many
+/// services there are.
 pub struct Planner {
     services: ByName<Box<Lifecycle>>,
     /// These belong to services that are not configured at present.
@@ -31,6 +35,8 @@ pub struct Planner {
     drain_limit: Duration,
     proxies: Proxies,
     coordinator: Coordinator,
+    /// The coordinator has yet to hear of a change to who depends on whom.
+    has_new_relations: bool,
     pools: Option<Arc<Pools>>,
     /// A proxy knows these functions, and nothing is needed for them.
     unused_functions: Vec<ServiceId>,
@@ -61,6 +67,7 @@ impl Planner {
             drain_limit,
             proxies: Proxies::alone(now),
             coordinator,
+            has_new_relations: false,
             pools: None,
             unused_functions: Vec::new(),
             changed: BTreeSet::new(),
@@ -105,6 +112,13 @@ impl Planner {
                 self.change(&id, |service| service.on_usage(Some(&usage), now))
             }
             Event::Unmeasurable(id) => self.change(&id, |service| service.on_usage(None, now)),
+            Event::BusyAnswered(id, is_busy) => {
+                self.change(&id, |service| service.on_busy_answer(is_busy, now))
+            }
+            Event::ClockSet(epoch) => {
+                self.epoch = epoch;
+                self.replan_all();
+            }
             Event::Allowed(id, allowance) => {
                 self.change(&id, |service| service.on_allowance(allowance))
             }
@@ -131,9 +145,38 @@ impl Planner {
         command: Command,
         now: Instant,
     ) -> Result<(), CommandError> {
-        let service = self.services.get_mut(id).ok_or(CommandError::Unknown)?;
-        self.changed.insert(id.clone());
-        service.command(command, now)
+        self.services.get(id).ok_or(CommandError::Unknown)?.check_command(command)?;
+        match command {
+            Command::Sleep => return self.put_group_to_sleep(id, now),
+            // Whoever asks has probably just mended what was wrong, which may be in a dependency.
+            Command::Resume | Command::Wake => {
+                for member in self.coordinator.stack_of(id).iter().filter(|member| *member != id) {
+                    self.change(member, Lifecycle::retry_for_dependent);
+                }
+            }
+            Command::Stop => {}
+        }
+        self.change(id, |service| service.command(command, now));
+        Ok(())
+    }
+
+    fn put_group_to_sleep(&mut self, id: &ServiceId, now: Instant) -> Result<(), CommandError> {
+        if let Some(dependent) = self.coordinator.awake_dependent(id) {
+            return Err(CommandError::HasDependent(dependent));
+        }
+        let members = self.coordinator.group_of(id);
+        for member in members.iter().filter_map(|member| self.services.get(member)) {
+            if !member.is_removed()
+                && !member.spec().is_always_there()
+                && let Err(cause) = member.check_command(Command::Sleep)
+            {
+                return Err(CommandError::OfMember(member.spec().id.clone(), cause.into()));
+            }
+        }
+        for member in &members {
+            self.change(member, |service| service.command(Command::Sleep, now));
+        }
+        Ok(())
     }
 
     pub fn plan(&mut self, now: Instant) -> Vec<Action> {
@@ -143,22 +186,39 @@ impl Planner {
         }
         let due = self.deadlines.iter().take_while(|(deadline, _)| *deadline <= now);
         self.changed.extend(due.map(|(_, id)| id.clone()));
-        // Removed services go last, so that a host that has moved is never without an owner.
-        let (removed, others): (Vec<_>, Vec<_>) = (std::mem::take(&mut self.changed).into_iter())
-            .partition(|id| self.services.get(id).is_some_and(|service| service.is_removed()));
-        let mut actions: Vec<Action> = self
-            .unused_functions
-            .drain(..)
-            .filter(|id| !self.services.contains_key(id))
-            .map(Action::Forget)
-            .collect();
-        for id in others.iter().chain(&removed) {
-            self.plan_service(id, now, &mut actions);
-        }
-        while let Some(id) = self.coordinator.unblock_next() {
-            self.plan_service(&id, now, &mut actions);
+        let unused = self.unused_functions.drain(..).filter(|id| !self.services.contains_key(id));
+        let mut actions: Vec<Action> = unused.map(Action::Forget).collect();
+        self.settle(now, &mut actions);
+        while let Some(unblocked) = self.coordinator.unblock_next(now) {
+            self.changed.extend(unblocked);
+            self.settle(now, &mut actions);
         }
         actions
+    }
+
+    /// Plans the services that have changed, and then those whose directives that changes, until none is left.
+    fn settle(&mut self, now: Instant, actions: &mut Vec<Action>) {
+        for _ in 0..MOST_ROUNDS {
+            if std::mem::take(&mut self.has_new_relations) {
+                let specs = self.services.values().map(|service| service.spec());
+                let needs_of = |id: &ServiceId| {
+                    self.services.get(id).map(|service| service.needs().clone()).unwrap_or_default()
+                };
+                self.changed.extend(self.coordinator.relate(specs, needs_of));
+            }
+            self.changed.extend(self.coordinator.redirect(now));
+            if self.changed.is_empty() {
+                return;
+            }
+            // Removed services go last, so that a host that has moved is never without an owner.
+            let (removed, others): (Vec<_>, Vec<_>) = (std::mem::take(&mut self.changed)
+                .into_iter())
+            .partition(|id| self.services.get(id).is_some_and(|service| service.is_removed()));
+            for id in others.iter().chain(&removed) {
+                self.plan_service(id, now, actions);
+            }
+        }
+        debug_assert!(false, "the plans do not settle");
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -185,11 +245,11 @@ impl Planner {
     }
 
     pub fn status(&self, id: &ServiceId, now: Instant) -> Option<ServiceStatus<'_>> {
-        self.services.get(id).map(|service| service.status(now))
+        self.services.get(id).map(|service| self.status_of(service, now))
     }
 
     pub fn explain(&self, id: &ServiceId, now: Instant) -> Option<Explanation<'_>> {
-        self.services.get(id).map(|service| service.explain(now))
+        self.services.get(id).map(|service| service.explain(self.status_of(service, now)))
     }
 
     pub fn spec(&self, id: &ServiceId) -> Option<&Service> {
@@ -202,7 +262,19 @@ impl Planner {
 
     /// Returns the status of every service, in no order.
     pub fn statuses(&self, now: Instant) -> impl Iterator<Item = ServiceStatus<'_>> {
-        self.services.values().map(move |service| service.status(now))
+        self.services.values().map(move |service| self.status_of(service, now))
+    }
+
+    /// Returns all that is joined to a service by dependencies and groups, with dependencies first.
+    pub fn relatives(&self, id: &ServiceId) -> impl Iterator<Item = &ServiceId> {
+        self.coordinator.relatives(id)
+    }
+
+    fn status_of<'a>(&self, service: &'a Lifecycle, now: Instant) -> ServiceStatus<'a> {
+        ServiceStatus {
+            kept_awake_by: self.coordinator.keepers(&service.spec().id),
+            ..service.status(now)
+        }
     }
 
     fn on_demand(&mut self, proxy: ProxyId, demand: Demand, now: Instant) {
@@ -233,6 +305,7 @@ impl Planner {
 
     fn configure(&mut self, limits: Limits, specs: Vec<Service>) {
         self.limits = limits;
+        self.has_new_relations = true;
         self.coordinator.set_max_starts(limits.max_starts);
         let configured: HashSet<&ServiceId> = specs.iter().map(|spec| &spec.id).collect();
         for (id, service) in &mut self.services {
@@ -247,6 +320,7 @@ impl Planner {
     }
 
     fn configure_one(&mut self, spec: Service) {
+        self.has_new_relations |= spec.names_others() || self.coordinator.is_related(&spec.id);
         match self.services.get_mut(&spec.id) {
             Some(service) if *service.spec() == spec && !service.is_removed() => {}
             Some(service) => {
@@ -303,6 +377,7 @@ impl Planner {
             next_instance: &mut self.next_instance,
             last_generation: &mut self.last_generation,
             drain_limit: self.drain_limit,
+            epoch: self.epoch,
         };
         service.plan(&mut context, actions);
         self.coordinator.update(id, service.needs());
@@ -320,6 +395,7 @@ impl Planner {
 
     fn forget(&mut self, id: &ServiceId, actions: &mut Vec<Action>) {
         let Some(service) = self.services.remove(id) else { return };
+        self.has_new_relations |= self.coordinator.is_related(id);
         let persisted = service.persisted().after_removal();
         if !id.is_function() {
             actions.push(Action::Persist(id.clone(), persisted.clone()));

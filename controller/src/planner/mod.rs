@@ -21,10 +21,12 @@ mod status;
 mod tests;
 
 pub use claims::Claims;
+pub use coordinator::StackWake;
 pub use event::{Action, Adopted, Allowance, Bid, Event, Note, Observation, Usage};
 pub use fleet::Planner;
 pub use model::{
-    Command, CommandError, Failure, InstanceState, Obstacle, PersistedState, Placement,
+    Command, CommandError, Failure, InstanceState, Obstacle, PersistedState, Placement, StackId,
+    StackRoom, StackRooms,
 };
 pub use service::Instance;
 pub use status::{Advice, Explanation, InstanceCount, ServiceState, ServiceStatus};

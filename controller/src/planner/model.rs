@@ -1,9 +1,11 @@
 //! These are the planner's own words for instances, failures and commands. The admin API and the
 //! stored formats convert from these, so changing one of them here changes neither.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rouse_shared::config::{Release, ReleaseId};
+use rouse_shared::name::ServiceId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InstanceState {
@@ -43,6 +45,27 @@ pub struct Obstacle {
     pub is_fatal: bool,
 }
 
+/// A stack is named after the service or the group that has a reason of its own to be awake.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum StackId {
+    Service(ServiceId),
+    Group(ServiceId),
+}
+
+/// This says whether there is room for one instance of each of a stack's members, from the best to the worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum StackRoom {
+    #[default]
+    Granted,
+    /// The allocator has yet to answer.
+    Undecided,
+    Denied,
+    /// It would not fit even if no other service had any instance.
+    TooLarge,
+}
+
+pub type StackRooms = Arc<BTreeMap<StackId, StackRoom>>;
+
 /// An operator can give a service these commands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
@@ -53,7 +76,7 @@ pub enum Command {
 }
 
 /// These are the reasons for which a command cannot be followed.
-#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum CommandError {
     #[error("there is no such service; `rouse status` lists them")]
     Unknown,
@@ -63,6 +86,14 @@ pub enum CommandError {
     Stopped,
     #[error("min_replicas keeps it awake; set that to 0, or use `rouse stop`")]
     HasMinimum,
+    #[error("it is only an address, with no stop_command; `rouse stop` turns its requests away")]
+    AlwaysThere,
+    #[error("it is within its awake_hours; use `rouse stop`")]
+    WithinHours,
+    #[error("{0} is awake and depends on it; put that to sleep first, or use `rouse stop`")]
+    HasDependent(ServiceId),
+    #[error("it sleeps together with {0}, and that cannot: {1}")]
+    OfMember(ServiceId, Box<Self>),
     #[error(
         "a function exists only for its requests; it can be put to sleep, and its pool stopped"
     )]
@@ -81,6 +112,8 @@ pub struct PersistedState {
     pub gaps: Vec<f64>,
     /// With `prewarm`, this is when the last request ended, in milliseconds since 1970.
     pub quiet_since: Option<u64>,
+    /// This says whether a database offered TLS when it last started.
+    pub takes_tls: Option<bool>,
 }
 
 impl Failure {

@@ -1,11 +1,11 @@
-//! The start queue decides which services may be waking at once, under `max_starts`.
+//! The start queue decides which stacks may be waking at once, under `max_starts`.
 //!
 //! A start is held up only by starts that are at least as urgent. So one that nobody waits for never
 //! delays one that somebody does, however many of those are stuck.
 
 use std::collections::{BTreeMap, HashMap};
 
-use rouse_shared::name::ServiceId;
+use super::model::StackId;
 
 /// Turns are given in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,13 +29,22 @@ pub enum Turn {
     InUse(Urgency),
 }
 
+impl Turn {
+    pub fn urgency(self) -> Option<Urgency> {
+        match self {
+            Self::Unneeded => None,
+            Self::Wanted(urgency) | Self::InUse(urgency) => Some(urgency),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct StartQueue {
     limit: u32,
-    holders: HashMap<ServiceId, Urgency>,
+    holders: HashMap<StackId, Urgency>,
     holders_by_urgency: BTreeMap<Urgency, u32>,
-    line: BTreeMap<(Urgency, u64), ServiceId>,
-    places: HashMap<ServiceId, (Urgency, u64)>,
+    line: BTreeMap<(Urgency, u64), StackId>,
+    places: HashMap<StackId, (Urgency, u64)>,
     arrivals: u64,
 }
 
@@ -44,38 +53,38 @@ impl StartQueue {
         self.limit = limit;
     }
 
-    pub fn is_held_by(&self, service: &ServiceId) -> bool {
-        self.holders.contains_key(service)
+    pub fn is_held_by(&self, stack: &StackId) -> bool {
+        self.holders.contains_key(stack)
     }
 
-    pub fn update(&mut self, service: &ServiceId, turn: Turn) {
-        if let Some(&place) = self.places.get(service) {
+    pub fn update(&mut self, stack: &StackId, turn: Turn) {
+        if let Some(&place) = self.places.get(stack) {
             if turn == Turn::Wanted(place.0) {
                 return;
             }
-            self.places.remove(service);
+            self.places.remove(stack);
             self.line.remove(&place);
         }
-        if let Some(urgency) = self.holders.remove(service) {
+        if let Some(urgency) = self.holders.remove(stack) {
             *self.holders_by_urgency.entry(urgency).or_default() -= 1;
         }
         match turn {
             Turn::Unneeded => {}
             Turn::InUse(urgency) => {
-                self.holders.insert(service.clone(), urgency);
+                self.holders.insert(stack.clone(), urgency);
                 *self.holders_by_urgency.entry(urgency).or_default() += 1;
             }
             Turn::Wanted(urgency) => {
                 self.arrivals += 1;
-                self.places.insert(service.clone(), (urgency, self.arrivals));
-                self.line.insert((urgency, self.arrivals), service.clone());
+                self.places.insert(stack.clone(), (urgency, self.arrivals));
+                self.line.insert((urgency, self.arrivals), stack.clone());
             }
         }
     }
 
     /// Gives a turn to the first in line, if one is free.
-    pub fn grant(&mut self) -> Option<ServiceId> {
-        let (&(urgency, _), service) = self.line.first_key_value()?;
+    pub fn grant(&mut self) -> Option<StackId> {
+        let (&(urgency, _), stack) = self.line.first_key_value()?;
         // All background starts count against each other, retries or not.
         let least_urgent = if urgency == Urgency::Background { Urgency::Retry } else { urgency };
         let ahead: u32 =
@@ -84,8 +93,8 @@ impl StartQueue {
         if ahead >= self.limit - reserved {
             return None;
         }
-        let service = service.clone();
-        self.update(&service, Turn::InUse(urgency));
-        Some(service)
+        let stack = stack.clone();
+        self.update(&stack, Turn::InUse(urgency));
+        Some(stack)
     }
 }

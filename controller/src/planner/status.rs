@@ -1,6 +1,7 @@
 //! These types are what the planner can tell of a service.
 
 use rouse_shared::config::{ReleaseId, Service};
+use rouse_shared::name::ServiceId;
 
 use super::model::Failure;
 use super::service::Instance;
@@ -36,6 +37,8 @@ pub struct ServiceStatus<'a> {
     /// Something needs mending, though an earlier release may be running.
     pub is_failing: bool,
     pub last_failure: Option<&'a Failure>,
+    /// These are the dependents and the members of its group for whose sake the service is awake.
+    pub kept_awake_by: Vec<ServiceId>,
 }
 
 /// An explanation says why a service has as many instances as it does.

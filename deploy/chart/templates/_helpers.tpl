@@ -63,6 +63,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   "ROUSE_PLATFORM" "kubernetes"
   "ROUSE_NAMESPACE" .Release.Namespace
   "ROUSE_INSTALLATION" (include "rouse.name" .)
+  "ROUSE_GATEWAY_HOST" (printf "%s-ports.%s.svc" (include "rouse.name" .) .Release.Namespace)
   "ROUSE_WATCH_NAMESPACES" (join "," .Values.watchNamespaces)
   "ROUSE_CAPACITY_MODEL" (ternary "" "none" .Values.ceilings.enabled)
   "ROUSE_PRIORITY_CLASS" (ternary (include "rouse.runtimeClass" .) "" .Values.ceilings.yield)

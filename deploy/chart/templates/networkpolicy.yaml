@@ -22,6 +22,15 @@ spec:
     - ports: [{ port: pools }]
       from: {{ toJson . }}
     {{- end }}
+    {{- with .Values.networkPolicy.servicePortsFrom }}
+    - from: {{ toJson . }}
+      ports:
+        # Rouse chooses from these for a service that has no `listen`.
+        - { port: 20000, endPort: 29999 }
+        {{- range $.Values.networkPolicy.servicePorts }}
+        - { port: {{ int . }} }
+        {{- end }}
+    {{- end }}
     {{- with .Values.networkPolicy.metricsFrom }}
     - ports: [{ port: metrics }, { port: admin }]
       from: {{ toJson . }}

@@ -30,4 +30,17 @@ spec:
   ports:
     - { name: metrics, port: 9082, targetPort: metrics }
     - { name: admin, port: 9083, targetPort: admin }
+---
+# This name leads to every port of the gateways that are ready, so services' own ports can come and go with `config`.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "rouse.name" . }}-ports
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "rouse.labels" . | nindent 4 }}
+spec:
+  clusterIP: None
+  selector:
+    {{- include "rouse.selector" . | nindent 4 }}
 {{- end }}

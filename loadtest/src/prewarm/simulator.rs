@@ -140,6 +140,8 @@ impl Simulator {
             ended_micros_ago: has_served.then_some(0),
             busy: Vec::new(),
             refused: Vec::new(),
+            resting: 0,
+            port_error: None,
         };
         self.planner.handle(Event::Demand(PROXY, demand), self.now);
     }

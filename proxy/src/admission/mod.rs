@@ -4,9 +4,11 @@
 //! then a [`Slot`] on one instance, waiting in the service's queue if none is free. Both are given
 //! back on drop. With a slot free, all of this is a few atomic operations and takes no lock.
 //! A request that turns into a WebSocket or an event stream trades both for a [`StreamPermit`].
+//! A TCP connection keeps both, with its permit in a [`ConnectionPermit`].
 //!
 //! Nothing here knows HTTP.
 
+mod connection;
 mod gateway_load;
 mod instance;
 mod load;
@@ -30,6 +32,7 @@ mod sync {
     pub use parking_lot::Mutex;
 }
 
+pub use connection::ConnectionPermit;
 pub use gateway_load::GatewayLoad;
 pub use permit::{Permit, Slot};
 pub use rejection::Rejection;

@@ -31,6 +31,8 @@ pub struct Permit {
     pub(super) gateway_load: Arc<GatewayLoad>,
     /// The request is in the service's load, and so keeps the service awake.
     pub(super) counts: bool,
+    /// Its end starts the service's idle period. That of a TCP connection does not, since its bytes have.
+    pub(super) is_end_activity: bool,
     pub key: AffinityKey,
     admitted: Instant,
     ticket: Option<Ticket>,
@@ -74,6 +76,7 @@ impl Permit {
             service: service.clone(),
             gateway_load: gateway_load.clone(),
             counts,
+            is_end_activity: true,
             key: None,
             admitted,
             ticket: None,
@@ -124,7 +127,10 @@ impl Permit {
         service.ask_for_room();
         let answer = timeout_at(self.hold_deadline(), &mut place.answer).await;
         let held = *self.held.insert(self.admitted.elapsed());
-        let slot = answer.ok().and_then(Result::ok).ok_or(Rejection::StartTimeout)??;
+        let slot = answer
+            .ok()
+            .and_then(Result::ok)
+            .ok_or_else(|| service.view().rejection_at_deadline())??;
         if waking {
             service.metrics.record_wake(held);
         }
@@ -140,7 +146,9 @@ impl Drop for Permit {
         }
         let now = clock::now();
         let Service { load, unreported, .. } = &*self.service;
-        unreported.ended.store(now, SeqCst);
+        if self.is_end_activity {
+            unreported.ended.store(now, SeqCst);
+        }
         unreported.ended_count.fetch_add(1, SeqCst);
         if load.leave(now) && unreported.owes_all_clear.swap(false, SeqCst) {
             self.service.request_report(ReportTrigger::Now);
@@ -164,6 +172,11 @@ impl Slot {
     /// Notes how the instance has done with the request, by which its release is judged.
     pub fn note_outcome(&self, is_success: bool) {
         self.instance.note_outcome(is_success);
+    }
+
+    /// Says whether the instance has left the snapshot, so that the controller waits for this slot.
+    pub fn is_retired(&self) -> bool {
+        !self.instance.takes_more()
     }
 
     pub fn view(&self) -> Guard<Arc<View>> {

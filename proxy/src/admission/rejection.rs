@@ -11,5 +11,6 @@ pub enum Rejection {
     Removed,
     NoGoodRelease,
     StartFailed,
+    DependencyFailed,
     StartTimeout,
 }

@@ -1,6 +1,7 @@
 //! This is one service's live state. Snapshots come and go; the counts and the queue stay.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -9,6 +10,8 @@ use rouse_shared::config::Limits;
 use rouse_shared::function::Function;
 use rouse_shared::link::{Demand, Gate, Holding, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId, ServiceId};
+
+use tokio::sync::Notify;
 
 use super::GatewayLoad;
 use super::instance::Instance;
@@ -34,6 +37,11 @@ pub struct Service {
     /// This many streams are open, and this many of those are not a monitor's.
     pub(super) streams: AtomicU32,
     pub(super) waking_streams: AtomicU32,
+    /// This many TCP connections are not merely open: they are held, or in a transaction.
+    pub(super) working: AtomicU32,
+    /// TCP connections hear here that they may be in the way, as when their instance has left the snapshot.
+    pub dismissals: Notify,
+    port_error: ArcSwapOption<String>,
     pub(super) queue: Queue<Result<Slot, Rejection>>,
     pub(super) unreported: Unreported,
     /// These are the instances in the snapshot, and those out of it that may still have requests.
@@ -56,6 +64,9 @@ impl Service {
             load: Load::default(),
             streams: AtomicU32::new(0),
             waking_streams: AtomicU32::new(0),
+            working: AtomicU32::new(0),
+            dismissals: Notify::new(),
+            port_error: ArcSwapOption::empty(),
             queue: Queue::new(),
             unreported: Unreported::new(report_requests.clone()),
             instances: Mutex::default(),
@@ -91,6 +102,22 @@ impl Service {
         {
             self.described.store(Some(function.clone()));
         }
+    }
+
+    /// Has the controller told why the service's own port cannot be listened on, or that it now is.
+    pub fn set_port_error(self: &Arc<Self>, error: Option<String>) {
+        let error = error.map(Arc::new);
+        if self.port_error.swap(error.clone()) != error {
+            self.request_report(ReportTrigger::Now);
+        }
+    }
+
+    /// Returns the address of every instance that is in the snapshot, or still has requests.
+    pub fn running_instances(&self) -> Vec<SocketAddr> {
+        let instances = self.instances.lock();
+        let running =
+            instances.values().filter(|instance| instance.takes_more() || instance.in_flight() > 0);
+        running.map(|instance| instance.endpoint.address).collect()
     }
 
     pub fn admit(
@@ -132,6 +159,7 @@ impl Service {
             }
         }
         drop(known);
+        self.dismissals.notify_waiters();
         self.serve_queue();
         self.request_report(ReportTrigger::Now);
     }
@@ -167,6 +195,7 @@ impl Service {
         let held = self.queue.len();
         // A request stamps its end before it leaves the count, so it is in one or the other.
         let (requests, integral) = self.load.read(now);
+        let working_connections = self.working.load(SeqCst);
         let ended = unreported.ended.swap(0, SeqCst);
         if requests > 0 || self.streams.load(SeqCst) > 0 {
             self.request_report(ReportTrigger::Soon);
@@ -175,6 +204,9 @@ impl Service {
             unreported.told_while_holding.store(requests, SeqCst);
             unreported.owes_all_clear.store(true, SeqCst);
         }
+        let is_tcp =
+            self.view().snapshot.port.as_ref().is_some_and(|port| !port.protocol.is_http());
+        let working = if is_tcp { working_connections.max(held) } else { requests };
         let instances = self.instances.lock();
         let busy = instances.iter().map(|(id, instance)| (*id, instance.in_flight()));
         Demand {
@@ -203,6 +235,8 @@ impl Service {
                 .iter()
                 .filter_map(|(id, instance)| Some((*id, instance.take_outcomes()?)))
                 .collect(),
+            resting: requests.saturating_sub(working),
+            port_error: self.port_error.load().as_deref().cloned(),
         }
     }
 

@@ -43,6 +43,9 @@ pub fn snapshot(instances: &[u64]) -> Snapshot {
             .iter()
             .map(|&id| Share { instance: InstanceId(id), proxy: PROXY, slots: 2 })
             .collect(),
+        port: None,
+        takes_tls: None,
+        dependency: None,
     }
 }
 

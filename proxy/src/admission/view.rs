@@ -52,10 +52,21 @@ impl View {
         match self.snapshot.gate {
             Gate::Open => None,
             Gate::Stopped => Some(Rejection::Stopped),
+            Gate::StartFailed if self.snapshot.dependency.is_some() => {
+                Some(Rejection::DependencyFailed)
+            }
             Gate::StartFailed => Some(Rejection::StartFailed),
             Gate::NoGoodRelease => Some(Rejection::NoGoodRelease),
             Gate::NoCapacity => Some(Rejection::NoCapacity),
             Gate::Removed => Some(Rejection::Removed),
+        }
+    }
+
+    /// Says what is to blame when a request has waited as long as it may.
+    pub(super) fn rejection_at_deadline(&self) -> Rejection {
+        match self.snapshot.dependency {
+            Some(_) => Rejection::DependencyFailed,
+            None => Rejection::StartTimeout,
         }
     }
 

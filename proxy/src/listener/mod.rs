@@ -46,12 +46,27 @@ struct App {
 }
 
 /// This counts a connection until it is dropped.
-struct OpenConnection(&'static Gateway);
+pub struct OpenConnection(&'static Gateway);
+
+/// This says what the limit on connections leaves for a new one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Room {
+    ToServe,
+    ToRefuse,
+    None,
+}
 
 impl OpenConnection {
-    fn new(gateway: &'static Gateway) -> Self {
+    pub fn new(gateway: &'static Gateway) -> (Self, Room) {
+        let (may_be_served, may_be_refused) = connection_limits(gateway);
+        let others = gateway.metrics.connections.get().unsigned_abs();
         gateway.metrics.connections.inc();
-        Self(gateway)
+        let room = match others.checked_sub(may_be_served) {
+            None => Room::ToServe,
+            Some(being_refused) if being_refused < may_be_refused => Room::ToRefuse,
+            Some(_) => Room::None,
+        };
+        (Self(gateway), room)
     }
 }
 
@@ -74,24 +89,26 @@ fn connection_limits(gateway: &Gateway) -> (u64, u64) {
 #[async_trait]
 impl ServerApp for App {
     async fn process_new(self: &Arc<Self>, stream: Stream, _: &ShutdownWatch) -> Option<Stream> {
-        let listener = &self.listener;
-        let gateway = self.listener.dispatcher.gateway;
-        let (may_be_served, may_be_refused) = connection_limits(gateway);
-        let others = gateway.metrics.connections.get().unsigned_abs();
-        let _open = OpenConnection::new(gateway);
-
         let digest = stream.get_socket_digest();
         let address = digest.and_then(|digest| Some(digest.peer_addr()?.as_inet()?.ip()));
-        let peer = Peer::new(address, &listener.front);
-        let wire = Wire::new(Socket::Client(stream.into_any().downcast().ok()?));
-        if others < may_be_served {
-            connection::serve(wire, peer, listener).await;
-        } else if others - may_be_served < may_be_refused && listener.tls.is_none() {
-            Box::pin(connection::refuse(wire, Refusal::TooManyConnections, &peer, listener)).await;
-        } else {
-            gateway.count_refusal(None, Refusal::TooManyConnections);
-        }
+        let peer = Peer::new(address, &self.listener.front);
+        serve_connection(Socket::Client(stream.into_any().downcast().ok()?), peer, &self.listener)
+            .await;
         None
+    }
+}
+
+/// Serves an HTTP connection that has been accepted, if the limits allow.
+pub async fn serve_connection(socket: Socket, peer: Peer, listener: &Arc<ListenerContext>) {
+    let gateway = listener.dispatcher.gateway;
+    let (_open, room) = OpenConnection::new(gateway);
+    match room {
+        Room::ToServe => connection::serve(Wire::new(socket), peer, listener).await,
+        Room::ToRefuse if listener.tls.is_none() => {
+            let refusal = Refusal::TooManyConnections;
+            Box::pin(connection::refuse(Wire::new(socket), refusal, &peer, listener)).await;
+        }
+        Room::ToRefuse | Room::None => gateway.count_refusal(None, Refusal::TooManyConnections),
     }
 }
 

@@ -9,7 +9,7 @@ use rouse_shared::config::{Monitor, WaitingPage};
 use super::Refusal;
 use super::RequestContext;
 use super::ids::REQUEST_ID;
-use crate::admission::Rejection;
+use crate::admission::Service;
 use crate::message::ResponseHead;
 
 #[derive(Clone)]
@@ -36,13 +36,27 @@ impl From<Refusal> for Answer {
     }
 }
 
-impl From<Rejection> for Answer {
-    fn from(rejection: Rejection) -> Self {
-        Refusal::from(rejection).into()
-    }
-}
-
 impl Answer {
+    /// Returns a refusal, with as much as a caller is told of the service's own trouble.
+    pub fn refusing(service: &Service, refusal: impl Into<Refusal>) -> Self {
+        let refusal = refusal.into();
+        let mut answer = Self::from(refusal);
+        if refusal == Refusal::DependencyFailed
+            && let Some(name) = &service.view().snapshot.dependency
+        {
+            let text = format!(
+                "The service depends on {name}, which is not available; `rouse status` says why.\n"
+            );
+            answer.body = text.into();
+        }
+        answer
+    }
+
+    /// Returns the answer as one line, for a protocol that has no status.
+    pub fn summary(&self) -> String {
+        format!("{}: {}", self.reason, String::from_utf8_lossy(&self.body).trim_end())
+    }
+
     pub fn for_monitor(rule: &Monitor) -> Self {
         let body =
             if matches!(rule.status, 204 | 304) { Bytes::new() } else { rule.body.clone().into() };

@@ -14,6 +14,7 @@ use super::streams::{self, OpenStream};
 use super::{Answer, Gateway, ListenerKind, Peer, Refusal, headers, reserved};
 use crate::admission::{Service, Slot, StreamPermit};
 use crate::message::{Malformed, RequestHead, ResponseHead};
+use crate::telemetry::access_log::RequestSummary;
 
 /// This limits how often a request is offered that instances turn away unprocessed, and to how many
 /// instances a function's request is offered. A service's goes on trying to connect until its
@@ -55,9 +56,17 @@ impl RequestContext {
     pub fn admit(&mut self, request: &mut RequestHead, peer: &Peer) -> Result<(), Answer> {
         self.ids = RequestIds::of(&request.fields, peer, self.gateway.tracer.as_ref());
         let mut service = None;
-        let admitted = self.route(request, &mut service);
+        let admitted = self.route(request, peer, &mut service);
         if let Some(record) = &mut self.record {
-            record.describe(service, request, peer, &self.ids, self.gateway);
+            let summary = || {
+                RequestSummary::new(
+                    peer.address,
+                    request.method.as_str(),
+                    request.authority(),
+                    request.path(),
+                )
+            };
+            record.describe(service, summary, &self.ids, self.gateway);
         }
         self.admitted = Some(admitted?);
         headers::rewrite_request(request, self, peer);
@@ -68,6 +77,7 @@ impl RequestContext {
     fn route(
         &self,
         request: &RequestHead,
+        peer: &Peer,
         service: &mut Option<Arc<Service>>,
     ) -> Result<Admitted, Answer> {
         headers::check_request(request).map_err(Refusal::Malformed)?;
@@ -75,7 +85,13 @@ impl RequestContext {
         let path = request.path();
         let functions = gateway.functions.as_ref().filter(|_| self.listener == ListenerKind::Pools);
         let Some(functions) = functions else {
-            let service = service.insert(gateway.route(request.authority(), path)?);
+            let service = service.insert(match &peer.service {
+                Some(id) => gateway.service(id).ok_or(Refusal::UnknownHost)?,
+                None => gateway.route(request.authority(), path)?,
+            });
+            if peer.service.is_some() && !peer.may_use_port_of(service) {
+                return Err(Refusal::NetworkNotAllowed.into());
+            }
             let admitted = Admitted::new(gateway, service, request);
             return admitted.map_err(|refusal| Admitted::turn_down(service, request, refusal));
         };

@@ -195,6 +195,9 @@ impl Functions {
             gate: Gate::Open,
             endpoints: Vec::new(),
             shares: Vec::new(),
+            port: None,
+            takes_tls: None,
+            dependency: None,
         }
     }
 

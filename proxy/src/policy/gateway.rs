@@ -49,6 +49,8 @@ pub struct Gateway {
     synced: SetOnce<()>,
     /// When the gateway begins to drain, this is set to how long a connection may then stay idle.
     pub drain: SetOnce<Duration>,
+    /// Later in a drain, this is set to have each TCP connection closed as soon as it is at rest.
+    pub(super) dismissal: SetOnce<()>,
 }
 
 impl Gateway {
@@ -82,6 +84,7 @@ impl Gateway {
             report_requests,
             synced: SetOnce::new(),
             drain: SetOnce::new(),
+            dismissal: SetOnce::new(),
         }
     }
 
@@ -102,6 +105,13 @@ impl Gateway {
         self.drain.initialized()
     }
 
+    pub fn dismiss_connections(&self) {
+        let _ = self.dismissal.set(());
+        for service in &self.services {
+            service.dismissals.notify_waiters();
+        }
+    }
+
     pub fn is_synced(&self) -> bool {
         self.synced.initialized()
     }
@@ -116,10 +126,14 @@ impl Gateway {
         self.services.iter().map(|entry| entry.value().clone()).chain(functions).collect()
     }
 
+    pub fn service(&self, id: &ServiceId) -> Option<Arc<Service>> {
+        self.services.get(id).map(|entry| entry.value().clone())
+    }
+
     pub fn has(&self, service: &Arc<Service>) -> bool {
         let known = match self.functions_with(&service.id) {
             Some(functions) => functions.get(&service.id),
-            None => self.services.get(&service.id).map(|entry| entry.value().clone()),
+            None => self.service(&service.id),
         };
         known.is_some_and(|known| Arc::ptr_eq(&known, service))
     }
@@ -168,8 +182,7 @@ impl Gateway {
         if let Some(functions) = self.functions_with(&snapshot.service) {
             return functions.apply(snapshot);
         }
-        let known = self.services.get(&snapshot.service).map(|entry| entry.value().clone());
-        let (service, old_routes) = match known {
+        let (service, old_routes) = match self.service(&snapshot.service) {
             Some(service) => {
                 let old_routes = service.view().snapshot.routes.clone();
                 service.apply(snapshot);

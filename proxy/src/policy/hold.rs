@@ -71,7 +71,7 @@ impl Admitted {
     pub fn turn_down(service: &Service, request: &RequestHead, refusal: Refusal) -> Answer {
         match Caller::of(request, &service.view().snapshot.policy) {
             Caller::Browser => refuse_browser(service, refusal),
-            _ => refusal.into(),
+            _ => Answer::refusing(service, refusal),
         }
     }
 
@@ -84,11 +84,15 @@ impl Admitted {
     pub async fn wait(&mut self) -> Result<Slot, Answer> {
         let permit = &mut self.permit;
         match &self.hold_policy {
-            HoldPolicy::Full => Ok(permit.slot().await?),
+            HoldPolicy::Full => permit
+                .slot()
+                .await
+                .map_err(|rejection| Answer::refusing(permit.service(), rejection)),
             HoldPolicy::None(answer) => permit.free_slot().ok_or_else(|| Answer::clone(answer)),
-            HoldPolicy::UntilAwake => {
-                Err(permit.slot().await.map_or_else(Answer::from, |_| Answer::awake()))
-            }
+            HoldPolicy::UntilAwake => Err(match permit.slot().await {
+                Ok(_) => Answer::awake(),
+                Err(rejection) => Answer::refusing(permit.service(), rejection),
+            }),
             HoldPolicy::UntilWaitingPage { is_cold } => {
                 let page = permit.service().view().snapshot.policy.waiting_page.clone();
                 let outcome = match page.filter(|_| *is_cold) {
@@ -108,7 +112,7 @@ fn refuse_browser(service: &Service, refusal: Refusal) -> Answer {
     let view = service.view();
     let Some(page) = view.snapshot.policy.waiting_page.as_ref().filter(|_| refusal.is_passing())
     else {
-        return refusal.into();
+        return Answer::refusing(service, refusal);
     };
     let mut answer = Answer::waiting_page(page);
     answer.refusal = Some(refusal);

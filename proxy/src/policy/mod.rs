@@ -3,6 +3,7 @@
 
 mod answer;
 mod caller;
+mod connection;
 mod context;
 pub mod deadlines;
 mod forwarding;
@@ -21,6 +22,7 @@ mod routes;
 pub mod streams;
 
 pub use answer::Answer;
+pub use connection::ConnectionContext;
 pub use context::RequestContext;
 pub use gateway::Gateway;
 pub use peer::{ListenerKind, Peer};

@@ -10,10 +10,8 @@ use rouse_shared::link::Served;
 
 use super::Answer;
 use super::Gateway;
-use super::Peer;
 use super::ids::RequestIds;
 use crate::admission::{Permit, Service};
-use crate::message::RequestHead;
 use crate::telemetry::access_log::{LogLine, RequestSummary};
 use crate::telemetry::trace::Trace;
 
@@ -52,8 +50,7 @@ impl RequestRecord {
     pub fn describe(
         &mut self,
         service: Option<Arc<Service>>,
-        request: &RequestHead,
-        peer: &Peer,
+        summary: impl FnOnce() -> RequestSummary,
         ids: &RequestIds,
         gateway: &Gateway,
     ) {
@@ -63,12 +60,7 @@ impl RequestRecord {
         self.service = service;
         self.trace = ids.trace.as_deref().map(|context| Box::new(Trace::new(*context)));
         if self.is_recent || self.trace.is_some() || gateway.access_log.is_some() {
-            self.summary = Some(Box::new(RequestSummary::new(
-                peer.address,
-                request.method.as_str(),
-                request.authority(),
-                request.path(),
-            )));
+            self.summary = Some(Box::new(summary()));
         }
     }
 

@@ -10,6 +10,8 @@ pub enum Refusal {
     Malformed(Malformed),
     BadFunction(BadFunction),
     ReservedPath,
+    NetworkNotAllowed,
+    UnknownDatabase,
     UnknownHost,
     UnknownPool,
     HeadTimeout,
@@ -30,6 +32,7 @@ pub enum Refusal {
     CutOff,
     NoGoodRelease,
     StartFailed,
+    DependencyFailed,
     StartTimeout,
     RequestTimeout,
     SilenceTimeout,
@@ -47,6 +50,7 @@ impl From<Rejection> for Refusal {
             Rejection::Removed => Self::UnknownHost,
             Rejection::NoGoodRelease => Self::NoGoodRelease,
             Rejection::StartFailed => Self::StartFailed,
+            Rejection::DependencyFailed => Self::DependencyFailed,
             Rejection::StartTimeout => Self::StartTimeout,
         }
     }
@@ -62,6 +66,8 @@ impl Refusal {
             Self::Malformed(cause) => (400, "bad_request", cause.text()),
             Self::BadFunction(cause) => (400, "bad_function", cause.text()),
             Self::ReservedPath => (403, "reserved_path", "Only the gateway may ask an instance for its assign path.\n"),
+            Self::NetworkNotAllowed => (403, "network_not_allowed", "This address is not in the service's allowed_networks.\n"),
+            Self::UnknownDatabase => (404, "unknown_host", "No service on this port has this database or host; each lists its own in `databases` and `hosts`.\n"),
             Self::UnknownPool => (404, "unknown_pool", "No pool of this namespace and deployment is served; `rouse status` lists the ones that are.\n"),
             Self::UnknownHost => (404, "unknown_host", "No service has this host and path; `rouse status` lists the ones that do.\n"),
             Self::HeadTimeout => (408, "head_timeout", "The request's headers took longer than head_timeout_seconds.\n"),
@@ -82,6 +88,7 @@ impl Refusal {
             Self::CutOff => (503, "unavailable", "This gateway has lost touch with the others; try again shortly.\n"),
             Self::NoGoodRelease => (503, "unavailable", "The service has no release that starts; `rouse status` says why.\n"),
             Self::StartFailed => (503, "start_failed", "The service failed while starting; `rouse status` says why.\n"),
+            Self::DependencyFailed => (503, "dependency_failed", "A service that this one depends on is not available; `rouse status` says why.\n"),
             Self::StartTimeout => (504, "start_timeout", "No instance was free within startup_timeout_seconds.\n"),
             Self::RequestTimeout => (504, "request_timeout", "The service did not answer within request_timeout_seconds.\n"),
             Self::SilenceTimeout => (504, "request_timeout", "Nothing came from the service within silence_timeout_seconds.\n"),
@@ -111,6 +118,9 @@ impl Refusal {
             Self::Malformed(_)
             | Self::BadFunction(_)
             | Self::ReservedPath
+            | Self::NetworkNotAllowed
+            | Self::UnknownDatabase
+            | Self::DependencyFailed
             | Self::UnknownHost
             | Self::UnknownPool
             | Self::UpstreamFailed
@@ -138,6 +148,7 @@ impl Refusal {
                 | Self::NoCapacity
                 | Self::NoGoodRelease
                 | Self::StartFailed
+                | Self::DependencyFailed
                 | Self::StartTimeout
         )
     }

@@ -16,7 +16,7 @@ const EVENTS: &[u8] = b"text/event-stream";
 /// A gateway that is shutting down learns from this whether anything is still worth waiting for.
 #[derive(Default)]
 pub struct OpenStreams {
-    /// This many streams hold a request's permit, because they have none of their own.
+    /// This many streams hold a request's permit, because they have none of their own. TCP connections are among them.
     among_requests: AtomicU32,
     last_message: AtomicU64,
 }

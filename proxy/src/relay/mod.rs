@@ -7,6 +7,7 @@
 //!
 //! [`Http1Instance`] speaks HTTP/1 to the instance itself. The other [`Upstream`] is Pingora's `ProxyHttp`.
 
+mod direction;
 mod download;
 mod exchange;
 mod instance;
@@ -17,6 +18,7 @@ mod upstream;
 
 use std::io;
 
+pub use direction::{Direction, DirectionStatus};
 pub use exchange::Exchange;
 pub use instance::Http1Instance;
 pub use tunnel::Tunnel;

@@ -4,69 +4,21 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::task::{Context, Poll};
+use std::task::Poll;
 
-use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
+use super::direction::{Direction, DirectionStatus};
 use crate::clock;
 use crate::downstream::{Downstream, Http1Client, Phase};
-use crate::message::Piece;
 use crate::policy::deadlines::CLOSED_TUNNEL_GRACE;
 use crate::policy::{RequestContext, streams};
-use crate::transport::{BodyStream, Wire};
+use crate::transport::Wire;
 
 /// A tunnel is a request whose instance has switched protocols. It keeps its context, and so its place.
 pub struct Tunnel {
     context: Box<RequestContext>,
     instance: Box<Wire>,
-}
-
-#[derive(Default)]
-struct Direction {
-    /// This many bytes have been read since the count was last taken.
-    moved: usize,
-    has_ended: bool,
-    /// The source has broken, which is passed on like a close.
-    has_failed: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum DirectionStatus {
-    Reading,
-    Writing,
-    Closed,
-    SinkFailed,
-}
-
-impl Direction {
-    #[inline]
-    fn poll(
-        &mut self,
-        context: &RequestContext,
-        source: &mut Wire,
-        sink: &mut Wire,
-        cx: &mut Context<'_>,
-    ) -> DirectionStatus {
-        loop {
-            match sink.poll_flush(cx) {
-                Poll::Ready(Ok(())) if self.has_ended => return DirectionStatus::Closed,
-                Poll::Ready(Ok(())) => {}
-                Poll::Ready(Err(_)) => return DirectionStatus::SinkFailed,
-                Poll::Pending => return DirectionStatus::Writing,
-            }
-            let inspect = |bytes: &[u8]| context.note_message(|| streams::is_ping(bytes));
-            match source.poll_pass_to(sink, inspect, cx) {
-                Poll::Ready(Ok(count @ 1..)) => self.moved += count,
-                Poll::Ready(end) => {
-                    self.has_ended = true;
-                    self.has_failed = end.is_err();
-                    sink.write(Piece::last(Bytes::new(), None));
-                }
-                Poll::Pending => return DirectionStatus::Reading,
-            }
-        }
-    }
 }
 
 impl Tunnel {
@@ -91,8 +43,9 @@ impl Tunnel {
         let mut quiet_since = None;
         let mut timer = pin!(sleep(CLOSED_TUNNEL_GRACE));
         poll_fn(|cx| {
-            let up_status = up.poll(context, client.wire_mut(), instance, cx);
-            let down_status = down.poll(context, instance, client.wire_mut(), cx);
+            let inspect = |bytes: &[u8]| context.note_message(|| streams::is_ping(bytes));
+            let up_status = up.poll(client.wire_mut(), instance, Some(inspect), cx);
+            let down_status = down.poll(instance, client.wire_mut(), Some(inspect), cx);
             context.note_response_bytes(down.moved);
             if std::mem::take(&mut up.moved) + std::mem::take(&mut down.moved) > 0 {
                 quiet_since = None;

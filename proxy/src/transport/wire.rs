@@ -83,7 +83,7 @@ impl Wire {
     pub fn poll_pass_to(
         &mut self,
         sink: &mut Self,
-        inspect: impl Fn(&[u8]),
+        mut inspect: impl FnMut(&[u8]),
         cx: &mut Context<'_>,
     ) -> Poll<io::Result<usize>> {
         let mut pass = |bytes: &mut BytesMut| {
@@ -115,9 +115,19 @@ impl Wire {
     /// that is not possible just now, and the body is then read in the ordinary way.
     pub fn splice_to(&mut self, sink: &mut Self) -> Option<usize> {
         let BodyDecoder::Length(left) = &mut self.decoder else { return None };
-        let pipe = sink.unsent.pipe.insert(Pipe::fill_from(self.socket.as_fd(), *left)?);
-        sink.unsent.needs_flush = true;
-        *left -= pipe.length() as u64;
+        let count = sink.queue_from(&self.socket, *left)?;
+        *left -= count as u64;
+        Some(count)
+    }
+
+    /// Does the same for a tunnel between two plain sockets.
+    pub fn splice_tunnel_to(&mut self, sink: &mut Self) -> Option<usize> {
+        sink.queue_from(&self.socket, u64::MAX)
+    }
+
+    fn queue_from(&mut self, source: &Socket, most: u64) -> Option<usize> {
+        let pipe = self.unsent.pipe.insert(Pipe::fill_from(source.as_fd(), most)?);
+        self.unsent.needs_flush = true;
         Some(pipe.length())
     }
 

@@ -14,8 +14,10 @@ use super::reader::{Entry, Position, Table};
 use super::release::ServiceProgramSettings;
 use super::server::Server;
 use super::service::{self, Service, ServiceContext, ServiceSettings};
+use super::service_port::{PortSettings, Protocol};
 use super::setting::kinds::{shape, switch};
 use super::setting::{Key, Shape, settings};
+use super::stacks::{Declaration, Stacks};
 use super::workload::Workload;
 use crate::host;
 use crate::name::{NAME_RULE, ServiceId, is_name};
@@ -71,8 +73,10 @@ pub(super) struct Catalog<'a> {
     local_ports: HashMap<u16, ServiceId>,
     workloads: HashMap<Workload, ServiceId>,
     services: Vec<Service>,
-    /// This has the table of each of the services that are not pools, in their order.
-    positions: Vec<Position<'a>>,
+    /// This has an entry for each of the services that are not pools, in their order.
+    declarations: Vec<Declaration<'a>>,
+    /// These have no `serverless` table.
+    skipped: HashSet<ServiceId>,
     /// These services have a mistake in them, or in what they inherit.
     faulty: HashSet<ServiceId>,
 }
@@ -88,7 +92,8 @@ impl<'a> Catalog<'a> {
             local_ports: HashMap::new(),
             workloads: HashMap::new(),
             services: Vec::new(),
-            positions: Vec::new(),
+            declarations: Vec::new(),
+            skipped: HashSet::new(),
             faulty: HashSet::new(),
         }
     }
@@ -97,11 +102,16 @@ impl<'a> Catalog<'a> {
         self.services.len()
     }
 
-    /// Holds the services to the installation's limits. Returns both, and which services are faulty.
+    /// Holds the services to each other and to the installation's limits. Returns the limits, the services, and which
+    /// of those are faulty.
     pub fn finish(mut self) -> (Limits, Vec<Service>, HashSet<ServiceId>) {
+        let Self { server, services, declarations, skipped, faulty, .. } = &mut self;
+        let services = &mut services[..declarations.len()];
+        Stacks { services, declarations, skipped, faulty }.resolve(server);
+
         let limits = self.limits.under(self.profile);
         let Limits { max_services, max_requests, .. } = limits;
-        if let Some(position) = self.positions.get(max_services as usize) {
+        if let Some(Declaration { position, .. }) = self.declarations.get(max_services as usize) {
             position.refuse(
                 format!("the installation may have {max_services} services, and this is one more"),
                 "raise limits.max_services",
@@ -109,7 +119,8 @@ impl<'a> Catalog<'a> {
             let excess = self.services.iter().skip(max_services as usize);
             self.faulty.extend(excess.map(|service| service.id.clone()));
         }
-        for (service, position) in self.services.iter().zip(&self.positions) {
+        for (service, Declaration { position, .. }) in self.services.iter().zip(&self.declarations)
+        {
             let most = service.policy.most_requests(service.scaling.max_replicas);
             if most >= max_requests && !limits.fair_share {
                 let most =
@@ -157,6 +168,7 @@ impl<'a> Catalog<'a> {
                     "has no `serverless` table, so Rouse does not run it",
                     fix.escape_debug(),
                 );
+                self.skipped.extend(ServiceId::new(app.unwrap_or("unnamed"), name));
                 continue;
             };
             // Under a bad name the services are still judged, so that one run reports everything.
@@ -164,14 +176,19 @@ impl<'a> Catalog<'a> {
                 table.refuse("not a valid service name", format!("use {NAME_RULE}"));
                 continue;
             };
-            let routes = self.claim_routes(&id, &table, domains);
+            let port = PortSettings::of(&table);
+            let (routes, server_names) = match port.protocol {
+                Protocol::Http => (self.claim_routes(&id, &table, domains), Vec::new()),
+                protocol => (Vec::new(), self.server_names(&id, protocol, &table, domains)),
+            };
             if let Some(serverless) = serverless.table() {
                 let (service, profile) =
-                    Service::read(id.clone(), routes, &table, serverless, &context);
+                    Service::read(id.clone(), routes, port.protocol, &table, serverless, &context);
                 if profile == Profile::App {
                     self.profile = profile;
                 }
                 self.add(service, &table);
+                self.declarations.push(Declaration::read(&table, id.app(), port, server_names));
             }
             if inherits_mistake || root.error_count() > errors_before {
                 self.faulty.insert(id);
@@ -237,14 +254,11 @@ impl<'a> Catalog<'a> {
     fn claim_routes(
         &mut self,
         id: &ServiceId,
-        table: &Table<'_>,
-        domains: Vec<(&str, Entry<'_>)>,
+        table: &Table<'a>,
+        domains: Vec<(&'a str, Entry<'a>)>,
     ) -> Vec<Route> {
-        let own = format!("{}.{}.{}", id.service(), id.app(), self.server.domain);
-        let listed =
-            ServiceSettings::hosts(table).and_then(|entry| entry.items()).unwrap_or_default();
-        let listed = listed.into_iter().filter_map(|entry| Some((entry.text()?, entry)));
-        let hosts: Vec<_> = listed.chain(domains).collect();
+        let own = self.own_host(id);
+        let hosts = listed_hosts(table, domains);
         let prefix = ServiceSettings::path_prefix(table).and_then(|entry| {
             if hosts.is_empty() {
                 entry.warn(
@@ -259,6 +273,32 @@ impl<'a> Catalog<'a> {
             routes.extend(self.claim_route(id, host, prefix.unwrap_or_default(), entry));
         }
         routes
+    }
+
+    fn own_host(&self, id: &ServiceId) -> String {
+        format!("{}.{}.{}", id.service(), id.app(), self.server.domain)
+    }
+
+    /// A service that does not speak HTTP has no routes. A database's hosts are what its clients may ask for in TLS.
+    fn server_names(
+        &self,
+        id: &ServiceId,
+        protocol: Protocol,
+        table: &Table<'a>,
+        domains: Vec<(&'a str, Entry<'a>)>,
+    ) -> Vec<String> {
+        if let Some(entry) = ServiceSettings::path_prefix(table) {
+            entry.refuse("is only for HTTP", "remove it");
+        }
+        let server_name = |(host, entry): (&str, Entry<'_>)| match protocol {
+            Protocol::Postgres => host::normalize(host).map(String::from).or_else(|| {
+                entry.error("not a valid host name", "use a bare host name such as db.example.com")
+            }),
+            _ => entry
+                .error("a TCP connection names no host", "remove it; clients connect to `listen`"),
+        };
+        let listed = listed_hosts(table, domains).into_iter().filter_map(server_name);
+        [self.own_host(id)].into_iter().chain(listed).collect()
     }
 
     fn claim_route(
@@ -303,8 +343,16 @@ impl<'a> Catalog<'a> {
             );
         }
         self.services.push(service);
-        self.positions.push(Position::clone(table));
     }
+}
+
+/// Returns a service's `hosts`, and then its entries in `[domains]`.
+fn listed_hosts<'a>(
+    table: &Table<'a>,
+    domains: Vec<(&'a str, Entry<'a>)>,
+) -> Vec<(&'a str, Entry<'a>)> {
+    let listed = ServiceSettings::hosts(table).and_then(|entry| entry.items()).unwrap_or_default();
+    listed.into_iter().filter_map(|entry| Some((entry.text()?, entry))).chain(domains).collect()
 }
 
 /// Returns a prefix without its final slash, so that "/" is every path.

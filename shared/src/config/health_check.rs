@@ -79,7 +79,7 @@ impl HealthCheckOptions {
     }
 }
 
-fn path(text: &str) -> Result<String, &'static str> {
+pub(super) fn path(text: &str) -> Result<String, &'static str> {
     let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"#<>`\"".contains(&byte);
     let is_path =
         |path: &str| path.bytes().all(is_plain) && path.starts_with('/') && !path.starts_with("//");

@@ -158,7 +158,8 @@ impl<'a> Fallback<'a> {
         self.documents.get(path).map(|&document| document.clone())
     }
 
-    /// The faulty service still knows which routes are its own.
+    /// The faulty service still knows which routes are its own. Its earlier port may be another's by now, which the
+    /// proxy then reports.
     fn in_place_of(&self, faulty: Service) -> Option<Service> {
         let earlier = self.services.iter().find(|service| service.id == faulty.id)?;
         Some(Service { routes: faulty.routes, ..earlier.clone() })

@@ -5,12 +5,14 @@
 
 mod annotations;
 mod app;
+mod awake_hours;
 mod capacity;
 mod defaults;
 mod document;
 mod edge;
 mod env_file;
 mod environment;
+mod external;
 mod files;
 mod health_check;
 mod limits;
@@ -22,17 +24,23 @@ mod platform;
 mod pod;
 mod policy;
 mod pools;
+mod port_map;
 mod problem;
 #[cfg(test)]
 mod profile_tests;
 mod reader;
+mod relations;
 mod release;
 mod scaling;
 #[cfg(test)]
 mod schema_tests;
 mod server;
 mod service;
+mod service_port;
 mod setting;
+#[cfg(test)]
+mod stack_tests;
+mod stacks;
 mod stop_signal;
 mod suggest;
 mod syntax;
@@ -44,11 +52,13 @@ mod values;
 mod workload;
 
 pub use annotations::PREFIX;
+pub use awake_hours::AwakeHours;
 pub use capacity::{Capacity, CapacityModel, Footprint};
 pub use defaults::{MainDefaults, Profile};
 pub use document::{Document, Documents};
 pub use edge::{FrontProxy, Listener, Tls};
 pub use environment::Secret;
+pub use external::External;
 pub use files::{FileContent, MountedFile};
 pub use health_check::HealthCheckOptions;
 pub use limits::Limits;
@@ -63,6 +73,7 @@ pub use release::{Program, Release, ReleaseId, Source};
 pub use scaling::{MOST_WEIGHT, Scaling};
 pub use server::{AccessLog, LogFormat, LogLevel, Server, locate_state_dir};
 pub use service::{Service, UpdateStrategy};
+pub use service_port::{Protocol, ServicePort};
 pub use setting::{Overrides, reference, schema};
 pub use stop_signal::StopSignal;
 pub use tracing::Tracing;

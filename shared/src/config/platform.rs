@@ -1,6 +1,6 @@
 //! This reads `platform`, and the `[kubernetes]` table that goes with it.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::ValueEnum;
@@ -12,7 +12,7 @@ use super::setting::kinds::{list, path, shown_by_name, text};
 use super::setting::settings;
 use super::values::{accept, address, image, namespace, network, object_name};
 use super::{InstallationTables, Overrides};
-use crate::name::{NAME_RULE, is_name};
+use crate::name::{NAME_RULE, is_name, is_object_name};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[expect(clippy::large_enum_variant, reason = "a process has one")]
@@ -34,6 +34,8 @@ pub enum PlatformName {
 pub struct Capabilities {
     /// Instances are containers, each with its own ports and mounts. Otherwise they share the machine's.
     pub runs_images: bool,
+    /// The platform can run a command on the gateway's own machine.
+    pub runs_commands: bool,
     /// The platform can pause an instance.
     pub can_freeze: bool,
     /// The platform runs other people's workloads, which Rouse only scales.
@@ -59,6 +61,9 @@ pub struct Kubernetes {
     pub installation: String,
     /// A gateway that is not a pod connects from these addresses.
     pub gateway_addresses: Vec<IpNet>,
+    /// Pods reach the gateway's ports at this name or address.
+    #[serde(default)]
+    pub gateway_host: Option<String>,
     pub images: Images,
     /// The pods that Rouse creates have this class.
     pub priority_class: Option<String>,
@@ -99,6 +104,8 @@ settings! {
         peer_secret_file: Option<PathBuf> = path("FILE").flag(),
         /// A gateway outside the cluster connects from these addresses or networks.
         gateway_addresses: Option<Vec<IpNet>> = list(text("NETWORK", network)),
+        /// Pods reach the gateway at this name or address, to call their dependencies and their group. The chart sets it.
+        gateway_host: Option<String> = text("HOST", gateway_host).flag(),
         /// A Python `source` file runs in this image.
         python_image: String = text("IMAGE", image).or("python:3.13-slim".into()),
         /// A JavaScript `source` file runs in this image.
@@ -128,6 +135,7 @@ impl Platform {
     pub fn capabilities(&self) -> Capabilities {
         match self {
             Self::Local => Capabilities {
+                runs_commands: true,
                 can_freeze: true,
                 has_machine_budget: true,
                 ..Capabilities::default()
@@ -160,6 +168,7 @@ impl Kubernetes {
             watch_namespaces: settings.watch_namespaces.unwrap_or_default(),
             installation: settings.installation,
             gateway_addresses: settings.gateway_addresses.unwrap_or_default(),
+            gateway_host: settings.gateway_host,
             priority_class: settings.priority_class,
             images: Images { python: settings.python_image, node: settings.node_image },
         }
@@ -179,6 +188,11 @@ impl Images {
 
 fn installation(text: &str) -> Result<String, String> {
     accept(text, is_name, format!("use {NAME_RULE}"))
+}
+
+fn gateway_host(text: &str) -> Result<String, &'static str> {
+    let is_host = |text: &str| is_object_name(text) || text.parse::<IpAddr>().is_ok();
+    accept(text, is_host, "use a host name or an IP address, without a port")
 }
 
 fn priority_class(text: &str) -> Result<String, &'static str> {

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -11,21 +12,25 @@ use sha2::{Digest, Sha256};
 
 use super::Overrides;
 use super::environment::{Environment, EnvironmentKeys, Secret};
+use super::external::{External, ExternalSettings};
 use super::files::{self, FileKeys, MountedFile};
 use super::health_check::{self, HealthCheckOptions};
 use super::platform::{Images, Kubernetes, Platform};
 use super::pod::{PodConfig, PodSettings, ResourcesTable};
 use super::reader::{Entry, Table};
+use super::service_port::Protocol;
 use super::setting::kinds::{
     any_text, custom, positive_seconds, shape, switch, text, texts_shape, whole,
 };
 use super::setting::{Key, Shape, settings};
 use super::stop_signal::StopSignal;
-use super::values::image;
+use super::values::{image, loopback};
 use super::workload::{Port, Workload};
 use crate::function::Function;
 
 const DEFAULT_GRACE_SECONDS: u32 = 10;
+/// A database writes a checkpoint before it exits, and a stop command may wait for a whole machine.
+const LONG_GRACE_SECONDS: u32 = 60;
 
 /// A release is stored in the state directory and hashed into a [`ReleaseId`]. A field added later
 /// must be left out of the JSON while it has its default, or every service would be released again.
@@ -59,6 +64,11 @@ pub struct Release {
     /// Locally, the program runs as this `USER` or `USER:GROUP`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
+    #[serde(default, skip_serializing_if = "Protocol::is_http")]
+    pub protocol: Protocol,
+    /// These variables say where the gateway listens for the service's dependencies and the rest of its group.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub links: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -76,6 +86,7 @@ pub enum Program {
     },
     /// The program is whatever the function's pool runs.
     Function(Function),
+    External(External),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -113,9 +124,9 @@ settings! {
         args: Option<Vec<String>> = custom(texts_shape(), |entry| entry.texts()),
         /// Locally, Rouse opens the port and hands the socket to the program.
         socket_activation: bool = switch().or(false),
-        /// Locally, this signal asks the program to exit.
+        /// Locally, this signal asks the program to exit. For PostgreSQL it is SIGINT by default.
         stop_signal: Option<StopSignal> = text("SIGNAL", StopSignal::parse).showing(&String::from("SIGTERM")),
-        /// The program has this long from that signal to SIGKILL.
+        /// The program has this long from that signal to SIGKILL. PostgreSQL and a `stop_command` have 60 s by default.
         termination_grace_seconds: Option<u32> = positive_seconds(3600).showing(&DEFAULT_GRACE_SECONDS),
         /// Locally, the program runs as this `USER` or `USER:GROUP`, by name or number. Rouse must be root.
         user: Option<String> = custom(shape(json!({ "type": ["string", "integer"] })), user),
@@ -186,7 +197,29 @@ impl Release {
 
     /// Returns the time between SIGTERM and SIGKILL.
     pub fn grace_seconds(&self) -> u32 {
-        self.termination_grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS)
+        let is_slow = self.protocol == Protocol::Postgres || self.external().is_some();
+        self.termination_grace_seconds.unwrap_or(if is_slow {
+            LONG_GRACE_SECONDS
+        } else {
+            DEFAULT_GRACE_SECONDS
+        })
+    }
+
+    pub fn external(&self) -> Option<&External> {
+        match &self.program {
+            Program::External(external) => Some(external),
+            _ => None,
+        }
+    }
+
+    /// Returns where the program listens, if that is fixed and may be on the gateway's own machine.
+    pub(super) fn own_address(&self) -> Option<SocketAddr> {
+        let external = self.external().and_then(External::socket_address);
+        external.filter(|address| address.ip().is_loopback()).or(self.local_port.map(loopback))
+    }
+
+    pub(super) fn takes_variables(&self) -> bool {
+        self.workload().is_none()
     }
 
     /// Returns the workload, if someone else owns what runs.
@@ -197,21 +230,55 @@ impl Release {
         }
     }
 
-    pub(super) fn read(table: &Table<'_>, inherited: &Environment, platform: &Platform) -> Self {
-        let protocol = ProtocolSettings::read(Some(table), &Overrides::default());
-        let (healthcheck, options) = protocol.healthcheck.unzip();
-        let how_to_ask = Self {
-            healthcheck,
-            healthcheck_options: options.unwrap_or_default(),
-            http2: protocol.backend_http2,
-            ..Self::default()
-        };
+    pub(super) fn read(
+        table: &Table<'_>,
+        protocol: Protocol,
+        inherited: &Environment,
+        platform: &Platform,
+    ) -> Self {
+        let how_to_ask = Self { protocol, ..Self::read_how_to_ask(table) };
         if let Some(entry) = ServiceProgramSettings::workload(table) {
             let program = Program::read_workload(&entry, table, platform).unwrap_or_default();
             return Self { program, ..how_to_ask };
         }
+        let program = if External::is_described_in(table) {
+            External::read(table, platform).map_or(Program::Command(Vec::new()), Program::External)
+        } else {
+            Program::read(table, platform)
+        };
+        how_to_ask.running(program, table, inherited, platform)
+    }
+
+    pub(super) fn read_pool(table: &Table<'_>) -> Self {
+        let program = Program::read(table, &Platform::Local);
+        Self::read_how_to_ask(table).running(
+            program,
+            table,
+            &Environment::default(),
+            &Platform::Local,
+        )
+    }
+
+    fn read_how_to_ask(table: &Table<'_>) -> Self {
+        let settings = ProtocolSettings::read(Some(table), &Overrides::default());
+        let (healthcheck, options) = settings.healthcheck.unzip();
+        Self {
+            healthcheck,
+            healthcheck_options: options.unwrap_or_default(),
+            http2: settings.backend_http2,
+            ..Self::default()
+        }
+    }
+
+    /// Adds the program, and all that it is run with.
+    fn running(
+        self,
+        program: Program,
+        table: &Table<'_>,
+        inherited: &Environment,
+        platform: &Platform,
+    ) -> Self {
         let Environment { env, secrets } = Environment::read(table, platform).over(inherited);
-        let program = Program::read(table, platform);
         let settings = ProgramSettings::read(Some(table), &Overrides::default());
         let files =
             ProgramSettings::files(table).and_then(|entry| files::read(&entry.table()?, platform));
@@ -223,7 +290,7 @@ impl Release {
             files: files.unwrap_or_default(),
             termination_grace_seconds: settings.termination_grace_seconds,
             restart_nonce: settings.restart_nonce,
-            ..how_to_ask
+            ..self
         };
         let ServiceProgramSettings { local_port } =
             ServiceProgramSettings::read(Some(table), &Overrides::default());
@@ -231,12 +298,15 @@ impl Release {
         match platform {
             Platform::Local => {
                 let working_dir = working_dir.and_then(|entry| entry.path());
+                // On SIGTERM, PostgreSQL waits for every client to leave by itself.
+                let is_postgres = anywhere.protocol == Protocol::Postgres;
+                let usual_signal = if is_postgres { StopSignal::Int } else { StopSignal::Term };
                 Self {
                     home: table.directory(),
                     working_dir,
                     local_port,
                     socket_activation: settings.socket_activation,
-                    stop_signal: settings.stop_signal.unwrap_or_default(),
+                    stop_signal: settings.stop_signal.unwrap_or(usual_signal),
                     user: settings.user,
                     ..anywhere
                 }
@@ -303,7 +373,7 @@ impl Program {
             (Some(source), ..) => {
                 source.error("replaces `command` and `image`", "keep either `source` or those")
             }
-            (None, Some(command), _) => Self::read_command(&command),
+            (None, Some(command), _) => read_command(&command).map(Self::Command),
             (None, None, Some(image)) => {
                 if !platform.capabilities().runs_images {
                     image.warn(Self::NEEDS_IMAGE, Self::NEEDS_IMAGE_FIX);
@@ -319,9 +389,14 @@ impl Program {
     }
 
     fn read_workload(entry: &Entry<'_>, table: &Table<'_>, platform: &Platform) -> Option<Self> {
-        let keys = [program_keys(), ServiceProgramSettings::keys(), PodSettings::keys()]
-            .into_iter()
-            .flatten();
+        let keys = [
+            program_keys(),
+            ServiceProgramSettings::keys(),
+            ExternalSettings::keys(),
+            PodSettings::keys(),
+        ]
+        .into_iter()
+        .flatten();
         let decided_by_manifest = keys.filter(|key| !matches!(key.name, "workload" | "port"));
         for entry in decided_by_manifest.filter_map(|key| table.get(key.name)) {
             entry.refuse(
@@ -342,6 +417,8 @@ impl Program {
         let fix = "add the `image` that has the program, or use `source`";
         match self {
             Self::Source(source) => images.with(&source.interpreter).map(String::from),
+            // What is wrong with the program has been reported.
+            Self::Command(words) if words.is_empty() => None,
             Self::Command(words) if ServiceProgramSettings::image(table).is_none() => {
                 let Some(image) = words.first().and_then(|program| images.with(program)) else {
                     return table.error("has no image to run its command in", fix);
@@ -355,19 +432,17 @@ impl Program {
             }
         }
     }
+}
 
-    fn read_command(entry: &Entry<'_>) -> Option<Self> {
-        let fix = "list the program and its arguments, [\"node\", \"app.js\"]; \
-                   for a shell, [\"sh\", \"-c\", \"...\"]";
-        if entry.raw().is_str() {
-            return entry.error("expected a list, found string", fix);
-        }
-        match entry.texts()? {
-            words if words.first().is_some_and(|program| !program.is_empty()) => {
-                Some(Self::Command(words))
-            }
-            _ => entry.error("names no program", fix),
-        }
+pub(super) fn read_command(entry: &Entry<'_>) -> Option<Vec<String>> {
+    let fix = "list the program and its arguments, [\"node\", \"app.js\"]; \
+               for a shell, [\"sh\", \"-c\", \"...\"]";
+    if entry.raw().is_str() {
+        return entry.error("expected a list, found string", fix);
+    }
+    match entry.texts()? {
+        words if words.first().is_some_and(|program| !program.is_empty()) => Some(words),
+        _ => entry.error("names no program", fix),
     }
 }
 

@@ -2,10 +2,17 @@
 
 use std::time::Duration;
 
+use jiff::tz::TimeZone;
+
 use super::Overrides;
+use super::awake_hours::{self, AwakeHours, Window};
+use super::health_check;
 use super::policy::Policy;
 use super::reader::Table;
-use super::setting::kinds::{Limit, mebibytes, positive, real, real_seconds, seconds, switch};
+use super::service_port::Protocol;
+use super::setting::kinds::{
+    Limit, list, mebibytes, positive, real, real_seconds, seconds, switch, text,
+};
 use super::setting::settings;
 
 pub(super) const MOST_REPLICAS: u32 = 1000;
@@ -27,13 +34,18 @@ pub struct Scaling {
     /// routing.
     pub spare: u32,
     pub idle: Duration,
-    /// Open streams keep the service awake until they have been silent for this long, or else for ever.
+    /// Open streams and TCP connections keep the service awake until they have been silent for this long, or else
+    /// for ever.
     pub stream_idle: Option<Duration>,
     /// A new release has to last this long before it is trusted.
     pub probation: Duration,
     /// This is shorter than `idle`.
     pub freeze: Option<Duration>,
     pub prewarm: bool,
+    pub awake_hours: Option<AwakeHours>,
+    /// The service does not sleep while an instance uses more than this, or says at this path that it is busy.
+    pub busy_cpu_milli: Option<u32>,
+    pub busy_check: Option<String>,
 
     /// Scaling aims for this many requests per instance, which is above 0 and at most
     /// `max_concurrency`. A function may have no target.
@@ -60,9 +72,19 @@ settings! {
         max_replicas: Limit<u32> = positive(MOST_REPLICAS).or_auto().or(Limit::At(1)),
         /// The service sleeps this long after the end of its last request.
         idle_seconds: Duration = seconds(604_800).or(Duration::from_secs(300)),
-        /// WebSockets and event streams that have all been silent for this long no longer keep the service
-        /// awake. Pings and comments count as silence. It needs `max_streams`.
-        stream_idle_seconds: Limit<Duration> = seconds(604_800).or_unlimited().or(Limit::Lifted),
+        /// WebSockets, event streams and TCP connections that have all been silent for this long no longer keep
+        /// the service awake. Pings and comments count as silence. For HTTP it needs `max_streams`, and for TCP
+        /// it is `idle_seconds` by default.
+        stream_idle_seconds: Option<Limit<Duration>> = seconds(604_800).or_unlimited().showing(&Limit::<Duration>::Lifted),
+        /// The service is awake within these hours, such as `["Mon-Fri 08:00-18:00"]`. Outside them a request
+        /// still wakes it.
+        awake_hours: Option<Vec<Window>> = list(text("HOURS", Window::parse)),
+        /// Those hours are on the clock of this zone, such as `"Europe/Berlin"`. By default it is the machine's.
+        time_zone: Option<TimeZone> = text("ZONE", awake_hours::time_zone),
+        /// The service does not sleep while an instance uses more than this many millicores.
+        busy_cpu_milli: Option<u32> = positive(1_000_000),
+        /// Before the service sleeps, each instance is asked at this path. Status 200 with the body `true` means not now.
+        busy_check: Option<String> = text("PATH", health_check::path).matching("^/"),
         /// If a new release dies or only fails this soon after it is ready, the last good one comes back.
         /// With 0 a release is trusted as soon as it is ready.
         probation_seconds: Duration = real_seconds(3600.0).or(Duration::from_secs(10)),
@@ -100,14 +122,18 @@ pub(super) fn check_values(table: &Table<'_>) {
 
 impl Default for Scaling {
     fn default() -> Self {
-        Self::read(None, &Policy::default())
+        Self::read(None, &Policy::default(), Protocol::Http)
     }
 }
 
 impl Scaling {
-    pub(super) fn read(table: Option<&Table<'_>>, policy: &Policy) -> Self {
+    pub(super) fn read(table: Option<&Table<'_>>, policy: &Policy, protocol: Protocol) -> Self {
         let settings = ScalingSettings::read(table, &Overrides::default());
         let usual_target = TARGET_UTILIZATION * f64::from(policy.max_concurrency);
+        // A client's pool keeps its connections open for ever.
+        let usual_silence = (!protocol.is_http()).then_some(settings.idle_seconds);
+        let windows = settings.awake_hours.filter(|windows| !windows.is_empty());
+        let zone = || settings.time_zone.unwrap_or_else(TimeZone::system);
         let scaling = Self {
             min_replicas: settings.min_replicas,
             max_replicas: settings.max_replicas.into_option().unwrap_or(MOST_REPLICAS),
@@ -115,10 +141,13 @@ impl Scaling {
             weight: settings.weight,
             spare: settings.spare,
             idle: settings.idle_seconds,
-            stream_idle: settings.stream_idle_seconds.into_option(),
+            stream_idle: settings.stream_idle_seconds.map_or(usual_silence, Limit::into_option),
             probation: settings.probation_seconds,
             freeze: settings.freeze_seconds.filter(|after| !after.is_zero()),
             prewarm: settings.prewarm,
+            awake_hours: windows.map(|windows| AwakeHours { windows, zone: zone() }),
+            busy_cpu_milli: settings.busy_cpu_milli,
+            busy_check: settings.busy_check,
             target_concurrency: Some(settings.target_concurrency.unwrap_or(usual_target)),
             stable_window: settings.stable_window_seconds,
             scale_down_delay: settings.scale_down_delay_seconds,
@@ -130,13 +159,13 @@ impl Scaling {
             cpu_warm_up: Duration::ZERO,
         };
         if let Some(table) = table {
-            scaling.check(table, policy);
+            scaling.check(table, policy, protocol);
         }
         scaling
     }
 
     /// Reports the settings that are each valid, but not together.
-    fn check(&self, table: &Table<'_>, policy: &Policy) {
+    fn check(&self, table: &Table<'_>, policy: &Policy, protocol: Protocol) {
         let contradictions = [
             (
                 ScalingSettings::min_replicas(table),
@@ -163,6 +192,13 @@ impl Scaling {
                 "lower it, or raise idle_seconds",
             ),
             (
+                ScalingSettings::freeze_seconds(table),
+                self.freeze.is_some()
+                    && (self.busy_check.is_some() || self.busy_cpu_milli.is_some()),
+                "would pause the work that busy_check or busy_cpu_milli is there to protect",
+                "remove one of the two",
+            ),
+            (
                 ScalingSettings::prewarm(table),
                 self.prewarm && self.min_replicas > 0,
                 "is for a service that sleeps, but min_replicas is above 0",
@@ -174,7 +210,13 @@ impl Scaling {
                 entry.refuse(message, fix);
             }
         }
-        if policy.max_streams == 0
+        if self.awake_hours.is_none()
+            && let Some(entry) = ScalingSettings::time_zone(table)
+        {
+            entry.warn("has no effect without awake_hours", "add those, or remove it");
+        }
+        if protocol.is_http()
+            && policy.max_streams == 0
             && self.stream_idle.is_some()
             && let Some(entry) = ScalingSettings::stream_idle_seconds(table)
         {

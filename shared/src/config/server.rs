@@ -218,6 +218,7 @@ impl Server {
         {
             next.images = now.images.clone();
             next.priority_class = now.priority_class.clone();
+            next.gateway_host = now.gateway_host.clone();
         }
         next != *self
     }

@@ -8,12 +8,15 @@ use super::Overrides;
 use super::capacity::Footprint;
 use super::defaults::{Defaults, Profile, ProfileSetting};
 use super::environment::Environment;
+use super::external::ExternalSettings;
 use super::platform::Platform;
-use super::pod::{PodConfig, PodSettings};
+use super::pod::{PodConfig, PodSettings, ResourcesTable};
 use super::policy::{self, Policy};
 use super::reader::{Entry, Table};
+use super::relations::RelationSettings;
 use super::release::{ProtocolSettings, Release, ServiceProgramSettings, program_keys};
 use super::scaling::{MOST_REPLICAS, MOST_WEIGHT, Scaling, ScalingSettings};
+use super::service_port::{PortSettings, Protocol, ServicePort};
 use super::setting::kinds::{Limit, custom, positive, shape, switch, texts_shape, whole};
 use super::setting::{Key, Shape, settings};
 use crate::name::ServiceId;
@@ -23,7 +26,8 @@ use crate::route::Route;
 const MOST_PROBE_HOSTS: usize = 4;
 
 const NO_STORAGE: &str = "a sleeping service keeps no storage; use a database or an object store";
-const ONE_PORT: &str = "the gateway wakes a service for HTTP on one port; serve everything there";
+const ONE_PORT: &str =
+    "a service has one port; for one that is not HTTP, set `protocol` and `listen`";
 
 /// Rouse cannot honour these keys of Hakopod's format, and a program would miss them. Each comes
 /// with what to do instead.
@@ -44,8 +48,19 @@ const REFUSED: [(&str, &str); 13] = [
 ];
 
 /// These keys are for the rest of Hakopod's platform.
-const WITHOUT_EFFECT: [&str; 5] =
-    ["networks", "network_access", "private_egress", "depends_on", "tls"];
+const WITHOUT_EFFECT: [&str; 4] = ["networks", "network_access", "private_egress", "tls"];
+
+/// These keys of `serverless` are about requests, and a TCP connection has none that the gateway can see.
+const ONLY_FOR_HTTP: [&str; 8] = [
+    "request_timeout_seconds",
+    "silence_timeout_seconds",
+    "max_streams",
+    "max_body_bytes",
+    "upstream_idle_seconds",
+    "waiting_page",
+    "affinity",
+    "monitors",
+];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
@@ -54,6 +69,10 @@ pub struct Service {
     pub is_pool: bool,
     /// `SERVICE.NAME.DOMAIN` comes first.
     pub routes: Vec<Route>,
+    pub port: Option<Box<ServicePort>>,
+    pub depends_on: Vec<ServiceId>,
+    /// A group is named like a service: `APP/GROUP`.
+    pub group: Option<ServiceId>,
     /// The file stops the service, rather than `rouse stop`.
     pub suspended: bool,
     pub update_strategy: UpdateStrategy,
@@ -87,7 +106,8 @@ settings! {
         /// The service stays stopped.
         suspended: bool = switch().or(false),
         /// With `"recreate"`, an instance starts only when the one that it replaces has gone, and requests
-        /// are held meanwhile. Use it for a program that locks its data.
+        /// are held meanwhile. Use it for a program that locks its data. It is the default for PostgreSQL, and
+        /// for a service at an `address`.
         update_strategy: Option<UpdateStrategy> =
             custom(UpdateStrategy::shape(), UpdateStrategy::read).showing(&String::from("rolling")),
     }
@@ -123,7 +143,10 @@ pub(super) fn keys() -> Vec<Key> {
     let refused = REFUSED.map(|(name, fix)| Key::new(name, fix, Shape::Refused));
     let applied = [
         ServiceSettings::keys(),
+        PortSettings::keys(),
+        RelationSettings::keys(),
         program_keys(),
+        ExternalSettings::keys(),
         ServiceProgramSettings::keys(),
         ProtocolSettings::keys(),
         PodSettings::keys(),
@@ -156,6 +179,9 @@ impl Service {
             id,
             is_pool: false,
             routes: Vec::new(),
+            port: None,
+            depends_on: Vec::new(),
+            group: None,
             suspended: false,
             update_strategy: UpdateStrategy::default(),
             policy: Policy::default(),
@@ -163,6 +189,15 @@ impl Service {
             release: Release::default(),
             footprint: None,
         }
+    }
+
+    /// Says whether the service is only an address, which Rouse can neither start nor stop.
+    pub fn is_always_there(&self) -> bool {
+        self.release.external().is_some_and(|external| external.start_command.is_none())
+    }
+
+    pub fn names_others(&self) -> bool {
+        !self.depends_on.is_empty() || self.group.is_some()
     }
 
     pub fn is_oneshot(&self) -> bool {
@@ -189,7 +224,7 @@ impl Service {
         if max_size < size {
             table.refuse("max_size is below size", "raise it, or remove it for a pool of one size");
         }
-        let release = Release::read(table, &Environment::default(), &Platform::Local);
+        let release = Release::read_pool(table);
         for entry in ServiceProgramSettings::keys().iter().filter_map(|key| table.get(key.name)) {
             entry.refuse(
                 "cannot be part of a local pool",
@@ -212,6 +247,7 @@ impl Service {
     pub(super) fn read<'a>(
         id: ServiceId,
         routes: Vec<Route>,
+        protocol: Protocol,
         table: &Table<'_>,
         serverless: Table<'a>,
         context: &ServiceContext<'a>,
@@ -221,17 +257,25 @@ impl Service {
         let serverless = &serverless;
         let settings = ServiceSettings::read(Some(table), &Overrides::default());
         let policy = Policy::read(Some(serverless), profile);
+        let release = Release::read(table, protocol, context.environment, platform);
+        let runs_alone = protocol == Protocol::Postgres || release.external().is_some();
+        let usual_strategy =
+            if runs_alone { UpdateStrategy::Recreate } else { UpdateStrategy::Rolling };
         let mut service = Self {
-            id,
-            is_pool: false,
             routes,
             suspended: settings.suspended,
-            update_strategy: settings.update_strategy.unwrap_or_default(),
-            scaling: Scaling::read(Some(serverless), &policy),
+            update_strategy: settings.update_strategy.unwrap_or(usual_strategy),
+            scaling: Scaling::read(Some(serverless), &policy, protocol),
             policy,
-            release: Release::read(table, context.environment, platform),
-            footprint: None,
+            release,
+            ..Self::unconfigured(id)
         };
+        if !protocol.is_http() {
+            service.drop_http_settings(table, serverless);
+        }
+        if service.release.external().is_some() {
+            service.fit_to_address(table, serverless);
+        }
         if profile == Profile::App {
             service.apply_app_profile(context);
         }
@@ -264,6 +308,7 @@ impl Service {
         }
         if platform.capabilities().has_machine_budget
             && ServiceProgramSettings::workload(table).is_none()
+            && service.release.external().is_none()
         {
             service.footprint = Some(PodConfig::check(table, service.scaling.is_auto, profile));
         }
@@ -271,6 +316,51 @@ impl Service {
         serverless.finish();
         table.finish();
         (service, profile)
+    }
+
+    fn drop_http_settings(&mut self, table: &Table<'_>, serverless: &Table<'_>) {
+        let Policy { max_concurrency, queue_depth, startup_timeout, .. } = self.policy;
+        self.policy = Policy {
+            max_concurrency,
+            queue_depth,
+            startup_timeout,
+            request_timeout: None,
+            ..Policy::default()
+        };
+        self.release.http2 = false;
+        self.release.healthcheck = None;
+        self.release.healthcheck_options.host = None;
+        self.scaling.busy_check = None;
+        let in_serverless =
+            ONLY_FOR_HTTP.into_iter().chain(["busy_check"]).filter_map(|key| serverless.get(key));
+        let in_service = ProtocolSettings::keys().into_iter().filter_map(|key| table.get(key.name));
+        for entry in in_serverless.chain(in_service) {
+            entry.warn("has no effect, because the service does not speak HTTP", "remove it");
+        }
+    }
+
+    /// There is one thing at an address, and Rouse can neither pause nor measure it.
+    fn fit_to_address(&mut self, table: &Table<'_>, serverless: &Table<'_>) {
+        let is_always_there = self.is_always_there();
+        let Scaling { min_replicas, idle, stream_idle, probation, prewarm, .. } = self.scaling;
+        self.scaling = Scaling {
+            min_replicas: min_replicas.min(1).max(is_always_there.into()),
+            prewarm: prewarm && !is_always_there,
+            awake_hours: self.scaling.awake_hours.take(),
+            busy_check: self.scaling.busy_check.take(),
+            idle,
+            stream_idle,
+            probation,
+            ..Scaling::default()
+        };
+        let unused = ["max_replicas", "spare", "freeze_seconds", "busy_cpu_milli"];
+        let of_pod = PodSettings::keys()
+            .into_iter()
+            .chain(ResourcesTable::keys())
+            .filter_map(|key| table.get(key.name));
+        for entry in unused.into_iter().filter_map(|key| serverless.get(key)).chain(of_pod) {
+            entry.warn("has no effect on a service at an `address`", "remove it");
+        }
     }
 
     /// Applies those of the profile's defaults that depend on more than one key.

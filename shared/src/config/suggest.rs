@@ -61,7 +61,7 @@ pub(super) fn fix(unknown: &str, known: &[&str]) -> String {
 }
 
 /// Returns a key that differs by a slip of the hand, or only by its unit.
-fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
+pub(super) fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
     let distance = |key: &str| {
         let spellings = [(name, key), (without_unit(name), without_unit(key))];
         spellings.map(|(name, key)| strsim::damerau_levenshtein(name, key)).into_iter().min()

@@ -15,7 +15,7 @@ use utoipa::ToSchema;
 
 pub use frame::{Codec, LinkError};
 
-use crate::config::{Limits, Policy};
+use crate::config::{Limits, Policy, ServicePort};
 use crate::function::Function;
 use crate::name::{InstanceId, ProxyId, ServiceId};
 use crate::route::Route;
@@ -128,6 +128,14 @@ pub struct Snapshot {
     /// Each instance takes one request.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_oneshot: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<Box<ServicePort>>,
+    /// This says whether a database offered TLS when it last started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub takes_tls: Option<bool>,
+    /// The service cannot start for want of this one. With an open gate, that may still become ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dependency: Option<ServiceId>,
 }
 
 /// A gate says whether waiting can help a request, and if not, why.
@@ -136,7 +144,7 @@ pub struct Snapshot {
 pub enum Gate {
     Open,
     Stopped,
-    /// A release that has worked before failed to start, and its back-off is running.
+    /// A release that has worked before failed to start, and its back-off is running. Or else a dependency has failed.
     StartFailed,
     /// A service that has never started failed to, and its back-off is running.
     NoGoodRelease,
@@ -204,6 +212,12 @@ pub struct Demand {
     /// These instances have answered, or failed to, since the previous message.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub outcomes: Vec<(InstanceId, Outcomes)>,
+    /// This many of the requests are TCP connections that are merely open. Bytes on them count as requests that ended.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub resting: u32,
+    /// This says why the proxy cannot listen on the service's own port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port_error: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -26,7 +26,7 @@ pub async fn announce(server: &Server, started: &CancellationToken) {
     let _ = sd_notify::notify(false, &[NotifyState::Ready]);
     let scheme = |listener| tls::scheme(server.has_tls(listener));
     let services: Vec<_> =
-        status.services.iter().filter(|service| !service.routes.is_empty()).collect();
+        status.services.iter().filter(|service| !status.urls(service).is_empty()).collect();
     let pools = server.pools.iter().flat_map(|settings| {
         status.pools.iter().map(|pool| {
             [
@@ -36,8 +36,7 @@ pub async fn announce(server: &Server, started: &CancellationToken) {
         })
     });
     let urls = services.iter().flat_map(|service| {
-        let row = |route| [format!("  {}", service.name), status.url(route)];
-        service.routes.iter().map(row)
+        status.urls(service).into_iter().map(|url| [format!("  {}", service.name), url])
     });
     let own = [
         [

@@ -10,8 +10,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rouse_controller::{Lock, LockRole, SigningKey, platforms};
-use rouse_shared::config::{Loaded, Overrides, Server};
+use rouse_shared::config::{Loaded, Overrides, Server, Service};
 use rouse_shared::handover::{InheritedListeners, ListenerHandoff};
+use rouse_shared::listen;
 use rouse_shared::signals::{self, StopSignals};
 use rouse_shared::state_dir::Socket;
 use tokio_util::sync::CancellationToken;
@@ -48,6 +49,7 @@ pub async fn run(path: &Path, overrides: Overrides) -> Result<()> {
     let mut ports = ListenerHandoff::default();
     if upgrade.is_none() {
         ensure_not_running(server).map_err(Misuse::of)?;
+        ensure_named_ports_are_free(&loaded.config.services).map_err(Misuse::of)?;
         ports =
             InheritedListeners::default().copy(server.request_listeners()).map_err(Misuse::of)?;
         verify(&loaded).map_err(Misuse::of)?;
@@ -100,6 +102,16 @@ fn ensure_not_running(server: &Server) -> Result<()> {
     let _controller = Lock::take(&server.state_dir, LockRole::Controller)?;
     InheritedListeners::default()
         .copy([server.proxy_listeners(), server.controller_listeners()].concat())?;
+    Ok(())
+}
+
+/// A port that Rouse has chosen is nobody's mistake, so if that is taken, only its service fails.
+fn ensure_named_ports_are_free(services: &[Service]) -> Result<()> {
+    for Service { id, port, .. } in services {
+        if let Some(port) = port.as_ref().filter(|port| !port.is_auto) {
+            listen::bind(&format!("`listen` of {id}"), port.address)?;
+        }
+    }
     Ok(())
 }
 

@@ -7,15 +7,18 @@ use rouse_shared::config::Service;
 
 use super::instances::InstanceSet;
 use super::outbox::Outbox;
+use super::scaling::Reason;
 use super::{Instance, Lifecycle, PlanContext};
 use crate::capacity::{Rank, ReplicaDemand};
 use crate::planner::alarm::Alarm;
 use crate::planner::event::{Action, Allowance, Bid};
-use crate::planner::model::InstanceState;
+use crate::planner::model::{InstanceState, StackId, StackRooms};
 
 /// Of busy services that queue for the same room, one waits this long before it may take the room from
 /// another, and then has it for at least as long.
 const TURN: Duration = Duration::from_secs(5);
+/// A proof comes after every service that has ever had a request.
+const FOR_PROOF: Rank = Rank::Idle(Reverse(None));
 
 #[derive(Default)]
 pub struct Bidder {
@@ -34,6 +37,7 @@ struct DesiredReplicas {
     /// So many, the surge included, are for a proof alone.
     optional: u32,
     rank: Rank,
+    stacks: Vec<StackId>,
 }
 
 impl Lifecycle {
@@ -45,21 +49,38 @@ impl Lifecycle {
         let surge = u32::from((is_proving && is_serving) || self.standby().is_some());
         let count = self.count_without_ceiling();
         let wanted = count.max(is_proving.into()) + surge;
-        let is_only_proving =
-            count == 0 || (self.idleness.is_only_proving() && self.spec.scaling.min_replicas == 0);
-        let keeps_its_room = self.spec.is_pool || context.proxies.lacks_reports();
+        let has_own_reason = self.spec.scaling.min_replicas > 0
+            || self.is_within_hours
+            || !(self.idleness.is_only_proving() || self.is_only_kept());
+        let is_only_proving = count == 0 || !has_own_reason;
+        let has_stack_to_keep = self.spec.scaling.min_replicas > 0 && self.spec.names_others();
+        let keeps_its_room = self.spec.is_pool
+            || self.is_within_hours
+            || has_stack_to_keep
+            || context.proxies.lacks_reports();
 
         let is_waiting = self.traffic.held() > 0 && !is_serving;
         self.bidder.waiting_since =
             is_waiting.then(|| self.bidder.waiting_since.unwrap_or(alarm.now));
-        let rank = match self.idleness.rank(self.has_requests(), alarm) {
-            _ if is_only_proving => Rank::Idle(Reverse(None)),
+        let is_at_work = self.has_requests() || self.scaling.reason() == Reason::SaysBusy;
+        let own_rank = match self.idleness.rank(is_at_work, alarm) {
+            _ if is_only_proving => FOR_PROOF,
             Rank::Idle(_) if keeps_its_room => Rank::RecentlyBusy,
             Rank::Busy => self.rank_among_busy(alarm),
             rank => rank,
         };
-        let optional = if is_only_proving { wanted } else { surge };
-        let desired = DesiredReplicas { wanted, surge, optional, rank };
+        self.needs.rank = Some(own_rank);
+        // The members of a stack stand and fall together, so each has the rank of the one that it is awake for.
+        let stacks_rank = self.directives.rank.filter(|_| count > 0).unwrap_or(FOR_PROOF);
+        let rank = own_rank.min(stacks_rank);
+        let optional = if is_only_proving && stacks_rank == FOR_PROOF { wanted } else { surge };
+        let desired = DesiredReplicas {
+            wanted,
+            surge,
+            optional,
+            rank,
+            stacks: self.directives.stacks.clone(),
+        };
         self.bidder.bid(desired, &self.spec, &self.instances, &mut self.outbox);
     }
 
@@ -114,11 +135,20 @@ impl Bidder {
 
     /// Returns the most instances that the service may have, not counting those of a rollout. A
     /// service's minimum is asked for even without room, and waits for it.
-    pub fn ceiling(&self, spec: &Service) -> u32 {
+    pub fn ceiling(&self, spec: &Service, is_stack_denied: bool) -> u32 {
         let most = spec.scaling.max_replicas;
         let least =
             if spec.is_pool || spec.id.is_function() { 0 } else { spec.scaling.min_replicas };
-        self.allowance.as_ref().map_or(most, |allowance| allowance.ceiling.max(least).min(most))
+        let allowed = if is_stack_denied {
+            Some(0)
+        } else {
+            self.allowance.as_ref().map(|allowance| allowance.ceiling)
+        };
+        allowed.map_or(most, |allowed| allowed.max(least).min(most))
+    }
+
+    pub fn stack_rooms(&self) -> Option<StackRooms> {
+        self.allowance.as_ref()?.stacks.clone()
     }
 
     /// A service that `can_wait` is refused only room that it could never have.
@@ -145,7 +175,7 @@ impl Bidder {
         instances: &InstanceSet,
         outbox: &mut Outbox,
     ) {
-        let DesiredReplicas { wanted, surge, optional, rank } = desired;
+        let DesiredReplicas { wanted, surge, optional, rank, stacks } = desired;
         let least = if spec.id.is_function() { 0 } else { spec.scaling.min_replicas.min(wanted) };
         let has = instances.count(|instance| {
             instance.state != InstanceState::Stopping && instance.obstacle.is_none()
@@ -164,6 +194,7 @@ impl Bidder {
             is_pool: spec.is_pool,
             most: spec.scaling.max_replicas,
             surge,
+            stacks,
             serving: up
                 .filter_map(|instance| Some(instance.placement.as_ref()?.name.clone()))
                 .collect(),

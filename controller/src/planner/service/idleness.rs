@@ -54,6 +54,7 @@ pub enum WakeDecision {
 pub struct IdlenessInputs {
     pub has_requests: bool,
     pub has_streams: bool,
+    pub has_connections: bool,
     pub is_on_probation: bool,
     /// The first instance is on its way.
     pub is_waking: bool,
@@ -227,6 +228,8 @@ impl Idleness {
             WakeDecision::Awake(Reason::NoProxy)
         } else if inputs.has_streams && settings.stream_idle.is_none_or(&mut is_within) {
             WakeDecision::Awake(Reason::Streams)
+        } else if inputs.has_connections && settings.stream_idle.is_none_or(&mut is_within) {
+            WakeDecision::Awake(Reason::Connections(settings.stream_idle))
         } else if inputs.is_waking || is_within(idle) {
             // A start is seen through, or a program slower than its idle period would never be up.
             WakeDecision::Awake(if self.is_only_proving {

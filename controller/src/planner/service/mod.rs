@@ -3,7 +3,9 @@
 //! This file takes in settings, commands and traffic, and `observe` takes in what the platform sees.
 //! `plan` decides what follows from it all, and `status` describes the result.
 
+mod activity;
 mod bid;
+mod busy;
 mod division;
 mod function;
 mod health;
@@ -15,6 +17,7 @@ mod outbox;
 mod plan;
 mod prewarm;
 mod probation;
+mod relations;
 mod release_state;
 mod rollout;
 mod scaling;
@@ -26,7 +29,7 @@ mod trust;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rouse_shared::config::{Pools, Service};
 use rouse_shared::link::{Demand, Hello, Holding, Snapshot};
@@ -35,10 +38,11 @@ use rouse_shared::name::{InstanceId, ProxyId};
 pub use instance::Instance;
 pub use plan::PlanContext;
 
-use super::coordinator::Needs;
+use super::coordinator::{Directives, Needs};
 use super::event::{Action, Allowance, Usage};
-use super::model::{Command, CommandError, Failure, PersistedState};
+use super::model::{Command, CommandError, Failure, PersistedState, StackRoom};
 use bid::Bidder;
+use busy::BusyWatch;
 use division::SlotDivider;
 use function::FunctionState;
 use idleness::Idleness;
@@ -54,8 +58,12 @@ pub struct Lifecycle {
     is_stopped: bool,
     /// This says which releases run.
     rollout: Rollout,
-    /// This says whether the service should be awake.
+    /// These say whether the service should be awake.
     idleness: Idleness,
+    busy: BusyWatch,
+    is_within_hours: bool,
+    /// What keeps the service awake also keeps the rest of its group awake.
+    speaks_for_group: bool,
     /// This says how many instances it should have.
     scaling: Scaling,
     /// This asks for room, and says how many instances it may have.
@@ -67,6 +75,9 @@ pub struct Lifecycle {
     function: Option<Box<FunctionState>>,
     /// So many instances in a row have exited in good order, at once and without answering anything.
     empty_runs: u32,
+    takes_tls: Option<bool>,
+    /// These are from the last plan.
+    directives: Directives,
     needs: Needs,
     outbox: Outbox,
 }
@@ -78,6 +89,11 @@ impl Lifecycle {
             is_removed: false,
             is_stopped: persisted.stopped,
             idleness: Idleness::new(&persisted, &spec.scaling, epoch),
+            busy: BusyWatch::default(),
+            is_within_hours: false,
+            speaks_for_group: false,
+            takes_tls: persisted.takes_tls,
+            directives: Directives::default(),
             rollout: Rollout::new(persisted.good, persisted.rejected),
             scaling: Scaling::default(),
             bidder: Bidder::default(),
@@ -107,8 +123,8 @@ impl Lifecycle {
         self.is_removed
     }
 
-    pub fn needs(&self) -> Needs {
-        self.needs
+    pub fn needs(&self) -> &Needs {
+        &self.needs
     }
 
     /// Returns the latest snapshot.
@@ -123,6 +139,7 @@ impl Lifecycle {
             rejected: self.rollout.rejected().cloned(),
             gaps: self.idleness.gaps().to_vec(),
             quiet_since: self.idleness.quiet_since_millis().filter(|_| self.spec.scaling.prewarm),
+            takes_tls: self.takes_tls,
         }
     }
 
@@ -145,25 +162,37 @@ impl Lifecycle {
         self.is_removed = true;
     }
 
-    pub fn command(&mut self, command: Command, now: Instant) -> Result<(), CommandError> {
+    pub fn check_command(&self, command: Command) -> Result<(), CommandError> {
         let is_function = self.spec.id.is_function();
         match command {
-            _ if self.is_removed => return Err(CommandError::Unknown),
+            _ if self.is_removed => Err(CommandError::Unknown),
             Command::Stop | Command::Resume | Command::Wake if is_function => {
-                return Err(CommandError::OfFunction);
+                Err(CommandError::OfFunction)
             }
-            Command::Resume | Command::Wake if self.spec.suspended => {
-                return Err(CommandError::Suspended);
-            }
-            Command::Wake if self.is_stopped => return Err(CommandError::Stopped),
+            Command::Resume | Command::Wake if self.spec.suspended => Err(CommandError::Suspended),
+            Command::Wake if self.is_stopped => Err(CommandError::Stopped),
+            Command::Sleep if self.spec.is_always_there() => Err(CommandError::AlwaysThere),
             Command::Sleep if self.spec.scaling.min_replicas > 0 && !is_function => {
-                return Err(CommandError::HasMinimum);
+                Err(CommandError::HasMinimum)
             }
+            Command::Sleep if self.is_within_hours && !self.is_halted() => {
+                Err(CommandError::WithinHours)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Follows a command that has passed [`Self::check_command`].
+    pub fn command(&mut self, command: Command, now: Instant) {
+        match command {
             Command::Stop | Command::Resume => {
                 self.is_stopped = command == Command::Stop;
                 self.persist();
             }
-            Command::Wake => self.idleness.ask_to_wake(now),
+            Command::Wake => {
+                self.idleness.ask_to_wake(now);
+                self.speaks_for_group = true;
+            }
             Command::Sleep => self.idleness.ask_to_sleep(),
         }
         self.idleness.expect_nothing();
@@ -171,7 +200,6 @@ impl Lifecycle {
         if matches!(command, Command::Resume | Command::Wake) {
             self.pardon();
         }
-        Ok(())
     }
 
     pub fn on_demand(&mut self, proxy: ProxyId, mut demand: Demand, now: Instant) {
@@ -200,6 +228,15 @@ impl Lifecycle {
             Some(usage) => self.scaling.record_usage(usage, &self.instances, &self.spec, now),
             None => self.scaling.do_without_usage(),
         }
+        if self.busy.record_usage(usage, now).is_some()
+            && self.busy.cpu_above_limit(&self.spec).is_some()
+        {
+            self.record_work(now);
+        }
+    }
+
+    pub fn on_busy_answer(&mut self, is_busy: bool, now: Instant) {
+        self.busy.record_answer(is_busy, now);
     }
 
     pub fn on_allowance(&mut self, allowance: Option<Allowance>) {
@@ -238,25 +275,6 @@ impl Lifecycle {
         self.scaling.forget_history(now);
     }
 
-    fn record_activity(&mut self, demand: &Demand, now: Instant) {
-        let is_serving = self.instances.any(Instance::is_ready);
-        let requests = self.idleness.live_requests(demand.requests, demand.held);
-        let last_request_at = match demand.ended_micros_ago {
-            _ if requests > 0 => now,
-            Some(ago) => now.checked_sub(Duration::from_micros(ago)).unwrap_or(now),
-            None => return,
-        };
-        self.idleness.record_requests(last_request_at, is_serving);
-        // Requests that are over keep a service awake, but do not wake it.
-        if requests > 0 {
-            self.idleness.mark_active(now);
-        }
-        let has_learned = self.idleness.learn_gap(last_request_at, &self.spec.scaling);
-        if has_learned {
-            self.persist();
-        }
-    }
-
     fn take_out_spent_instances(&mut self, spent: &[InstanceId], now: Instant) {
         for index in 0..self.instances.len() {
             if !spent.contains(&self.instances[index].known_as) {
@@ -274,16 +292,23 @@ impl Lifecycle {
         self.outbox.push(Action::Persist(self.spec.id.clone(), self.persisted()));
     }
 
-    fn is_halted(&self) -> bool {
+    fn is_told_to_halt(&self) -> bool {
         self.is_removed || self.is_stopped || self.spec.suspended
     }
 
+    /// A service outlasts its dependents, whatever it has been told.
+    fn is_halted(&self) -> bool {
+        self.is_told_to_halt() && !self.directives.must_stay
+    }
+
     fn ceiling(&self) -> u32 {
-        self.bidder.ceiling(&self.spec)
+        let is_stack_denied = self.directives.room >= StackRoom::Denied;
+        self.bidder.ceiling(&self.spec, is_stack_denied).max(self.directives.must_stay.into())
     }
 
     fn has_requests(&self) -> bool {
-        self.idleness.live_requests(self.traffic.requests(), self.traffic.held()) > 0
+        let requests = self.traffic.requests().saturating_sub(self.traffic.resting());
+        self.idleness.live_requests(requests, self.traffic.held()) > 0
     }
 
     /// Says whether the service's requests wait for room that others have, and take turns at it.
@@ -292,6 +317,13 @@ impl Lifecycle {
     }
 
     fn is_refused_room(&self) -> bool {
-        self.bidder.is_refused(self.waits_for_room()) && !self.instances.any(Instance::is_ready)
+        let can_wait = self.waits_for_room();
+        let is_stack_refused = match self.directives.room {
+            StackRoom::Granted | StackRoom::Undecided => false,
+            StackRoom::Denied => !can_wait,
+            StackRoom::TooLarge => true,
+        };
+        (is_stack_refused || self.bidder.is_refused(can_wait))
+            && !self.instances.any(Instance::is_ready)
     }
 }

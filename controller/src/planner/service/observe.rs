@@ -7,6 +7,7 @@ use rouse_shared::name::InstanceId;
 
 use super::function::STALE;
 use super::{Instance, Lifecycle};
+use crate::planner::coordinator::Wakefulness;
 use crate::planner::event::{Adopted, Note, Observation};
 use crate::planner::model::{Failure, InstanceState, Obstacle};
 
@@ -38,6 +39,7 @@ impl Lifecycle {
         self.instances.add(instance);
         self.scaling.adopt(wanted, now);
         self.idleness.mark_active(now);
+        self.speaks_for_group = true;
         self.forget_history(now);
     }
 
@@ -51,6 +53,11 @@ impl Lifecycle {
             }
             Observation::Placed(placement) => instance.placement = Some(Box::new(placement)),
             Observation::KnownAs(id) => instance.known_as = id,
+            Observation::TakesTls(takes_tls) => {
+                if self.takes_tls.replace(takes_tls) != Some(takes_tls) {
+                    self.persist();
+                }
+            }
             Observation::Numbered(ordinal) => instance.ordinal = Some(ordinal),
             Observation::Obstructed(obstacle) if instance.is_starting() => {
                 self.on_obstacle(index, obstacle, now);
@@ -123,6 +130,9 @@ impl Lifecycle {
         let is_clean_start = self.rollout.record_start(release);
         let was_wanted = self.scaling.wanted() > 0 && !self.idleness.is_only_proving();
         match (is_first && is_clean_start, was_wanted) {
+            // It has no reason of its own, so it goes when those that it was started for do.
+            (true, true)
+                if self.is_only_kept() && self.needs.wakefulness != Wakefulness::WithGroup => {}
             (true, true) => self.idleness.mark_active(now),
             (true, false) => self.idleness.mark_proving(now),
             (false, _) => {}

@@ -1,12 +1,13 @@
 //! This is one plan for one service. Waking, sleeping, scaling and rollouts are all these same
 //! steps.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rouse_shared::config::ReleaseId;
 use rouse_shared::link::{Gate, Snapshot};
+use rouse_shared::name::ServiceId;
 
-use super::idleness::IdlenessInputs;
+use super::idleness::WakeDecision;
 use super::instances::{DrainRules, InstanceTargets};
 use super::release_state::ReleaseState;
 use super::rollout::Releases;
@@ -29,11 +30,14 @@ pub struct PlanContext<'a> {
     pub last_generation: &'a mut u64,
     /// This is `drain_seconds`.
     pub drain_limit: Duration,
+    /// This is the beginning of 1970, by the time of day as it is now.
+    pub epoch: Instant,
 }
 
 impl Lifecycle {
     pub fn plan(&mut self, context: &mut PlanContext<'_>, actions: &mut Vec<Action>) {
         self.needs = Needs::default();
+        self.directives = std::mem::take(&mut context.directives);
         if let Some(function) = &mut self.function
             && let Some(spec) = function.take_new_spec(&mut context.alarm)
         {
@@ -48,6 +52,7 @@ impl Lifecycle {
         self.publish(context);
         self.stop_drained_instances(context);
         self.bid(context);
+        self.state_needs(&mut context.alarm);
         self.outbox.move_actions_to(actions);
     }
 
@@ -76,7 +81,13 @@ impl Lifecycle {
     fn decide_count(&mut self, context: &mut PlanContext<'_>) {
         let advice = if let Some(reason) = self.halt_reason() {
             self.idleness.mark_asleep();
-            vec![Decision { wanted: 0, reason }]
+            self.speaks_for_group = false;
+            let must_stay = self.directives.must_stay && self.failed_dependency().is_none();
+            vec![if must_stay {
+                Decision { wanted: 1, reason: Reason::Kept }
+            } else {
+                Decision { wanted: 0, reason }
+            }]
         } else if self.spec.is_oneshot() {
             vec![scaling::advise_oneshot(&self.traffic, self.ceiling())]
         } else if self.spec.is_pool {
@@ -88,32 +99,30 @@ impl Lifecycle {
     }
 
     fn halt_reason(&self) -> Option<Reason> {
+        let blocker = self.directives.blocker.as_ref();
         if self.is_removed {
             Some(Reason::Removed)
         } else if self.spec.suspended {
             Some(Reason::Suspended)
+        } else if self.is_stopped {
+            Some(Reason::Stopped)
         } else {
-            self.is_stopped.then_some(Reason::Stopped)
+            let is_serving = self.instances.any(Instance::is_ready);
+            blocker.filter(|blocker| blocker.ends_dependent(is_serving)).map(|_| Reason::Dependency)
         }
     }
 
     fn advise_by_activity(&mut self, context: &mut PlanContext<'_>) -> Vec<Decision> {
-        let is_serving = self.instances.any(Instance::is_ready);
-        if is_serving {
-            self.idleness.finish_wake();
-        }
-        let inputs = IdlenessInputs {
-            has_requests: self.has_requests(),
-            has_streams: self.traffic.streams() > 0,
-            is_on_probation: self.rollout.is_probation_running(),
-            is_waking: !is_serving
-                && self.scaling.wanted() > 0
-                && self.instances.any(Instance::is_underway),
-            lacks_reports: context.proxies.lacks_reports(),
-        };
-        let activity = self.idleness.decide(&self.spec.scaling, &inputs, &mut context.alarm);
+        let own = self.decide_activity(context);
+        let is_kept = self.directives.keeper.is_some();
+        let has_own_reason = matches!(own, WakeDecision::Awake(_));
+        let activity =
+            if is_kept && !has_own_reason { WakeDecision::Awake(Reason::Kept) } else { own };
         let Self { scaling, spec, instances, traffic, outbox, .. } = self;
         let mut advice = scaling.advise(spec, activity, instances, traffic, context, outbox);
+        if is_kept && has_own_reason {
+            advice.push(Decision { wanted: 1, reason: Reason::Kept });
+        }
         if let Some(function) = &self.function
             && !self.idleness.is_asked_to_sleep()
         {
@@ -125,7 +134,7 @@ impl Lifecycle {
     pub(super) fn release_to_prove(&self) -> Option<ReleaseId> {
         let release =
             self.rollout.release_to_prove(self.spec.update_strategy, self.scaling.wanted());
-        release.filter(|_| !self.is_halted())
+        release.filter(|_| self.halt_reason().is_none())
     }
 
     /// Chooses the releases to run and the instances to keep, and has the others drain.
@@ -161,6 +170,9 @@ impl Lifecycle {
             endpoints: self.instances.iter().filter_map(Instance::endpoint).collect(),
             shares: division::shares(&self.instances),
             is_oneshot: self.spec.is_oneshot(),
+            port: self.spec.port.clone().filter(|_| !(self.is_removed && self.is_halted())),
+            takes_tls: self.takes_tls,
+            dependency: self.dependency_to_blame(),
         };
         self.outbox.publish(snapshot, context.last_generation);
         division::record_snapshot(&mut self.instances, self.outbox.generation());
@@ -181,6 +193,19 @@ impl Lifecycle {
     }
 
     fn gate(&self, alarm: &mut Alarm) -> Gate {
+        if self.is_halted() {
+            if self.is_removed { Gate::Removed } else { Gate::Stopped }
+        } else if self.failed_dependency().is_some() {
+            Gate::StartFailed
+        } else if self.is_refused_room() {
+            Gate::NoCapacity
+        } else {
+            self.failure_gate(alarm).unwrap_or(Gate::Open)
+        }
+    }
+
+    /// Returns the gate of a service that cannot start at present, through a fault of its own.
+    pub(super) fn failure_gate(&self, alarm: &mut Alarm) -> Option<Gate> {
         let mut is_failing = |release_state: &ReleaseState| {
             self.instances
                 .any(|instance| instance.release == release_state.id && instance.is_fatal())
@@ -189,21 +214,21 @@ impl Lifecycle {
         let may_serve = |instance: &Instance| {
             (instance.is_up() && !instance.is_fatal()) || instance.can_return()
         };
-        if self.is_removed {
-            Gate::Removed
-        } else if self.is_halted() {
-            Gate::Stopped
-        } else if self.is_refused_room() {
-            Gate::NoCapacity
-        } else if self.instances.any(may_serve) || self.needs.turn != Turn::Unneeded {
-            Gate::Open
-        } else {
-            match (self.rollout.current(), self.rollout.pending()) {
-                (Some(good), _) if is_failing(good) => Gate::StartFailed,
-                (None, Some(candidate)) if is_failing(candidate) => Gate::NoGoodRelease,
-                _ => Gate::Open,
-            }
+        if self.instances.any(may_serve) || self.needs.turn != Turn::Unneeded {
+            return None;
         }
+        match (self.rollout.current(), self.rollout.pending()) {
+            (Some(good), _) if is_failing(good) => Some(Gate::StartFailed),
+            (None, Some(candidate)) if is_failing(candidate) => Some(Gate::NoGoodRelease),
+            _ => None,
+        }
+    }
+
+    /// Returns the dependency that is to blame if a request is refused, or waits in vain.
+    fn dependency_to_blame(&self) -> Option<ServiceId> {
+        let blocker = self.directives.blocker.as_ref()?;
+        let is_waiting = self.needs.turn != Turn::Unneeded && !self.instances.any(Instance::is_up);
+        (is_waiting || self.failed_dependency().is_some()).then(|| blocker.service.clone())
     }
 
     fn stop_drained_instances(&mut self, context: &mut PlanContext<'_>) {
@@ -221,7 +246,7 @@ impl Lifecycle {
             if self.spec.scaling.prewarm {
                 self.persist();
             }
-            self.outbox.note(Note::Sleeping { reason: self.scaling.reason().to_string() });
+            self.outbox.note(Note::Sleeping { reason: self.describe(self.scaling.reason()) });
         }
 
         // Once nothing can be put back, only a new request or an operator wakes the service.
@@ -231,6 +256,7 @@ impl Lifecycle {
         let awaits_room = lacks_room && self.idleness.is_asked_to_wake();
         if !is_starting && !awaits_room {
             self.idleness.mark_asleep();
+            self.speaks_for_group &= self.has_requests();
             self.scaling.reset();
             if lacks_room {
                 self.decide_count(context);

@@ -59,7 +59,7 @@ impl Lifecycle {
 
     /// Waking and proving take a turn under `max_starts`. Growing a service that already serves does not.
     fn start_for_service(&mut self, releases: &Releases, context: &mut PlanContext<'_>) {
-        let has_turn = context.directives.has_turn;
+        let has_turn = self.directives.has_turn;
         let is_cold = !self.instances.any(Instance::is_ready);
         let needs_turn = |release| is_cold || Some(release) == releases.proving;
         let proof = self
@@ -76,13 +76,16 @@ impl Lifecycle {
         for (release_state, wanted) in [(proof, 1), (good, self.wanted_with_spares())] {
             let Some(release_state) = release_state else { continue };
             let missing = self.instances.missing(release_state, wanted, &mut context.alarm);
-            if missing == 0 || self.must_wait_for_exit(release_state, &mut context.alarm) {
+            if missing == 0
+                || self.awaits_ports()
+                || self.must_wait_for_exit(release_state, &mut context.alarm)
+            {
                 continue;
             }
-            if needs_turn(release_state.id) && !has_turn {
-                urgencies.push(self.urgency(release_state.failures > 0));
-            } else {
+            if self.may_start() && (has_turn || !needs_turn(release_state.id)) {
                 starts.push((release_state.id, release_state.release.clone(), missing));
+            } else if needs_turn(release_state.id) {
+                urgencies.push(self.urgency(release_state.failures > 0));
             }
         }
         if let Some(urgency) = urgencies.into_iter().min() {
@@ -95,7 +98,9 @@ impl Lifecycle {
         // A start that is stuck, or outlasts its waiters' patience, no longer holds up other services.
         let urgency = self.urgency(false);
         let mut timeout = self.spec.policy.startup_timeout;
-        if urgency != Urgency::Awaited {
+        if urgency != Urgency::Awaited
+            && !self.directives.wake.as_ref().is_some_and(|wake| wake.is_awaited)
+        {
             timeout = timeout.min(UNAWAITED_TURN);
         }
         let is_waking = self.instances.iter().any(|instance| {
@@ -147,7 +152,7 @@ impl Lifecycle {
         let is_replacing = stale > 0 && instances.any(Instance::is_starting);
         let may_replace =
             missing > 0 && stale > 0 && count == 0 && instances.len() <= self.ceiling() as usize;
-        if context.directives.has_turn && (is_replacing || may_replace) {
+        if self.directives.has_turn && (is_replacing || may_replace) {
             count += u32::from(!is_replacing);
             self.needs.turn = Turn::InUse(Urgency::Background);
         } else if may_replace && !is_replacing {
@@ -183,9 +188,9 @@ impl Lifecycle {
             let reason = if is_proof {
                 "proving a new release".into()
             } else {
-                self.scaling.reason().to_string()
+                self.describe(self.scaling.reason())
             };
-            self.outbox.note(Note::Waking { reason });
+            self.outbox.note(Note::Waking { reason, with: self.directives.wake.clone() });
         }
         for _ in 0..count {
             *context.next_instance = context.next_instance.wrapping_add(1);

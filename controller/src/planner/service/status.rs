@@ -8,6 +8,7 @@ use rouse_shared::link::Gate;
 use super::release_state::STABLE_AFTER;
 use super::scaling::Reason;
 use super::{Instance, Lifecycle};
+use crate::planner::coordinator::Condition;
 use crate::planner::model::InstanceState;
 use crate::planner::start_queue::Turn;
 use crate::planner::status::{Explanation, InstanceCount, ServiceState, ServiceStatus};
@@ -41,13 +42,14 @@ impl Lifecycle {
             is_failing: state == ServiceState::Failed
                 || (!self.is_halted() && self.has_new_release_failed()),
             last_failure: self.rollout.last_failure(),
+            kept_awake_by: Vec::new(),
         }
     }
 
-    pub fn explain(&self, now: Instant) -> Explanation<'_> {
+    pub fn explain<'a>(&self, status: ServiceStatus<'a>) -> Explanation<'a> {
         Explanation {
-            status: self.status(now),
-            advice: self.scaling.explain(),
+            status,
+            advice: self.scaling.explain(|reason| self.describe(reason)),
             prewarm: self.spec.scaling.prewarm.then(|| self.idleness.explain_prewarm()),
         }
     }
@@ -57,15 +59,26 @@ impl Lifecycle {
     }
 
     fn state(&self, now: Instant) -> (ServiceState, String) {
-        let decided = self.scaling.reason().to_string();
+        let decided = self.describe(self.scaling.reason());
         let is_wanted = self.scaling.wanted() > 0;
         let is_backing_off = self.rollout.good().is_some_and(|good| good.is_backing_off(now));
         let needs_instance = is_wanted || self.rollout.good().is_none();
         let obstacle = self.instances.iter().find_map(|instance| instance.obstacle.as_ref());
         let obstacle = obstacle.map(|obstacle| &obstacle.failure.message);
 
-        if self.is_halted() {
+        let blocker =
+            self.directives.blocker.as_ref().filter(|_| !self.instances.any(Instance::is_up));
+        let has_failed_dependency = self.failed_dependency().is_some()
+            || blocker.is_some_and(|blocker| {
+                blocker.condition == Condition::Doubtful && !self.idleness.is_asked_to_wake()
+            });
+
+        if self.is_told_to_halt() {
             (ServiceState::Stopped, decided)
+        } else if let Some(cause) = self.traffic.port_error() {
+            (ServiceState::Failed, cause.into())
+        } else if has_failed_dependency {
+            (ServiceState::Failed, self.describe(Reason::Dependency))
         } else if self.is_in_crash_loop(now) && !self.idleness.is_asked_to_wake() {
             (ServiceState::Failed, self.failure_message().into())
         } else if self.instances.any(Instance::is_ready) {
@@ -96,6 +109,8 @@ impl Lifecycle {
             (state, Reason::NoRoom.to_string())
         } else if !self.is_open() || (is_backing_off && is_wanted) {
             (ServiceState::Failed, self.failure_message().into())
+        } else if matches!(self.needs.turn, Turn::Wanted(_)) && blocker.is_some() {
+            (ServiceState::Waking, self.describe(Reason::Dependency))
         } else if matches!(self.needs.turn, Turn::Wanted(_)) && !self.spec.id.is_function() {
             (ServiceState::Waking, "waiting for its turn under max_starts".into())
         } else if needs_instance && let Some(obstacle) = obstacle {

@@ -41,6 +41,21 @@ impl Traffic {
         self.sum(|demand| demand.held)
     }
 
+    /// Returns how many of the requests are TCP connections that are merely open.
+    pub fn resting(&self) -> u32 {
+        self.sum(|demand| demand.resting)
+    }
+
+    pub fn has_any_report(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    /// Says why the service's own port is closed, unless some proxy has it open.
+    pub fn port_error(&self) -> Option<&str> {
+        let errors = self.0.values().map(|demand| demand.port_error.as_deref());
+        errors.reduce(Option::and).flatten()
+    }
+
     pub fn streams(&self) -> u32 {
         self.sum(|demand| demand.streams)
     }

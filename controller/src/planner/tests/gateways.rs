@@ -80,6 +80,8 @@ impl Gateway {
             streams: 0,
             streaming: Vec::new(),
             outcomes: Vec::new(),
+            resting: 0,
+            port_error: None,
         });
     }
 }

@@ -51,6 +51,8 @@ pub struct World {
     pub starts: usize,
     /// Every instance is measured to use this. It is `None` if measuring gets no answer.
     pub usage: Option<Usage>,
+    /// These services say so when they are asked whether they are busy.
+    pub busy: Vec<ServiceId>,
 
     link: Option<ProxyId>,
     down: VecDeque<Snapshot>,
@@ -84,6 +86,7 @@ impl World {
             processes: BTreeMap::new(),
             starts: 0,
             usage: None,
+            busy: Vec::new(),
             epoch: now,
             link: None,
             down: VecDeque::new(),
@@ -183,6 +186,10 @@ impl World {
                         |usage| instances.into_iter().map(|instance| (instance, usage)).collect();
                     readings
                         .extend(self.usage.map(|usage| Event::Measured(service, of_each(usage))));
+                }
+                Action::AskIfBusy(service, _) => {
+                    readings
+                        .push(Event::BusyAnswered(service.clone(), self.busy.contains(&service)));
                 }
                 Action::Publish(snapshot) => self.down.extend(self.link.map(|_| *snapshot)),
                 Action::Persist(service, persisted) => {
@@ -456,6 +463,8 @@ impl World {
             streams: 0,
             streaming: Vec::new(),
             outcomes: std::mem::take(&mut self.outcomes),
+            resting: 0,
+            port_error: None,
         });
     }
 

@@ -75,7 +75,7 @@ impl Instances for Handle {
         match note {
             // A function has no workload to record an event on.
             _ if service.is_function() => {}
-            Note::Waking { reason } => {
+            Note::Waking { reason, .. } => {
                 self.request(OperatorRequest::AnnounceWake(Notice::wake(reason)))
             }
             Note::Sleeping { reason } => {

@@ -42,6 +42,7 @@ pub struct ProbeSpec {
 
 pub enum HealthReport {
     Probed(String),
+    TakesTls(bool),
     Serves,
     Silent(Duration),
     Fails(String),
@@ -107,6 +108,9 @@ impl MonitorTask {
         loop {
             if !is_serving {
                 self.until_ready(&mut own).boxed().await;
+                if let Some(takes_tls) = own.takes_tls().boxed().await {
+                    self.report(HealthReport::TakesTls(takes_tls));
+                }
                 self.report(HealthReport::Serves);
             }
             let failure = tokio::select! {
@@ -126,7 +130,7 @@ impl MonitorTask {
             self.until(|pod| pod.probes().is_some()).await;
             let mut probes = self.kubelets_probes();
             join_all(probes.iter_mut().map(|probe| probe.until_pass(report))).await;
-            own.healthcheck.is_none() && probes.iter().any(|probe| probe.address == own.address)
+            own.only_connects() && probes.iter().any(|probe| probe.address == own.address)
         };
         let has_answered = tokio::select! {
             biased;

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use rouse_shared::config::{FileContent, PodConfig, Program, Release, Secret};
+use rouse_shared::config::{FileContent, PodConfig, Program, Protocol, Release, Secret};
 use rouse_shared::name::ServiceId;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -170,8 +170,11 @@ fn pod_spec(release: &Release, pod: &PodConfig, files: &Files) -> Value {
 }
 
 fn container(release: &Release, pod: &PodConfig, files: &Files) -> Value {
-    let is_set_first =
-        |name: &str| matches!(name, "HOST" | "PORT") || release.secrets.contains_key(name);
+    let is_set_first = |name: &str| {
+        matches!(name, "HOST" | "PORT")
+            || release.secrets.contains_key(name)
+            || release.links.contains_key(name)
+    };
     let words = |words: &[String]| -> Vec<String> {
         words
             .iter()
@@ -188,7 +191,9 @@ fn container(release: &Release, pod: &PodConfig, files: &Files) -> Value {
                 for_kubelet(&format!("{SOURCE_DIRECTORY}/{}", source.file_name()), |_| false),
             ]
         }
-        Program::Image | Program::Workload { .. } | Program::Function(_) => Vec::new(),
+        Program::Image | Program::Workload { .. } | Program::Function(_) | Program::External(_) => {
+            Vec::new()
+        }
     };
 
     // The kubelet expands only the names that come before.
@@ -198,6 +203,10 @@ fn container(release: &Release, pod: &PodConfig, files: &Files) -> Value {
     if !is_set_first(UNBUFFERED) && !release.env.contains_key(UNBUFFERED) {
         env.push(plain(UNBUFFERED, "1"));
     }
+    let is_overridden =
+        |name: &str| release.secrets.contains_key(name) || release.env.contains_key(name);
+    let links = release.links.iter().filter(|(name, _)| !is_overridden(name));
+    env.extend(links.map(|(name, value)| plain(name, value)));
     env.extend(release.secrets.iter().filter_map(|(variable, secret)| {
         let (name, key) = reference(secret)?;
         Some(json!({ "name": variable, "valueFrom": { "secretKeyRef": { "name": name, "key": key } } }))
@@ -240,9 +249,11 @@ fn container(release: &Release, pod: &PodConfig, files: &Files) -> Value {
     })
 }
 
-/// The kubelet's probes speak HTTP/1 or gRPC, so Rouse has to ask any other health check itself.
+/// The kubelet's probes speak HTTP/1 or gRPC, so Rouse has to ask any other health check itself, and a database.
 pub(super) fn is_beyond_kubelet(release: &Release) -> bool {
-    release.pod.is_none() || (release.http2 && release.healthcheck.as_deref() != Some(GRPC_CHECK))
+    release.pod.is_none()
+        || release.protocol == Protocol::Postgres
+        || (release.http2 && release.healthcheck.as_deref() != Some(GRPC_CHECK))
 }
 
 /// This is what is mounted into the container.

@@ -17,6 +17,7 @@ use tempfile::TempDir;
 use super::account::Account;
 use super::cgroup;
 use super::child::ShimChild;
+use super::external::{self, StopCommand};
 use super::group::MARK;
 use super::monitor::InstanceMonitor;
 use super::output::OutputLog;
@@ -63,20 +64,37 @@ pub struct Launch {
     pub hosts: Vec<String>,
     /// The instance's cgroup is made below this one.
     pub parent_cgroup: Option<PathBuf>,
+    pub depends_on: Vec<ServiceId>,
+}
+
+/// Only a service at an `address` has a command for its stop.
+#[derive(Clone, Copy)]
+enum Step {
+    Start,
+    Stop,
 }
 
 impl Launch {
     /// Starts the program, and may block. The error says what is missing and how to supply it.
     pub fn spawn(&self) -> Result<InstanceMonitor, String> {
-        let port =
-            self.release.local_port.map_or_else(PortReservation::any, PortReservation::fixed)?;
+        let external = self.release.external();
+        let (address, port) = match external {
+            Some(external) => (external::resolve(external)?, None),
+            None => {
+                let port = self
+                    .release
+                    .local_port
+                    .map_or_else(PortReservation::any, PortReservation::fixed)?;
+                (port.address, Some(port))
+            }
+        };
         let account = self.release.user.as_deref().map(Account::find).transpose()?.flatten();
         let record = InstanceRecord {
             service: self.service.clone(),
             instance: self.instance,
             release: self.release.id(),
             state: InstanceState::Starting,
-            probe: Probe::of_release(&self.release, &self.hosts, port.address),
+            probe: Probe::of_release(&self.release, &self.hosts, address),
             grace_seconds: self.release.grace_seconds(),
             readiness: match *self.release {
                 Release { socket_activation: false, .. } | Release { healthcheck: Some(_), .. } => {
@@ -93,23 +111,62 @@ impl Launch {
                 .as_ref()
                 .map(|parent| parent.join(cgroup::name(self.instance))),
             files_dir: account.as_ref().map(|_| private_directory()).transpose()?,
+            depends_on: self.depends_on.clone(),
+            is_external: external.is_some(),
+            stop_command: external.and_then(|external| external.stop_command.as_ref()).map(|_| {
+                StopCommand { release: self.release.clone(), secrets_dir: self.secrets_dir.clone() }
+            }),
         };
         let mut output = OutputLog::of(&self.service, &self.state_dir);
-        let child = self
-            .run(&record, account, &mut output)
-            .inspect_err(|_| record.remove(&self.state_dir))?;
-        Ok(InstanceMonitor::for_child(record, child, output, port, &self.state_dir))
+        let start = || {
+            record.save(&self.state_dir).map_err(|cause| self.unwritable(&cause))?;
+            if external.is_some_and(|external| external.start_command.is_none()) {
+                return Ok(None);
+            }
+            self.write_files(&record.files(&self.state_dir))?;
+            self.run(Step::Start, &record, account, &mut output).map(Some)
+        };
+        let child = start().inspect_err(|_: &String| record.remove(&self.state_dir))?;
+        Ok(InstanceMonitor::for_launched(record, child, output, port, &self.state_dir))
+    }
+
+    pub fn of_stop_command(
+        command: StopCommand,
+        record: &InstanceRecord,
+        state_dir: &StateDir,
+    ) -> Self {
+        Self {
+            service: record.service.clone(),
+            instance: record.instance,
+            release: command.release,
+            state_dir: state_dir.clone(),
+            secrets_dir: command.secrets_dir,
+            public_key: None,
+            is_proven: true,
+            hosts: Vec::new(),
+            parent_cgroup: None,
+            depends_on: Vec::new(),
+        }
+    }
+
+    /// The command has the same variables, files and user as the one that started the instance. This may block.
+    pub fn spawn_stop_command(&self, record: &InstanceRecord) -> Result<ShimChild, String> {
+        let account = self.release.user.as_deref().map(Account::find).transpose()?.flatten();
+        let record = InstanceRecord { cgroup: None, ..record.clone() };
+        self.run(Step::Stop, &record, account, &mut OutputLog::of(&self.service, &self.state_dir))
     }
 
     fn run(
         &self,
+        step: Step,
         record: &InstanceRecord,
         account: Option<Account>,
         output: &mut OutputLog,
     ) -> Result<ShimChild, String> {
-        record.save(&self.state_dir).map_err(|cause| self.unwritable(&cause))?;
-        let spec = self.prepare(record, account, output)?;
-        let identity = Identity { state_dir: self.state_dir.clone(), record: record.clone() };
+        let spec = self.prepare(step, record, account, output)?;
+        // The identity goes into a variable, which has no room for a whole release.
+        let record = InstanceRecord { stop_command: None, ..record.clone() };
+        let identity = Identity { state_dir: self.state_dir.clone(), record };
         ShimChild::start(&identity, &spec).map_err(|cause| {
             let as_user = if spec.account.is_some() {
                 ", and that `user` may reach it and its directory"
@@ -118,14 +175,15 @@ impl Launch {
             };
             format!(
                 "cannot run {}: {cause}; if it is a script, check its #! line{as_user}",
-                program_name(&self.release)
+                program_name(&self.release, step)
             )
         })
     }
 
-    /// Writes the instance's files, and works out its command and its environment.
+    /// Works out the command and its environment.
     fn prepare(
         &self,
+        step: Step,
         record: &InstanceRecord,
         account: Option<Account>,
         output: &mut OutputLog,
@@ -133,14 +191,15 @@ impl Launch {
         let address = record.probe.address;
         let files = &record.files(&self.state_dir);
         let release = &*self.release;
-        self.write_files(files)?;
         let variables = self.variables(address, files)?;
         let secret_values = release.secrets.keys().filter_map(|name| variables.get(name)?.to_str());
         output.hidden = secret_values.filter(|value| !value.is_empty()).map(String::from).collect();
 
         let expanded = |word: &String| expand(&self.relocate(word, files), &variables);
         let mut words: Vec<OsString> = match &release.program {
-            Program::Command(words) => words.iter().map(expanded).collect(),
+            Program::Command(_) | Program::External(_) => {
+                command(release, step).iter().map(expanded).collect()
+            }
             Program::Source(source) => {
                 vec![(&source.interpreter).into(), self.script(source, files)?.into()]
             }
@@ -152,7 +211,7 @@ impl Launch {
         let directory = self.directory(files)?;
         let (name, arguments) = words.split_first().ok_or("its command is empty")?;
         let program = find_program(name, variables.get("PATH"), &directory)
-            .map_err(|_| not_found(release))?;
+            .map_err(|_| not_found(release, step))?;
 
         output.create().map_err(|cause| self.unwritable(&cause))?;
         if let Some(account) = &account {
@@ -191,6 +250,7 @@ impl Launch {
             ("HOST".into(), address.ip().to_string().into()),
             ("PORT".into(), address.port().to_string().into()),
         ]);
+        known.extend(self.release.links.iter().map(|(name, value)| (name.clone(), value.into())));
         for (name, secret) in &self.release.secrets {
             known.insert(
                 name.clone(),
@@ -277,12 +337,14 @@ fn private_directory() -> Result<PathBuf, String> {
 
 /// Says why a release's program would not be found if it were started now.
 pub fn missing_program(release: &Release) -> Option<String> {
-    let name = program_name(release);
     let directory = release.working_dir.as_ref().unwrap_or(&release.home);
     let search = release.env.get("PATH").map(OsString::from);
-    let is_knowable = !name.is_empty() && !name.contains("$(") && release.files.is_empty();
-    (is_knowable && find_program(&name.into(), search.as_ref(), directory).is_err())
-        .then(|| not_found(release))
+    let is_missing = |step: &Step| {
+        let name = program_name(release, *step);
+        let is_knowable = !name.is_empty() && !name.contains("$(") && release.files.is_empty();
+        is_knowable && find_program(&name.into(), search.as_ref(), directory).is_err()
+    };
+    [Step::Start, Step::Stop].into_iter().find(is_missing).map(|step| not_found(release, step))
 }
 
 fn find_program(
@@ -294,18 +356,30 @@ fn find_program(
 }
 
 /// Returns the name as the file spells it, because what `$(NAME)` expands to may be a secret.
-fn program_name(release: &Release) -> &str {
+fn program_name(release: &Release, step: Step) -> &str {
     match &release.program {
-        Program::Command(words) => words.first().map_or("", String::as_str),
         Program::Source(source) => &source.interpreter,
-        Program::Image | Program::Workload { .. } | Program::Function(_) => "",
+        _ => command(release, step).first().map_or("", String::as_str),
     }
 }
 
-fn not_found(release: &Release) -> String {
+fn command(release: &Release, step: Step) -> &[String] {
+    match (&release.program, step) {
+        (Program::Command(words), Step::Start) => words,
+        (Program::External(external), Step::Start) => {
+            external.start_command.as_deref().unwrap_or_default()
+        }
+        (Program::External(external), Step::Stop) => {
+            external.stop_command.as_deref().unwrap_or_default()
+        }
+        _ => &[],
+    }
+}
+
+fn not_found(release: &Release, step: Step) -> String {
     format!(
         "the program {:?} was not found or is not executable; install it, or give its path",
-        program_name(release)
+        program_name(release, step)
     )
 }
 

@@ -1,20 +1,31 @@
 //! This is the CPU and memory that an instance's processes use.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use procfs::process::{Process, Stat};
 use rouse_shared::name::InstanceId;
 
 use super::tree::{ProcessTable, ProcessTree};
 use crate::planner::Usage;
 
+/// The kernel counts CPU time in hundredths of a second, so over less than this a rate means little.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(200);
+
 pub struct UsageMeter {
     tree: ProcessTree,
     /// This is the previous reading of CPU seconds. The first reading has no rate, which also
     /// leaves out what starting cost.
-    previous: Mutex<Option<(Instant, f64)>>,
+    previous: Mutex<Option<Reading>>,
+}
+
+#[derive(Clone, Copy)]
+struct Reading {
+    at: Instant,
+    cpu_seconds: f64,
+    cores: Option<f64>,
 }
 
 #[derive(Default)]
@@ -43,18 +54,23 @@ impl UsageMeter {
     }
 
     fn usage(&self, total: &Total) -> Usage {
-        let now = Instant::now();
-        let previous = self
-            .previous
-            .lock()
-            .ok()
-            .and_then(|mut previous| previous.replace((now, total.cpu_seconds)));
-        let rate = previous
-            .map(|(then, before)| (total.cpu_seconds - before) / (now - then).as_secs_f64());
-        // The total falls when a member ends that none of the others waits for.
-        let rate = rate.filter(|rate| rate.is_finite() && *rate >= 0.0);
+        let at = Instant::now();
+        let mut previous = self.previous.lock();
+        let reading =
+            previous.filter(|previous| at - previous.at < SHORTEST_INTERVAL).unwrap_or_else(|| {
+                let rate = previous.map(|then| {
+                    (total.cpu_seconds - then.cpu_seconds) / (at - then.at).as_secs_f64()
+                });
+                // The total falls when a member ends that none of the others waits for.
+                Reading {
+                    at,
+                    cpu_seconds: total.cpu_seconds,
+                    cores: rate.filter(|rate| *rate >= 0.0),
+                }
+            });
+        *previous = Some(reading);
         Usage {
-            cpu_milli: rate.map(|cores| cores * 1000.0),
+            cpu_milli: reading.cores.map(|cores| cores * 1000.0),
             memory_mib: Some(total.bytes as f64 / f64::from(1 << 20)),
         }
     }

@@ -7,6 +7,7 @@ mod account;
 mod assignment;
 mod cgroup;
 mod child;
+mod external;
 mod group;
 mod launch;
 mod listening;
@@ -22,6 +23,7 @@ mod shim;
 mod survivors;
 mod tree;
 
+use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
@@ -83,10 +85,21 @@ impl Platform for Local {
 
     async fn stop_instances(&self, hurry: &CancellationToken) -> io::Result<()> {
         let state_dir = &self.server.state_dir;
-        let stops = survivors::find(state_dir)?.into_iter().map(|(record, tree)| async move {
-            RecordFile::new(record, state_dir).terminate(tree, hurry).await;
-        });
-        join_all(stops).await;
+        let mut left = survivors::find(state_dir)?;
+        while !left.is_empty() {
+            let needed: HashSet<_> =
+                left.iter().flat_map(|(record, _)| record.depends_on.clone()).collect();
+            let mut unneeded: Vec<_> =
+                left.extract_if(.., |(record, _)| !needed.contains(&record.service)).collect();
+            // Instances from before and after a reload may depend on each other.
+            if unneeded.is_empty() {
+                unneeded = std::mem::take(&mut left);
+            }
+            let stop = async |(record, tree)| {
+                RecordFile::new(record, state_dir).terminate(tree, hurry).await
+            };
+            join_all(unneeded.into_iter().map(stop)).await;
+        }
         Ok(())
     }
 }

@@ -75,23 +75,33 @@ impl Control {
 }
 
 impl InstanceMonitor {
-    pub fn for_child(
+    /// A service that is always there has no child, and one at an `address` no port of Rouse's.
+    pub fn for_launched(
         mut record: InstanceRecord,
-        child: ShimChild,
+        child: Option<ShimChild>,
         output: OutputLog,
-        port: PortReservation,
+        port: Option<PortReservation>,
         state_dir: &StateDir,
     ) -> Self {
-        let group = Group::led_by(child.program_pid);
-        let tree = ProcessTree { group, shim: child.id(), cgroup: record.cgroup.clone() };
-        record.leader = ProcessId::of(child.program_pid);
+        let pid = child.as_ref().map(|child| child.program_pid);
+        // The group of a start command may empty unwatched, and its number then become another's.
+        let group = pid.filter(|_| !record.is_external).and_then(Group::led_by);
+        let tree = ProcessTree {
+            group,
+            shim: child.as_ref().and_then(ShimChild::id),
+            cgroup: record.cgroup.clone(),
+        };
+        record.leader =
+            if record.is_external { tree.shim.clone() } else { pid.and_then(ProcessId::of) };
         let file = RecordFile::new(record, state_dir);
-        Self { file, tree, child: Some(child), output, port: Some(port) }
+        Self { file, tree, child, output, port }
     }
 
     pub fn for_adopted(record: InstanceRecord, tree: ProcessTree, state_dir: &StateDir) -> Self {
         let output = OutputLog::of(&record.service, state_dir);
-        let port = PortReservation::claim(record.probe.address.port()).ok();
+        let port = PortReservation::claim(record.probe.address.port())
+            .ok()
+            .filter(|_| !record.is_external);
         Self { file: RecordFile::new(record, state_dir), tree, child: None, output, port }
     }
 
@@ -105,8 +115,15 @@ impl InstanceMonitor {
         let output = Arc::new(output);
         let has_shim = file.record.has_shim;
         let life = async {
-            let mut exit =
-                pin!(exit(child.as_mut(), file.record.leader.clone(), tree.shim.clone()));
+            let is_external = file.record.is_external;
+            let leader = file.record.leader.clone();
+            let mut exit = pin!(async {
+                if is_external {
+                    failure_of_start_command(child.as_mut()).await
+                } else {
+                    exit(child.as_mut(), leader, tree.shim.clone()).await
+                }
+            });
             let mut ended = None;
             if file.record.state != InstanceState::Stopping {
                 tokio::select! {
@@ -122,6 +139,7 @@ impl InstanceMonitor {
             let report_exit = async {
                 let status = match ended {
                     Some(status) => status,
+                    None if is_external => return,
                     None => exit.await,
                 };
                 let output = output.clone();
@@ -167,6 +185,16 @@ async fn exit(
     }
 }
 
+/// A start command that succeeds has only handed the service over to whatever runs it.
+async fn failure_of_start_command(child: Option<&mut ShimChild>) -> Option<ExitStatus> {
+    if let Some(child) = child
+        && let Some(status) = child.program_exit().await.filter(|status| !status.success())
+    {
+        return Some(status);
+    }
+    pending().await
+}
+
 /// Reports when the instance becomes ready, and when it no longer is. It never returns.
 async fn follow_health(
     file: &mut RecordFile,
@@ -176,10 +204,19 @@ async fn follow_health(
 ) {
     let mut probe = file.record.probe.clone();
     if file.record.state == InstanceState::Starting {
-        let readiness = file.record.readiness;
+        let InstanceRecord { readiness, is_external, .. } = file.record;
         {
             let mut ready = pin!(async {
                 match readiness {
+                    ReadyWhen::Probed if is_external => {
+                        report(Observation::Probed(format!(
+                            "does not answer at {} yet",
+                            probe.address
+                        )));
+                        probe
+                            .until_pass(|error| report(Observation::Probed(error.to_string())))
+                            .await;
+                    }
                     ReadyWhen::Probed => until_probed(&mut probe, tree, control, report).await,
                     ReadyWhen::Accepts => probe.until_accepted().await,
                     ReadyWhen::Presumed => {}
@@ -193,6 +230,9 @@ async fn follow_health(
                     () = &mut ready => {}
                 }
             }
+        }
+        if let Some(takes_tls) = probe.takes_tls().await {
+            report(Observation::TakesTls(takes_tls));
         }
         file.record.probe = probe.clone();
         file.record.state = InstanceState::Ready;

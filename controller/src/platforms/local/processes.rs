@@ -62,6 +62,7 @@ struct Registry {
     pools: HashSet<ServiceId>,
     /// This has the hosts that each service's health check may carry.
     hosts: HashMap<ServiceId, Vec<String>>,
+    dependencies: HashMap<ServiceId, Vec<ServiceId>>,
     /// This has each service's last release that became ready.
     proven: HashMap<ServiceId, Arc<Release>>,
 }
@@ -127,6 +128,9 @@ impl Processes {
             .iter()
             .map(|service| (service.id.clone(), service.probe_hosts()))
             .collect();
+        let dependents = config.services.iter().filter(|service| !service.depends_on.is_empty());
+        registry.dependencies =
+            dependents.map(|service| (service.id.clone(), service.depends_on.clone())).collect();
         drop(registry);
         self.0.budget.configure(&config.services, &self.0.allocator);
         Event::Configured(config.limits, config.services)
@@ -153,7 +157,7 @@ impl Processes {
                 address: Some(address),
                 http2: record.probe.http2,
                 pid,
-                host_port: Some(address.port()),
+                host_port: Some(address.port()).filter(|_| !record.is_external),
             }))),
             FoundClaim::Assigned(function) if may_serve => {
                 record.state = InstanceState::Ready;
@@ -228,6 +232,7 @@ impl Processes {
             release,
             hosts: registry.hosts.get(&start.service).cloned().unwrap_or_default(),
             parent_cgroup: self.0.parent_cgroup.clone(),
+            depends_on: registry.dependencies.get(&start.service).cloned().unwrap_or_default(),
         }
     }
 

@@ -13,6 +13,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
+use super::external::StopCommand;
 use super::group::ProcessId;
 use super::tree::ProcessTree;
 use crate::planner::InstanceState;
@@ -32,7 +33,7 @@ pub struct InstanceRecord {
     pub readiness: ReadyWhen,
     pub grace_seconds: u32,
     /// This is absent at first, because the record is written before the program is started, so
-    /// that no crash can leave a process without one.
+    /// that no crash can leave a process without one. For a start command it is the shim.
     pub leader: Option<ProcessId>,
     #[serde(default)]
     pub stop_signal: StopSignal,
@@ -45,6 +46,14 @@ pub struct InstanceRecord {
     /// The instance's files are here, if it runs as a user who cannot enter the state directory.
     #[serde(default)]
     pub files_dir: Option<PathBuf>,
+    /// When the gateway exits, the instances of these services are stopped after this one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub depends_on: Vec<ServiceId>,
+    /// Something else runs the instance, so it lasts whether or not any of its processes are here.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_external: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_command: Option<StopCommand>,
 }
 
 /// This says when a new instance counts as ready.
@@ -87,9 +96,14 @@ impl RecordFile {
         }
     }
 
-    /// Sends the stop signal, and SIGKILL after the grace period. It returns when nothing of the instance is left.
+    /// Runs any stop command, and then sends the stop signal, and SIGKILL after the grace period. It returns when nothing of the instance is left.
     pub async fn terminate(&mut self, mut tree: ProcessTree, hurry: &CancellationToken) {
         self.update(InstanceState::Stopping).await;
+        if let Some(command) = self.record.stop_command.clone()
+            && let Err(cause) = Box::pin(command.run(&self.record, &self.state_dir, hurry)).await
+        {
+            warn!(service = %self.record.service, cause, "its stop_command did not work, so the service may still be running");
+        }
         let grace = Duration::from_secs(self.record.grace_seconds.into());
         let pid = tree.group.map(|group| group.id());
         let is_gone = tokio::select! {

@@ -16,7 +16,7 @@ use super::shim::{self, Identity};
 use super::tree::{ProcessTable, ProcessTree};
 use crate::planner::InstanceState;
 
-/// Returns the instances that still have processes, none of them frozen any more. The records of the others
+/// Returns the instances that still have processes or need none, none of them frozen any more. The records of the others
 /// are removed. It blocks.
 pub fn find(state_dir: &StateDir) -> io::Result<Vec<(InstanceRecord, ProcessTree)>> {
     let mut shims = running_shims();
@@ -40,15 +40,23 @@ pub fn find(state_dir: &StateDir) -> io::Result<Vec<(InstanceRecord, ProcessTree
     for (mut record, shim) in found {
         // All that is in the cgroup will be ended, so a record is not believed about any but its own.
         record.cgroup.take_if(|path| !path.ends_with(cgroup::name(record.instance)));
-        let group = Group::find(record.leader.as_ref(), record.instance);
+        let group = (!record.is_external)
+            .then(|| Group::find(record.leader.as_ref(), record.instance))
+            .flatten();
         let cgroup = record.cgroup.clone().filter(|cgroup| !cgroup::members(cgroup).is_empty());
-        if group.is_none() && shim.is_none() && cgroup.is_none() {
+        if group.is_none() && shim.is_none() && cgroup.is_none() && !record.is_external {
             record.remove(state_dir);
             continue;
         }
         record.leader = record.leader.or_else(|| ProcessId::of(group?.id()));
         let has_lost_shim = record.has_shim && shim.is_none();
-        if has_lost_shim || !record.leader.as_ref().is_some_and(ProcessId::is_alive) {
+        let has_ended = if record.is_external {
+            // A start command that is not known to have run may never have.
+            record.state == InstanceState::Starting && record.leader.is_none()
+        } else {
+            has_lost_shim || !record.leader.as_ref().is_some_and(ProcessId::is_alive)
+        };
+        if has_ended {
             record.state = InstanceState::Stopping;
         }
         let tree = ProcessTree { group, shim, cgroup };

@@ -28,6 +28,7 @@ pub enum Reason {
     SleepAsked,
     Proven,
     NoRoom,
+    Dependency,
     /// The next request is expected only this long after the last.
     NotExpected(Duration),
 
@@ -35,6 +36,18 @@ pub enum Reason {
     WakeAsked,
     Requests,
     Streams,
+    /// TCP connections are open, and count until they have been silent for this long.
+    Connections(Option<Duration>),
+    /// A dependent, or a member of its group, is awake.
+    Kept,
+    Hours,
+    UsesCpu {
+        cpu_milli: f64,
+        limit: u32,
+    },
+    SaysBusy,
+    MayBeBusy,
+    AlwaysThere,
     Proving,
     /// The service had requests, or started, less than this long ago.
     RecentlyActive(Duration),
@@ -86,10 +99,10 @@ impl Decision {
         if other.wanted > self.wanted { other } else { self }
     }
 
-    /// Returns the reason, and what kept its figures from being followed exactly.
-    pub fn explain(&self) -> String {
+    /// Returns what kept the reason's figures from being followed exactly, worded to follow the reason.
+    pub fn pacing(&self) -> &'static str {
         let Self { wanted, reason } = *self;
-        let pacing = match reason {
+        match reason {
             Reason::Load { needed, .. } if needed < wanted => "; one step at most halves the count",
             Reason::Usage { needed, .. } if needed < wanted => {
                 "; shrinking waits for downscale_stabilization_seconds"
@@ -101,8 +114,7 @@ impl Decision {
                 "; this holds for stable_window_seconds"
             }
             _ => "",
-        };
-        format!("{reason}{pacing}")
+        }
     }
 }
 
@@ -129,6 +141,16 @@ impl fmt::Display for Reason {
             Self::NotExpected(gap) => write!(f, "no request is expected until {} s after the last", gap.as_secs()),
             Self::Proven => write!(f, "its release is proven, and the next request wakes it"),
             Self::Streams => write!(f, "it has open WebSockets or event streams"),
+            Self::Connections(None) => write!(f, "it has open connections"),
+            Self::Connections(Some(silence)) =>
+                write!(f, "it has open connections, which count until they have been silent for {} s", silence.as_secs()),
+            Self::Dependency => write!(f, "one of its dependencies is not available"),
+            Self::Kept => write!(f, "kept awake for another service"),
+            Self::Hours => write!(f, "kept awake by awake_hours"),
+            Self::UsesCpu { cpu_milli, limit } => write!(f, "it uses {cpu_milli:.0} millicores, and busy_cpu_milli is {limit}"),
+            Self::SaysBusy => write!(f, "its busy_check says that it is at work"),
+            Self::MayBeBusy => write!(f, "finding out whether it is at work"),
+            Self::AlwaysThere => write!(f, "something else runs it, and it is taken to be always there"),
             Self::Proving => write!(f, "its new release has only just started"),
             Self::WakeAsked => write!(f, "asked to wake"),
             Self::Requests => write!(f, "it has requests"),

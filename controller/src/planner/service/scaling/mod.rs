@@ -53,10 +53,10 @@ impl Scaling {
         self.advice.iter().map(|advice| advice.wanted).max().unwrap_or(0)
     }
 
-    pub fn explain(&self) -> Vec<Advice> {
+    pub fn explain(&self, describe: impl Fn(Reason) -> String) -> Vec<Advice> {
         let explain = |advice: &Decision| Advice {
             instances: advice.wanted,
-            reason: advice.explain(),
+            reason: describe(advice.reason) + advice.pacing(),
             decides: advice.reason == self.decision.reason,
         };
         self.advice.iter().map(explain).collect()
@@ -89,7 +89,8 @@ impl Scaling {
             if spec.id.is_function() && !is_awake { 0 } else { spec.scaling.min_replicas };
         let mut advice = Vec::new();
         if minimum > 0 {
-            advice.push(Decision { wanted: minimum, reason: Reason::Minimum });
+            let reason = if spec.is_always_there() { Reason::AlwaysThere } else { Reason::Minimum };
+            advice.push(Decision { wanted: minimum, reason });
         }
         match activity {
             WakeDecision::Awake(reason) => advice.push(Decision { wanted: 1, reason }),

@@ -124,6 +124,9 @@ impl Target {
 
     pub fn on_health_report(&mut self, instance: InstanceId, health: HealthReport) {
         match health {
+            HealthReport::TakesTls(takes_tls) => {
+                self.roster.pass_on(instance, Observation::TakesTls(takes_tls))
+            }
             HealthReport::Probed(result) => {
                 self.roster.pass_on(instance, Observation::Probed(result))
             }

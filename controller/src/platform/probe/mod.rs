@@ -1,5 +1,8 @@
 //! This asks an instance whether it serves.
 
+mod busy;
+mod postgres;
+
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -10,12 +13,14 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rouse_shared::config::{HealthCheckOptions, Release};
+use rouse_shared::config::{HealthCheckOptions, Protocol, Release};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
+
+pub use busy::is_any_busy;
 
 use crate::timer;
 
@@ -54,6 +59,8 @@ pub struct Probe {
     pub host_index: usize,
     #[serde(default, skip_serializing_if = "HealthCheckOptions::is_default")]
     pub options: HealthCheckOptions,
+    #[serde(default, skip_serializing_if = "Protocol::is_http")]
+    pub protocol: Protocol,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -68,13 +75,25 @@ pub enum ProbeError {
     Status(u16),
     #[error("does not answer its gRPC health check with SERVING")]
     NotServing,
+    #[error("does not take logins yet")]
+    TakesNoLogins,
+    #[error("does not answer as PostgreSQL would")]
+    NotPostgres,
 }
 
 impl Probe {
     /// Returns a probe that only connects.
     pub fn of_port(address: SocketAddr) -> Self {
         let options = HealthCheckOptions::default();
-        Self { address, healthcheck: None, http2: false, hosts: Vec::new(), host_index: 0, options }
+        Self {
+            address,
+            healthcheck: None,
+            http2: false,
+            hosts: Vec::new(),
+            host_index: 0,
+            options,
+            protocol: Protocol::default(),
+        }
     }
 
     pub fn of_release(release: &Release, hosts: &[String], address: SocketAddr) -> Self {
@@ -83,6 +102,7 @@ impl Probe {
             http2: release.http2,
             hosts: hosts.to_vec(),
             options: release.healthcheck_options.clone(),
+            protocol: release.protocol,
             ..Self::of_port(address)
         }
     }
@@ -101,9 +121,17 @@ impl Probe {
             let Err(error) = self.ask(time_limit).await else { return };
             let pause = match error {
                 ProbeError::Closed => (began.elapsed() / 256).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
-                ProbeError::Garbled | ProbeError::Status(_) | ProbeError::NotServing => {
+                ProbeError::Garbled
+                | ProbeError::Status(_)
+                | ProbeError::NotServing
+                | ProbeError::NotPostgres => {
                     let open_for = opened.get_or_insert_with(Instant::now).elapsed();
                     (open_for / 3).clamp(SHORTEST_CHECK_PAUSE, LONGEST_CHECK_PAUSE)
+                }
+                // A database is usually a moment from ready, and turning a login down is little work for it.
+                ProbeError::TakesNoLogins => {
+                    let open_for = opened.get_or_insert_with(Instant::now).elapsed();
+                    (open_for / 8).clamp(SHORTEST_CHECK_PAUSE, LONGEST_CHECK_PAUSE)
                 }
                 // With a fixed limit, a health check that is merely slow could never pass.
                 ProbeError::Silent => {
@@ -175,6 +203,19 @@ impl Probe {
         }
     }
 
+    /// Says whether accepting a connection is all that a pass takes.
+    pub fn only_connects(&self) -> bool {
+        self.healthcheck.is_none() && self.protocol != Protocol::Postgres
+    }
+
+    /// Asks a database that is ready whether it offers TLS. Anything else has no answer.
+    pub async fn takes_tls(&self) -> Option<bool> {
+        if self.protocol != Protocol::Postgres {
+            return None;
+        }
+        timeout(FIRST_TIMEOUT, postgres::takes_tls(self.address)).await.ok()?.ok()
+    }
+
     fn host(&self) -> String {
         let host = self.options.host.as_ref().or(self.hosts.get(self.host_index));
         host.cloned().unwrap_or_else(|| self.address.to_string())
@@ -185,6 +226,9 @@ impl Probe {
         // With nobody listening on a loopback port, the kernel can connect a socket to itself.
         if stream.local_addr().is_ok_and(|own| own == self.address) {
             return Err(ProbeError::Closed);
+        }
+        if self.protocol == Protocol::Postgres {
+            return postgres::try_login(stream).await;
         }
         let Some(path) = &self.healthcheck else { return Ok(()) };
         let (head, body) =

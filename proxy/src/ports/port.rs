@@ -1,0 +1,178 @@
+//! This listens at one address, for one service or for several databases.
+
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rouse_shared::config::Protocol;
+use rouse_shared::listen::{self, limit_stalls, set_keepalive};
+use rouse_shared::name::ServiceId;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::{Connections, postgres, tcp};
+use crate::admission::Service;
+use crate::listener::{self, OpenConnection, Room};
+use crate::policy::{ConnectionContext, Peer, Refusal};
+use crate::transport::{Socket, Wire};
+
+const BACKLOG: i32 = 4096;
+const RETRY_PERIOD: Duration = Duration::from_millis(250);
+/// A connection whose client's machine has vanished fails after about this long.
+const VANISHED_AFTER: Duration = Duration::from_secs(60);
+
+pub struct Port {
+    address: SocketAddr,
+    state: Mutex<State>,
+    closed: CancellationToken,
+}
+
+struct State {
+    /// Nothing keeps a copy for long, so the address is free as soon as the port is closed.
+    socket: Option<Arc<TcpListener>>,
+    /// This says why there is no socket.
+    error: Option<String>,
+    /// The latest comes last. While a reload moves the port from one service to another, it has both.
+    services: Vec<Arc<Service>>,
+}
+
+impl Port {
+    /// Tries to listen before it returns, and goes on trying if it cannot.
+    pub fn open(
+        address: SocketAddr,
+        inherited: Option<std::net::TcpListener>,
+        service: Arc<Service>,
+        connections: Connections,
+    ) -> Arc<Self> {
+        let socket = inherited.and_then(|socket| TcpListener::from_std(socket).ok()).map(Arc::new);
+        let state = State { socket, error: None, services: vec![service] };
+        let port =
+            Arc::new(Self { address, state: state.into(), closed: CancellationToken::new() });
+        port.try_to_listen();
+        let running = port.clone();
+        tokio::spawn(
+            async move { running.closed.run_until_cancelled(running.run(connections)).await },
+        );
+        port
+    }
+
+    pub fn add(&self, service: Arc<Service>) {
+        let mut state = self.state.lock();
+        service.set_port_error(state.error.clone());
+        state.services.push(service);
+    }
+
+    /// Returns how many services are left.
+    pub fn remove(&self, id: &ServiceId) -> usize {
+        let services = &mut self.state.lock().services;
+        services.retain(|service| service.id != *id);
+        services.len()
+    }
+
+    pub fn socket(&self) -> Option<Arc<TcpListener>> {
+        self.state.lock().socket.clone()
+    }
+
+    pub fn close(&self) {
+        self.closed.cancel();
+        self.state.lock().socket = None;
+    }
+
+    /// Says whether the port is listening now, and has the services report it.
+    fn try_to_listen(&self) -> bool {
+        let mut state = self.state.lock();
+        if state.socket.is_some() || self.closed.is_cancelled() {
+            return true;
+        }
+        let bound = bind(self.address);
+        let error = bound.as_ref().err().map(ToString::to_string);
+        for service in state.services.iter().filter(|_| error != state.error) {
+            match &error {
+                Some(cause) => {
+                    warn!(service = %service.id, cause, "cannot open the service's port; trying on")
+                }
+                None => {
+                    info!(service = %service.id, address = %self.address, "the service's port is open")
+                }
+            }
+            service.set_port_error(error.clone());
+        }
+        state.socket = bound.ok().map(Arc::new);
+        state.error = error;
+        state.socket.is_some()
+    }
+
+    async fn run(&self, connections: Connections) {
+        while !self.try_to_listen() {
+            sleep(RETRY_PERIOD).await;
+        }
+        // Until then, some of the databases that share the port may be unknown.
+        connections.listener.dispatcher.gateway.synced().await;
+        loop {
+            let accept = poll_fn(|cx| match &self.state.lock().socket {
+                Some(socket) => socket.poll_accept(cx),
+                None => Poll::Pending,
+            });
+            match accept.await {
+                Ok((stream, client)) => self.serve(stream, client, &connections),
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                // The process is out of descriptors, which passes.
+                Err(_) => sleep(RETRY_PERIOD).await,
+            }
+        }
+    }
+
+    fn serve(&self, stream: TcpStream, client: SocketAddr, connections: &Connections) {
+        let protocol_of = |service: &Service| Some(service.view().snapshot.port.as_ref()?.protocol);
+        let services = self.state.lock().services.clone();
+        let Some(latest) = services.last().cloned() else { return };
+        let Some(protocol) = protocol_of(&latest) else { return };
+        let listener = connections.listener.clone();
+        let gateway = listener.dispatcher.gateway;
+        let peer = Peer::new(Some(client.ip()), &listener.front);
+        if protocol == Protocol::Http {
+            let _ = limit_stalls(&stream, gateway.stall_timeout());
+            let socket = Socket::Client(Box::new(stream.into()));
+            let peer = Peer { service: Some(latest.id.clone()), ..peer };
+            connections
+                .http
+                .spawn(async move { listener::serve_connection(socket, peer, &listener).await });
+            return;
+        }
+        let (open, room) = OpenConnection::new(gateway);
+        if room != Room::ToServe {
+            ConnectionContext::turn_down(
+                gateway,
+                Some(&latest),
+                &peer,
+                Refusal::TooManyConnections,
+            );
+            return;
+        }
+        let client = Wire::new(Socket::Tcp(stream));
+        connections.tcp.spawn(async move {
+            let _open = open;
+            if protocol == Protocol::Postgres {
+                Box::pin(postgres::serve(client, &peer, &services, gateway)).await;
+            } else {
+                tcp::serve(client, &peer, &latest, gateway).await;
+            }
+        });
+    }
+}
+
+/// Connections inherit these options. A TCP client that takes nothing is not cut off, as one of HTTP would be,
+/// because it may be a worker that has stopped reading on purpose.
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = listen::bind("the service's `listen`", address).map_err(io::Error::other)?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
+    set_keepalive(&socket, VANISHED_AFTER)?;
+    TcpListener::from_std(socket)
+}

@@ -1,0 +1,111 @@
+//! This gives out the gateway's ports, so that no two things get the same one.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::Range;
+
+use sha2::{Digest, Sha256};
+
+use super::platform::Platform;
+use super::server::Server;
+use super::service_port::{Protocol, ServicePort};
+use crate::name::ServiceId;
+
+/// These lie below Kubernetes' node ports, and below those that Linux gives to outgoing connections.
+const AUTO_PORTS: Range<u16> = 20_000..30_000;
+
+pub(super) struct PortMap {
+    owners: HashMap<u16, Vec<(IpAddr, Owner)>>,
+    auto_host: IpAddr,
+    /// This keeps the ports of two installations on one machine apart. It is the same for all the gateways of one.
+    installation: String,
+}
+
+enum Owner {
+    /// The port is in a setting that this describes.
+    Setting(String),
+    Service(ServiceId, ServicePort),
+}
+
+/// This says why a port cannot be had, and what to do about it.
+pub(super) type Conflict = (String, &'static str);
+
+impl PortMap {
+    pub fn new(server: &Server) -> Self {
+        let (auto_host, installation) = match &server.platform {
+            Platform::Local => (Ipv4Addr::LOCALHOST.into(), server.listen.to_string()),
+            Platform::Kubernetes(cluster) => {
+                let namespace = cluster.namespace.as_deref().unwrap_or_default();
+                (server.listen.ip(), format!("{namespace}/{}", cluster.installation))
+            }
+        };
+        let mut map = Self { owners: HashMap::new(), auto_host, installation };
+        for (key, address) in [server.proxy_listeners(), server.controller_listeners()].concat() {
+            map.reserve(address, key.into());
+        }
+        map
+    }
+
+    pub fn reserve(&mut self, address: SocketAddr, setting: String) {
+        self.add(address, Owner::Setting(setting));
+    }
+
+    pub fn claim(&mut self, service: &ServiceId, port: &ServicePort) -> Result<(), Conflict> {
+        let address = port.address;
+        let overlapping =
+            self.owners.get(&address.port()).into_iter().flatten().filter(|(ip, _)| {
+                *ip == address.ip() || ip.is_unspecified() || address.ip().is_unspecified()
+            });
+        for (_, owner) in overlapping {
+            owner.check_sharing(port)?;
+        }
+        self.add(address, Owner::Service(service.clone(), port.clone()));
+        Ok(())
+    }
+
+    /// Returns a port that nothing has claimed. It follows from the service's name, so that it is the same after a
+    /// restart and as other services come and go.
+    pub fn choose(&self, service: &ServiceId) -> Option<SocketAddr> {
+        let digest = Sha256::digest(format!("{}\n{service}", self.installation));
+        let first = usize::from(u16::from_be_bytes([digest[0], digest[1]])) % AUTO_PORTS.len();
+        let mut in_turn = AUTO_PORTS.skip(first).chain(AUTO_PORTS.take(first));
+        in_turn
+            .find(|port| !self.owners.contains_key(port))
+            .map(|port| (self.auto_host, port).into())
+    }
+
+    fn add(&mut self, address: SocketAddr, owner: Owner) {
+        self.owners.entry(address.port()).or_default().push((address.ip(), owner));
+    }
+}
+
+impl Owner {
+    /// Only databases can share a port, because only their clients say which one they want.
+    fn check_sharing(&self, port: &ServicePort) -> Result<(), Conflict> {
+        let number = port.address.port();
+        let (owner, theirs) = match self {
+            Self::Setting(setting) => {
+                return Err((
+                    format!("port {number} is taken by {setting}"),
+                    "choose another port",
+                ));
+            }
+            Self::Service(owner, theirs) => (owner, theirs),
+        };
+        let are_databases = [port.protocol, theirs.protocol] == [Protocol::Postgres; 2];
+        if !are_databases || port.address != theirs.address {
+            let fix = "choose another port; only services with protocol = \"postgres\" and the same `listen` can share one";
+            return Err((format!("port {number} is taken by {owner}"), fix));
+        }
+        let common = |own: &[String], theirs: &[String]| {
+            own.iter().find(|name| theirs.contains(name)).cloned()
+        };
+        match common(&port.databases, &theirs.databases).or(common(&port.hosts, &theirs.hosts)) {
+            Some(name) => Err((
+                format!("on port {number}, the name {name:?} already leads to {owner}"),
+                "give each service its own `databases` and `hosts`, or its own port",
+            )),
+            None => Ok(()),
+        }
+    }
+}
