@@ -18,9 +18,11 @@ mod pools;
 mod prewarm;
 mod program;
 mod report;
+mod stack;
 mod step;
 mod streams;
 mod takeover;
+mod tcp;
 mod testbed;
 mod wake;
 mod warm;
@@ -87,6 +89,8 @@ struct Role {
 enum Benchmark {
     /// Forwarding to a running backend, beside nginx, HAProxy, Traefik and a bare Pingora
     Warm,
+    /// Round trips and bulk over TCP, beside HAProxy
+    Tcp,
     /// Latency at a steady rate; refusing, and overload
     Latency,
     /// The memory of idle connections, held requests and quiet WebSockets
@@ -95,6 +99,8 @@ enum Benchmark {
     Fleet,
     /// A cold start, beside starting the same program directly
     Wake,
+    /// The wake of a group and of a chain of dependencies, beside their slowest member's
+    Stack,
     /// Memory and CPU with 512 services and no traffic
     Idle,
     /// From 0 to 200 clients and back, with a rollout
@@ -134,6 +140,8 @@ fn main() -> Result<()> {
     for benchmark in or_all(&benchmarks) {
         match benchmark {
             Benchmark::Warm => warm::run(or_all(&traffic), effort, chart.as_deref())?,
+            Benchmark::Tcp => tcp::run(effort)?,
+            Benchmark::Stack => stack::run()?,
             Benchmark::Latency => latency::run(effort)?,
             Benchmark::Crowd => crowd::run()?,
             Benchmark::Fleet => fleet::run(effort)?,

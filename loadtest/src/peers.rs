@@ -50,6 +50,13 @@ pub const PEERS: [Peer; 4] = [
     },
 ];
 
+pub const HAPROXY_FOR_TCP: Peer = Peer {
+    name: "HAProxy",
+    command: "haproxy -db -f haproxy.cfg",
+    version_command: "haproxy -v",
+    files: &[("haproxy.cfg", include_str!("../peers/haproxy-tcp.cfg"))],
+};
+
 impl Peer {
     pub fn start(&self, site: &Site, backend: SocketAddr, core: usize) -> Result<Contender> {
         let addresses @ [address, http2_address] = [free_address(), free_address()];

@@ -4,12 +4,12 @@ use std::net::{SocketAddr, TcpListener};
 
 use anyhow::Result;
 use rouse_testkit::http::{Connection, head};
-use rouse_testkit::process::Running;
+use rouse_testkit::process::{Running, free_address};
 use rouse_testkit::{Site, eventually};
 
 use crate::load::LoadResult;
 use crate::machine;
-use crate::peers::{self, BACKEND_CONF, HOST, PEERS};
+use crate::peers::{self, BACKEND_CONF, HAPROXY_FOR_TCP, HOST, PEERS, Peer};
 
 pub const SMALL_BODY: &str = "Hello from the backend.\n";
 pub const LARGE_BYTES: usize = 1 << 20;
@@ -46,10 +46,16 @@ pub struct Round {
 impl Testbed {
     /// `more` is further tables of Rouse's file.
     pub fn with_rouse_alone(serverless: &str, more: &str) -> Result<Self> {
-        Self::start(Backend::Nginx, serverless, more)
+        Self::start(Backend::Nginx, None, serverless, more)
     }
 
-    fn start(kind: Backend, serverless: &str, more: &str) -> Result<Self> {
+    /// With a `tcp_port`, Rouse passes the backend's bytes through that without reading them.
+    fn start(
+        kind: Backend,
+        tcp_port: Option<SocketAddr>,
+        serverless: &str,
+        more: &str,
+    ) -> Result<Self> {
         let [proxy_core, load_core] = machine::two_cores()?;
         let site = crate::site()?;
         // Rouse starts the backend, as it would any service, and the peers use that same process.
@@ -60,10 +66,14 @@ impl Testbed {
                 format!("'{}' --streams {backend}", std::env::current_exe()?.display())
             }
         };
+        let port_keys = tcp_port
+            .map(|port| format!("protocol = \"tcp\"\nlisten = \"{port}\""))
+            .unwrap_or_default();
         site.configure(&format!(
             r#"[services.api]
             command = ["sh", "-c", "while [ -e hold ]; do sleep 0.1; done; exec taskset -c {load_core} {program}"]
             local_port = {}
+            {port_keys}
             serverless = {{ max_concurrency = 5000, upstream_idle_seconds = 60, {serverless} }}
             [limits]
             max_requests = 20000
@@ -74,7 +84,7 @@ impl Testbed {
         let pids = machine::proxy_and_controller(&up)?;
         let rouse = Contender {
             name: "Rouse".into(),
-            address: site.listen,
+            address: tcp_port.unwrap_or(site.listen),
             http2_address: site.listen,
             pids,
             _running: up,
@@ -85,13 +95,22 @@ impl Testbed {
 
     /// Starts Rouse with the first `count` of [`PEERS`].
     pub fn with_peers(backend: Backend, count: usize) -> Result<Self> {
-        let mut testbed = Self::start(backend, "min_replicas = 1", "")?;
-        for peer in PEERS.iter().take(count) {
-            let peer = peer.start(&testbed.site, testbed.backend, machine::two_cores()?[0])?;
+        Self::start(backend, None, "min_replicas = 1", "")?.beside(&PEERS[..count])
+    }
+
+    /// Starts Rouse and HAProxy, both as TCP proxies.
+    pub fn for_tcp() -> Result<Self> {
+        Self::start(Backend::Nginx, Some(free_address()), "min_replicas = 1", "")?
+            .beside(&[HAPROXY_FOR_TCP])
+    }
+
+    fn beside(mut self, peers: &[Peer]) -> Result<Self> {
+        for peer in peers {
+            let peer = peer.start(&self.site, self.backend, machine::two_cores()?[0])?;
             peer.await_forwarding();
-            testbed.contenders.push(peer);
+            self.contenders.push(peer);
         }
-        Ok(testbed)
+        Ok(self)
     }
 }
 

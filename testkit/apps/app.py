@@ -8,6 +8,8 @@ Its one argument is a directory, in which these files steer it:
     sick-PID  the same for one instance
     refuse, refuse-PID  an assignment is answered 500
     ponder  an assignment is not answered while this exists
+    working  /busy answers true
+With RAW=1 it speaks no HTTP: it greets, echoes until its client has closed, and says how much came.
 It appends what happens to it to journal.jsonl there.
 """
 
@@ -24,9 +26,10 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from socketserver import ThreadingTCPServer
+from socketserver import StreamRequestHandler, ThreadingTCPServer
 from urllib.parse import parse_qsl, urlsplit
 
 HOME = Path(sys.argv[1])
@@ -238,6 +241,21 @@ class Handler(BaseHTTPRequestHandler):
         subprocess.Popen(["sh", "-c", loop, HOME / self.query["while"]])
         self.begin(200, {"Content-Length": "0"})
 
+    def serve_busy(self) -> None:
+        answer = json.dumps((HOME / "working").exists()).encode()
+        self.begin(200, {"Content-Length": str(len(answer))})
+        self.wfile.write(answer)
+
+    def serve_call(self) -> None:
+        """Passes on the answer of the service whose variables begin with ?to=NAME."""
+        host, port = (os.environ[f"{self.query['to']}_SERVICE_{it}"] for it in ("HOST", "PORT"))
+        other = HTTPConnection(host, int(port))
+        other.request("GET", "/")
+        response = other.getresponse()
+        body = response.read()
+        self.begin(response.status, {"Content-Length": str(len(body))})
+        self.wfile.write(body)
+
     def serve_hoard(self) -> None:
         HOARD.append(b"x" * (int(self.query["mib"]) << 20))
         self.describe()
@@ -258,6 +276,17 @@ class Handler(BaseHTTPRequestHandler):
         self.server.server_close()
         self.close_connection = True
         self.begin(200, {"Content-Length": "0", "Connection": "close"})
+
+
+class RawHandler(StreamRequestHandler):
+    def handle(self) -> None:
+        total = 0
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(b"hello %d\n" % os.getpid())
+            while data := self.connection.recv(1 << 18):
+                total += len(data)
+                self.wfile.write(data)
+            self.wfile.write(b"got %d\n" % total)
 
 
 class Server(ThreadingTCPServer):
@@ -292,7 +321,8 @@ if (HOME / "fail").exists() or setting("FAIL"):
     print("cannot reach the database", os.environ.get("TOKEN", ""))
     sys.exit(3)
 is_activated = os.environ.get("LISTEN_PID") == str(os.getpid()) and setting("LISTEN_FDS") == 1
-server = Server((os.environ["HOST"], int(os.environ["PORT"])), Handler, not is_activated)
+handler = RawHandler if setting("RAW") else Handler
+server = Server((os.environ["HOST"], int(os.environ["PORT"])), handler, not is_activated)
 if is_activated:
     server.socket = socket.socket(fileno=3)
 server.serve_forever(0.02)

@@ -42,6 +42,7 @@ mod resting;
 mod rig;
 mod routing;
 mod scaling;
+mod stacks;
 mod streaming;
 mod terminal;
 mod tracing;

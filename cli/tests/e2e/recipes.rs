@@ -13,7 +13,7 @@ use crate::browser::Browser;
 use crate::manual::in_project;
 use crate::{edge, site, under_load};
 
-fn recipe(heading: &str) -> String {
+pub fn recipe(heading: &str) -> String {
     let page = fs::read_to_string(in_project("docs/recipes.md")).unwrap();
     let section = page.split_once(&format!("## {heading}\n")).unwrap().1;
     section.split_once("```toml\n").unwrap().1.split_once("```").unwrap().0.into()
@@ -21,7 +21,7 @@ fn recipe(heading: &str) -> String {
 
 /// Runs a program in the site's directory, and returns what it printed.
 #[track_caller]
-fn run(site: &Site, program: &Path, arguments: &str) -> String {
+pub fn run(site: &Site, program: &Path, arguments: &str) -> String {
     let mut command = Command::new(program);
     command.args(arguments.split(' ')).current_dir(site.path(""));
     let output = command.env("HOME", site.path("")).env("no_proxy", "*").output().unwrap();

@@ -194,7 +194,8 @@ fn a_first_instance_is_refused_only_if_every_other_is_in_use_and_not_even_then_w
         displaced: Vec::new(),
         stacks: None,
     };
-    assert_eq!(crowd(Rank::Busy).allocation(1).services[&id("a")], open);
+    let in_no_stack = Allowance { stacks: Some(Arc::default()), ..open.clone() };
+    assert_eq!(crowd(Rank::Busy).allocation(1).services[&id("a")], in_no_stack);
     assert_eq!(crowd(Rank::Busy).allocation(0).without_room().services[&id("a")], open);
 }
 

@@ -182,13 +182,14 @@ impl<'a> Catalog<'a> {
                 protocol => (Vec::new(), self.server_names(&id, protocol, &table, domains)),
             };
             if let Some(serverless) = serverless.table() {
+                let protocol = port.protocol;
+                self.declarations.push(Declaration::read(&table, id.app(), port, server_names));
                 let (service, profile) =
-                    Service::read(id.clone(), routes, port.protocol, &table, serverless, &context);
+                    Service::read(id.clone(), routes, protocol, &table, serverless, &context);
                 if profile == Profile::App {
                     self.profile = profile;
                 }
                 self.add(service, &table);
-                self.declarations.push(Declaration::read(&table, id.app(), port, server_names));
             }
             if inherits_mistake || root.error_count() > errors_before {
                 self.faulty.insert(id);

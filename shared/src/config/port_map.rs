@@ -33,7 +33,10 @@ pub(super) type Conflict = (String, &'static str);
 impl PortMap {
     pub fn new(server: &Server) -> Self {
         let (auto_host, installation) = match &server.platform {
-            Platform::Local => (Ipv4Addr::LOCALHOST.into(), server.listen.to_string()),
+            Platform::Local => {
+                let own = Some(server.listen.ip()).filter(IpAddr::is_loopback);
+                (own.unwrap_or(Ipv4Addr::LOCALHOST.into()), server.listen.to_string())
+            }
             Platform::Kubernetes(cluster) => {
                 let namespace = cluster.namespace.as_deref().unwrap_or_default();
                 (server.listen.ip(), format!("{namespace}/{}", cluster.installation))

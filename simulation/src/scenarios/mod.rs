@@ -3,6 +3,7 @@
 
 mod pools;
 mod services;
+mod stacks;
 mod turns;
 
 use std::sync::Arc;

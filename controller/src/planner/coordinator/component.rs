@@ -18,7 +18,7 @@ pub struct Component {
     directives: Vec<Directives>,
     keepers: Vec<Keepers>,
     group_phases: Vec<GroupPhase>,
-    /// These stacks have a turn or are in line for one, since then.
+    /// These stacks have been waking since then. No other has a turn, or is in line for one.
     waking: BTreeMap<StackId, Instant>,
 }
 
@@ -147,12 +147,15 @@ fn direct_stacks(
         let turn = situation.turn_of(stack, starts.is_held_by(&stack.id), &covered);
         let has_turn = matches!(turn, Turn::InUse(_));
         starts.update(&stack.id, turn);
-        let wake = turn.urgency().map(|urgency| StackWake {
+        // A start that is slow loses its turn, but is still part of the wake.
+        let is_waking = turn != Turn::Unneeded
+            || stack.members.iter().any(|member| situation.needs[*member].is_waking);
+        let wake = is_waking.then(|| StackWake {
             stack: stack.id.clone(),
             began: *waking
                 .entry(stack.id.clone())
                 .or_insert(were_waking.get(&stack.id).copied().unwrap_or(now)),
-            is_awaited: urgency == Urgency::Awaited,
+            is_awaited: turn.urgency() == Some(Urgency::Awaited),
         });
         let room = situation.room_of(stack);
         let rank = situation.rank_of(stack, has_turn);

@@ -1,9 +1,11 @@
 //! This is the planner on a virtual clock, between a model proxy and a model platform.
 
+mod busy;
 mod gateways;
 mod laws;
 mod lifecycle;
 mod probation;
 mod releases;
 mod scaling;
+mod stacks;
 mod world;

@@ -1,6 +1,6 @@
 //! This is a proxy, a link and a platform, each of which moves only when a test says so.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::net::{Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
@@ -107,8 +107,11 @@ impl World {
     pub fn asleep(text: &str) -> Self {
         let mut world = Self::new(text);
         world.run_smoothly(Duration::from_secs(1));
-        for service in world.config.services.clone() {
-            let _ = world.command(service.id.service(), Command::Sleep);
+        // A dependency takes the command only after its dependents have.
+        for _ in 0..3 {
+            for service in world.config.services.clone() {
+                let _ = world.command(service.id.service(), Command::Sleep);
+            }
         }
         world.run_smoothly(Duration::from_secs(1));
         world.starts = 0;
@@ -250,6 +253,20 @@ impl World {
                 .replace(|c: char| !c.is_numeric(), "")
         };
         self.in_state(state).iter().map(version).collect()
+    }
+
+    /// Returns the names of the services that have an instance in that state, in order.
+    pub fn names(&self, state: InstanceState) -> String {
+        let name = |id| self.processes[id].service.service();
+        Vec::from_iter(BTreeSet::from_iter(self.in_state(state).iter().map(name))).join(" ")
+    }
+
+    pub fn instance_of(&self, name: &str) -> InstanceId {
+        *self.processes.iter().find(|(_, process)| process.service == id(name)).unwrap().0
+    }
+
+    pub fn snapshot(&self, name: &str) -> &Snapshot {
+        &self.snapshots[&id(name)]
     }
 
     pub fn become_ready(&mut self, instance: InstanceId) {

@@ -1,0 +1,162 @@
+//! This makes a real PostgreSQL for a test, and talks to it with psql.
+
+use std::fs::{self, Permissions};
+use std::io::{BufRead, BufReader, Write};
+use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use rouse_testkit::Site;
+use rouse_testkit::process::{Signal, program, signal};
+use rustix::process::geteuid;
+
+use crate::Platform;
+
+pub struct Database {
+    pub name: String,
+    pub data: PathBuf,
+    programs: PathBuf,
+    needs_image: bool,
+}
+
+/// This is a psql that stays connected.
+pub struct Session(Child, BufReader<std::process::ChildStdout>);
+
+impl Database {
+    /// Makes a cluster with a database of the service's own name, or returns `None` if a program is missing.
+    pub fn new(platform: &Platform, site: &Site, name: &str) -> Option<Self> {
+        let programs = program("pg_ctl")?.canonicalize().unwrap().parent()?.into();
+        fs::set_permissions(site.path(""), Permissions::from_mode(0o777)).unwrap();
+        let needs_image = !matches!(platform, Platform::Local);
+        let database = Self { name: name.into(), data: site.path(name), programs, needs_image };
+        database.run("initdb", "--no-sync --auth=trust --username=postgres");
+        let create =
+            format!("echo 'create database {name}' | \"$@\" --single -F -D {name} postgres");
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-c", &create, "sh"])
+            .args(database.command("postgres"))
+            .current_dir(site.path(""));
+        assert!(shell.output().unwrap().status.success());
+        Some(database)
+    }
+
+    /// Returns the service's tables, with more keys for its own and for `serverless`.
+    pub fn service(&self, keys: &str, serverless: &str) -> String {
+        let Self { name, data, .. } = self;
+        let command = self.command("postgres");
+        let image = if self.needs_image { "image = \"unused\"" } else { "" };
+        format!(
+            "[services.{name}]\ncommand = {command:?}\nargs = [\"-D\", {data:?}, \"-h\", \"$(HOST)\", \"-p\", \"$(PORT)\", \"-k\", \"\"]\n\
+             protocol = \"postgres\"\n{image}\n{keys}\n[services.{name}.serverless]\n{serverless}\n"
+        )
+    }
+
+    pub fn add_settings(&self, lines: &str) {
+        let mut file =
+            fs::File::options().append(true).open(self.data.join("postgresql.conf")).unwrap();
+        writeln!(file, "{lines}").unwrap();
+    }
+
+    pub fn offer_tls(&self) {
+        let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=db -out server.crt -keyout server.key";
+        let words = as_owner(&program("openssl").unwrap());
+        let mut openssl = Command::new(&words[0]);
+        assert!(
+            openssl
+                .args(&words[1..])
+                .args(arguments.split(' '))
+                .current_dir(&self.data)
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
+        self.add_settings("ssl = on");
+    }
+
+    pub fn was_shut_down_cleanly(&self) -> bool {
+        self.run("pg_controldata", "").contains(" shut down\n")
+    }
+
+    /// Returns what psql printed, as an error if it failed. `options` are those of a connection string.
+    pub fn query(&self, address: SocketAddr, options: &str, sql: &str) -> Result<String, String> {
+        let output = self.psql(address, options).args(["--command", sql]).output().unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
+        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+    }
+
+    pub fn session(&self, address: SocketAddr, options: &str) -> Session {
+        let mut psql = Command::new("sh");
+        let real = self.psql(address, options);
+        psql.args(["-c", "exec \"$@\" 2>&1", "sh"]).arg(real.get_program()).args(real.get_args());
+        let mut child = psql.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let output = BufReader::new(child.stdout.take().unwrap());
+        Session(child, output)
+    }
+
+    fn psql(&self, address: SocketAddr, options: &str) -> Command {
+        let (host, port) = (address.ip(), address.port());
+        let target = format!(
+            "hostaddr={host} port={port} user=postgres dbname={} connect_timeout=60 {options}",
+            self.name
+        );
+        let mut command = Command::new(self.programs.join("psql"));
+        command.args(["--no-psqlrc", "--no-align", "--tuples-only", "--quiet", &target]);
+        command
+    }
+
+    fn command(&self, program: &str) -> Vec<String> {
+        as_owner(&self.programs.join(program))
+    }
+
+    fn run(&self, program: &str, arguments: &str) -> String {
+        let words = self.command(program);
+        let mut command = Command::new(&words[0]);
+        command
+            .args(&words[1..])
+            .args(arguments.split_whitespace())
+            .arg(&self.data)
+            .current_dir("/");
+        let output = command.env("LC_ALL", "C").output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    }
+}
+
+/// PostgreSQL does not run as root, and the test cluster runs every pod as the tests' own user.
+fn as_owner(program: &std::path::Path) -> Vec<String> {
+    let prefix =
+        if geteuid().is_root() { "setpriv --reuid=65534 --regid=65534 --clear-groups" } else { "" };
+    prefix.split_whitespace().map(String::from).chain([program.display().to_string()]).collect()
+}
+
+impl Session {
+    pub fn send(&mut self, sql: &str) {
+        writeln!(self.0.stdin.as_ref().unwrap(), "{sql};").unwrap();
+    }
+
+    pub fn line(&mut self) -> String {
+        let mut line = String::new();
+        self.1.read_line(&mut line).unwrap();
+        line.trim().into()
+    }
+
+    pub fn ask(&mut self, sql: &str) -> String {
+        self.send(sql);
+        self.line()
+    }
+
+    /// Does what Ctrl-C does, which is to send a cancel request.
+    pub fn interrupt(&self) {
+        signal(self.0.id().cast_signed(), Signal::INT);
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
