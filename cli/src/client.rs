@@ -52,6 +52,10 @@ impl Client {
         self.call(Method::GET, "dashboard-link").await
     }
 
+    pub async fn begin_shutdown(&self) -> Result<()> {
+        self.call(Method::POST, "shutdown").await
+    }
+
     pub async fn find(&self, name: &str) -> Result<ServiceId> {
         Ok(resolve(name, self.status().await?.names())?)
     }

@@ -5,6 +5,7 @@
 use std::io;
 use std::num::NonZero;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rouse_shared::config::{self, FrontProxy, Listener, Server};
@@ -22,6 +23,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
+use crate::admission::Service;
 use crate::dispatch::Dispatcher;
 use crate::link::Link;
 use crate::listener::ListenerContext;
@@ -233,6 +235,7 @@ async fn drain_beside_successor(
 async fn drain_for_shutdown(serving: JoinSet<io::Result<()>>, ports: &Ports, gateway: &Gateway) {
     let requests_ended = async {
         serving.join_all().await;
+        dependents_exited(gateway).await;
         ports.close();
         ports.http_connections_ended().await;
     };
@@ -240,9 +243,21 @@ async fn drain_for_shutdown(serving: JoinSet<io::Result<()>>, ports: &Ports, gat
         () = requests_ended => {}
         () = only_silent_streams_left(gateway) => info!("closing the streams that remain, which are silent"),
     }
+    dependents_exited(gateway).await;
     ports.close();
     gateway.dismiss_connections();
     ports.tcp_connections_ended().await;
+}
+
+async fn dependents_exited(gateway: &Gateway) {
+    // A silent stream that counts as a request keeps its service up for as long as this proxy is.
+    let is_exiting = |service: &Arc<Service>| {
+        let snapshot = &service.view().snapshot;
+        snapshot.needs_ports && (service.requests() == (0, 0) || snapshot.routes.is_empty())
+    };
+    while gateway.metrics.link_up.get() == 1 && gateway.services().iter().any(is_exiting) {
+        sleep(STREAM_GRACE / 100).await;
+    }
 }
 
 async fn only_silent_streams_left(gateway: &Gateway) {

@@ -26,7 +26,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPResponse
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import StreamRequestHandler, ThreadingTCPServer
@@ -50,6 +50,13 @@ def setting(name: str) -> float:
 def wait_while(name: str) -> None:
     while (HOME / name).exists():
         time.sleep(0.005)
+
+
+def call(service: str, path: str) -> HTTPResponse:
+    host, port = (os.environ[f"{service}_SERVICE_{part}"] for part in ("HOST", "PORT"))
+    other = HTTPConnection(host, int(port))
+    other.request("GET", path)
+    return other.getresponse()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -248,10 +255,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def serve_call(self) -> None:
         """Passes on the answer of the service whose variables begin with ?to=NAME."""
-        host, port = (os.environ[f"{self.query['to']}_SERVICE_{it}"] for it in ("HOST", "PORT"))
-        other = HTTPConnection(host, int(port))
-        other.request("GET", "/")
-        response = other.getresponse()
+        response = call(self.query["to"], "/")
         body = response.read()
         self.begin(response.status, {"Content-Length": str(len(body))})
         self.wfile.write(body)
@@ -300,9 +304,16 @@ class Server(ThreadingTCPServer):
         return True
 
 
+def exit_in_good_order() -> None:
+    if "CALL_AT_EXIT" in os.environ:
+        with contextlib.suppress(OSError):
+            call(os.environ["CALL_AT_EXIT"], "/last-words")
+    os._exit(0)
+
+
 def terminate(*_: object) -> None:
     note("term")
-    leave = threading.Timer(setting("EXIT_DELAY"), os._exit, [0])
+    leave = threading.Timer(setting("EXIT_DELAY"), exit_in_good_order)
     leave.start()
 
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
@@ -85,7 +85,8 @@ fn api() -> (Router<Admin>, utoipa::openapi::OpenApi) {
 
 impl Admin {
     pub fn socket_router(&self) -> Router {
-        self.router(self.owners_api().route("/dashboard-link", get(dashboard::link)))
+        let api = self.owners_api().route("/dashboard-link", get(dashboard::link));
+        self.router(api.route("/shutdown", post(begin_shutdown)))
     }
 
     /// Returns the routes for the TCP listener, which must be served with each connection's peer
@@ -134,6 +135,11 @@ impl Admin {
         let answer = self.links.driver.ask(question).await;
         answer.ok_or_else(|| unavailable("the controller is shutting down".into()))
     }
+}
+
+/// `rouse up` says this before it stops the proxy.
+async fn begin_shutdown(State(admin): State<Admin>) -> Result<Json<()>, Error> {
+    admin.ask(Driver::begin_shutdown).await.map(Json)
 }
 
 async fn ready(State(admin): State<Admin>) -> Result<&'static str, Error> {

@@ -145,6 +145,12 @@ impl Driver {
         Ok(())
     }
 
+    /// Has services that depend on others stop as soon as their requests have ended.
+    pub fn begin_shutdown(&mut self) {
+        self.planner.handle(Event::ShuttingDown, now());
+        self.act();
+    }
+
     fn handle(&mut self, input: DriverInput) {
         let now = now();
         match input {

@@ -42,6 +42,8 @@ pub enum Event {
     /// This answers [`Action::Bid`] whenever the answer changes. It has `None` if the room sets the
     /// service no limit.
     Allowed(ServiceId, Option<Allowance>),
+    /// The whole gateway is about to exit, and its instances with it.
+    ShuttingDown,
     ProxyJoined(Hello),
     ProxyDraining(ProxyId),
     /// The proxy's link is cut, but it may still be serving.

@@ -37,6 +37,7 @@ pub struct Planner {
     coordinator: Coordinator,
     /// The coordinator has yet to hear of a change to who depends on whom.
     has_new_relations: bool,
+    is_shutting_down: bool,
     pools: Option<Arc<Pools>>,
     /// A proxy knows these functions, and nothing is needed for them.
     unused_functions: Vec<ServiceId>,
@@ -68,6 +69,7 @@ impl Planner {
             proxies: Proxies::alone(now),
             coordinator,
             has_new_relations: false,
+            is_shutting_down: false,
             pools: None,
             unused_functions: Vec::new(),
             changed: BTreeSet::new(),
@@ -123,6 +125,10 @@ impl Planner {
                 self.change(&id, |service| service.on_allowance(allowance))
             }
             Event::LastLines(id, lines) => self.change(&id, |service| service.on_last_lines(lines)),
+            Event::ShuttingDown => {
+                self.is_shutting_down = true;
+                self.replan_all();
+            }
             Event::ProxyJoined(hello) => self.on_proxy_joined(&hello, now),
             Event::ProxyDraining(proxy) => {
                 self.proxies.drain(proxy);
@@ -378,6 +384,7 @@ impl Planner {
             last_generation: &mut self.last_generation,
             drain_limit: self.drain_limit,
             epoch: self.epoch,
+            is_shutting_down: self.is_shutting_down,
         };
         service.plan(&mut context, actions);
         self.coordinator.update(id, service.needs());

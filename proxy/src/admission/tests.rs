@@ -46,6 +46,7 @@ pub fn snapshot(instances: &[u64]) -> Snapshot {
         port: None,
         takes_tls: None,
         dependency: None,
+        needs_ports: false,
     }
 }
 

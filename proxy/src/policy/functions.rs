@@ -198,6 +198,7 @@ impl Functions {
             port: None,
             takes_tls: None,
             dependency: None,
+            needs_ports: false,
         }
     }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Overrides;
 use super::reader::{Entry, Table};
-use super::setting::kinds::{positive, positive_seconds, text};
+use super::setting::kinds::{any_text, positive, positive_seconds, text};
 use super::setting::{Shape, settings};
 use super::values::accept;
 use crate::host;
@@ -22,14 +22,22 @@ pub struct HealthCheckOptions {
     pub interval_seconds: Option<u32>,
     pub timeout_seconds: Option<u32>,
     pub failures: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub send: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expect: Option<String>,
 }
 
 settings! {
     struct HealthCheckSettings {
-        /// This path must answer 2xx or 3xx. This key is required.
+        /// This path must answer 2xx or 3xx. For HTTP this key is required.
         path: Option<String> = text("PATH", path).matching("^/"),
         /// The check carries this `Host`. By default it carries the first of the service's that the program accepts.
         host: Option<String> = text("HOST", authority),
+        /// A TCP service is sent this text, if it does not speak first.
+        send: Option<String> = any_text("TEXT"),
+        /// Its answer must have this text within the first 4 KiB. For TCP this key is required.
+        expect: Option<String> = any_text("TEXT"),
         /// An instance that is ready is asked this often.
         interval_seconds: Option<u32> = positive_seconds(3600).showing(&INTERVAL_SECONDS),
         /// It has this long to answer, unless it is busy with a request.
@@ -44,20 +52,44 @@ pub(super) fn shape() -> Shape {
     Shape::Shared("healthcheck", Box::new(table))
 }
 
-/// Returns the path, and how it is asked.
-pub(super) fn read(entry: &Entry<'_>) -> Option<(String, HealthCheckOptions)> {
+/// Returns the path if there is one, and how the service is asked.
+pub(super) fn read(entry: &Entry<'_>) -> Option<(Option<String>, HealthCheckOptions)> {
     if !entry.raw().is_table() {
         let path =
             path(entry.text()?).map_or_else(|fix| entry.error("not a valid value", fix), Some);
-        return Some((path?, HealthCheckOptions::default()));
+        return Some((Some(path?), HealthCheckOptions::default()));
     }
     Table::with(Some(entry.clone()), |table| {
-        let HealthCheckSettings { path, host, interval_seconds, timeout_seconds, failures } =
-            HealthCheckSettings::read(table, &Overrides::default());
-        if HealthCheckSettings::path(table?).is_none() {
-            return table?.missing("path", "add the path to ask, such as path = \"/up\"");
+        let HealthCheckSettings {
+            path,
+            host,
+            send,
+            expect,
+            interval_seconds,
+            timeout_seconds,
+            failures,
+        } = HealthCheckSettings::read(table, &Overrides::default());
+        let table = table?;
+        match (
+            HealthCheckSettings::path(table),
+            HealthCheckSettings::expect(table),
+            HealthCheckSettings::send(table),
+        ) {
+            (None, None, None) => {
+                return table.missing("path", "add the path to ask, such as path = \"/up\"");
+            }
+            (None, None, Some(_)) => {
+                return table
+                    .missing("expect", "add what a good answer has, such as expect = \"+PONG\"");
+            }
+            (Some(_), Some(entry), _) | (Some(_), _, Some(entry)) => {
+                return entry.error("is for TCP, and `path` is for HTTP", "keep one of the two");
+            }
+            _ => {}
         }
-        Some((path?, HealthCheckOptions { host, interval_seconds, timeout_seconds, failures }))
+        let options =
+            HealthCheckOptions { host, interval_seconds, timeout_seconds, failures, send, expect };
+        (path.is_some() || options.expect.is_some()).then_some((path, options))
     })
 }
 

@@ -36,6 +36,8 @@ pub struct Capabilities {
     pub runs_images: bool,
     /// The platform can run a command on the gateway's own machine.
     pub runs_commands: bool,
+    /// Instances are stopped when the gateway exits.
+    pub ends_with_gateway: bool,
     /// The platform can pause an instance.
     pub can_freeze: bool,
     /// The platform runs other people's workloads, which Rouse only scales.
@@ -136,6 +138,7 @@ impl Platform {
         match self {
             Self::Local => Capabilities {
                 runs_commands: true,
+                ends_with_gateway: true,
                 can_freeze: true,
                 has_machine_budget: true,
                 ..Capabilities::default()

@@ -109,9 +109,9 @@ impl fmt::Display for ReleaseId {
 settings! {
     /// These say how any instance is spoken to, whoever runs it.
     pub(super) struct ProtocolSettings {
-        /// This path must answer 2xx or 3xx. A table can also say how it is asked. Without one, an instance is
+        /// This path must answer 2xx or 3xx. A table can also say how it is asked, or what a TCP service must say. Without one, an instance is
         /// ready when its port accepts.
-        healthcheck: Option<(String, HealthCheckOptions)> = custom(health_check::shape(), health_check::read),
+        healthcheck: Option<(Option<String>, HealthCheckOptions)> = custom(health_check::shape(), health_check::read),
         /// The program speaks cleartext HTTP/2, as gRPC servers do.
         backend_http2: bool = switch().or(false),
     }
@@ -205,6 +205,10 @@ impl Release {
         })
     }
 
+    pub fn has_healthcheck(&self) -> bool {
+        self.healthcheck.is_some() || self.healthcheck_options.expect.is_some()
+    }
+
     pub fn external(&self) -> Option<&External> {
         match &self.program {
             Program::External(external) => Some(external),
@@ -236,7 +240,7 @@ impl Release {
         inherited: &Environment,
         platform: &Platform,
     ) -> Self {
-        let how_to_ask = Self { protocol, ..Self::read_how_to_ask(table) };
+        let how_to_ask = Self::read_how_to_ask(table, protocol);
         if let Some(entry) = ServiceProgramSettings::workload(table) {
             let program = Program::read_workload(&entry, table, platform).unwrap_or_default();
             return Self { program, ..how_to_ask };
@@ -251,7 +255,7 @@ impl Release {
 
     pub(super) fn read_pool(table: &Table<'_>) -> Self {
         let program = Program::read(table, &Platform::Local);
-        Self::read_how_to_ask(table).running(
+        Self::read_how_to_ask(table, Protocol::Http).running(
             program,
             table,
             &Environment::default(),
@@ -259,12 +263,27 @@ impl Release {
         )
     }
 
-    fn read_how_to_ask(table: &Table<'_>) -> Self {
+    fn read_how_to_ask(table: &Table<'_>, protocol: Protocol) -> Self {
         let settings = ProtocolSettings::read(Some(table), &Overrides::default());
-        let (healthcheck, options) = settings.healthcheck.unzip();
+        let (healthcheck, options) = settings.healthcheck.unwrap_or_default();
+        let is_for_tcp = options.expect.is_some();
+        let mismatch = match protocol {
+            Protocol::Http if is_for_tcp => Some("give a `path`, or set protocol = \"tcp\""),
+            Protocol::Tcp if healthcheck.is_some() => {
+                Some("write { send = \"PING\\r\\n\", expect = \"+PONG\" }, or remove it")
+            }
+            Protocol::Postgres if is_for_tcp || healthcheck.is_some() => {
+                Some("remove it; Rouse tries a login by itself")
+            }
+            _ => None,
+        };
+        if let Some((fix, entry)) = mismatch.zip(ProtocolSettings::healthcheck(table)) {
+            entry.refuse("does not suit the service's protocol", fix);
+        }
         Self {
+            protocol,
             healthcheck,
-            healthcheck_options: options.unwrap_or_default(),
+            healthcheck_options: options,
             http2: settings.backend_http2,
             ..Self::default()
         }

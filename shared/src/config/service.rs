@@ -328,13 +328,11 @@ impl Service {
             ..Policy::default()
         };
         self.release.http2 = false;
-        self.release.healthcheck = None;
-        self.release.healthcheck_options.host = None;
         self.scaling.busy_check = None;
         let in_serverless =
             ONLY_FOR_HTTP.into_iter().chain(["busy_check"]).filter_map(|key| serverless.get(key));
-        let in_service = ProtocolSettings::keys().into_iter().filter_map(|key| table.get(key.name));
-        for entry in in_serverless.chain(in_service) {
+
+        for entry in in_serverless.chain(ProtocolSettings::backend_http2(table)) {
             entry.warn("has no effect, because the service does not speak HTTP", "remove it");
         }
     }

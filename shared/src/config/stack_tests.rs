@@ -157,6 +157,19 @@ fn a_database_runs_alone_stops_fast_and_has_time_to() {
 }
 
 #[test]
+fn a_health_check_must_suit_the_protocol() {
+    for (protocol, check) in
+        [("http", "{ expect = \"OK\" }"), ("tcp", "\"/up\""), ("postgres", "{ expect = \"OK\" }")]
+    {
+        let error =
+            only_error(&app(&format!("protocol = \"{protocol}\"\nhealthcheck = {check}"), ""));
+        assert_eq!(error.message, "does not suit the service's protocol");
+    }
+    let error = only_error(&app("protocol = \"tcp\"\nhealthcheck = { send = \"PING\" }", ""));
+    assert_eq!(error.key.unwrap(), "services.api.healthcheck.expect");
+}
+
+#[test]
 fn a_service_at_an_address_has_both_commands_or_neither() {
     let text = |keys: &str| format!("name = \"shop\"\n[services.nas]\nserverless = {{}}\n{keys}");
     let address = "address = \"nas.lan:445\"\n";

@@ -136,6 +136,9 @@ pub struct Snapshot {
     /// The service cannot start for want of this one. With an open gate, that may still become ready.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dependency: Option<ServiceId>,
+    /// The gateway is shutting down, and the service may call its dependencies until its last instance has exited.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_ports: bool,
 }
 
 /// A gate says whether waiting can help a request, and if not, why.

@@ -12,17 +12,19 @@ use rustix::process::Signal;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{self, SignalKind, signal};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::child::{Child, ChildKind, Launcher, StartMode};
 use super::upgrade::{Children, Upgrade, UpgradeResult};
+use crate::client::Client;
 
 /// A child that lived this long is restarted at once; otherwise the pauses grow up to it.
 const STABLE_AFTER: Duration = Duration::from_secs(2);
 /// This is longer than a successor takes to give up by itself.
 const SUCCESSORS_TIME: Duration = Duration::from_secs(40);
+const SHUTDOWN_NOTICE_TIME: Duration = Duration::from_secs(2);
 
 pub struct Supervisor {
     launcher: Launcher,
@@ -155,6 +157,7 @@ impl Supervisor {
                     let _ = sd_notify::notify(false, &[NotifyState::Stopping]);
                     self.ending = Some(Ok(()));
                     upgrade_server.abort();
+                    self.tell_controller_of_shutdown().await;
                 },
                 _ = self.exits.recv() => {}
                 _ = self.hangups.recv() => { for child in self.children() { child.signal(Signal::HUP); } },
@@ -164,6 +167,19 @@ impl Supervisor {
                     request.execute(Children { proxy, controller, retiring: self.retiring.clone() }).await;
                 }
             }
+        }
+    }
+
+    /// A controller that hears this in time stops each dependent while it can still reach its dependencies.
+    async fn tell_controller_of_shutdown(&self) {
+        if self.slots[ChildKind::Controller as usize]
+            .server
+            .platform
+            .capabilities()
+            .ends_with_gateway
+        {
+            let client = Client { state_dir: self.state_dir.clone() };
+            let _ = timeout(SHUTDOWN_NOTICE_TIME, client.begin_shutdown()).await;
         }
     }
 

@@ -19,7 +19,8 @@ on_both_platforms!(
 fn shop(platform: &Platform) -> (Site, [App; 3], Running) {
     let site = platform.site();
     let [web, db, cache] = ["web", "db", "cache"].map(|name| site.app(name));
-    let web_keys = "depends_on = [\"db\", \"cache\"]\nenv.EXIT_DELAY = \"0.3\"";
+    let web_keys =
+        "depends_on = [\"db\", \"cache\"]\nenv = { EXIT_DELAY = \"0.3\", CALL_AT_EXIT = \"DB\" }";
     site.configure(&format!(
         "limits.max_starts = 1\n{}{}{}",
         web.service(web_keys, ""),
@@ -114,7 +115,7 @@ fn a_group_starts_at_once_holds_the_calls_between_its_members_and_sleeps_togethe
 }
 
 #[test]
-fn a_request_can_call_its_dependency_during_a_shutdown_and_the_dependency_is_stopped_last() {
+fn during_a_shutdown_a_dependent_reaches_its_dependency_until_it_has_exited() {
     let (site, [web, db, _cache], mut up) = shop(&Platform::Local);
     web.set("hold");
     let mut client = site.begin(&web, "/call?to=DB");
@@ -125,7 +126,7 @@ fn a_request_can_call_its_dependency_during_a_shutdown_and_the_dependency_is_sto
     assert_eq!(client.response().pid(), db.pids()[1]);
     drop(client);
     assert!(up.exit_status().success());
-    assert!(db.times("term")[1] >= web.times("term")[1] + 0.3);
+    assert_eq!(db.paths(), ["/last-words", "/", "/last-words"]);
 }
 
 #[test]

@@ -93,7 +93,9 @@ fn redis_keeps_its_data_through_a_sleep_that_an_open_pool_does_not_prevent(platf
     let site = platform.site();
     let image = if matches!(platform, Platform::Local) { "" } else { "image = \"unused\"" };
     site.configure(&format!(
-        "[services.redis]\ncommand = [{redis:?}, \"--bind\", \"$(HOST)\", \"--port\", \"$(PORT)\", \"--dir\", {:?}, \"--save\", \"3600\", \"1\"]\n\
+        "[services.redis]\ncommand = [{redis:?}, \"--bind\", \"$(HOST)\", \"--port\", \"$(PORT)\", \"--dir\", {:?}, \"--save\", \"3600\", \"1\", \
+         \"--key-load-delay\", \"20000\", \"--loading-process-events-interval-bytes\", \"1024\", \"--rdbcompression\", \"no\"]\n\
+         healthcheck = {{ send = \"PING\\r\\n\", expect = \"+PONG\" }}\n\
          protocol = \"tcp\"\n{image}\nserverless.idle_seconds = 2",
         site.path("")
     ));
@@ -101,14 +103,15 @@ fn redis_keeps_its_data_through_a_sleep_that_an_open_pool_does_not_prevent(platf
     site.put_to_sleep("redis");
     let address = port_of(&site, "redis");
     let mut pooled = Client::open(address);
+    for key in 0..30 {
+        assert_eq!(pooled.ask(&format!("SET {key} {}", "x".repeat(2000))), "+OK");
+    }
     assert_eq!(pooled.ask("INCRBY stock 41"), ":41");
     site.await_state("redis", "Sleeping");
     assert_eq!(pooled.line(), "");
 
-    // Redis opens its port before it has read its file, and its clients try again.
-    let mut client = Client::open(address);
-    eventually("it has loaded", || client.ask("PING") == "+PONG");
-    assert_eq!(client.ask("INCR stock"), ":42");
+    // With those settings Redis takes a while over these keys, and meanwhile answers LOADING.
+    assert_eq!(Client::open(address).ask("INCR stock"), ":42");
 }
 
 #[test]

@@ -56,6 +56,7 @@ pub struct Lifecycle {
     spec: Service,
     is_removed: bool,
     is_stopped: bool,
+    is_shutting_down: bool,
     /// This says which releases run.
     rollout: Rollout,
     /// These say whether the service should be awake.
@@ -88,6 +89,7 @@ impl Lifecycle {
         let mut lifecycle = Self {
             is_removed: false,
             is_stopped: persisted.stopped,
+            is_shutting_down: false,
             idleness: Idleness::new(&persisted, &spec.scaling, epoch),
             busy: BusyWatch::default(),
             is_within_hours: false,

@@ -32,6 +32,7 @@ pub struct PlanContext<'a> {
     pub drain_limit: Duration,
     /// This is the beginning of 1970, by the time of day as it is now.
     pub epoch: Instant,
+    pub is_shutting_down: bool,
 }
 
 impl Lifecycle {
@@ -46,6 +47,7 @@ impl Lifecycle {
         self.give_up_overdue_starts(&mut context.alarm);
         self.judge_probation(&mut context.alarm);
 
+        self.is_shutting_down = context.is_shutting_down;
         self.decide_count(context);
         let releases = self.choose_instances(&mut context.alarm);
         self.start_missing_instances(&releases, context);
@@ -87,6 +89,13 @@ impl Lifecycle {
                 Decision { wanted: 1, reason: Reason::Kept }
             } else {
                 Decision { wanted: 0, reason }
+            }]
+        } else if self.is_shutting_down && self.spec.names_others() && !self.has_requests() {
+            // It may call its dependencies as it exits, so it has to go before the proxy does.
+            let is_kept = self.directives.keeper.is_some();
+            vec![Decision {
+                wanted: is_kept.into(),
+                reason: if is_kept { Reason::Kept } else { Reason::ShuttingDown },
             }]
         } else if self.spec.is_oneshot() {
             vec![scaling::advise_oneshot(&self.traffic, self.ceiling())]
@@ -134,7 +143,9 @@ impl Lifecycle {
     pub(super) fn release_to_prove(&self) -> Option<ReleaseId> {
         let release =
             self.rollout.release_to_prove(self.spec.update_strategy, self.scaling.wanted());
-        release.filter(|_| self.halt_reason().is_none())
+        release.filter(|_| {
+            self.halt_reason().is_none() && !(self.is_shutting_down && self.scaling.wanted() == 0)
+        })
     }
 
     /// Chooses the releases to run and the instances to keep, and has the others drain.
@@ -172,6 +183,9 @@ impl Lifecycle {
             is_oneshot: self.spec.is_oneshot(),
             port: self.spec.port.clone().filter(|_| !(self.is_removed && self.is_halted())),
             takes_tls: self.takes_tls,
+            needs_ports: self.is_shutting_down
+                && !self.spec.depends_on.is_empty()
+                && !self.instances.is_empty(),
             dependency: self.dependency_to_blame(),
         };
         self.outbox.publish(snapshot, context.last_generation);

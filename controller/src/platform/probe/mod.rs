@@ -2,6 +2,7 @@
 
 mod busy;
 mod postgres;
+mod tcp;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -79,6 +80,8 @@ pub enum ProbeError {
     TakesNoLogins,
     #[error("does not answer as PostgreSQL would")]
     NotPostgres,
+    #[error("does not give the answer that its health check expects")]
+    Unexpected,
 }
 
 impl Probe {
@@ -124,7 +127,8 @@ impl Probe {
                 ProbeError::Garbled
                 | ProbeError::Status(_)
                 | ProbeError::NotServing
-                | ProbeError::NotPostgres => {
+                | ProbeError::NotPostgres
+                | ProbeError::Unexpected => {
                     let open_for = opened.get_or_insert_with(Instant::now).elapsed();
                     (open_for / 3).clamp(SHORTEST_CHECK_PAUSE, LONGEST_CHECK_PAUSE)
                 }
@@ -182,7 +186,7 @@ impl Probe {
     ///
     /// Silence may only mean that it is busy. `on_silence` is told each time how long that has lasted.
     pub async fn until_unhealthy(&mut self, on_silence: impl Fn(Duration)) -> ProbeError {
-        if self.healthcheck.is_none() {
+        if !self.has_healthcheck() {
             return std::future::pending().await;
         }
         let mut failures = 0;
@@ -205,7 +209,11 @@ impl Probe {
 
     /// Says whether accepting a connection is all that a pass takes.
     pub fn only_connects(&self) -> bool {
-        self.healthcheck.is_none() && self.protocol != Protocol::Postgres
+        !self.has_healthcheck() && self.protocol != Protocol::Postgres
+    }
+
+    fn has_healthcheck(&self) -> bool {
+        self.healthcheck.is_some() || self.options.expect.is_some()
     }
 
     /// Asks a database that is ready whether it offers TLS. Anything else has no answer.
@@ -229,6 +237,14 @@ impl Probe {
         }
         if self.protocol == Protocol::Postgres {
             return postgres::try_login(stream).await;
+        }
+        if let Some(expected) = &self.options.expect {
+            return tcp::converse(
+                stream,
+                self.options.send.as_deref().unwrap_or_default(),
+                expected,
+            )
+            .await;
         }
         let Some(path) = &self.healthcheck else { return Ok(()) };
         let (head, body) =

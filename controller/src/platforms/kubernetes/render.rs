@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use rouse_shared::config::{FileContent, PodConfig, Program, Protocol, Release, Secret};
+use rouse_shared::config::{FileContent, PodConfig, Program, Release, Secret};
 use rouse_shared::name::ServiceId;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -249,10 +249,10 @@ fn container(release: &Release, pod: &PodConfig, files: &Files) -> Value {
     })
 }
 
-/// The kubelet's probes speak HTTP/1 or gRPC, so Rouse has to ask any other health check itself, and a database.
+/// The kubelet's probes speak HTTP/1 or gRPC, so Rouse has to ask in any other way itself.
 pub(super) fn is_beyond_kubelet(release: &Release) -> bool {
     release.pod.is_none()
-        || release.protocol == Protocol::Postgres
+        || !release.protocol.is_http()
         || (release.http2 && release.healthcheck.as_deref() != Some(GRPC_CHECK))
 }
 

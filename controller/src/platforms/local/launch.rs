@@ -96,8 +96,8 @@ impl Launch {
             state: InstanceState::Starting,
             probe: Probe::of_release(&self.release, &self.hosts, address),
             grace_seconds: self.release.grace_seconds(),
-            readiness: match *self.release {
-                Release { socket_activation: false, .. } | Release { healthcheck: Some(_), .. } => {
+            readiness: match &self.release {
+                release if !release.socket_activation || release.has_healthcheck() => {
                     ReadyWhen::Probed
                 }
                 _ if self.is_proven => ReadyWhen::Presumed,

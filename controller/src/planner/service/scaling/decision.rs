@@ -29,6 +29,7 @@ pub enum Reason {
     Proven,
     NoRoom,
     Dependency,
+    ShuttingDown,
     /// The next request is expected only this long after the last.
     NotExpected(Duration),
 
@@ -145,6 +146,7 @@ impl fmt::Display for Reason {
             Self::Connections(Some(silence)) =>
                 write!(f, "it has open connections, which count until they have been silent for {} s", silence.as_secs()),
             Self::Dependency => write!(f, "one of its dependencies is not available"),
+            Self::ShuttingDown => write!(f, "the gateway is shutting down"),
             Self::Kept => write!(f, "kept awake for another service"),
             Self::Hours => write!(f, "kept awake by awake_hours"),
             Self::UsesCpu { cpu_milli, limit } => write!(f, "it uses {cpu_milli:.0} millicores, and busy_cpu_milli is {limit}"),
