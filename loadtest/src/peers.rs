@@ -50,12 +50,21 @@ pub const PEERS: [Peer; 4] = [
     },
 ];
 
-pub const HAPROXY_FOR_TCP: Peer = Peer {
-    name: "HAProxy",
-    command: "haproxy -db -f haproxy.cfg",
-    version_command: "haproxy -v",
-    files: &[("haproxy.cfg", include_str!("../peers/haproxy-tcp.cfg"))],
-};
+/// The first is better at round trips, and the second at bulk.
+pub const TCP_PEERS: [Peer; 2] = [
+    Peer {
+        name: "HAProxy",
+        command: "haproxy -db -f tcp.cfg",
+        version_command: "haproxy -v",
+        files: &[("tcp.cfg", include_str!("../peers/haproxy-tcp.cfg"))],
+    },
+    Peer {
+        name: "Splicing HAProxy",
+        command: "haproxy -db -f splice.cfg",
+        version_command: "haproxy -v",
+        files: &[("splice.cfg", include_str!("../peers/haproxy-splice.cfg"))],
+    },
+];
 
 impl Peer {
     pub fn start(&self, site: &Site, backend: SocketAddr, core: usize) -> Result<Contender> {

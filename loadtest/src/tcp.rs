@@ -5,6 +5,7 @@ use anyhow::Result;
 use crate::load::Load;
 use crate::report::{self, Sample};
 use crate::testbed::{LARGE_BYTES, Round, SMALL_BODY, Testbed, get};
+use crate::warm::advantage;
 use crate::{Effort, machine};
 
 pub fn run(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
@@ -24,22 +25,16 @@ pub fn run(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
             let contender = &testbed.contenders[side];
             Round::of(&contender.pids, || load.run(contender.address, seconds))
         };
-        let results = machine::interleave(2, rounds, measure)?;
+        let results = machine::interleave(testbed.contenders.len(), rounds, measure)?;
         let cost = |side: usize| {
             Sample::from_iter(results[side].iter().map(Round::cpu_micros)).with_range(1)
         };
-        let pairs = results[0].iter().zip(&results[1]);
-        let ratio: Sample =
-            pairs.map(|(ours, theirs)| theirs.cpu_micros() / ours.cpu_micros()).collect();
-        rows.push([title.to_string(), cost(0), cost(1), ratio.with_range(2)]);
+        let (_, ratio) = advantage(&results, &[1, 2]);
+        rows.push([title.to_string(), cost(0), cost(1), cost(2), ratio.with_range(2)]);
         ratios.push((title, ratio));
     }
-    let heads = [
-        "Traffic",
-        "Rouse",
-        &testbed.contenders[1].name,
-        "Rouse's work per CPU-second, as a multiple",
-    ];
+    let name = |side: usize| testbed.contenders[side].name.as_str();
+    let heads = ["Traffic", name(0), name(1), name(2), "Per CPU-second, times the better HAProxy"];
     report::table(
         &format!("TCP, in CPU µs for each: median (range) of {rounds} rounds"),
         heads,

@@ -9,7 +9,7 @@ use rouse_testkit::{Site, eventually};
 
 use crate::load::LoadResult;
 use crate::machine;
-use crate::peers::{self, BACKEND_CONF, HAPROXY_FOR_TCP, HOST, PEERS, Peer};
+use crate::peers::{self, BACKEND_CONF, HOST, PEERS, Peer, TCP_PEERS};
 
 pub const SMALL_BODY: &str = "Hello from the backend.\n";
 pub const LARGE_BYTES: usize = 1 << 20;
@@ -101,7 +101,7 @@ impl Testbed {
     /// Starts Rouse and HAProxy, both as TCP proxies.
     pub fn for_tcp() -> Result<Self> {
         Self::start(Backend::Nginx, Some(free_address()), "min_replicas = 1", "")?
-            .beside(&[HAPROXY_FOR_TCP])
+            .beside(&TCP_PEERS)
     }
 
     fn beside(mut self, peers: &[Peer]) -> Result<Self> {

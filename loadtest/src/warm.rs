@@ -174,7 +174,7 @@ pub fn run(
 
 /// Compares Rouse with the best of `peers` round by round, so that a slow spell of the machine
 /// affects both sides alike.
-fn advantage(results: &[Vec<Round>], peers: &[usize]) -> (usize, Sample) {
+pub fn advantage(results: &[Vec<Round>], peers: &[usize]) -> (usize, Sample) {
     let over = |peer: usize| {
         results[peer]
             .iter()

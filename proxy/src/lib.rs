@@ -50,4 +50,5 @@ pub mod parsers {
     pub use crate::http1::*;
     pub use crate::listener::ProxyHeader;
     pub use crate::message::*;
+    pub use crate::ports::Transactions;
 }

@@ -20,6 +20,8 @@ use rouse_shared::state_dir::{Socket, StateDir};
 use tokio_util::task::TaskTracker;
 use tracing::warn;
 
+pub use transactions::Transactions;
+
 use crate::listener::ListenerContext;
 use port::Port;
 

@@ -177,7 +177,7 @@ impl Greeting {
         Some(if is_encrypted {
             Dialect::PostgresInTls
         } else {
-            Dialect::Postgres(Transactions::new())
+            Dialect::Postgres(Transactions::default())
         })
     }
 }

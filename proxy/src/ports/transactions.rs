@@ -22,9 +22,9 @@ struct Framing {
     is_body_unseen: bool,
 }
 
-impl Transactions {
+impl Default for Transactions {
     /// The client's first message, which has no type, is still to come.
-    pub fn new() -> Self {
+    fn default() -> Self {
         Self {
             from_client: Framing { header_length: 1, ..Framing::new() },
             from_server: Framing::new(),
@@ -35,7 +35,9 @@ impl Transactions {
             has_client_left: false,
         }
     }
+}
 
+impl Transactions {
     /// Says whether a transaction is open, a query is running, or a message is on its way.
     pub fn is_open(&self) -> bool {
         let is_midway = self.from_client.header_length > 0 || self.from_server.header_length > 0;
@@ -124,7 +126,7 @@ mod tests {
     /// followed by its status.
     fn check(steps: &[(&str, &str, bool)]) {
         for piece in [1, 2, 7, 4096] {
-            let mut session = Transactions::new();
+            let mut session = Transactions::default();
             postgres::startup("ann", "shop")
                 .chunks(piece)
                 .for_each(|bytes| session.on_client_bytes(bytes));

@@ -59,7 +59,7 @@ fn every_option_gives_objects_that_the_server_accepts_and_a_wrong_value_is_refus
     let upgraded = installation.helm("upgrade --reuse-values", &json!({
         "ingress": { "enabled": true, "className": "haproxy", "hosts": ["*.Demo.test"], "tls": [{ "secretName": "tls" }], "annotations": { "a": "b" } },
         "serviceMonitor": { "enabled": true, "labels": { "release": "prometheus" } },
-        "networkPolicy": { "from": [{ "ipBlock": { "cidr": "10.0.0.0/8" } }] },
+        "networkPolicy": { "from": [{ "ipBlock": { "cidr": "10.0.0.0/8" } }], "servicePorts": [5432] },
         "workloadNamespaces": [installation.namespace],
         "env": { "ROUSE_MAX_BODY_BYTES": 100_000_000 },
         "image": { "pullSecrets": ["pull"] },
@@ -93,6 +93,29 @@ fn every_option_gives_objects_that_the_server_accepts_and_a_wrong_value_is_refus
     assert!(
         pod["containers"][0]["env"].to_string().contains("\"100000000\"")
             && pod["nodeSelector"]["pool"] == "edge"
+    );
+
+    let variables = pod["containers"][1]["env"].as_array().unwrap();
+    let gateway_host = variables
+        .iter()
+        .find(|variable| variable["name"] == "ROUSE_GATEWAY_HOST")
+        .unwrap()["value"]
+        .as_str()
+        .unwrap();
+    let (name, namespace) = gateway_host.split_once('.').unwrap();
+    let named = installation.list(&format!("services --field-selector metadata.name={name}"));
+    assert_eq!(
+        (named[0]["spec"]["clusterIP"].as_str(), namespace),
+        (Some("None"), &*format!("{}.svc", installation.namespace))
+    );
+    let rules = installation.list("networkpolicies").remove(0)["spec"]["ingress"].take();
+    let ports = json!([{ "port": 20000, "endPort": 29999, "protocol": "TCP" }, { "port": 5432, "protocol": "TCP" }]);
+    assert!(
+        rules
+            .as_array()
+            .unwrap()
+            .contains(&json!({ "from": [{ "podSelector": {} }], "ports": ports })),
+        "{rules}"
     );
 
     for (values, name) in [

@@ -7,7 +7,9 @@ use rouse_testkit::process::is_alive;
 use serde_json::json;
 
 use super::{Workload, await_status, site};
-use crate::{now, under_load};
+use crate::stacks::database::Database;
+use crate::stacks::port_of;
+use crate::{Platform, now, under_load};
 
 #[test]
 fn with_no_file_a_labelled_workload_sleeps_one_idle_period_after_it_is_found_and_only_its_scale_changes()
@@ -230,4 +232,45 @@ fn a_workload_that_does_not_exist_fails_by_name_until_it_does() {
     workload.apply();
     eventually("it answers", || site.get(&workload.app, "/").status == 200);
     assert!(!site.rouse("status").contains("Warning"));
+}
+
+#[test]
+fn a_deployment_wakes_after_the_postgresql_statefulset_that_it_depends_on_and_both_go_back_to_zero()
+{
+    let Some(platform) = Platform::kubernetes() else { return };
+    let site = platform.site();
+    let Some(database) = Database::new(&platform, &site, "db") else { return };
+    let web = Workload::new(&site, "Deployment", "web", 0);
+    let mut db = Workload::new(&site, "StatefulSet", "db", 0);
+    db.container()["command"] = database.server().into();
+    db.container()["readinessProbe"] = json!(null);
+    web.apply();
+    db.apply();
+    let with = |workload: &Workload, key: &str| {
+        workload.service("idle_seconds = 2").replacen(
+            "workload =",
+            &format!("{key}\nworkload ="),
+            1,
+        )
+    };
+    site.configure(&(with(&web, "depends_on = [\"db\"]") + &with(&db, "protocol = \"postgres\"")));
+    let _up = site.up();
+
+    // Nothing is known yet of whether it offers TLS, so psql's request for that is passed on.
+    let address = port_of(&site, "db");
+    assert_eq!(database.query(address, "sslmode=prefer", "select 1").unwrap(), "1");
+    site.await_state("db", "Sleeping");
+
+    web.app.set("busy");
+    let mut client = site.begin(&web.app, "/?while=busy");
+    web.app.await_count("request", 1);
+    let began = database
+        .query(address, "", "select extract(epoch from pg_postmaster_start_time())")
+        .unwrap();
+    assert!(began.parse::<f64>().unwrap() < web.app.times("start")[0]);
+    web.app.clear("busy");
+    assert_eq!(client.response().status, 200);
+    db.await_replicas(0);
+    assert!(web.pods().is_empty());
+    eventually("it has shut down", || database.was_shut_down_cleanly());
 }

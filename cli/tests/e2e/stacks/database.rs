@@ -44,13 +44,17 @@ impl Database {
 
     /// Returns the service's tables, with more keys for its own and for `serverless`.
     pub fn service(&self, keys: &str, serverless: &str) -> String {
-        let Self { name, data, .. } = self;
-        let command = self.command("postgres");
+        let (name, command) = (&self.name, self.server());
         let image = if self.needs_image { "image = \"unused\"" } else { "" };
         format!(
-            "[services.{name}]\ncommand = {command:?}\nargs = [\"-D\", {data:?}, \"-h\", \"$(HOST)\", \"-p\", \"$(PORT)\", \"-k\", \"\"]\n\
-             protocol = \"postgres\"\n{image}\n{keys}\n[services.{name}.serverless]\n{serverless}\n"
+            "[services.{name}]\ncommand = {command:?}\nprotocol = \"postgres\"\n{image}\n{keys}\n[services.{name}.serverless]\n{serverless}\n"
         )
+    }
+
+    pub fn server(&self) -> Vec<String> {
+        let arguments =
+            ["-D", self.data.to_str().unwrap(), "-h", "$(HOST)", "-p", "$(PORT)", "-k", ""];
+        [self.command("postgres"), arguments.map(String::from).into()].concat()
     }
 
     pub fn add_settings(&self, lines: &str) {

@@ -1,7 +1,7 @@
 //! These tests cover services that are not HTTP, that need each other, or that something else runs.
 
 mod busy;
-mod database;
+pub mod database;
 mod dependencies;
 mod external;
 mod postgres;
@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use rouse_testkit::{Site, eventually};
 
 /// Returns the address of a service's own port.
-fn port_of(site: &Site, name: &str) -> SocketAddr {
+pub fn port_of(site: &Site, name: &str) -> SocketAddr {
     eventually(&format!("{name} has a port"), || site.status(name)["listen"].is_string());
     site.status(name)["listen"].as_str().unwrap().parse().unwrap()
 }

@@ -125,8 +125,14 @@ impl Lifecycle {
         let own = self.decide_activity(context);
         let is_kept = self.directives.keeper.is_some();
         let has_own_reason = matches!(own, WakeDecision::Awake(_));
-        let activity =
-            if is_kept && !has_own_reason { WakeDecision::Awake(Reason::Kept) } else { own };
+        let was_kept = matches!(self.scaling.reason(), Reason::Kept | Reason::Released);
+        let activity = match own {
+            WakeDecision::Asleep(_) if is_kept => WakeDecision::Awake(Reason::Kept),
+            WakeDecision::Asleep(Reason::NoRequests) if was_kept && !self.instances.is_empty() => {
+                WakeDecision::Asleep(Reason::Released)
+            }
+            own => own,
+        };
         let Self { scaling, spec, instances, traffic, outbox, .. } = self;
         let mut advice = scaling.advise(spec, activity, instances, traffic, context, outbox);
         if is_kept && has_own_reason {

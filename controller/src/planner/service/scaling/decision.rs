@@ -29,6 +29,8 @@ pub enum Reason {
     Proven,
     NoRoom,
     Dependency,
+    /// It was awake only for the sake of other services.
+    Released,
     ShuttingDown,
     /// The next request is expected only this long after the last.
     NotExpected(Duration),
@@ -147,6 +149,7 @@ impl fmt::Display for Reason {
                 write!(f, "it has open connections, which count until they have been silent for {} s", silence.as_secs()),
             Self::Dependency => write!(f, "one of its dependencies is not available"),
             Self::ShuttingDown => write!(f, "the gateway is shutting down"),
+            Self::Released => write!(f, "no other service needs it any more"),
             Self::Kept => write!(f, "kept awake for another service"),
             Self::Hours => write!(f, "kept awake by awake_hours"),
             Self::UsesCpu { cpu_milli, limit } => write!(f, "it uses {cpu_milli:.0} millicores, and busy_cpu_milli is {limit}"),
