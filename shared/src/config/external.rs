@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Overrides;
 use super::platform::Platform;
+use super::program::read_command;
 use super::reader::Table;
-use super::release::read_command;
 use super::setting::kinds::{custom, text, texts_shape};
 use super::setting::settings;
 use super::values::{accept, address};

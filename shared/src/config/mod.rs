@@ -15,6 +15,7 @@ mod environment;
 mod external;
 mod files;
 mod health_check;
+mod inapplicable;
 mod limits;
 mod loaded;
 #[cfg(test)]
@@ -28,6 +29,7 @@ mod port_map;
 mod problem;
 #[cfg(test)]
 mod profile_tests;
+mod program;
 mod reader;
 mod relations;
 mod release;
@@ -69,7 +71,8 @@ pub use pod::{PodConfig, RequestAndLimit};
 pub use policy::{Affinity, Policy, WaitingPage};
 pub use pools::{KeySource, Pools, TokenVersion};
 pub use problem::{Invalid, Problem, Severity};
-pub use release::{Program, Release, ReleaseId, Source};
+pub use program::{Program, Source};
+pub use release::{Release, ReleaseId};
 pub use scaling::{MOST_WEIGHT, Scaling};
 pub use server::{AccessLog, LogFormat, LogLevel, Server, locate_state_dir};
 pub use service::{Service, UpdateStrategy};

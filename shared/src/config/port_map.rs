@@ -22,8 +22,10 @@ pub(super) struct PortMap {
 }
 
 enum Owner {
-    /// The port is in a setting that this describes.
-    Setting(String),
+    /// This is one of the gateway's own listeners, by its key.
+    Listener(&'static str),
+    /// The service's program listens here itself.
+    Program(ServiceId),
     Service(ServiceId, ServicePort),
 }
 
@@ -44,25 +46,25 @@ impl PortMap {
         };
         let mut map = Self { owners: HashMap::new(), auto_host, installation };
         for (key, address) in [server.proxy_listeners(), server.controller_listeners()].concat() {
-            map.reserve(address, key.into());
+            map.add(address, Owner::Listener(key));
         }
         map
     }
 
-    pub fn reserve(&mut self, address: SocketAddr, setting: String) {
-        self.add(address, Owner::Setting(setting));
+    pub fn reserve(&mut self, address: SocketAddr, service: &ServiceId) {
+        self.add(address, Owner::Program(service.clone()));
+    }
+
+    pub fn listener_at(&self, address: SocketAddr) -> Option<&'static str> {
+        self.owners_of(address).find_map(|owner| match owner {
+            Owner::Listener(key) => Some(*key),
+            _ => None,
+        })
     }
 
     pub fn claim(&mut self, service: &ServiceId, port: &ServicePort) -> Result<(), Conflict> {
-        let address = port.address;
-        let overlapping =
-            self.owners.get(&address.port()).into_iter().flatten().filter(|(ip, _)| {
-                *ip == address.ip() || ip.is_unspecified() || address.ip().is_unspecified()
-            });
-        for (_, owner) in overlapping {
-            owner.check_sharing(port)?;
-        }
-        self.add(address, Owner::Service(service.clone(), port.clone()));
+        self.owners_of(port.address).try_for_each(|owner| owner.check_sharing(port))?;
+        self.add(port.address, Owner::Service(service.clone(), port.clone()));
         Ok(())
     }
 
@@ -77,6 +79,14 @@ impl PortMap {
             .map(|port| (self.auto_host, port).into())
     }
 
+    fn owners_of(&self, address: SocketAddr) -> impl Iterator<Item = &Owner> {
+        let overlaps = move |ip: &IpAddr| {
+            *ip == address.ip() || ip.is_unspecified() || address.ip().is_unspecified()
+        };
+        let all = self.owners.get(&address.port()).into_iter().flatten();
+        all.filter(move |(ip, _)| overlaps(ip)).map(|(_, owner)| owner)
+    }
+
     fn add(&mut self, address: SocketAddr, owner: Owner) {
         self.owners.entry(address.port()).or_default().push((address.ip(), owner));
     }
@@ -86,13 +96,12 @@ impl Owner {
     /// Only databases can share a port, because only their clients say which one they want.
     fn check_sharing(&self, port: &ServicePort) -> Result<(), Conflict> {
         let number = port.address.port();
+        let taken_by = |owner: &str| {
+            Err((format!("port {number} is taken by {owner}"), "choose another port"))
+        };
         let (owner, theirs) = match self {
-            Self::Setting(setting) => {
-                return Err((
-                    format!("port {number} is taken by {setting}"),
-                    "choose another port",
-                ));
-            }
+            Self::Listener(key) => return taken_by(key),
+            Self::Program(service) => return taken_by(&format!("the program of {service}")),
             Self::Service(owner, theirs) => (owner, theirs),
         };
         let are_databases = [port.protocol, theirs.protocol] == [Protocol::Postgres; 2];

@@ -12,11 +12,12 @@ use sha2::{Digest, Sha256};
 
 use super::Overrides;
 use super::environment::{Environment, EnvironmentKeys, Secret};
-use super::external::{External, ExternalSettings};
+use super::external::External;
 use super::files::{self, FileKeys, MountedFile};
 use super::health_check::{self, HealthCheckOptions};
-use super::platform::{Images, Kubernetes, Platform};
-use super::pod::{PodConfig, PodSettings, ResourcesTable};
+use super::platform::{Kubernetes, Platform};
+use super::pod::{PodConfig, ResourcesTable};
+use super::program::{Program, Source};
 use super::reader::{Entry, Table};
 use super::service_port::Protocol;
 use super::setting::kinds::{
@@ -24,8 +25,8 @@ use super::setting::kinds::{
 };
 use super::setting::{Key, Shape, settings};
 use super::stop_signal::StopSignal;
-use super::values::{image, loopback};
-use super::workload::{Port, Workload};
+use super::values::loopback;
+use super::workload::Workload;
 use crate::function::Function;
 
 const DEFAULT_GRACE_SECONDS: u32 = 10;
@@ -71,32 +72,6 @@ pub struct Release {
     pub links: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Program {
-    Command(Vec<String>),
-    Source(Source),
-    /// The program is whatever the image starts, which only a container runtime could find out.
-    #[default]
-    Image,
-    /// Someone else's workload runs. Without a port, its pods' first one is used.
-    Workload {
-        workload: Workload,
-        port: Option<Port>,
-    },
-    /// The program is whatever the function's pool runs.
-    Function(Function),
-    External(External),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Source {
-    pub path: PathBuf,
-    pub interpreter: String,
-    /// This is `None` if the file could not be read.
-    pub text: Option<String>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ReleaseId(pub u64);
 
@@ -119,7 +94,7 @@ settings! {
 
 settings! {
     /// These say what runs. A workload's own manifest decides them instead.
-    struct ProgramSettings {
+    pub(super) struct ProgramSettings {
         /// The program gets these further arguments.
         args: Option<Vec<String>> = custom(texts_shape(), |entry| entry.texts()),
         /// Locally, Rouse opens the port and hands the socket to the program.
@@ -374,119 +349,4 @@ fn user(entry: &Entry<'_>) -> Option<String> {
     };
     let parse = |text: &str| text.splitn(2, ':').all(is_name).then(|| text.into());
     entry.parsed(parse, "write USER or USER:GROUP, such as \"postgres\" or \"1000:1000\"")
-}
-
-impl Program {
-    /// This says why [`Program::Image`] cannot start.
-    pub const NEEDS_IMAGE: &str =
-        "this service needs its image, and platform = \"local\" runs no images";
-    pub const NEEDS_IMAGE_FIX: &str =
-        "give it a `command` or a `source` file, or set platform = \"kubernetes\"";
-
-    fn read(table: &Table<'_>, platform: &Platform) -> Self {
-        let image = table
-            .get("image")
-            .filter(|entry| platform.capabilities().runs_images || entry.text().is_some());
-        let program = match (ProgramSettings::source(table), ProgramSettings::command(table), image) {
-            (Some(source), None, None) => Source::read(&source).map(Self::Source),
-            (Some(source), ..) => {
-                source.error("replaces `command` and `image`", "keep either `source` or those")
-            }
-            (None, Some(command), _) => read_command(&command).map(Self::Command),
-            (None, None, Some(image)) => {
-                if !platform.capabilities().runs_images {
-                    image.warn(Self::NEEDS_IMAGE, Self::NEEDS_IMAGE_FIX);
-                }
-                None
-            }
-            (None, None, None) => table.error(
-                "has nothing to run",
-                "add command = [\"program\", \"argument\"] or source = \"hello.py\"; on Kubernetes, an `image` or a `workload` will do",
-            ),
-        };
-        program.unwrap_or_default()
-    }
-
-    fn read_workload(entry: &Entry<'_>, table: &Table<'_>, platform: &Platform) -> Option<Self> {
-        let keys = [
-            program_keys(),
-            ServiceProgramSettings::keys(),
-            ExternalSettings::keys(),
-            PodSettings::keys(),
-        ]
-        .into_iter()
-        .flatten();
-        let decided_by_manifest = keys.filter(|key| !matches!(key.name, "workload" | "port"));
-        for entry in decided_by_manifest.filter_map(|key| table.get(key.name)) {
-            entry.refuse(
-                "cannot be combined with `workload`",
-                "set it in the workload's own manifest; Rouse changes only its scale",
-            );
-        }
-        let port = PodSettings::port(table).and_then(|entry| Port::read(&entry));
-        if !platform.capabilities().has_workloads {
-            let fix = "set platform = \"kubernetes\" in [server], or use `command` or `source`";
-            return entry.error("the local platform has no workloads", fix);
-        }
-        Some(Self::Workload { workload: Workload::read(entry)?, port })
-    }
-
-    /// Returns the service's own image, or the one that has its interpreter.
-    fn image(&self, table: &Table<'_>, images: &Images) -> Option<String> {
-        let fix = "add the `image` that has the program, or use `source`";
-        match self {
-            Self::Source(source) => images.with(&source.interpreter).map(String::from),
-            // What is wrong with the program has been reported.
-            Self::Command(words) if words.is_empty() => None,
-            Self::Command(words) if ServiceProgramSettings::image(table).is_none() => {
-                let Some(image) = words.first().and_then(|program| images.with(program)) else {
-                    return table.error("has no image to run its command in", fix);
-                };
-                table.warn(format!("has no image, so it runs in {image}, without your files"), fix);
-                Some(image.into())
-            }
-            _ => {
-                let entry = ServiceProgramSettings::image(table)?;
-                image(entry.text()?).map_or_else(|fix| entry.error("not a valid value", fix), Some)
-            }
-        }
-    }
-}
-
-pub(super) fn read_command(entry: &Entry<'_>) -> Option<Vec<String>> {
-    let fix = "list the program and its arguments, [\"node\", \"app.js\"]; \
-               for a shell, [\"sh\", \"-c\", \"...\"]";
-    if entry.raw().is_str() {
-        return entry.error("expected a list, found string", fix);
-    }
-    match entry.texts()? {
-        words if words.first().is_some_and(|program| !program.is_empty()) => Some(words),
-        _ => entry.error("names no program", fix),
-    }
-}
-
-impl Source {
-    pub fn file_name(&self) -> &str {
-        self.path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
-    }
-
-    /// Reads the file as it is now.
-    fn read(entry: &Entry<'_>) -> Option<Self> {
-        let path = entry.path()?;
-        entry.note_dependency(&path);
-        let interpreter = match path.extension().and_then(|extension| extension.to_str()) {
-            Some("py") => "python3",
-            Some("js" | "mjs" | "cjs") => "node",
-            _ => {
-                let fix = "name a .py, .js, .mjs or .cjs file, or use `command`";
-                return entry.error("not a Python or JavaScript file", fix);
-            }
-        };
-        let text = crate::text::read(&path).inspect_err(|cause| {
-            let message =
-                format!("the service will not start: cannot read {}: {cause}", path.display());
-            entry.warn(message, "correct the path, which starts at this file's directory");
-        });
-        Some(Self { path, interpreter: interpreter.into(), text: text.ok() })
-    }
 }

@@ -175,6 +175,9 @@ fn a_service_at_an_address_has_both_commands_or_neither() {
     let address = "address = \"nas.lan:445\"\n";
     let alone = check(&text(address)).unwrap();
     assert!(
+        only_error(&text("address = \"localhost:8082\"")).message.contains("own server.listen")
+    );
+    assert!(
         alone.services[0].is_always_there()
             && alone.services[0].scaling.min_replicas == 1
             && alone.remarks.is_empty()

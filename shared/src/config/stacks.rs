@@ -203,10 +203,18 @@ impl Stacks<'_, '_> {
     /// Ports that are named come first, so that one which Rouse chooses is never in their way.
     fn give_ports(&mut self, called: &HashSet<usize>, server: &Server) {
         let mut ports = PortMap::new(server);
-        for Service { id, release, .. } in self.services.iter() {
-            if let Some(address) = release.own_address() {
-                ports.reserve(address, format!("the program of {id}"));
+        for (service, declaration) in self.services.iter().zip(self.declarations) {
+            let Some(address) = service.release.own_address() else { continue };
+            if service.release.external().is_some()
+                && let Some(key) = ports.listener_at(address)
+            {
+                let message = format!("its `address` is the gateway's own {key}");
+                declaration
+                    .position
+                    .refuse(message, "give the address at which the service itself listens");
+                self.faulty.insert(service.id.clone());
             }
+            ports.reserve(address, &service.id);
         }
         let mut to_choose = BTreeMap::new();
         for (index, declaration) in self.declarations.iter().enumerate() {

@@ -67,6 +67,28 @@ fn commands_start_and_stop_what_rouse_does_not_run_even_across_a_controller_that
 }
 
 #[test]
+fn a_stop_command_that_is_under_way_is_not_run_again_by_the_next_controller_or_at_the_exit() {
+    let site = site();
+    let app = site.app("nas");
+    app.set("hold");
+    let (_manager, address) = managed(&site, &app);
+    let stop = "echo begun >> calls; while [ -e slow ]; do sleep 0.02; done; echo ended >> calls; touch nas/hold; kill $(cat pid)";
+    with_commands(&site, address, "rm nas/hold", stop);
+    site.write("slow", "");
+    let mut up = site.up();
+    site.get(&app, "/");
+    site.rouse("sleep nas --no-wait");
+    eventually("it has begun", || site.read("calls") == "begun\n");
+    signal(up.child("controller").unwrap(), Signal::KILL);
+    site.await_log("adopted");
+    up.signal(Signal::TERM);
+    eventually("the proxy has gone", || up.child("proxy").is_none());
+    std::fs::remove_file(site.path("slow")).unwrap();
+    assert!(up.exit_status().success());
+    assert_eq!(site.read("calls"), "begun\nended\n");
+}
+
+#[test]
 fn a_start_command_that_fails_is_a_failed_start_with_its_output_and_the_stop_command_tidies_up() {
     let site = site();
     with_commands(&site, free_address(), "echo no such unit; exit 5", "touch stopped");

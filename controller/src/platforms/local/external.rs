@@ -3,6 +3,7 @@
 //! Its start command runs as any program does, but may exit. What makes it an instance is its record, which stays until
 //! the stop command has run, so that a controller which dies in between leaves nothing running for good.
 
+use std::fs::File;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,9 +12,10 @@ use std::time::Duration;
 use rouse_shared::config::{External, Release};
 use rouse_shared::state_dir::StateDir;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
+use super::child::ShimChild;
 use super::group::Group;
 use super::launch::Launch;
 use super::record::InstanceRecord;
@@ -50,36 +52,56 @@ impl StopCommand {
         state_dir: &StateDir,
         hurry: &CancellationToken,
     ) -> Result<(), String> {
-        let seconds = record.grace_seconds;
-        let deadline = Instant::now() + Duration::from_secs(seconds.into());
+        let grace = Duration::from_secs(record.grace_seconds.into());
+        let marker = record.stop_marker(state_dir);
+        // An earlier controller has begun the command, unless it died just before. Running it again is the last resort.
+        if unblock(move || marker.exists()).await {
+            let waited = hurry.run_until_cancelled(timeout(grace, until_silent(record))).await;
+            if !matches!(waited, Some(Err(_))) {
+                return Ok(());
+            }
+        }
+        let deadline = Instant::now() + grace;
         let launch = Launch::of_stop_command(self, record, state_dir);
-        let mut probe = record.probe.clone();
-        let record = record.clone();
-        let mut child = unblock(move || launch.spawn_stop_command(&record)).await?;
-        let mut tree =
-            ProcessTree { group: Group::led_by(child.program_pid), shim: child.id(), cgroup: None };
-        let exit = hurry.run_until_cancelled(timeout_at(deadline, child.program_exit())).await;
-        let Some(Ok(status)) = exit else {
+        let own_record = record.clone();
+        let child = unblock(move || {
+            // Without the marker, the worst is that the command runs twice.
+            let _ = File::create(own_record.stop_marker(&launch.state_dir));
+            launch.spawn_stop_command(&own_record)
+        });
+        let child = child.await?;
+        let finished = async {
+            await_success(child, deadline).await?;
+            let silent = timeout_at(deadline, until_silent(record)).await;
+            silent
+                .or(Err("has ended, but the service still answers after termination_grace_seconds"
+                    .into()))
+        };
+        // A gateway that must exit at once leaves the command to finish by itself.
+        hurry.run_until_cancelled(finished).await.unwrap_or(Ok(()))
+    }
+}
+
+async fn await_success(mut child: ShimChild, deadline: Instant) -> Result<(), String> {
+    let mut tree =
+        ProcessTree { group: Group::led_by(child.program_pid), shim: child.id(), cgroup: None };
+    let outcome = match timeout_at(deadline, child.program_exit()).await {
+        Ok(Some(status)) if !status.success() => {
+            Err(format!("has failed with {status}; `rouse logs` has its output"))
+        }
+        Ok(_) => Ok(()),
+        Err(_) => {
             tree.kill().await;
-            child.reap().await;
-            return Err(format!(
-                "was killed, because it had not ended in time; it has {seconds} s"
-            ));
-        };
-        tokio::spawn(child.reap());
-        if let Some(status) = status.filter(|status| !status.success()) {
-            return Err(format!("has failed with {status}; `rouse logs` has its output"));
+            Err("was killed, because it had not ended within termination_grace_seconds".into())
         }
-        let gone = async {
-            while probe.ask(KNOCK_TIMEOUT).await.is_ok() {
-                sleep(KNOCK_PERIOD).await;
-            }
-        };
-        match hurry.run_until_cancelled(timeout_at(deadline, gone)).await {
-            Some(Err(_)) => {
-                Err(format!("has ended, but {seconds} s after it began the service still answers"))
-            }
-            _ => Ok(()),
-        }
+    };
+    tokio::spawn(child.reap());
+    outcome
+}
+
+async fn until_silent(record: &InstanceRecord) {
+    let mut probe = record.probe.clone();
+    while probe.ask(KNOCK_TIMEOUT).await.is_ok() {
+        sleep(KNOCK_PERIOD).await;
     }
 }

@@ -166,7 +166,11 @@ impl Launch {
         let spec = self.prepare(step, record, account, output)?;
         // The identity goes into a variable, which has no room for a whole release.
         let record = InstanceRecord { stop_command: None, ..record.clone() };
-        let identity = Identity { state_dir: self.state_dir.clone(), record };
+        let identity = Identity {
+            state_dir: self.state_dir.clone(),
+            record,
+            is_stop_command: matches!(step, Step::Stop),
+        };
         ShimChild::start(&identity, &spec).map_err(|cause| {
             let as_user = if spec.account.is_some() {
                 ", and that `user` may reach it and its directory"

@@ -37,6 +37,8 @@ pub struct Control {
     pub check: Notify,
     pub frozen: watch::Sender<bool>,
     pub stop: CancellationToken,
+    /// The controller is exiting, so it is for whatever comes next to run a stop command.
+    pub closed: CancellationToken,
     process: OnceLock<Process>,
 }
 
@@ -114,8 +116,8 @@ impl InstanceMonitor {
         let Self { mut file, tree, mut child, output, port: _port } = self;
         let output = Arc::new(output);
         let has_shim = file.record.has_shim;
+        let is_external = file.record.is_external;
         let life = async {
-            let is_external = file.record.is_external;
             let leader = file.record.leader.clone();
             let mut exit = pin!(async {
                 if is_external {
@@ -155,6 +157,8 @@ impl InstanceMonitor {
             tokio::join!(biased; report_exit, terminate);
         };
         tokio::select! {
+            biased;
+            () = control.closed.cancelled(), if is_external => return,
             () = life => {}
             never = output.keep_capped(), if !has_shim => match never {},
         }

@@ -340,6 +340,7 @@ impl Instances for Processes {
     /// A process that began after the state directory was swept would be left behind.
     async fn close(&self) {
         self.0.launches.close();
+        self.0.registry.lock().controls.values().for_each(|control| control.closed.cancel());
         let _ = timeout(LAUNCH_TIMEOUT, self.0.launches.wait()).await;
     }
 }

@@ -144,6 +144,12 @@ impl InstanceRecord {
         let _ = fs::remove_dir_all(self.files(state_dir));
         let _ = fs::remove_file(self.path(state_dir));
         let _ = fs::remove_file(Self::assignment_of(self.instance, state_dir));
+        let _ = fs::remove_file(self.stop_marker(state_dir));
+    }
+
+    /// Returns the empty file that notes that the instance's stop command has been begun.
+    pub fn stop_marker(&self, state_dir: &StateDir) -> PathBuf {
+        directory(state_dir).join(format!("{}.stopping", self.instance))
     }
 
     /// Returns the directory of the files that the instance was given.

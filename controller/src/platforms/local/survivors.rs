@@ -82,7 +82,7 @@ fn running_shims() -> HashMap<InstanceId, (ProcessId, Identity)> {
     living()
         .filter(|(_, stat)| stat.comm.as_bytes() == shim::NAME.to_bytes())
         .filter_map(|(process, stat)| {
-            let identity = identity_of(&process)?;
+            let identity = identity_of(&process).filter(|identity| !identity.is_stop_command)?;
             Some((identity.record.instance, (ProcessId::of_stat(&stat), identity)))
         })
         .collect()

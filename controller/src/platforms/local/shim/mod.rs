@@ -33,6 +33,9 @@ pub const NAME: &CStr = c"instance-shim";
 pub struct Identity {
     pub state_dir: StateDir,
     pub record: InstanceRecord,
+    /// The shim runs the instance's stop command, which a later controller must leave alone.
+    #[serde(default)]
+    pub is_stop_command: bool,
 }
 
 /// This says what to run. It holds secrets, and so comes on the shim's standard input.

@@ -1,6 +1,8 @@
 //! The planner routes each event to the services that it concerns, and knows which must be planned
 //! again and when.
 
+mod commands;
+
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,7 +16,7 @@ use rouse_shared::name::{ProxyId, ServiceId};
 use super::alarm::Alarm;
 use super::coordinator::Coordinator;
 use super::event::{Action, Event};
-use super::model::{Command, CommandError, PersistedState};
+use super::model::PersistedState;
 use super::proxies::Proxies;
 use super::service::{Lifecycle, PlanContext};
 use super::status::{Explanation, InstanceCount, ServiceStatus};
@@ -145,46 +147,6 @@ impl Planner {
         }
     }
 
-    pub fn command(
-        &mut self,
-        id: &ServiceId,
-        command: Command,
-        now: Instant,
-    ) -> Result<(), CommandError> {
-        self.services.get(id).ok_or(CommandError::Unknown)?.check_command(command)?;
-        match command {
-            Command::Sleep => return self.put_group_to_sleep(id, now),
-            // Whoever asks has probably just mended what was wrong, which may be in a dependency.
-            Command::Resume | Command::Wake => {
-                for member in self.coordinator.stack_of(id).iter().filter(|member| *member != id) {
-                    self.change(member, Lifecycle::retry_for_dependent);
-                }
-            }
-            Command::Stop => {}
-        }
-        self.change(id, |service| service.command(command, now));
-        Ok(())
-    }
-
-    fn put_group_to_sleep(&mut self, id: &ServiceId, now: Instant) -> Result<(), CommandError> {
-        if let Some(dependent) = self.coordinator.awake_dependent(id) {
-            return Err(CommandError::HasDependent(dependent));
-        }
-        let members = self.coordinator.group_of(id);
-        for member in members.iter().filter_map(|member| self.services.get(member)) {
-            if !member.is_removed()
-                && !member.spec().is_always_there()
-                && let Err(cause) = member.check_command(Command::Sleep)
-            {
-                return Err(CommandError::OfMember(member.spec().id.clone(), cause.into()));
-            }
-        }
-        for member in &members {
-            self.change(member, |service| service.command(Command::Sleep, now));
-        }
-        Ok(())
-    }
-
     pub fn plan(&mut self, now: Instant) -> Vec<Action> {
         let has_expired = self.proxies.expire(now);
         if has_expired {
@@ -217,9 +179,9 @@ impl Planner {
                 return;
             }
             // Removed services go last, so that a host that has moved is never without an owner.
-            let (removed, others): (Vec<_>, Vec<_>) = (std::mem::take(&mut self.changed)
-                .into_iter())
-            .partition(|id| self.services.get(id).is_some_and(|service| service.is_removed()));
+            let changed = std::mem::take(&mut self.changed).into_iter();
+            let (removed, others): (Vec<_>, Vec<_>) = changed
+                .partition(|id| self.services.get(id).is_some_and(|service| service.is_removed()));
             for id in others.iter().chain(&removed) {
                 self.plan_service(id, now, actions);
             }

@@ -1,0 +1,51 @@
+//! An operator names one service, but a command may concern its group or its dependencies too.
+
+use std::time::Instant;
+
+use rouse_shared::name::ServiceId;
+
+use super::Planner;
+use crate::planner::model::{Command, CommandError};
+use crate::planner::service::Lifecycle;
+
+impl Planner {
+    pub fn command(
+        &mut self,
+        id: &ServiceId,
+        command: Command,
+        now: Instant,
+    ) -> Result<(), CommandError> {
+        self.services.get(id).ok_or(CommandError::Unknown)?.check_command(command)?;
+        match command {
+            Command::Sleep => return self.put_group_to_sleep(id, now),
+            // Whoever asks has probably just mended what was wrong, which may be in a dependency.
+            Command::Resume | Command::Wake => {
+                for member in self.coordinator.stack_of(id).iter().filter(|member| *member != id) {
+                    self.change(member, Lifecycle::retry_for_dependent);
+                }
+            }
+            Command::Stop => {}
+        }
+        self.change(id, |service| service.command(command, now));
+        Ok(())
+    }
+
+    fn put_group_to_sleep(&mut self, id: &ServiceId, now: Instant) -> Result<(), CommandError> {
+        if let Some(dependent) = self.coordinator.awake_dependent(id) {
+            return Err(CommandError::HasDependent(dependent));
+        }
+        let members = self.coordinator.group_of(id);
+        for member in members.iter().filter_map(|member| self.services.get(member)) {
+            if !member.is_removed()
+                && !member.spec().is_always_there()
+                && let Err(cause) = member.check_command(Command::Sleep)
+            {
+                return Err(CommandError::OfMember(member.spec().id.clone(), cause.into()));
+            }
+        }
+        for member in &members {
+            self.change(member, |service| service.command(Command::Sleep, now));
+        }
+        Ok(())
+    }
+}
