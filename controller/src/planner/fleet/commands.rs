@@ -23,6 +23,10 @@ impl Planner {
                 for member in self.coordinator.stack_of(id).iter().filter(|member| *member != id) {
                     self.change(member, Lifecycle::retry_for_dependent);
                 }
+                // Otherwise the service would give up at once, on a failure that has just been pardoned.
+                let mut actions = std::mem::take(&mut self.undelivered);
+                self.settle(now, &mut actions);
+                self.undelivered = actions;
             }
             Command::Stop => {}
         }

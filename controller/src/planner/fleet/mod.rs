@@ -43,6 +43,8 @@ pub struct Planner {
     pools: Option<Arc<Pools>>,
     /// A proxy knows these functions, and nothing is needed for them.
     unused_functions: Vec<ServiceId>,
+    /// These were decided in the course of a command, and go out with the next plan.
+    undelivered: Vec<Action>,
     changed: BTreeSet<ServiceId>,
     deadlines: BTreeSet<(Instant, ServiceId)>,
     deadline_of: ByName<Instant>,
@@ -74,6 +76,7 @@ impl Planner {
             is_shutting_down: false,
             pools: None,
             unused_functions: Vec::new(),
+            undelivered: Vec::new(),
             changed: BTreeSet::new(),
             deadlines: BTreeSet::new(),
             deadline_of: ByName::default(),
@@ -155,7 +158,8 @@ impl Planner {
         let due = self.deadlines.iter().take_while(|(deadline, _)| *deadline <= now);
         self.changed.extend(due.map(|(_, id)| id.clone()));
         let unused = self.unused_functions.drain(..).filter(|id| !self.services.contains_key(id));
-        let mut actions: Vec<Action> = unused.map(Action::Forget).collect();
+        let mut actions: Vec<Action> =
+            self.undelivered.drain(..).chain(unused.map(Action::Forget)).collect();
         self.settle(now, &mut actions);
         while let Some(unblocked) = self.coordinator.unblock_next(now) {
             self.changed.extend(unblocked);

@@ -103,6 +103,18 @@ fn when_a_dependency_fails_its_name_is_given_and_nothing_of_the_stack_stays_up()
 }
 
 #[test]
+fn an_operators_wake_tries_a_failed_dependency_again_without_waiting_out_its_pause() {
+    let mut world = World::asleep(&file(&SHOP));
+    world.call("web");
+    world.end("db");
+    assert_eq!(world.snapshot("web").gate, Gate::StartFailed);
+    world.command("web", Command::Wake).unwrap();
+    assert_eq!(world.status("web").state, ServiceState::Waking);
+    world.run_smoothly(SECOND / 5);
+    assert_eq!(world.names(Ready), "cache db web");
+}
+
+#[test]
 fn a_minimum_retries_a_failing_dependency_without_waking_the_others_each_time() {
     let text = file(&SHOP[1..]);
     let mut world = World::asleep(&text);
