@@ -70,16 +70,14 @@ impl Component {
         self.waking =
             direct_stacks(&situation, &stacks, &self.waking, starts, &mut directives, now);
         self.keepers = find_keepers(&situation, &stacks);
-        for (directives, blocker) in directives.iter_mut().zip(situation.blockers) {
-            let service = |index: usize| self.graph.nodes[index].id.clone();
-            directives.blocker =
-                blocker.map(|(condition, index)| Blocker { service: service(index), condition });
-        }
+        let blockers = situation.blockers;
         self.follow_groups(now);
 
         for (index, (node, directives)) in self.graph.nodes.iter().zip(&mut directives).enumerate()
         {
             let name = |other: usize| self.graph.nodes[other].id.clone();
+            directives.blocker = blockers[index]
+                .map(|(condition, other)| Blocker { service: name(other), condition });
             let dependent =
                 self.keepers[index].dependents.first().map(|other| Keeper::Dependent(name(*other)));
             directives.keeper = dependent

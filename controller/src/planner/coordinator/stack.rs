@@ -93,7 +93,7 @@ impl<'a> Situation<'a> {
         Stack { id, roots, members, narrowed }
     }
 
-    pub fn urgency_of<'m>(&self, members: impl IntoIterator<Item = &'m usize>) -> Option<Urgency> {
+    fn urgency_of<'m>(&self, members: impl IntoIterator<Item = &'m usize>) -> Option<Urgency> {
         members.into_iter().filter_map(|index| self.needs[*index].turn.urgency()).min()
     }
 

@@ -43,8 +43,7 @@ struct DesiredReplicas {
 impl Lifecycle {
     pub(super) fn bid(&mut self, context: &mut PlanContext<'_>) {
         let alarm = &mut context.alarm;
-        let is_proving = self.release_to_prove().is_some()
-            && self.rollout.pending().is_some_and(|pending| pending.poll_retry(alarm).is_ready());
+        let is_proving = self.is_proving(alarm);
         let is_serving = self.instances.any(Instance::is_ready);
         let surge = u32::from((is_proving && is_serving) || self.standby().is_some());
         let count = self.count_without_ceiling();

@@ -154,6 +154,12 @@ impl Lifecycle {
         })
     }
 
+    /// A release that is waiting out its back-off is not being proven yet.
+    pub(super) fn is_proving(&self, alarm: &mut Alarm) -> bool {
+        self.release_to_prove().is_some()
+            && self.rollout.pending().is_some_and(|pending| pending.poll_retry(alarm).is_ready())
+    }
+
     /// Chooses the releases to run and the instances to keep, and has the others drain.
     fn choose_instances(&mut self, alarm: &mut Alarm) -> Releases {
         let wanted = self.scaling.wanted();

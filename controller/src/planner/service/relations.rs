@@ -43,9 +43,7 @@ impl Lifecycle {
 
     /// This is the last step of a plan. The turn, the rank and the wakefulness have been stated along the way.
     pub(super) fn state_needs(&mut self, alarm: &mut Alarm) {
-        let is_proving = self.release_to_prove().is_some()
-            && self.rollout.pending().is_some_and(|pending| pending.poll_retry(alarm).is_ready());
-        if is_proving && self.needs.wakefulness == Wakefulness::Asleep {
+        if self.is_proving(alarm) && self.needs.wakefulness == Wakefulness::Asleep {
             self.needs.wakefulness = Wakefulness::Alone;
         }
         self.needs.condition = self.condition(alarm);
