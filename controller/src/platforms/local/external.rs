@@ -35,11 +35,10 @@ pub struct StopCommand {
 /// Looks the host up, and so may block. A name with both kinds of address is reached by IPv4.
 pub fn resolve(external: &External) -> Result<SocketAddr, String> {
     let External { address, .. } = external;
-    let found =
-        address.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    let look_up = || address.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6);
     external
         .socket_address()
-        .or(found)
+        .or_else(look_up)
         .ok_or_else(|| format!("the host of {address} is not known; correct `address`"))
 }
 
