@@ -34,7 +34,8 @@ dist: build
 
 ## Lint everything, then run every test. The causes of any failures are repeated at the end.
 test: lint
-	@scripts/need --optional haproxy chromium curl git gitea pg_ctl redis-server prometheus promtool openssl kubernetes helm
+	@scripts/need --optional haproxy chromium curl git gitea pg_ctl redis-server prometheus promtool openssl kubernetes helm \
+		docker compose docker-registry
 	$(TEST) --no-run
 	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-kubernetes test-others 2>&1 | tee target/test.log \
 		|| { grep -E -A2 'panicked at|^[0-9]+ violations' target/test.log; false; }
@@ -60,13 +61,13 @@ lint:
 
 ## Measure Rouse beside its peers. BENCH="--help" lists the options.
 bench: build
-	@scripts/need python3 node nginx haproxy traefik h2load openssl kubernetes helm autofission
+	@scripts/need python3 node nginx haproxy traefik h2load openssl kubernetes helm autofission docker
 	cargo build --release --locked --package rouse-loadtest
 	target/release/rouse-loadtest $(BENCH)
 
-## Ten minutes of faults under traffic, on both platforms. SOAK="--help" lists the options.
+## Ten minutes of faults under traffic, on all three platforms. SOAK="--help" lists the options.
 soak: build
-	@scripts/need python3 openssl kubernetes helm
+	@scripts/need python3 openssl kubernetes helm docker
 	cargo build --release --locked --package rouse-loadtest --bin rouse-soak
 	target/release/rouse-soak $(SOAK)
 

@@ -48,7 +48,7 @@ pub enum Command {
     },
     /// Run the proxy and the controller, and restart either if it dies
     #[command(
-        after_help = "Examples:\n  rouse up\n  rouse up --listen 0.0.0.0:8082 --domain apps.example.com"
+        after_help = "Examples:\n  rouse up\n  rouse up --platform docker\n  rouse up --listen 0.0.0.0:8082 --domain apps.example.com"
     )]
     Up(Overrides),
     /// Show the services, or one in detail
@@ -84,6 +84,11 @@ pub enum Command {
     /// Let a stopped service wake again
     #[command(after_help = "Examples:\n  rouse resume shop/api")]
     Resume(ControlArgs),
+    /// Start the containers that Rouse has put to sleep, to go on without it
+    #[command(
+        after_help = "Examples:\n  rouse restore\n  rouse restore --platform docker --state-dir /var/lib/rouse"
+    )]
+    Restore(Overrides),
     /// Have a running `rouse up` become the installed program, without refusing a connection
     #[command(after_help = "Examples:\n  rouse upgrade --state-dir /var/lib/rouse")]
     Upgrade(GatewayArgs),

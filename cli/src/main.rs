@@ -13,8 +13,8 @@ use rouse_shared::config::Invalid;
 
 use args::{Args, Command};
 use commands::{
-    capacity, check, control, explain, init, keygen, logs, reference, render, serve, status, up,
-    upgrade,
+    capacity, check, control, explain, init, keygen, logs, reference, render, restore, serve,
+    status, up, upgrade,
 };
 use rouse_controller::api::Command as ServiceCommand;
 
@@ -57,6 +57,7 @@ fn main() -> ExitCode {
         Command::Resume(target) => block_on(control::run(&config, &target, ServiceCommand::Resume)),
         Command::Wake(target) => block_on(control::run(&config, &target, ServiceCommand::Wake)),
         Command::Sleep(target) => block_on(control::run(&config, &target, ServiceCommand::Sleep)),
+        Command::Restore(overrides) => block_on(restore::run(&config, &overrides)),
         Command::Logs(options) => block_on(logs::run(&config, &options)),
         Command::Keygen(options) => keygen::run(&options),
         Command::Capacity(options) => block_on(capacity::run(&options)),

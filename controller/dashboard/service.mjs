@@ -153,8 +153,11 @@ function decision({ wanted, advice, room, prewarm }) {
  */
 function route({ instances }, urls) {
   /** @type {(it: Instance) => string} */
-  const place = ({ placement, pid }) =>
-    placement ? `pod ${placement.pod}${placement.node ? ` on ${placement.node}` : ""}` : pid ? `process ${pid}` : "";
+  const place = ({ placement, container, pid }) => {
+    if (placement) return `pod ${placement.pod}${placement.node ? ` on ${placement.node}` : ""}`;
+    if (container) return `container ${container}`;
+    return pid ? `process ${pid}` : "";
+  };
   return card(
     "Route and endpoints",
     urls.map((url) => tag("p", element(url.includes("*") || !url.startsWith("http") ? "span" : "a", { href: url, rel: "noreferrer" }, tag("code", url)))),

@@ -31,6 +31,7 @@ type Instance = {
   release: string;
   pid: number | null;
   address: string | null;
+  container: string | null;
   placement: { namespace: string; pod: string; node: string | null } | null;
   obstacle: string | null;
   last_probe: string | null;

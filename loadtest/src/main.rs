@@ -6,6 +6,7 @@ mod bare;
 mod capacity;
 mod chart;
 mod crowd;
+mod docker;
 mod fleet;
 mod freeze;
 mod idle;
@@ -109,6 +110,8 @@ enum Benchmark {
     Freeze,
     /// Simulated cold starts and instance-seconds, with and without prewarm
     Prewarm,
+    /// A container's wake beside a bare start and a bare unpause, and 200 sleeping containers
+    Docker,
     /// A wake split between Rouse and Kubernetes, and the controller with 5,000 pods
     Kubernetes,
     /// Losing the owner of two gateways
@@ -150,6 +153,7 @@ fn main() -> Result<()> {
             Benchmark::Step => step::run()?,
             Benchmark::Freeze => freeze::run(effort.wakes)?,
             Benchmark::Prewarm => prewarm::run()?,
+            Benchmark::Docker => docker::run(effort.wakes)?,
             Benchmark::Kubernetes => kubernetes::run(effort.wakes)?,
             Benchmark::Takeover => takeover::run()?,
             Benchmark::Pools => pools::run(effort)?,

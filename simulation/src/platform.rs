@@ -15,8 +15,8 @@ use rouse_controller::planner::{
 };
 use rouse_controller::platform::budget::{Budget, Reservation, Start};
 use rouse_controller::platform::{
-    Confirmation, Connection, Context, Discovery, Inbox, InstanceList, Instances, Logs, Owner,
-    Parts, Platform, PlatformError, PoolMembers, Report, StateStore, Takeover,
+    Confirmation, Connection, Context, Discovery, Inbox, InstanceList, Instances, LogPlace, Logs,
+    Owner, Parts, Platform, PlatformError, PoolMembers, Report, StateStore, Takeover,
 };
 use rouse_controller::pools::{Assignment, ClaimOutcome, FoundMember, PoolReport};
 use rouse_controller::warnings::Warnings;
@@ -87,8 +87,8 @@ impl Platform for Simulated {
 }
 
 impl Logs for Connected {
-    fn is_remote(&self) -> bool {
-        true
+    fn kept_in(&self) -> LogPlace {
+        LogPlace::StateDir
     }
 
     fn read(
@@ -232,7 +232,13 @@ impl Owned {
 }
 
 fn assignment(member: InstanceId, program: &Program) -> Assignment {
-    Assignment { address: program.address(), known_as: member, pid: None, placement: None }
+    Assignment {
+        address: program.address(),
+        known_as: member,
+        pid: None,
+        placement: None,
+        container: None,
+    }
 }
 
 impl Discovery for Owned {

@@ -34,12 +34,14 @@ from urllib.parse import parse_qsl, urlsplit
 
 HOME = Path(sys.argv[1])
 JOURNAL = os.open(HOME / "journal.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+# In a container, the tests know a process by its id on the machine.
+PID = int(os.readlink("/host/proc/self")) if os.path.exists("/host/proc/self") else os.getpid()
 HOARD: list[bytes] = []
 ASSIGNED: list[object] = []
 
 
 def note(event: str, **details: object) -> None:
-    line = {"event": event, "pid": os.getpid(), "time": time.time(), **details}
+    line = {"event": event, "pid": PID, "time": time.time(), **details}
     os.write(JOURNAL, json.dumps(line).encode() + b"\n")
 
 
@@ -81,7 +83,7 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         self.query = dict(parse_qsl(url.query))
         if url.path == "/healthz":
-            is_sick = (HOME / "sick").exists() or (HOME / f"sick-{os.getpid()}").exists()
+            is_sick = (HOME / "sick").exists() or (HOME / f"sick-{PID}").exists()
             self.begin(500 if is_sick else 200, {"Content-Length": "0"})
             return
         if url.path == os.environ.get("ASSIGN_PATH", "/__skipper/assign"):
@@ -107,7 +109,7 @@ class Handler(BaseHTTPRequestHandler):
             "assign", method=self.command, function=function, token=self.headers["X-Skipper-Token"]
         )
         wait_while("ponder")
-        is_refused = (HOME / "refuse").exists() or (HOME / f"refuse-{os.getpid()}").exists()
+        is_refused = (HOME / "refuse").exists() or (HOME / f"refuse-{PID}").exists()
         ASSIGNED.extend([] if is_refused else [function])
         self.begin(500 if is_refused else 200, {"Content-Length": "0"})
 
@@ -154,7 +156,7 @@ class Handler(BaseHTTPRequestHandler):
         note("whole", path=self.path, length=len(body))
         time.sleep(float(self.query.get("sleep", 0)))
         reply = {
-            "pid": os.getpid(),
+            "pid": PID,
             "path": self.path,
             "headers": {name.lower(): value for name, value in self.headers.items()},
             "sha256": hashlib.sha256(body).hexdigest(),
@@ -286,7 +288,7 @@ class RawHandler(StreamRequestHandler):
     def handle(self) -> None:
         total = 0
         with contextlib.suppress(ConnectionError):
-            self.wfile.write(b"hello %d\n" % os.getpid())
+            self.wfile.write(b"hello %d\n" % PID)
             while data := self.connection.recv(1 << 18):
                 total += len(data)
                 self.wfile.write(data)
@@ -325,7 +327,7 @@ if setting("LOCK"):
     except BlockingIOError:
         note("locked_out")
         sys.exit(1)
-while (HOME / "hold").exists() and not (HOME / f"go-{os.getpid()}").exists():
+while (HOME / "hold").exists() and not (HOME / f"go-{PID}").exists():
     time.sleep(0.005)
 time.sleep(setting("START_DELAY"))
 if (HOME / "fail").exists() or setting("FAIL"):

@@ -12,13 +12,14 @@ use crate::process::PYTHON;
 pub struct App {
     pub name: String,
     directory: PathBuf,
-    pub(crate) needs_image: bool,
+    /// A service needs these keys to run the application on its platform.
+    pub platform_keys: String,
 }
 
 impl App {
-    pub(crate) fn new(name: &str, directory: PathBuf) -> Self {
+    pub(crate) fn new(name: &str, directory: PathBuf, platform_keys: String) -> Self {
         fs::create_dir_all(&directory).unwrap();
-        Self { name: name.into(), directory, needs_image: false }
+        Self { name: name.into(), directory, platform_keys }
     }
 
     /// Returns the path of a file in apps/.
@@ -34,9 +35,9 @@ impl App {
     pub fn service(&self, keys: &str, serverless: &str) -> String {
         let name = &self.name;
         let command = self.command();
-        let image = if self.needs_image { "image = \"unused\"\n" } else { "" };
+        let platform_keys = &self.platform_keys;
         format!(
-            "[services.{name}]\ncommand = {command:?}\n{image}{keys}\n[services.{name}.serverless]\n{serverless}\n"
+            "[services.{name}]\ncommand = {command:?}\n{platform_keys}{keys}\n[services.{name}.serverless]\n{serverless}\n"
         )
     }
 

@@ -3,6 +3,7 @@
 
 mod app;
 pub mod cluster;
+pub mod docker;
 pub mod http;
 pub mod process;
 mod site;

@@ -10,6 +10,7 @@ use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::cluster::{Access, Installation};
+use crate::docker::{Sandbox, SocketProxy, own_user};
 use crate::http::{self, Connection, Response};
 use crate::process::{Running, free_address};
 use crate::{App, eventually};
@@ -26,6 +27,9 @@ pub struct Site {
     pub peer_listen: SocketAddr,
     pub fast_lane: bool,
     cluster: Option<(Arc<Installation>, Access)>,
+    pub sandbox: Option<Arc<Sandbox>>,
+    /// With this, Rouse reaches the Docker engine through a proxy.
+    socket_proxy: Option<SocketProxy>,
 }
 
 /// This says how a command ended.
@@ -48,6 +52,8 @@ impl Site {
             peer_listen: free_address(),
             fast_lane: true,
             cluster: None,
+            sandbox: None,
+            socket_proxy: None,
         }
     }
 
@@ -56,6 +62,22 @@ impl Site {
         let access = installation.access("rouse", self.directory.path());
         self.cluster = Some((installation, access));
         self
+    }
+
+    /// Has Rouse use Docker, as the sandbox's installation.
+    pub fn on_docker(mut self, sandbox: Arc<Sandbox>) -> Self {
+        self.sandbox = Some(sandbox);
+        self
+    }
+
+    pub fn with_socket_proxy(mut self) -> Self {
+        self.socket_proxy = Some(SocketProxy::start());
+        self
+    }
+
+    #[track_caller]
+    pub fn socket_proxy(&self) -> &SocketProxy {
+        self.socket_proxy.as_ref().unwrap()
     }
 
     /// Makes the site one of the several gateways that have this secret.
@@ -99,9 +121,25 @@ impl Site {
     }
 
     pub fn app(&self, name: &str) -> App {
-        let mut app = App::new(name, self.path(name));
-        app.needs_image = self.cluster.is_some();
-        app
+        App::new(name, self.path(name), self.platform_keys(&own_user()))
+    }
+
+    /// Returns the keys, as whole lines, with which a service's `command` runs the machine's programs on the site's
+    /// platform. Only on Docker does it run as `user`.
+    pub fn platform_keys(&self, user: &str) -> String {
+        match (&self.sandbox, &self.cluster) {
+            (Some(sandbox), _) => {
+                format!("image = {:?}\nuser = {user:?}\n{}", sandbox.image, self.mount_keys())
+            }
+            (None, Some(_)) => "image = \"unused\"\n".into(),
+            (None, None) => String::new(),
+        }
+    }
+
+    /// Returns those of the keys that a service with a `source` needs.
+    pub fn mount_keys(&self) -> String {
+        let mounts = self.sandbox.as_ref().map(|sandbox| sandbox.mounts(self.directory.path()));
+        mounts.map_or(String::new(), |mounts| format!("volumes = {mounts:?}\n"))
     }
 
     /// Returns `rouse` with these arguments, in this site's directory and on its ports.
@@ -116,6 +154,11 @@ impl Site {
         if self.path(PEER_SECRET).exists() {
             command.env("ROUSE_PEER_LISTEN", self.peer_listen.to_string());
             command.env("ROUSE_PEER_SECRET_FILE", PEER_SECRET);
+        }
+        if let Some(sandbox) = &self.sandbox {
+            command.env("ROUSE_PLATFORM", "docker").env("ROUSE_DOCKER_INSTALLATION", &sandbox.name);
+            command.env("ROUSE_DOCKER_PYTHON_IMAGE", &sandbox.image);
+            command.envs(self.socket_proxy.as_ref().map(|proxy| ("DOCKER_HOST", proxy.host())));
         }
         if let Some((installation, access)) = &self.cluster {
             command.env("KUBECONFIG", &access.kubeconfig).env("ROUSE_PLATFORM", "kubernetes");

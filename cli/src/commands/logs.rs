@@ -22,7 +22,9 @@ const POLL: Duration = Duration::from_millis(100);
 pub async fn run(config: &Path, options: &Logs) -> Result<()> {
     let client = Client::locate(config, &options.gateway)?;
     let known: Vec<ServiceId> = match client.status().await {
-        Ok(status) if status.has_pods => return of_pods(&client, &status, options).await,
+        Ok(status) if status.has_pods || status.has_containers => {
+            return of_platform(&client, &status, options).await;
+        }
         Ok(status) => status.names().cloned().collect(),
         Err(down) => Some(client.state_dir.stored_services()?)
             .filter(|stored| !stored.is_empty())
@@ -44,9 +46,10 @@ pub async fn run(config: &Path, options: &Logs) -> Result<()> {
     Ok(())
 }
 
-async fn of_pods(client: &Client, status: &Status, options: &Logs) -> Result<()> {
+async fn of_platform(client: &Client, status: &Status, options: &Logs) -> Result<()> {
     let id = resolve(&options.name, status.names())?;
     if status.services.iter().any(|service| service.name == id && service.instances.is_empty())
+        && status.has_pods
         && !options.follow
     {
         terminal::report_notice(&format!(

@@ -9,6 +9,7 @@ pub mod keygen;
 pub mod logs;
 pub mod reference;
 pub mod render;
+pub mod restore;
 pub mod serve;
 pub mod status;
 pub mod up;

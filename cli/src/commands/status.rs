@@ -215,9 +215,15 @@ fn detail(service: &ServiceStatus, status: &Status) -> String {
                 placement.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
             format!(", pod {}/{}{node}", placement.namespace, placement.pod)
         });
+        let container =
+            instance.container.as_ref().map_or(String::new(), |name| format!(", container {name}"));
         add(
             "Instance",
-            format!("{}{address}{pid}{pod}, release {}", instance.state_name(), instance.release),
+            format!(
+                "{}{address}{pid}{pod}{container}, release {}",
+                instance.state_name(),
+                instance.release
+            ),
         );
     }
     terminal::table(&rows)

@@ -6,7 +6,7 @@ use rouse_testkit::{App, Site, eventually};
 
 use crate::Platform;
 
-on_both_platforms!(
+on_every_platform!(
     a_service_alone_takes_all_the_room_and_drains_to_its_share_when_another_wants_it_too,
     without_room_a_wake_is_refused_at_once_unless_an_idle_service_can_make_way,
     with_a_queue_a_wake_waits_for_the_room_that_a_busy_service_has,
@@ -15,7 +15,7 @@ on_both_platforms!(
 
 pub const ELASTIC: &str = "max_replicas = \"auto\"\nmax_concurrency = 1\nqueue_depth = 9";
 
-/// Returns a site with room for this many instances: a budget locally, and a quota on Kubernetes.
+/// Returns a site with room for this many instances: a quota on Kubernetes, and elsewhere a budget.
 fn site_with_room(
     platform: &Platform,
     instances: u32,
@@ -24,7 +24,7 @@ fn site_with_room(
     let site = platform.site();
     let cpu = format!("{}m", 120 * instances);
     let mut text = "[limits]\nmax_requests = 9999\n".to_owned();
-    if matches!(platform, Platform::Local) {
+    if !matches!(platform, Platform::Kubernetes(_)) {
         text += &format!("[capacity]\ncpu = {cpu:?}\n");
     } else {
         let installation = site.installation();

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::browser::Browser;
 use crate::{Platform, site, warm};
 
-on_both_platforms!(
+on_every_platform!(
     a_service_is_seen_to_wake_and_is_stopped_and_resumed_with_the_keyboard_and_the_token
 );
 

@@ -3,20 +3,20 @@
 use std::path::Path;
 use std::time::Duration;
 
-use rouse_loadtest::faults::{Plan, run};
+use rouse_loadtest::faults::{self, Plan, run};
 
 use crate::Platform;
 
-on_both_platforms!(no_fault_loses_repeats_or_misdelivers_a_request_or_leaves_anything_behind);
+on_every_platform!(no_fault_loses_repeats_or_misdelivers_a_request_or_leaves_anything_behind);
 
 fn no_fault_loses_repeats_or_misdelivers_a_request_or_leaves_anything_behind(platform: &Platform) {
-    let cluster = match platform {
-        Platform::Local => None,
-        Platform::Kubernetes(cluster) => Some(cluster.clone()),
-    };
     let report = run(&Plan {
         binary: Path::new(env!("CARGO_BIN_EXE_rouse")),
-        cluster,
+        platform: match platform {
+            Platform::Local => faults::Platform::Local,
+            Platform::Docker(sandbox) => faults::Platform::Docker(sandbox.clone()),
+            Platform::Kubernetes(cluster) => faults::Platform::Kubernetes(cluster.clone()),
+        },
         seed: 1,
         length: Duration::ZERO,
     });

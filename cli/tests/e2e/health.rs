@@ -7,7 +7,7 @@ use rouse_testkit::{Site, eventually};
 
 use crate::{Platform, cold, now, site};
 
-on_both_platforms!(
+on_every_platform!(
     a_health_check_carries_the_host_that_the_program_accepts,
     a_health_check_that_does_not_pass_shows_its_answer_in_status,
     an_instance_whose_only_worker_is_busy_is_not_replaced,

@@ -13,6 +13,7 @@ mod capacity;
 mod ceilings;
 mod commands;
 mod dashboard;
+mod docker;
 mod edge;
 mod engines;
 mod faults;

@@ -1,23 +1,28 @@
-//! This makes gateways to test, on either platform.
+//! This makes gateways to test, on any platform.
 
 use std::cell::Cell;
 use std::sync::Arc;
 
 use rouse_testkit::cluster::{Cluster, Installation};
+use rouse_testkit::docker::Sandbox;
 use rouse_testkit::process::{Running, program};
 use rouse_testkit::{App, Site};
 use serde_json::json;
 
 pub enum Platform {
     Local,
+    Docker(Arc<Sandbox>),
     Kubernetes(Arc<Cluster>),
 }
 
-/// Makes two tests of each of these functions, which take a [`Platform`].
-macro_rules! on_both_platforms {
+/// Makes a test for each platform of each of these functions, which take a [`Platform`].
+macro_rules! on_every_platform {
     ($($test:ident),+ $(,)?) => {
         mod local {
             $(#[test] fn $test() { super::$test(&crate::Platform::Local) })+
+        }
+        mod docker {
+            $(#[test] fn $test() { if let Some(platform) = crate::Platform::docker() { super::$test(&platform); } })+
         }
         mod kubernetes {
             $(#[test] fn $test() { if let Some(platform) = crate::Platform::kubernetes() { super::$test(&platform); } })+
@@ -26,7 +31,7 @@ macro_rules! on_both_platforms {
 }
 
 /// Makes two tests of each of these functions: through the relay, and with every request through
-/// `ProxyHttp`. The second form is for those that `on_both_platforms!` has, and adds the latter.
+/// `ProxyHttp`. The second form is for those that `on_every_platform!` has, and adds the latter.
 macro_rules! on_both_engines {
     ($($test:ident),+ $(,)?) => {
         mod relay {
@@ -37,7 +42,7 @@ macro_rules! on_both_engines {
         }
     };
     (platform: $($test:ident),+ $(,)?) => {
-        on_both_platforms!($($test),+);
+        on_every_platform!($($test),+);
         mod pingora {
             $(#[test] fn $test() { crate::platform::through_pingora(|| super::$test(&crate::Platform::Local)) })+
         }
@@ -57,7 +62,11 @@ pub fn through_pingora<T>(test: impl FnOnce() -> T) -> T {
 }
 
 impl Platform {
-    /// Returns `None` if a program is missing.
+    /// This and the next return `None` if a program is missing.
+    pub fn docker() -> Option<Self> {
+        Sandbox::new().map(Self::Docker)
+    }
+
     pub fn kubernetes() -> Option<Self> {
         program("helm").and_then(|_| Cluster::shared()).map(Self::Kubernetes)
     }
@@ -67,6 +76,7 @@ impl Platform {
         site.fast_lane = FAST_LANE.get();
         match self {
             Self::Local => site,
+            Self::Docker(sandbox) => site.on_docker(sandbox.clone()),
             Self::Kubernetes(cluster) => site.on(Installation::new(cluster.clone(), json!({}))),
         }
     }

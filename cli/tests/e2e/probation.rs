@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{Platform, under_load};
 
-on_both_platforms!(
+on_every_platform!(
     a_release_that_dies_on_probation_gives_way_to_the_last_good_one,
     a_release_that_only_answers_500_gives_way_to_the_last_good_one,
     a_proof_goes_back_to_sleep_long_before_its_idle_period_ends,

@@ -13,7 +13,7 @@ use crate::rig::Rig;
 use crate::tunnels::open_tunnel;
 use crate::{Platform, now, site, under_load, warm};
 
-on_both_platforms!(
+on_every_platform!(
     a_new_controller_adopts_what_runs_and_wakes_what_was_asked_for_meanwhile,
     an_adopted_instance_that_dies_is_replaced_and_one_that_was_starting_is_seen_through,
     up_restarts_either_child_and_the_instance_is_kept_even_while_the_file_is_broken,

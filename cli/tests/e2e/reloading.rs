@@ -8,7 +8,7 @@ use rouse_testkit::{Site, eventually};
 
 use crate::{Platform, site, warm};
 
-on_both_platforms!(
+on_every_platform!(
     a_saved_file_adds_and_removes_services_and_leaves_the_others_running,
     editing_a_source_file_releases_it_and_a_broken_edit_displaces_nothing_even_after_sleep,
     a_held_request_goes_to_the_release_that_replaced_the_one_it_was_waiting_for,
@@ -129,6 +129,11 @@ fn editing_a_source_file_releases_it_and_a_broken_edit_displaces_nothing_even_af
 ) {
     let site = platform.site();
     site.rouse("init python --name test");
+    let heading = "[services.python]\n";
+    site.write(
+        "rouse.toml",
+        site.read("rouse.toml").replace(heading, &(heading.to_owned() + &site.mount_keys())),
+    );
     let _up = site.up();
     let greeting = || site.get_host("python.test.localhost").json()["hello"].take();
     assert_eq!(greeting(), "from Python");

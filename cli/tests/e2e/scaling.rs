@@ -8,7 +8,7 @@ use rouse_testkit::{App, eventually};
 
 use crate::{Platform, under_load};
 
-on_both_platforms!(
+on_every_platform!(
     a_burst_is_shared_out_as_instances_become_ready_and_none_gets_more_than_its_slots,
     waiting_requests_are_forwarded_in_the_order_in_which_they_came,
     a_rollout_under_load_fails_no_request_and_keeps_capacity_and_a_broken_one_displaces_nothing,

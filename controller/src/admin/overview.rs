@@ -10,6 +10,7 @@ use http::StatusCode;
 use super::{Admin, Error, Errors};
 use crate::api::{Capacity, Overview, PoolSummary, Search, State, Status, Summary};
 use crate::driver::{self, Driver};
+use crate::platform::LogPlace;
 
 /// Lists every service, pool and function, as `rouse status --output json` prints them.
 #[utoipa::path(get, path = "/status", responses((status = OK, body = Status), Errors))]
@@ -24,7 +25,8 @@ pub async fn status(extract::State(admin): extract::State<Admin>) -> Result<Json
         config_errors: Vec::new(),
         warnings: admin.links.warnings.about(None),
         refusals: Vec::new(),
-        has_pods: admin.logs.is_remote(),
+        has_pods: admin.logs.kept_in() == LogPlace::Pods,
+        has_containers: admin.logs.kept_in() == LogPlace::Containers,
     };
     let read = |driver: &mut Driver| {
         let services = driver.planner().statuses(driver::now());

@@ -100,6 +100,7 @@ impl Runtime {
             Program::Command(words) => words.first().cloned(),
             Program::Source(source) => Some(source.file_name().into()),
             Program::Workload { workload, .. } => Some(workload.to_string()),
+            Program::Container { name, .. } => Some(format!("container {name}")),
             Program::Function(function) => Some(format!("pool {}", function.pool())),
             Program::External(external) => {
                 let command = external.start_command.as_ref().and_then(|words| words.first());

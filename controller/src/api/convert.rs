@@ -79,6 +79,7 @@ impl From<&planner::Instance> for InstanceStatus {
             release: instance.release.to_string(),
             pid: instance.pid,
             address: instance.address,
+            container: instance.container.as_deref().map(String::from),
             placement: instance.placement.as_deref().cloned().map(Placement::from),
             obstacle: instance.obstacle.as_ref().map(|obstacle| obstacle.failure.message.clone()),
             last_probe: instance.last_probe.clone(),

@@ -40,6 +40,9 @@ pub struct Status {
     /// This says whether the instances are pods, whose output Kubernetes keeps.
     #[serde(default)]
     pub has_pods: bool,
+    /// This says whether the instances are Docker's containers, whose output the engine keeps.
+    #[serde(default)]
+    pub has_containers: bool,
     /// Limits have refused or cut these requests within the last hour.
     #[serde(default)]
     pub refusals: Vec<Refusals>,
@@ -148,6 +151,9 @@ pub struct InstanceStatus {
     #[schema(value_type = Option<String>)]
     pub address: Option<SocketAddr>,
     pub placement: Option<Placement>,
+    /// On Docker, the instance is the container of this name.
+    #[serde(default)]
+    pub container: Option<String>,
     /// This says what keeps the instance from starting.
     pub obstacle: Option<String>,
     /// This says why the instance is not yet found ready.
@@ -289,10 +295,10 @@ impl Command {
 #[derive(Clone, Copy, Debug, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct LogQuery {
-    /// On Kubernetes, this keeps the response open for what is written later.
+    /// On Docker and Kubernetes, this keeps the response open for what is written later.
     #[serde(default)]
     pub follow: bool,
-    /// This limits the output to its last lines. On Kubernetes, it applies to each pod.
+    /// This limits the output to its last lines. On Docker and Kubernetes, it applies to each container.
     pub tail: Option<u32>,
 }
 

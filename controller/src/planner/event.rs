@@ -27,7 +27,14 @@ pub enum Event {
     Found(Arc<Function>),
     /// What is running at the start comes after the first configuration, and before the first plan.
     Adopted(Adopted),
+    /// Someone else has started this instance. They may be about to start the rest of its group, in an order of
+    /// their own, so it does not wake that.
+    Appeared(Adopted),
     Observed(ServiceId, InstanceId, Observation),
+    /// Something that Rouse does not manage is using the service directly, or with `None` nothing is any more.
+    InUse(ServiceId, Option<String>),
+    /// The platform cannot be reached, or can again. What is stopped meanwhile could not be woken, so nothing sleeps.
+    PlatformAway(bool),
     /// This answers [`Action::Measure`].
     Measured(ServiceId, HashMap<InstanceId, Usage>),
     /// This answers [`Action::Measure`] when the platform has no such figures.
@@ -82,6 +89,8 @@ pub enum Observation {
         pid: Option<i32>,
     },
     Placed(Placement),
+    /// The instance is the container of this name.
+    InContainer(String),
     /// The proxies are to know the instance by this id, which every owner would choose alike. It
     /// comes before `Ready`.
     KnownAs(InstanceId),
@@ -101,6 +110,8 @@ pub enum Observation {
     Unresponsive(Duration),
     /// The instance ended, whether asked to or not, or could not be launched.
     Exited(Failure),
+    /// Whoever owns the instance has stopped it on purpose, which is no failure.
+    TakenDown,
     /// The instance is ending unasked, and the platform is starting this one in its place.
     ReplacedBy(InstanceId),
     /// The instance is a function's, and its pool has moved on to another release.

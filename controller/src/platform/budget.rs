@@ -55,14 +55,17 @@ pub struct Reservation {
 impl Budget {
     /// What the settings do not give is the machine's, or the container's where that is less.
     pub fn new(settings: &Capacity) -> Self {
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from) as u64;
-        let memory = || {
-            let installed = Meminfo::current().ok().map(|info| info.mem_total);
-            installed.into_iter().chain(group_memory()).min()
-        };
+        let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+        let installed = Meminfo::current().ok().map(|info| info.mem_total);
+        let memory_bytes = installed.into_iter().chain(group_memory()).min();
+        Self::of_machine(settings, cores, memory_bytes.unwrap_or(u64::MAX))
+    }
+
+    /// What the settings do not give is that of a machine of this size.
+    pub fn of_machine(settings: &Capacity, cores: u64, memory_bytes: u64) -> Self {
         Self {
-            cpu_milli: settings.cpu_milli.unwrap_or_else(|| cores() * 1000),
-            memory_bytes: settings.memory_bytes.or_else(memory).unwrap_or(u64::MAX),
+            cpu_milli: settings.cpu_milli.unwrap_or(cores.saturating_mul(1000)),
+            memory_bytes: settings.memory_bytes.unwrap_or(memory_bytes),
             settings: settings.clone(),
             accounts: Arc::default(),
         }

@@ -6,10 +6,16 @@
 //! The driver calls those parts on its own thread, so their plain methods must not block. They begin
 //! the work, and report what comes of it to the [`Inbox`].
 
+pub mod assignment;
 pub mod budget;
+pub mod environment;
 pub mod expand;
 mod inbox;
+pub mod output;
+pub mod persisted;
 pub mod probe;
+pub mod secrets;
+pub mod usage;
 
 use std::collections::HashMap;
 use std::io;
@@ -55,6 +61,23 @@ pub trait Platform: Send + Sync {
     async fn stop_instances(&self, _hurry: &CancellationToken) -> io::Result<()> {
         Ok(())
     }
+
+    /// Starts again what Rouse has stopped of other people's, and tells `on_each` how that went. What was stopped
+    /// is then forgotten if `may_forget`, for which the caller holds the state directory's lock.
+    async fn restore(
+        &self,
+        _may_forget: bool,
+        _on_each: &(dyn Fn(Restored) + Sync),
+    ) -> Result<(), PlatformError> {
+        Err("only containers are restored; if the gateway ran on Docker, pass --platform docker"
+            .into())
+    }
+}
+
+pub struct Restored {
+    pub name: String,
+    /// This says why it could not be started, worded to follow "it".
+    pub failure: Option<String>,
 }
 
 /// Every controller has these parts, whether or not it is the owner.
@@ -190,10 +213,17 @@ pub trait StateStore: Send + Sync {
     async fn flush(&self);
 }
 
+/// Output that is not in the state directory can be read only through the platform.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LogPlace {
+    StateDir,
+    Containers,
+    Pods,
+}
+
 /// What instances have printed is read here.
 pub trait Logs: Send + Sync {
-    /// Says whether the output is kept outside the state directory, so that only the platform has it.
-    fn is_remote(&self) -> bool;
+    fn kept_in(&self) -> LogPlace;
 
     /// The error says what is wrong with the query.
     fn read(

@@ -1,5 +1,6 @@
 //! These are the platforms. Each is one folder, which nothing outside this module looks into.
 
+mod docker;
 mod kubernetes;
 mod local;
 
@@ -13,6 +14,7 @@ use crate::platform::Platform;
 pub fn choose(server: &Server) -> Box<dyn Platform> {
     match &server.platform {
         config::Platform::Local => Box::new(local::Local::new(server)),
+        config::Platform::Docker(settings) => Box::new(docker::Docker::new(server, settings)),
         config::Platform::Kubernetes(settings) => {
             Box::new(kubernetes::Kubernetes::new(server, settings))
         }

@@ -330,7 +330,8 @@ impl Broker {
     }
 
     fn report_assignment(&mut self, waiter: &Waiter, assignment: Assignment) {
-        let Assignment { address, known_as, pid, placement } = assignment;
+        let Assignment { address, known_as, pid, placement, container } = assignment;
+        self.events.extend(container.map(|name| waiter.event(Observation::InContainer(name))));
         self.events.extend(placement.map(|placement| waiter.event(Observation::Placed(placement))));
         self.events.push(waiter.event(Observation::Launched { address, pid }));
         self.events.push(waiter.event(Observation::KnownAs(known_as)));

@@ -70,6 +70,7 @@ pub struct Assignment {
     pub known_as: InstanceId,
     pub pid: Option<i32>,
     pub placement: Option<Placement>,
+    pub container: Option<String>,
 }
 
 pub struct Blockage {

@@ -98,7 +98,13 @@ fn a_member_whose_instance_was_stopped_during_its_claim_is_released_and_never_se
     broker.take_commands(now);
     broker.on_action(Action::Stop(INSTANCE), now);
     let address = ([127, 0, 0, 1], 1).into();
-    let assignment = Assignment { address, known_as: InstanceId(9), pid: None, placement: None };
+    let assignment = Assignment {
+        address,
+        known_as: InstanceId(9),
+        pid: None,
+        placement: None,
+        container: None,
+    };
     broker.on_report(PoolReport::Claimed(InstanceId(9), ClaimOutcome::Assigned(assignment)), now);
     assert_eq!(broker.take_commands(now), [PoolCommand::Release(InstanceId(9))]);
     assert_eq!(observations(&mut broker, now), ["Gone"]);

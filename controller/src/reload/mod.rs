@@ -151,7 +151,7 @@ impl Reloader {
         }
         if self.server.needs_restart_for(&config.server) {
             warn!(
-                "`profile`, [server], [tls], [tracing], [capacity], [kubernetes] or [pools] has changed; restart Rouse or run `rouse upgrade` to apply that part"
+                "`profile`, [server], [tls], [tracing], [capacity], [docker], [kubernetes] or [pools] has changed; restart Rouse or run `rouse upgrade` to apply that part"
             );
         }
         info!(services = config.services.len(), "configuration reloaded");
@@ -177,7 +177,7 @@ fn read_trusted(in_force: &Loaded, platform: PlatformName, is_asked: bool) -> Lo
     let mut distrusted = Vec::new();
     loop {
         let new = in_force.read_again(&distrusted);
-        // The services of one platform are of no use to the other.
+        // The services of one platform are of no use to another.
         let other_platform = (new.config.server.platform.name() != platform).then(|| {
             let message = "`platform` cannot change while Rouse runs";
             Problem::of_file(&new.documents.main.path, message, "restart Rouse")

@@ -7,10 +7,11 @@ use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
 use rouse_loadtest::faults::{self, Plan};
 use rouse_testkit::cluster::Cluster;
+use rouse_testkit::docker::Sandbox;
 
 #[derive(Parser)]
 struct Args {
-    /// Where to run; both at once if none is named
+    /// Where to run; all at once if none is named
     platforms: Vec<Platform>,
     /// It chooses the faults, their order and the traffic; a new one by default
     #[arg(long)]
@@ -22,6 +23,7 @@ struct Args {
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Platform {
     Local,
+    Docker,
     Kubernetes,
 }
 
@@ -31,15 +33,17 @@ fn main() -> Result<()> {
     println!("Seed {seed}, {seconds} seconds.");
     let binary = std::env::current_exe()?.with_file_name("rouse");
     let run = |platform| -> Result<()> {
-        let cluster = match platform {
-            Platform::Local => None,
-            Platform::Kubernetes => Some(
-                Cluster::start(&["one", "two"]).context("a program is missing; use `make soak`")?,
-            ),
+        let missing = "a program is missing; use `make soak`";
+        let parts = match platform {
+            Platform::Local => faults::Platform::Local,
+            Platform::Docker => faults::Platform::Docker(Sandbox::new().context(missing)?),
+            Platform::Kubernetes => faults::Platform::Kubernetes(Arc::new(
+                Cluster::start(&["one", "two"]).context(missing)?,
+            )),
         };
         let report = faults::run(&Plan {
             binary: &binary,
-            cluster: cluster.map(Arc::new),
+            platform: parts,
             seed,
             length: Duration::from_secs(seconds),
         });

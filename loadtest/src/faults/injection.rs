@@ -9,8 +9,8 @@ use rouse_testkit::eventually;
 use rouse_testkit::process::{self, Signal};
 use rustix::process::{Pid, kill_process};
 
-use super::now;
 use super::testbed::{Gateway, Testbed};
+use super::{Platform, now};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -26,6 +26,7 @@ pub enum Fault {
     KillOwner,
     PauseOwner,
     CutApi,
+    CutEngine,
 }
 
 #[derive(Clone, Debug)]
@@ -56,7 +57,7 @@ pub enum Victim {
 impl Fault {
     pub const SPARING: [Self; 3] = [Self::KillInstance, Self::PauseInstance, Self::Reload];
 
-    pub fn possible(has_cluster: bool) -> Vec<Self> {
+    pub fn possible(platform: &Platform) -> Vec<Self> {
         let anywhere = [
             Self::KillController,
             Self::PauseController,
@@ -64,9 +65,12 @@ impl Fault {
             Self::PauseProxy,
             Self::Upgrade,
         ];
-        let in_cluster =
-            [Self::KillOwner, Self::PauseOwner, Self::CutApi].into_iter().filter(|_| has_cluster);
-        anywhere.into_iter().chain(Self::SPARING).chain(in_cluster).collect()
+        let of_platform: &[Self] = match platform {
+            Platform::Local => &[],
+            Platform::Docker(_) => &[Self::CutEngine],
+            Platform::Kubernetes(_) => &[Self::KillOwner, Self::PauseOwner, Self::CutApi],
+        };
+        [&anywhere[..], &Self::SPARING, of_platform].concat()
     }
 
     /// Returns once the gateways have recovered.
@@ -115,6 +119,12 @@ impl Fault {
                 victim = Victim::Gateway(owner);
             }
             (Self::PauseOwner, _) => pause(testbed.gateways[owner].part("controller"), duration),
+            (Self::CutEngine, _) => {
+                let socket = testbed.gateways[any].site.socket_proxy();
+                socket.set_open(false);
+                sleep(duration);
+                socket.set_open(true);
+            }
             (Self::CutApi, _) => {
                 for gateway in &testbed.gateways {
                     gateway.site.access().set_open(false);

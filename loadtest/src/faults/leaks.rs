@@ -67,8 +67,14 @@ pub fn check_exit(mut testbed: Testbed, report: &mut CheckReport) {
             report.violations.push("a gateway did not exit cleanly".into());
         }
     }
-    if testbed.runs_processes && instances(&testbed) > 0 {
+    if testbed.is_one_machine && instances(&testbed) > 0 {
         report.violations.push("an instance outlived the gateway".into());
+    }
+    if let Some(sandbox) = &testbed.gateways[0].site.sandbox {
+        let left = ["container", "network", "volume"]
+            .into_iter()
+            .filter(|kind| !sandbox.list(kind).is_empty());
+        report.violations.extend(left.map(|kind| format!("a {kind} outlived the gateway")));
     }
 }
 
@@ -117,7 +123,10 @@ fn leftovers(testbed: &Testbed, before: &[ResourceUse]) -> Vec<String> {
         expect("functions", status["functions"].as_array().map_or(0, Vec::len), 0);
     }
     expect("processes", instances(testbed), POOL_SIZE);
-    if !testbed.runs_processes {
+    if let Some(sandbox) = &testbed.gateways[0].site.sandbox {
+        expect("containers", sandbox.list("container").len(), POOL_SIZE);
+    }
+    if !testbed.is_one_machine {
         let installation = testbed.gateways[0].site.installation();
         expect("services' pods", installation.list("pods").len(), 0);
         expect(

@@ -17,6 +17,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use fastrand::Rng;
 use rouse_testkit::cluster::Cluster;
+use rouse_testkit::docker::Sandbox;
 
 pub use check::compare;
 pub use clients::{Call, CallOutcome};
@@ -29,10 +30,17 @@ use testbed::Testbed;
 
 const MOST_SHOWN: usize = 30;
 
+#[derive(Clone)]
+pub enum Platform {
+    Local,
+    Docker(Arc<Sandbox>),
+    Kubernetes(Arc<Cluster>),
+}
+
 pub struct Plan<'a> {
     pub binary: &'a Path,
-    /// With a cluster, there are two gateways.
-    pub cluster: Option<Arc<Cluster>>,
+    /// On Kubernetes, there are two gateways.
+    pub platform: Platform,
     pub seed: u64,
     /// Every fault happens at least once, however short this is.
     pub length: Duration,
@@ -65,7 +73,7 @@ pub fn run(plan: &Plan<'_>) -> CheckReport {
             })
             .collect();
         // A leak shows only in a process that lives on, so the last third spares the gateways'.
-        let all = Fault::possible(plan.cluster.is_some());
+        let all = Fault::possible(&plan.platform);
         injected_faults.extend(inject_faults(&mut testbed, &all, plan.length * 2 / 3, &mut random));
         let before = ResourceUse::of(&testbed);
         injected_faults.extend(inject_faults(

@@ -8,7 +8,7 @@ use rouse_testkit::{App, Site, eventually};
 use serde_json::{Value, json};
 
 use super::injection::InjectedFault;
-use super::{CheckReport, Plan};
+use super::{CheckReport, Plan, Platform};
 
 pub const SLOTS: u32 = 2;
 pub const POOL_SIZE: u32 = 3;
@@ -41,18 +41,26 @@ pub struct Testbed {
     pub apps: Vec<App>,
     /// A service gets a new release when its number changes.
     versions: [u32; SERVICES],
-    pub runs_processes: bool,
+    /// The gateway fills the pool itself, and its instances end with it.
+    pub is_one_machine: bool,
 }
 
 impl Testbed {
     pub fn set(plan: &Plan<'_>) -> Self {
         let values = json!({ "pools": { "enabled": true, "keySecret": "key" } });
-        let installation = plan.cluster.clone().map(|cluster| Installation::new(cluster, values));
-        let sites = match &installation {
-            None => vec![Site::new(plan.binary)],
-            Some(installation) => [(); 2]
-                .map(|()| Site::new(plan.binary).on(installation.clone()).with_peers("s"))
-                .into(),
+        let site = || Site::new(plan.binary);
+        let (sites, installation) = match &plan.platform {
+            Platform::Local => (vec![site()], None),
+            Platform::Docker(sandbox) => {
+                (vec![site().on_docker(sandbox.clone()).with_socket_proxy()], None)
+            }
+            Platform::Kubernetes(cluster) => {
+                let installation = Installation::new(cluster.clone(), values);
+                (
+                    [(); 2].map(|()| site().on(installation.clone()).with_peers("s")).into(),
+                    Some(installation),
+                )
+            }
         };
         let names = (0..SERVICES).map(|number| format!("s{number}"));
         let apps: Vec<App> =
@@ -83,7 +91,7 @@ impl Testbed {
             targets,
             apps,
             versions: [0; SERVICES],
-            runs_processes: installation.is_none(),
+            is_one_machine: installation.is_none(),
         };
         for site in sites {
             site.configure(&testbed.configuration());
@@ -102,14 +110,15 @@ impl Testbed {
                 app.service(&format!("env = {{ V = \"{version}\" }}"), &policy)
             });
         let local_pool = format!(
-            "[pools.local.{POOL}]\ncommand = {:?}\nsize = {POOL_SIZE}",
-            self.apps[SERVICES].command()
+            "[pools.local.{POOL}]\ncommand = {:?}\n{}size = {POOL_SIZE}",
+            self.apps[SERVICES].command(),
+            self.apps[SERVICES].platform_keys
         );
         format!(
             "[limits]\nmax_requests = 1000\nmax_starts = 4\n{}\
              [pools]\npaseto_private_key_file = \"key.pem\"\nheartbeat_timeout = \"1s\"\nhpa_downscale_stabilization = \"1s\"\n{}",
             services.collect::<String>(),
-            if self.runs_processes { &local_pool } else { "" },
+            if self.is_one_machine { &local_pool } else { "" },
         )
     }
 

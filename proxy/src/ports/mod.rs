@@ -34,7 +34,7 @@ pub struct Ports {
 #[derive(Default)]
 struct Table {
     ports: HashMap<SocketAddr, Arc<Port>>,
-    addresses: HashMap<ServiceId, SocketAddr>,
+    addresses: HashMap<ServiceId, Vec<SocketAddr>>,
     /// These come from the proxy that this one replaces, and no snapshot has named them yet.
     inherited: HashMap<SocketAddr, TcpListener>,
     is_closed: bool,
@@ -70,26 +70,36 @@ impl Ports {
         let mut table = self.table.lock();
         let wanted = service.as_ref().filter(|_| !table.is_closed);
         let wanted =
-            wanted.and_then(|service| Some(service.view().snapshot.port.as_ref()?.address));
+            wanted.and_then(|service| Some(service.view().snapshot.port.as_ref()?.addresses()));
         if table.addresses.get(id) == wanted.as_ref() {
             return;
         }
-        table.leave(id);
+        let Table { ports, addresses, inherited, .. } = &mut *table;
+        let earlier = addresses.remove(id).unwrap_or_default();
+        let wanted = wanted.unwrap_or_default();
+        for address in earlier.iter().filter(|address| !wanted.contains(address)) {
+            if let Some(port) = ports.get(address)
+                && port.remove(id) == 0
+            {
+                port.close();
+                ports.remove(address);
+            }
+        }
         let Some(service) = service else { return };
         service.set_port_error(None);
-        if let Some(address) = wanted {
-            let Table { ports, addresses, inherited, .. } = &mut *table;
-            addresses.insert(id.clone(), address);
+        for &address in &wanted {
             match ports.get(&address) {
-                Some(port) => port.add(service),
+                Some(port) => port.add(service.clone()),
                 None => {
-                    let inherited = inherited.remove(&address);
-                    ports.insert(
-                        address,
-                        Port::open(address, inherited, service, self.connections.clone()),
-                    );
+                    let socket = inherited.remove(&address);
+                    let port =
+                        Port::open(address, socket, service.clone(), self.connections.clone());
+                    ports.insert(address, port);
                 }
             }
+        }
+        if !wanted.is_empty() {
+            addresses.insert(id.clone(), wanted);
         }
     }
 
@@ -134,17 +144,5 @@ impl Ports {
 
     pub async fn tcp_connections_ended(&self) {
         self.connections.tcp.wait().await;
-    }
-}
-
-impl Table {
-    fn leave(&mut self, id: &ServiceId) {
-        let Some(address) = self.addresses.remove(id) else { return };
-        if let Some(port) = self.ports.get(&address)
-            && port.remove(id) == 0
-        {
-            port.close();
-            self.ports.remove(&address);
-        }
     }
 }

@@ -64,7 +64,10 @@ impl Port {
 
     pub fn add(&self, service: Arc<Service>) {
         let mut state = self.state.lock();
-        service.set_port_error(state.error.clone());
+        if state.error.is_some() {
+            service.set_port_error(state.error.clone());
+        }
+        state.services.retain(|known| known.id != service.id);
         state.services.push(service);
     }
 
@@ -129,7 +132,11 @@ impl Port {
     }
 
     fn serve(&self, stream: TcpStream, client: SocketAddr, connections: &Connections) {
-        let protocol_of = |service: &Service| Some(service.view().snapshot.port.as_ref()?.protocol);
+        let protocol_of = |service: &Service| {
+            let view = service.view();
+            let port = view.snapshot.port.as_ref()?;
+            port.is_meant_for(client.ip(), self.address).then_some(port.protocol)
+        };
         let services = self.state.lock().services.clone();
         let Some(latest) = services.last().cloned() else { return };
         let Some(protocol) = protocol_of(&latest) else { return };

@@ -68,10 +68,14 @@ pub(super) struct Catalog<'a> {
     limits: LimitsSettings,
     /// The installation's limits are those of the `app` profile as soon as anything has it.
     profile: Profile,
-    apps: HashSet<String>,
+    /// These are the names that no further file may have. Labelled containers each have a file, and may share one.
+    apps: Option<HashSet<String>>,
+    /// These were read earlier, and are only here to be named and to be in the way.
+    settled: &'a [Service],
     routes: HashMap<Route, ServiceId>,
     local_ports: HashMap<u16, ServiceId>,
     workloads: HashMap<Workload, ServiceId>,
+    containers: HashMap<String, ServiceId>,
     services: Vec<Service>,
     /// This has an entry for each of the services that are not pools, in their order.
     declarations: Vec<Declaration<'a>>,
@@ -87,15 +91,25 @@ impl<'a> Catalog<'a> {
             server,
             limits,
             profile,
-            apps: HashSet::new(),
+            apps: Some(HashSet::new()),
+            settled: &[],
             routes: HashMap::new(),
             local_ports: HashMap::new(),
             workloads: HashMap::new(),
+            containers: HashMap::new(),
             services: Vec::new(),
             declarations: Vec::new(),
             skipped: HashSet::new(),
             faulty: HashSet::new(),
         }
+    }
+
+    /// Makes this a catalog of labelled containers, which come after the services of the files.
+    pub fn beside(self, settled: &'a [Service]) -> Self {
+        let routes = settled.iter().flat_map(|service| {
+            service.routes.iter().map(|route| (route.clone(), service.id.clone()))
+        });
+        Self { apps: None, settled, routes: routes.collect(), ..self }
     }
 
     pub fn count(&self) -> usize {
@@ -105,18 +119,19 @@ impl<'a> Catalog<'a> {
     /// Holds the services to each other and to the installation's limits. Returns the limits, the services, and which
     /// of those are faulty.
     pub fn finish(mut self) -> (Limits, Vec<Service>, HashSet<ServiceId>) {
-        let Self { server, services, declarations, skipped, faulty, .. } = &mut self;
+        let Self { server, services, declarations, settled, skipped, faulty, .. } = &mut self;
         let services = &mut services[..declarations.len()];
-        Stacks { services, declarations, skipped, faulty }.resolve(server);
+        Stacks { services, declarations, settled, skipped, faulty }.resolve(server);
 
         let limits = self.limits.under(self.profile);
         let Limits { max_services, max_requests, .. } = limits;
-        if let Some(Declaration { position, .. }) = self.declarations.get(max_services as usize) {
+        let room = (max_services as usize).saturating_sub(self.settled.len());
+        if let Some(Declaration { position, .. }) = self.declarations.get(room) {
             position.refuse(
                 format!("the installation may have {max_services} services, and this is one more"),
                 "raise limits.max_services",
             );
-            let excess = self.services.iter().skip(max_services as usize);
+            let excess = self.services.iter().skip(room);
             self.faulty.extend(excess.map(|service| service.id.clone()));
         }
         for (service, Declaration { position, .. }) in self.services.iter().zip(&self.declarations)
@@ -225,7 +240,10 @@ impl<'a> Catalog<'a> {
                 }
                 (Ok(id), table) => {
                     let errors_before = root.error_count();
-                    let read = |table| Service::read_pool(id.clone(), &table, settings.size_window);
+                    let platform = &self.server.platform;
+                    let read = |table| {
+                        Service::read_pool(id.clone(), &table, settings.size_window, platform)
+                    };
                     self.services.extend(table.map(Table::ignoring_empty_values).map(read));
                     if root.error_count() > errors_before {
                         self.faulty.insert(id);
@@ -244,7 +262,7 @@ impl<'a> Catalog<'a> {
         let entry = entry?;
         let name =
             entry.parsed(|name| is_name(name).then_some(name), &format!("use {NAME_RULE}"))?;
-        if required && !self.apps.insert(name.into()) {
+        if required && self.apps.as_mut().is_some_and(|apps| !apps.insert(name.into())) {
             entry.refuse("another file has the same name", "give each application its own");
         }
         Some(name)
@@ -340,6 +358,15 @@ impl<'a> Catalog<'a> {
         {
             entry.refuse(
                 format!("{owner} has the same workload"),
+                "list all its hosts in one service",
+            );
+        }
+        if let (Some(name), Some(entry)) =
+            (service.release.container(), ServiceProgramSettings::container(table))
+            && let Some(owner) = self.containers.insert(name.into(), service.id.clone())
+        {
+            entry.refuse(
+                format!("{owner} has the same container"),
                 "list all its hosts in one service",
             );
         }

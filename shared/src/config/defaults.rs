@@ -5,6 +5,7 @@
 use clap::ValueEnum;
 
 use super::document::Document;
+use super::limits::LimitsSettings;
 use super::reader::Table;
 use super::service::serverless_keys;
 use super::setting::kinds::{choice, shown_by_name};
@@ -34,7 +35,7 @@ settings! {
     pub(super) struct DefaultsTable {}
     by_hand {
         /// Any key of `serverless` may be given here, for each service that does not set it. The main file's
-        /// also apply to the other files, and to workloads that opt in.
+        /// also apply to the other files, and to workloads and containers that opt in.
         defaults: Shape::Shared("serverless", Box::new(Shape::Table(serverless_keys()))),
     }
 }
@@ -50,6 +51,10 @@ pub(super) struct Defaults<'a> {
 }
 
 impl<'a> Defaults<'a> {
+    pub fn of_profile(profile: Profile) -> Self {
+        Self { profile, ..Self::default() }
+    }
+
     /// Reads a file's defaults, which come before those that it has from the main file.
     pub fn read(root: &Table<'a>, outer: &Self) -> Self {
         let errors_before = root.error_count();
@@ -85,17 +90,13 @@ impl Profile {
 pub struct MainDefaults {
     /// This has only `profile` and `[defaults]`, so that it costs little to read for each service.
     pub(super) document: Document,
-    /// This is the installation's limit, if one is set.
-    pub(super) max_body_bytes: Option<u64>,
+    pub(super) limits: LimitsSettings,
 }
 
 impl MainDefaults {
-    pub(super) fn of(main: &Document, max_body_bytes: Option<u64>) -> Self {
+    pub(super) fn of(main: &Document, limits: LimitsSettings) -> Self {
         let mut root: toml::Table = main.text.parse().unwrap_or_default();
         root.retain(|key, _| matches!(key, "profile" | "defaults"));
-        Self {
-            document: Document { path: main.path.clone(), text: root.to_string() },
-            max_body_bytes,
-        }
+        Self { document: Document { path: main.path.clone(), text: root.to_string() }, limits }
     }
 }

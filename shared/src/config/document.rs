@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::Overrides;
 use super::problem::{Findings, Invalid, Problem};
 use super::reader::File;
 use crate::text::{decode, read_limited};
 
 const MAX_FILE_BYTES: u64 = 256 * 1024;
+const DOCKER_STAND_IN: &str = "profile = \"app\"\nserver.platform = \"docker\" # absent";
+const KUBERNETES_STAND_IN: &str = "server.platform = \"kubernetes\" # absent";
 
 /// A document is one file's text, without a byte order mark and with LF line ends.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,6 +52,25 @@ impl Document {
                     .into())
             }
         }
+    }
+
+    /// Returns a stand-in for a main file that is not there, if the flags say where services are to be found.
+    pub(super) fn stand_in(path: &Path, overrides: &Overrides) -> Option<Self> {
+        let platform = overrides.get("platform").unwrap_or_default();
+        let names_namespaces = ["watch-namespaces", "function-namespaces"]
+            .iter()
+            .any(|flag| overrides.get(flag).is_some());
+        let text = if platform.iter().any(|name| name.eq_ignore_ascii_case("docker")) {
+            DOCKER_STAND_IN
+        } else {
+            names_namespaces.then_some(KUBERNETES_STAND_IN)?
+        };
+        let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+        Some(Self { path, text: text.into() })
+    }
+
+    pub(super) fn is_stand_in(&self) -> bool {
+        [DOCKER_STAND_IN, KUBERNETES_STAND_IN].contains(&self.text.as_str())
     }
 
     /// Returns where the relative paths in this file start.
@@ -118,15 +140,6 @@ impl Documents {
         let main = Document::read(path)?;
         let apps = main.read_apps()?.into_iter().map(|(_, app)| app).collect::<Result<_, _>>()?;
         Ok(Self { main, apps })
-    }
-
-    /// Returns a stand-in for a file that is not there, when flags say where in a cluster to look.
-    pub fn absent(path: &Path) -> Self {
-        let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
-        Self {
-            main: Document { path, text: "server.platform = \"kubernetes\" # absent".into() },
-            apps: Vec::new(),
-        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Document> {

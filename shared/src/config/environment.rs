@@ -28,12 +28,12 @@ pub enum Secret {
 settings! {
     struct SecretKeys {}
     by_hand {
-        /// The secret is `NAME` or `NAME/KEY`: locally in `secrets_dir` or a `ROUSE_SECRET_` variable, and
+        /// The secret is `NAME` or `NAME/KEY`: locally and on Docker in `secrets_dir` or a `ROUSE_SECRET_` variable, and
         /// on Kubernetes a Secret.
         r#ref: shape(json!({ "type": "string" })),
-        /// Locally, the secret is this variable of Rouse's own.
+        /// Locally and on Docker, the secret is this variable of Rouse's own.
         env: shape(json!({ "type": "string" })),
-        /// Locally, the secret is this file.
+        /// Locally and on Docker, the secret is this file.
         file: shape(json!({ "type": "string" })),
         /// Rouse has no secret providers.
         provider: Shape::Refused,
@@ -136,7 +136,7 @@ impl Environment {
                 } else if matches!(name, "HOST" | "PORT") {
                     entry.notice(
                         "has no effect: Rouse sets it",
-                        "for a fixed port, use local_port, or `port` on Kubernetes",
+                        "for a fixed port, use local_port, or `port` in a container",
                     );
                 } else if !are_secret {
                     environment.env.extend(entry.text().map(|text| (name.into(), text.into())));

@@ -60,7 +60,7 @@ impl External {
                 .missing("address", "say where it listens, such as address = \"127.0.0.1:8096\"");
         };
         if !platform.capabilities().runs_commands {
-            let fix = "use `workload` for something in the cluster, or platform = \"local\"";
+            let fix = "use `container` or `workload` for something on this platform, or platform = \"local\"";
             return entry
                 .error("only the local platform has services that something else runs", fix);
         }

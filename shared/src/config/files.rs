@@ -100,7 +100,7 @@ impl MountedFile {
     }
 }
 
-fn mount_path(text: &str) -> Option<PathBuf> {
+pub(super) fn mount_path(text: &str) -> Option<PathBuf> {
     let path = Path::new(text);
     let plain = path.components().skip(1).all(|part| matches!(part, Component::Normal(_)));
     (path.is_absolute() && plain && path.file_name().is_some()).then(|| path.components().collect())

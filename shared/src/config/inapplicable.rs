@@ -1,9 +1,10 @@
-//! This takes out the settings that cannot apply to a kind of service, with a warning for each that its file gives.
+//! This takes out the settings that cannot apply to a kind of service or on a platform, with a remark for each that
+//! its file gives.
 
-use super::pod::{PodSettings, ResourcesTable};
+use super::pod::{self, PodSettings, ResourcesTable};
 use super::policy::Policy;
-use super::reader::Table;
-use super::release::ProtocolSettings;
+use super::reader::{Entry, Table};
+use super::release::{ProgramSettings, ProtocolSettings};
 use super::scaling::Scaling;
 use super::service::Service;
 
@@ -54,12 +55,41 @@ impl Service {
             ..Scaling::default()
         };
         let unused = ["max_replicas", "spare", "freeze_seconds", "busy_cpu_milli"];
-        let of_pod = PodSettings::keys()
+        let of_pod = pod::keys()
             .into_iter()
             .chain(ResourcesTable::keys())
             .filter_map(|key| table.get(key.name));
         for entry in unused.into_iter().filter_map(|key| serverless.get(key)).chain(of_pod) {
             entry.warn("has no effect on a service at an `address`", "remove it");
+        }
+    }
+}
+
+pub(super) fn notice_keys_lost_on_docker(table: &Table<'_>, has_socket_activation: bool) {
+    let socket_activation =
+        ProgramSettings::socket_activation(table).filter(|_| has_socket_activation);
+    notice_lost([(socket_activation, "a container opens its own port")], "the local platform");
+    let of_nodes = [PodSettings::node_name(table), PodSettings::architecture(table)];
+    notice_lost(of_nodes.map(|entry| (entry, "there is only one machine")), "Kubernetes");
+}
+
+pub(super) fn notice_keys_lost_on_kubernetes(table: &Table<'_>, has_socket_activation: bool) {
+    let keys = [
+        (
+            ProgramSettings::socket_activation(table).filter(|_| has_socket_activation),
+            "a pod opens its own port",
+        ),
+        (ProgramSettings::stop_signal(table), "a pod is sent its image's STOPSIGNAL"),
+        (ProgramSettings::user(table), "a pod runs as `run_as_user`"),
+    ];
+    notice_lost(keys, "the local platform");
+}
+
+/// Each key comes with the reason why it has no effect. `home` is the platform on which it has one.
+fn notice_lost<'a>(keys: impl IntoIterator<Item = (Option<Entry<'a>>, &'a str)>, home: &str) {
+    for (entry, reason) in keys {
+        if let Some(entry) = entry {
+            entry.notice(format!("has no effect: {reason}"), format!("it can stay, for {home}"));
         }
     }
 }

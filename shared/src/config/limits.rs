@@ -26,7 +26,7 @@ pub struct Limits {
 }
 
 settings! {
-    #[derive(Clone)]
+    #[derive(Clone, Debug, PartialEq)]
     pub(super) struct LimitsSettings {
         /// All files together may have this many services.
         max_services: ByProfile<u32> = whole(COUNTS).or_by_profile(512, 4096).flag(),

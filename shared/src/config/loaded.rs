@@ -77,7 +77,7 @@ impl Loaded {
         };
         let path = &self.documents.main.path;
         // A file that was there and is not now is a mistake, not a wish for no services.
-        let main = if self.documents == Documents::absent(path) {
+        let main = if self.documents.main.is_stand_in() {
             read_main(path, &self.overrides)
         } else {
             Document::read(path)
@@ -166,14 +166,10 @@ impl<'a> Fallback<'a> {
     }
 }
 
-/// A gateway that is told where workloads or pools are needs no file.
+/// A gateway that is told where containers, workloads or pools are needs no file.
 fn read_main(path: &Path, overrides: &Overrides) -> Result<Document, Invalid> {
-    let names_namespaces = ["watch-namespaces", "function-namespaces"]
-        .iter()
-        .any(|flag| overrides.get(flag).is_some());
-    if names_namespaces && !path.exists() {
-        Ok(Documents::absent(path).main)
-    } else {
-        Document::read(path)
+    match Document::stand_in(path, overrides) {
+        Some(stand_in) if !path.exists() => Ok(stand_in),
+        _ => Document::read(path),
     }
 }

@@ -8,6 +8,10 @@ mod app;
 mod awake_hours;
 mod capacity;
 mod defaults;
+mod description;
+mod docker;
+#[cfg(test)]
+mod docker_tests;
 mod document;
 mod edge;
 mod env_file;
@@ -16,6 +20,7 @@ mod external;
 mod files;
 mod health_check;
 mod inapplicable;
+mod labels;
 mod limits;
 mod loaded;
 #[cfg(test)]
@@ -33,6 +38,7 @@ mod program;
 mod reader;
 mod relations;
 mod release;
+mod run_options;
 mod scaling;
 #[cfg(test)]
 mod schema_tests;
@@ -57,12 +63,15 @@ pub use annotations::PREFIX;
 pub use awake_hours::AwakeHours;
 pub use capacity::{Capacity, CapacityModel, Footprint};
 pub use defaults::{MainDefaults, Profile};
+pub use description::{Description, GivenSetting, as_name};
+pub use docker::{ConnectTo, Docker};
 pub use document::{Document, Documents};
 pub use edge::{FrontProxy, Listener, Tls};
 pub use environment::Secret;
 pub use external::External;
 pub use files::{FileContent, MountedFile};
 pub use health_check::HealthCheckOptions;
+pub use labels::LabelledServices;
 pub use limits::Limits;
 pub use loaded::Loaded;
 pub use monitor::Monitor;
@@ -73,6 +82,7 @@ pub use pools::{KeySource, Pools, TokenVersion};
 pub use problem::{Invalid, Problem, Severity};
 pub use program::{Program, Source};
 pub use release::{Release, ReleaseId};
+pub use run_options::{RunOptions, Volume, VolumeSource};
 pub use scaling::{MOST_WEIGHT, Scaling};
 pub use server::{AccessLog, LogFormat, LogLevel, Server, locate_state_dir};
 pub use service::{Service, UpdateStrategy};
@@ -80,6 +90,7 @@ pub use service_port::{Protocol, ServicePort};
 pub use setting::{Overrides, reference, schema};
 pub use stop_signal::StopSignal;
 pub use tracing::Tracing;
+pub use units::time;
 pub use workload::{Port, Workload, WorkloadKind};
 
 use std::collections::{BTreeSet, HashSet};
@@ -109,6 +120,8 @@ settings! {
         tls: Shape::Table(edge::TlsSettings::keys()),
         /// With an endpoint here, the proxy sends OpenTelemetry spans.
         tracing: Shape::Table(tracing::TracingSettings::keys()),
+        /// These settings apply on that platform.
+        docker: Shape::Table(docker::DockerSettings::keys()),
         /// These settings apply on that platform.
         kubernetes: Shape::Table(platform::KubernetesSettings::keys()),
         /// This says how the room that is left limits the services.
@@ -170,7 +183,7 @@ impl Reading {
         let limits = Table::with(InstallationTables::limits(&root), |table| {
             LimitsSettings::read(table, overrides)
         });
-        let defaults = MainDefaults::of(&documents.main, limits.max_body_bytes);
+        let defaults = MainDefaults::of(&documents.main, limits.clone());
         // Followed when the documents were read; judged here, with everything else.
         if let Some(apps) = InstallationTables::apps(&root) {
             apps.texts();

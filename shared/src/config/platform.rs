@@ -1,4 +1,4 @@
-//! This reads `platform`, and the `[kubernetes]` table that goes with it.
+//! This reads `platform`, and the `[kubernetes]` table.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::docker::Docker;
 use super::reader::Table;
 use super::setting::kinds::{list, path, shown_by_name, text};
 use super::setting::settings;
@@ -15,9 +16,9 @@ use super::{InstallationTables, Overrides};
 use crate::name::{NAME_RULE, is_name, is_object_name};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[expect(clippy::large_enum_variant, reason = "a process has one")]
 pub enum Platform {
     Local,
+    Docker(Docker),
     Kubernetes(Kubernetes),
 }
 
@@ -25,6 +26,8 @@ pub enum Platform {
 pub enum PlatformName {
     /// Processes on this machine
     Local,
+    /// Containers of one Docker engine
+    Docker,
     /// Pods
     Kubernetes,
 }
@@ -36,12 +39,15 @@ pub struct Capabilities {
     pub runs_images: bool,
     /// The platform can run a command on the gateway's own machine.
     pub runs_commands: bool,
-    /// Instances are stopped when the gateway exits.
+    /// The instances that Rouse runs itself are stopped when the gateway exits.
     pub ends_with_gateway: bool,
     /// The platform can pause an instance.
     pub can_freeze: bool,
     /// The platform runs other people's workloads, which Rouse only scales.
     pub has_workloads: bool,
+    /// The platform is a container engine. It has other people's containers, which Rouse only starts and stops, and
+    /// volumes for Rouse's own.
+    pub has_containers: bool,
     /// The platform keeps secrets itself, and an instance cannot be given the gateway's variables
     /// or files.
     pub has_own_secrets: bool,
@@ -109,20 +115,23 @@ settings! {
         /// Pods reach the gateway at this name or address, to call their dependencies and their group. The chart sets it.
         gateway_host: Option<String> = text("HOST", gateway_host).flag(),
         /// A Python `source` file runs in this image.
-        python_image: String = text("IMAGE", image).or("python:3.13-slim".into()),
+        python_image: String = text("IMAGE", image).or(Images::PYTHON.into()),
         /// A JavaScript `source` file runs in this image.
-        node_image: String = text("IMAGE", image).or("node:22-slim".into()),
+        node_image: String = text("IMAGE", image).or(Images::NODE.into()),
     }
 }
 
 impl Platform {
-    /// The table is checked on either platform, so that one file can serve both.
+    /// Each table is checked on every platform, so that one file can serve them all.
     pub(super) fn read(name: PlatformName, root: &Table<'_>, flags: &Overrides) -> Self {
         let kubernetes = Table::with(InstallationTables::kubernetes(root), |table| {
             Kubernetes::read(table, root, flags)
         });
+        let docker =
+            Table::with(InstallationTables::docker(root), |table| Docker::read(table, flags));
         match name {
             PlatformName::Local => Self::Local,
+            PlatformName::Docker => Self::Docker(docker),
             PlatformName::Kubernetes => Self::Kubernetes(kubernetes),
         }
     }
@@ -130,6 +139,7 @@ impl Platform {
     pub fn name(&self) -> PlatformName {
         match self {
             Self::Local => PlatformName::Local,
+            Self::Docker(_) => PlatformName::Docker,
             Self::Kubernetes(_) => PlatformName::Kubernetes,
         }
     }
@@ -140,6 +150,14 @@ impl Platform {
                 runs_commands: true,
                 ends_with_gateway: true,
                 can_freeze: true,
+                has_machine_budget: true,
+                ..Capabilities::default()
+            },
+            Self::Docker(_) => Capabilities {
+                runs_images: true,
+                ends_with_gateway: true,
+                can_freeze: true,
+                has_containers: true,
                 has_machine_budget: true,
                 ..Capabilities::default()
             },
@@ -179,6 +197,9 @@ impl Kubernetes {
 }
 
 impl Images {
+    pub(super) const PYTHON: &str = "python:3.13-slim";
+    pub(super) const NODE: &str = "node:22-slim";
+
     /// Returns the image that has this interpreter.
     pub(super) fn with(&self, program: &str) -> Option<&str> {
         match program {
@@ -189,7 +210,7 @@ impl Images {
     }
 }
 
-fn installation(text: &str) -> Result<String, String> {
+pub(super) fn installation(text: &str) -> Result<String, String> {
     accept(text, is_name, format!("use {NAME_RULE}"))
 }
 

@@ -9,13 +9,15 @@ use serde_json::json;
 use super::capacity::Footprint;
 use super::reader::{Entry, Table};
 use super::setting::kinds::{Optional, custom, positive, shape, switch, text, whole};
-use super::setting::{Shape, settings};
+use super::setting::{Key, Shape, settings};
 use super::values::{accept, object_name};
 use super::{Overrides, Profile, units};
 use crate::quantity::parse_milli;
 
-/// These are each size's CPU request and limit, then its memory request and limit.
-const SIZES: [(&str, [[&str; 2]; 2]); 4] = [
+/// These are a CPU request and limit, then a memory request and limit.
+type Amounts = [[&'static str; 2]; 2];
+
+const SIZES: [(&str, Amounts); 4] = [
     ("small", [["120m", "600m"], ["154Mi", "308Mi"]]),
     ("medium", [["300m", "1200m"], ["308Mi", "615Mi"]]),
     ("large", [["600m", "2400m"], ["615Mi", "1229Mi"]]),
@@ -57,33 +59,44 @@ settings! {
         /// The container listens on this port, which it is also given as `PORT`. By default it is
         /// `local_port`, or 8080. With `workload`, it may be a port's name.
         port: Option<u16> = whole(1..=u16::MAX).or_any_text(),
-        /// This chooses the container's requests and limits.
-        size: Option<[[&'static str; 2]; 2]> = size().showing(&SIZES[0].0.to_owned()),
         /// The pod runs on exactly this node.
         node_name: Option<String> =
             text("NAME", |name| object_name(name, "use a name that `kubectl get nodes` lists")),
         /// The pod runs on a node of this architecture, such as `amd64` or `arm64`.
         architecture: Option<String> = text("NAME", architecture),
-        /// The pod runs as this user, and never as root.
+        /// The container runs as this user, which is never root.
         run_as_user: u32 = positive(MOST_ID).or(DEFAULT_ID),
-        /// The pod runs in this group.
+        /// The container runs in this group.
         run_as_group: u32 = positive(MOST_ID).or(DEFAULT_ID),
-        /// The pod's volumes belong to this group. By default it is `run_as_group`.
+        /// The container's files belong to this group. By default it is `run_as_group`.
         fs_group: Option<u32> = positive(MOST_ID).showing(&DEFAULT_ID),
         /// The container can write only under `/tmp`.
         read_only_root_filesystem: bool = switch().or(false),
-        /// The image is pulled with the Secret of this name.
+        /// The image is pulled with the secret of this name, which has the text of a Docker `config.json`.
         registry_credential: Option<String> =
             text("NAME", |name| object_name(name, "use an image pull Secret's name")),
     }
 }
 
 settings! {
+    /// A pool has a `size` of another kind.
+    struct SizeSetting {
+        /// This chooses the container's requests and limits.
+        size: Option<Amounts> = size().showing(&SIZES[0].0.to_owned()),
+    }
+}
+
+/// Returns the keys that describe a service's container, apart from `resources`.
+pub(super) fn keys() -> Vec<Key> {
+    SizeSetting::keys().into_iter().chain(PodSettings::keys()).collect()
+}
+
+settings! {
     /// A local pool has this key too.
     pub(super) struct ResourcesTable {}
     by_hand {
-        /// These amounts, such as `"250m"` or `"256Mi"`, replace those of the size. Locally the requests
-        /// count against the budget.
+        /// These amounts, such as `"250m"` or `"256Mi"`, replace those of the size. Locally and on Docker the
+        /// requests count against the budget.
         resources: Shape::Shared("resources", Box::new(Shape::Table(ResourceKeys::keys()))),
     }
 }
@@ -102,7 +115,7 @@ settings! {
     }
 }
 
-fn size() -> Optional<[[&'static str; 2]; 2]> {
+fn size() -> Optional<Amounts> {
     let names = SIZES.map(|(name, _)| name);
     let spellings: Vec<&str> = names.into_iter().chain([""]).collect();
     let words = names.map(|name| format!("`\"{name}\"`")).join(", ");
@@ -111,6 +124,10 @@ fn size() -> Optional<[[&'static str; 2]; 2]> {
             |text| SIZES.into_iter().find(|(name, _)| *name == text).map(|(_, amounts)| amounts);
         entry.parsed(find, "use \"small\", \"medium\", \"large\" or \"compute\"")
     })
+}
+
+fn read_size(table: &Table<'_>) -> Amounts {
+    SizeSetting::read(Some(table), &Overrides::default()).size.unwrap_or(SIZES[0].1)
 }
 
 fn architecture(text: &str) -> Result<String, String> {
@@ -133,12 +150,24 @@ enum Comparison {
 impl PodConfig {
     /// A program that cannot be told its port has `fixed_port` in a container too.
     pub(super) fn read(table: &Table<'_>, image: String, fixed_port: Option<u16>) -> Self {
-        Self { image, ..Self::read_keys(table, fixed_port, Comparison::Always) }
+        Self { image, ..Self::read_keys(table, read_size(table), fixed_port, Comparison::Always) }
     }
 
-    fn read_keys(table: &Table<'_>, fixed_port: Option<u16>, comparison: Comparison) -> Self {
+    pub(super) fn read_for_pool(table: &Table<'_>, image: String) -> Self {
+        Self { image, ..Self::read_keys(table, SIZES[0].1, None, Comparison::Always) }
+    }
+
+    pub(super) fn is_sized(table: &Table<'_>) -> bool {
+        SizeSetting::size(table).or(ResourcesTable::resources(table)).is_some()
+    }
+
+    fn read_keys(
+        table: &Table<'_>,
+        size: Amounts,
+        fixed_port: Option<u16>,
+        comparison: Comparison,
+    ) -> Self {
         let settings = PodSettings::read(Some(table), &Overrides::default());
-        let size = settings.size.unwrap_or(SIZES[0].1);
         let [cpu, memory] = RequestAndLimit::read_both(table, size, comparison);
         Self {
             image: String::new(),
@@ -162,13 +191,11 @@ impl PodConfig {
             Profile::Function => Comparison::Always,
             Profile::App => Comparison::IfBothGiven,
         };
-        let pod = Self::read_keys(table, None, comparison);
-        static KEYS: LazyLock<Vec<&str>> = LazyLock::new(|| {
-            PodSettings::keys().iter().map(|key| key.name).filter(|name| *name != "size").collect()
-        });
+        let pod = Self::read_keys(table, read_size(table), None, comparison);
+        static KEYS: LazyLock<Vec<&str>> =
+            LazyLock::new(|| PodSettings::keys().iter().map(|key| key.name).collect());
         let present: Vec<&str> =
             KEYS.iter().copied().filter(|key| table.get(key).is_some()).collect();
-        let is_sized = PodSettings::size(table).or(ResourcesTable::resources(table)).is_some();
         if !present.is_empty() {
             table.notice(
                 format!("the local platform does not apply {}", present.join(", ")),
@@ -176,7 +203,7 @@ impl PodConfig {
             );
         }
         warn_of_lone_limits(table);
-        Footprint::of(&pod, is_auto || is_sized)
+        Footprint::of(&pod, is_auto || Self::is_sized(table))
     }
 
     /// Checks the resources of a local pool, whose `size` is a count.
@@ -215,11 +242,7 @@ fn warn_of_lone_limits(table: &Table<'_>) {
 
 impl RequestAndLimit {
     /// Reads CPU and memory.
-    fn read_both(
-        table: &Table<'_>,
-        [cpu, memory]: [[&str; 2]; 2],
-        comparison: Comparison,
-    ) -> [Self; 2] {
+    fn read_both(table: &Table<'_>, [cpu, memory]: Amounts, comparison: Comparison) -> [Self; 2] {
         Table::with(ResourcesTable::resources(table), |resources| {
             [
                 Self::read(

@@ -117,7 +117,7 @@ settings! {
         max_body_bytes: Limit<u64> = bytes().or_unlimited().or(Limit::Lifted),
     }
     by_hand {
-        /// These are pools of local processes, by name.
+        /// These are pools of local processes, or on Docker of containers, by name.
         local: Shape::Map(Box::new(Shape::Table(service::pool_keys()))),
     }
 }

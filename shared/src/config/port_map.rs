@@ -35,7 +35,7 @@ pub(super) type Conflict = (String, &'static str);
 impl PortMap {
     pub fn new(server: &Server) -> Self {
         let (auto_host, installation) = match &server.platform {
-            Platform::Local => {
+            Platform::Local | Platform::Docker(_) => {
                 let own = Some(server.listen.ip()).filter(IpAddr::is_loopback);
                 (own.unwrap_or(Ipv4Addr::LOCALHOST.into()), server.listen.to_string())
             }
@@ -55,6 +55,11 @@ impl PortMap {
         self.add(address, Owner::Program(service.clone()));
     }
 
+    /// Takes the port of a service that has been judged already.
+    pub fn keep(&mut self, service: &ServiceId, port: &ServicePort) {
+        self.add(port.address, Owner::Service(service.clone(), port.clone()));
+    }
+
     pub fn listener_at(&self, address: SocketAddr) -> Option<&'static str> {
         self.owners_of(address).find_map(|owner| match owner {
             Owner::Listener(key) => Some(*key),
@@ -64,7 +69,7 @@ impl PortMap {
 
     pub fn claim(&mut self, service: &ServiceId, port: &ServicePort) -> Result<(), Conflict> {
         self.owners_of(port.address).try_for_each(|owner| owner.check_sharing(port))?;
-        self.add(port.address, Owner::Service(service.clone(), port.clone()));
+        self.keep(service, port);
         Ok(())
     }
 

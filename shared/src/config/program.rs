@@ -1,15 +1,16 @@
 //! This is what a release runs: a command, a source file, an image, or something of someone else's.
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
 use super::external::{External, ExternalSettings};
 use super::platform::{Images, Platform};
-use super::pod::PodSettings;
+use super::pod::{self, PodSettings};
 use super::reader::{Entry, Table};
 use super::release::{ProgramSettings, ServiceProgramSettings, program_keys};
-use super::values::image;
+use super::values::{docker_name, image};
 use super::workload::{Port, Workload};
 use crate::function::Function;
 
@@ -25,6 +26,11 @@ pub enum Program {
     Workload {
         workload: Workload,
         port: Option<Port>,
+    },
+    /// Someone else's container runs. Without a port, one that it exposes is used.
+    Container {
+        name: String,
+        port: Option<u16>,
     },
     /// The program is whatever the function's pool runs.
     Function(Function),
@@ -44,7 +50,7 @@ impl Program {
     pub const NEEDS_IMAGE: &str =
         "this service needs its image, and platform = \"local\" runs no images";
     pub const NEEDS_IMAGE_FIX: &str =
-        "give it a `command` or a `source` file, or set platform = \"kubernetes\"";
+        "give it a `command` or a `source` file, or set platform = \"kubernetes\" or \"docker\"";
 
     pub(super) fn read(table: &Table<'_>, platform: &Platform) -> Self {
         let image = table
@@ -64,7 +70,7 @@ impl Program {
             }
             (None, None, None) => table.error(
                 "has nothing to run",
-                "add command = [\"program\", \"argument\"] or source = \"hello.py\"; on Kubernetes, an `image` or a `workload` will do",
+                "add command = [\"program\", \"argument\"] or source = \"hello.py\"; on Docker or Kubernetes, an `image`, a `container` or a `workload` will do",
             ),
         };
         program.unwrap_or_default()
@@ -75,27 +81,31 @@ impl Program {
         table: &Table<'_>,
         platform: &Platform,
     ) -> Option<Self> {
-        let keys = [
-            program_keys(),
-            ServiceProgramSettings::keys(),
-            ExternalSettings::keys(),
-            PodSettings::keys(),
-        ]
-        .into_iter()
-        .flatten();
-        let decided_by_manifest = keys.filter(|key| !matches!(key.name, "workload" | "port"));
-        for entry in decided_by_manifest.filter_map(|key| table.get(key.name)) {
-            entry.refuse(
-                "cannot be combined with `workload`",
-                "set it in the workload's own manifest; Rouse changes only its scale",
-            );
-        }
+        let fix = "set it in the workload's own manifest; Rouse changes only its scale";
+        refuse_program_keys(table, "workload", fix);
         let port = PodSettings::port(table).and_then(|entry| Port::read(&entry));
         if !platform.capabilities().has_workloads {
             let fix = "set platform = \"kubernetes\" in [server], or use `command` or `source`";
-            return entry.error("the local platform has no workloads", fix);
+            return entry.error("only Kubernetes has workloads", fix);
         }
         Some(Self::Workload { workload: Workload::read(entry)?, port })
+    }
+
+    pub(super) fn read_container(
+        entry: &Entry<'_>,
+        table: &Table<'_>,
+        platform: &Platform,
+    ) -> Option<Self> {
+        let fix = "set it where the container is made; Rouse only starts and stops it";
+        refuse_program_keys(table, "container", fix);
+        let port = PodSettings::port(table).and_then(|entry| entry.number(1..=u16::MAX));
+        if !platform.capabilities().has_containers {
+            let fix = "set platform = \"docker\" in [server], or use `command` or `source`";
+            return entry.error("only Docker has containers by name", fix);
+        }
+        let name = docker_name(entry.text()?);
+        let name = name.map_or_else(|fix| entry.error("not a valid value", fix), Some)?;
+        Some(Self::Container { name, port })
     }
 
     /// Returns the service's own image, or the one that has its interpreter.
@@ -105,7 +115,7 @@ impl Program {
             Self::Source(source) => images.with(&source.interpreter).map(String::from),
             // What is wrong with the program has been reported.
             Self::Command(words) if words.is_empty() => None,
-            Self::Command(words) if ServiceProgramSettings::image(table).is_none() => {
+            Self::Command(words) if ProgramSettings::image(table).is_none() => {
                 let Some(image) = words.first().and_then(|program| images.with(program)) else {
                     return table.error("has no image to run its command in", fix);
                 };
@@ -113,10 +123,23 @@ impl Program {
                 Some(image.into())
             }
             _ => {
-                let entry = ServiceProgramSettings::image(table)?;
+                let entry = ProgramSettings::image(table)?;
                 image(entry.text()?).map_or_else(|fix| entry.error("not a valid value", fix), Some)
             }
         }
+    }
+}
+
+/// Refuses the keys that say what runs, since whoever owns the thing named by `owner_key` decides that.
+fn refuse_program_keys(table: &Table<'_>, owner_key: &str, fix: &str) {
+    static KEYS: LazyLock<Vec<&str>> = LazyLock::new(|| {
+        let keys =
+            [program_keys(), ServiceProgramSettings::keys(), ExternalSettings::keys(), pod::keys()];
+        keys.iter().flatten().map(|key| key.name).collect()
+    });
+    let decided_by_owner = KEYS.iter().filter(|key| ![owner_key, "port"].contains(key));
+    for entry in decided_by_owner.filter_map(|key| table.get(key)) {
+        entry.refuse(format!("cannot be combined with `{owner_key}`"), fix);
     }
 }
 

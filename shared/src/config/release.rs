@@ -11,14 +11,17 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::Overrides;
+use super::docker::Docker;
 use super::environment::{Environment, EnvironmentKeys, Secret};
 use super::external::External;
 use super::files::{self, FileKeys, MountedFile};
 use super::health_check::{self, HealthCheckOptions};
+use super::inapplicable::{notice_keys_lost_on_docker, notice_keys_lost_on_kubernetes};
 use super::platform::{Kubernetes, Platform};
 use super::pod::{PodConfig, ResourcesTable};
 use super::program::{Program, Source};
 use super::reader::{Entry, Table};
+use super::run_options::{RunKeys, RunOptions};
 use super::service_port::Protocol;
 use super::setting::kinds::{
     any_text, custom, positive_seconds, shape, switch, text, texts_shape, whole,
@@ -55,14 +58,14 @@ pub struct Release {
     /// Locally, the program is handed its listening socket.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub socket_activation: bool,
-    /// A release has this on Kubernetes, unless its program is a workload.
+    /// A release has this if Rouse makes its containers or pods.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<PodConfig>,
     #[serde(default, skip_serializing_if = "HealthCheckOptions::is_default")]
     pub healthcheck_options: HealthCheckOptions,
     #[serde(default, skip_serializing_if = "StopSignal::is_default")]
     pub stop_signal: StopSignal,
-    /// Locally, the program runs as this `USER` or `USER:GROUP`.
+    /// The program runs as this `USER` or `USER:GROUP`, other than on Kubernetes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
     #[serde(default, skip_serializing_if = "Protocol::is_http")]
@@ -70,6 +73,8 @@ pub struct Release {
     /// These variables say where the gateway listens for the service's dependencies and the rest of its group.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub links: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "RunOptions::is_default")]
+    pub run_options: RunOptions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -99,16 +104,19 @@ settings! {
         args: Option<Vec<String>> = custom(texts_shape(), |entry| entry.texts()),
         /// Locally, Rouse opens the port and hands the socket to the program.
         socket_activation: bool = switch().or(false),
-        /// Locally, this signal asks the program to exit. For PostgreSQL it is SIGINT by default.
+        /// Locally and on Docker, this signal asks the program to exit. By default PostgreSQL gets SIGINT, and a container its image's signal.
         stop_signal: Option<StopSignal> = text("SIGNAL", StopSignal::parse).showing(&String::from("SIGTERM")),
         /// The program has this long from that signal to SIGKILL. PostgreSQL and a `stop_command` have 60 s by default.
         termination_grace_seconds: Option<u32> = positive_seconds(3600).showing(&DEFAULT_GRACE_SECONDS),
-        /// Locally, the program runs as this `USER` or `USER:GROUP`, by name or number. Rouse must be root.
+        /// The program runs as this `USER` or `USER:GROUP`, by name or number. Locally, Rouse must be root. On Docker this replaces `run_as_user`.
         user: Option<String> = custom(shape(json!({ "type": ["string", "integer"] })), user),
         /// Changing this text makes a new release, for instance to pick up new code or secrets.
         restart_nonce: Option<String> = any_text("TEXT"),
     }
     by_hand {
+        /// On Docker and Kubernetes, this image runs. It is required, except with `source`, or with a warning for a
+        /// `python3` or `node` command.
+        image: shape(json!({ "type": "string" })),
         /// This is the program and its arguments. No shell is involved unless you name one.
         command: texts_shape(),
         /// Instead of `command`, `python3` or `node` runs this one `.py`, `.js`, `.mjs` or `.cjs` file of
@@ -128,9 +136,8 @@ settings! {
         local_port: Option<u16> = whole(1..=u16::MAX),
     }
     by_hand {
-        /// On Kubernetes, this image runs. It is required, except with `source`, or with a warning for a
-        /// `python3` or `node` command.
-        image: shape(json!({ "type": "string" })),
+        /// On Docker, Rouse only starts and stops the container of this name.
+        container: shape(json!({ "type": "string" })),
         /// On Kubernetes, Rouse only scales this workload: `NAMESPACE/deployment/NAME` or
         /// `NAMESPACE/statefulset/NAME`.
         workload: shape(json!({ "type": "string" })),
@@ -139,7 +146,7 @@ settings! {
 
 /// Returns the keys that say what runs, which a service and a local pool share.
 pub(super) fn program_keys() -> Vec<Key> {
-    [ProgramSettings::keys(), EnvironmentKeys::keys(), ResourcesTable::keys()]
+    [ProgramSettings::keys(), EnvironmentKeys::keys(), ResourcesTable::keys(), RunKeys::keys()]
         .into_iter()
         .flatten()
         .collect()
@@ -197,8 +204,28 @@ impl Release {
         external.filter(|address| address.ip().is_loopback()).or(self.local_port.map(loopback))
     }
 
-    pub(super) fn takes_variables(&self) -> bool {
-        self.workload().is_none()
+    /// Says whether someone else owns what runs, so that Rouse can start and stop it but not change or replace it.
+    pub fn is_borrowed(&self) -> bool {
+        self.how_to_inspect().is_some()
+    }
+
+    /// Tells an operator where to look when an instance that someone else owns does not start.
+    pub fn how_to_inspect(&self) -> Option<&'static str> {
+        match self.program {
+            Program::Workload { .. } => Some("see `kubectl describe` on its pod"),
+            Program::Container { .. } => Some(
+                "see `rouse logs`, and if it listens on another port or on none, label it with rouse.port",
+            ),
+            _ => None,
+        }
+    }
+
+    /// Returns the name of the container, if that is someone else's.
+    pub fn container(&self) -> Option<&str> {
+        match &self.program {
+            Program::Container { name, .. } => Some(name),
+            _ => None,
+        }
     }
 
     /// Returns the workload, if someone else owns what runs.
@@ -220,22 +247,27 @@ impl Release {
             let program = Program::read_workload(&entry, table, platform).unwrap_or_default();
             return Self { program, ..how_to_ask };
         }
+        if let Some(entry) = ServiceProgramSettings::container(table) {
+            let program = Program::read_container(&entry, table, platform).unwrap_or_default();
+            return Self { program, ..how_to_ask };
+        }
         let program = if External::is_described_in(table) {
             External::read(table, platform).map_or(Program::Command(Vec::new()), Program::External)
         } else {
             Program::read(table, platform)
         };
-        how_to_ask.running(program, table, inherited, platform)
+        let ServiceProgramSettings { local_port } =
+            ServiceProgramSettings::read(Some(table), &Overrides::default());
+        let read_pod = |image| PodConfig::read(table, image, local_port);
+        let release = how_to_ask.running(program, table, inherited, platform, read_pod);
+        Self { local_port: local_port.filter(|_| release.pod.is_none()), ..release }
     }
 
-    pub(super) fn read_pool(table: &Table<'_>) -> Self {
-        let program = Program::read(table, &Platform::Local);
-        Self::read_how_to_ask(table, Protocol::Http).running(
-            program,
-            table,
-            &Environment::default(),
-            &Platform::Local,
-        )
+    pub(super) fn read_pool(table: &Table<'_>, platform: &Platform) -> Self {
+        let program = Program::read(table, platform);
+        let read_pod = |image| PodConfig::read_for_pool(table, image);
+        let how_to_ask = Self::read_how_to_ask(table, Protocol::Http);
+        how_to_ask.running(program, table, &Environment::default(), platform, read_pod)
     }
 
     fn read_how_to_ask(table: &Table<'_>, protocol: Protocol) -> Self {
@@ -271,70 +303,58 @@ impl Release {
         table: &Table<'_>,
         inherited: &Environment,
         platform: &Platform,
+        read_pod: impl FnOnce(String) -> PodConfig,
     ) -> Self {
         let Environment { env, secrets } = Environment::read(table, platform).over(inherited);
         let settings = ProgramSettings::read(Some(table), &Overrides::default());
         let files =
             ProgramSettings::files(table).and_then(|entry| files::read(&entry.table()?, platform));
+        let files = files.unwrap_or_default();
+        let run_options = RunOptions::read(table, &files, platform);
         let anywhere = Self {
             program,
             args: settings.args.unwrap_or_default(),
             env,
             secrets,
-            files: files.unwrap_or_default(),
+            files,
             termination_grace_seconds: settings.termination_grace_seconds,
             restart_nonce: settings.restart_nonce,
             ..self
         };
-        let ServiceProgramSettings { local_port } =
-            ServiceProgramSettings::read(Some(table), &Overrides::default());
+        // On SIGTERM, PostgreSQL waits for every client to leave by itself.
+        let is_postgres = anywhere.protocol == Protocol::Postgres;
+        let stop_signal = settings.stop_signal.or(is_postgres.then_some(StopSignal::Int));
         let working_dir = ProgramSettings::working_dir(table);
+        let in_container = |entry: Entry<'_>| {
+            let fix = "give an absolute path in the container, such as \"/app\"";
+            entry.parsed(|text| text.starts_with('/').then(|| PathBuf::from(text)), fix)
+        };
         match platform {
-            Platform::Local => {
-                let working_dir = working_dir.and_then(|entry| entry.path());
-                // On SIGTERM, PostgreSQL waits for every client to leave by itself.
-                let is_postgres = anywhere.protocol == Protocol::Postgres;
-                let usual_signal = if is_postgres { StopSignal::Int } else { StopSignal::Term };
+            Platform::Local => Self {
+                home: table.directory(),
+                working_dir: working_dir.and_then(|entry| entry.path()),
+                socket_activation: settings.socket_activation,
+                stop_signal: stop_signal.unwrap_or_default(),
+                user: settings.user,
+                ..anywhere
+            },
+            Platform::Docker(Docker { images, .. }) => {
+                notice_keys_lost_on_docker(table, settings.socket_activation);
+                let image = anywhere.program.image(table, images).unwrap_or_default();
                 Self {
-                    home: table.directory(),
-                    working_dir,
-                    local_port,
-                    socket_activation: settings.socket_activation,
-                    stop_signal: settings.stop_signal.unwrap_or(usual_signal),
+                    pod: Some(read_pod(image)),
+                    working_dir: working_dir.and_then(in_container),
                     user: settings.user,
+                    run_options: RunOptions { stop_signal, ..run_options },
                     ..anywhere
                 }
             }
             Platform::Kubernetes(Kubernetes { images, priority_class, .. }) => {
-                notice_local_keys(table, settings.socket_activation);
+                notice_keys_lost_on_kubernetes(table, settings.socket_activation);
                 let image = anywhere.program.image(table, images).unwrap_or_default();
-                let working_dir = working_dir.and_then(|entry| {
-                    let fix = "give an absolute path in the container, such as \"/app\"";
-                    entry.parsed(|text| text.starts_with('/').then(|| text.into()), fix)
-                });
-                let pod = PodConfig {
-                    priority_class: priority_class.clone(),
-                    ..PodConfig::read(table, image, local_port)
-                };
-                Self { pod: Some(pod), working_dir, ..anywhere }
+                let pod = PodConfig { priority_class: priority_class.clone(), ..read_pod(image) };
+                Self { pod: Some(pod), working_dir: working_dir.and_then(in_container), ..anywhere }
             }
-        }
-    }
-}
-
-/// Says which of the keys that only the local platform applies are lost on a pod.
-fn notice_local_keys(table: &Table<'_>, has_socket_activation: bool) {
-    let keys = [
-        (
-            ProgramSettings::socket_activation(table).filter(|_| has_socket_activation),
-            "a pod opens its own port",
-        ),
-        (ProgramSettings::stop_signal(table), "a pod is sent its image's STOPSIGNAL"),
-        (ProgramSettings::user(table), "a pod runs as `run_as_user`"),
-    ];
-    for (entry, reason) in keys {
-        if let Some(entry) = entry {
-            entry.notice(format!("has no effect: {reason}"), "it can stay, for the local platform");
         }
     }
 }

@@ -25,6 +25,9 @@ const TARGET_UTILIZATION: f64 = 0.7;
 pub struct Scaling {
     pub min_replicas: u32,
     pub max_replicas: u32,
+    /// The service has at least this many instances while it is awake. It is more than one only where their owner
+    /// has made more.
+    pub awake_replicas: u32,
     /// The service may have as many instances as fit. `max_replicas` is then the most that any
     /// service may have.
     pub is_auto: bool,
@@ -88,7 +91,7 @@ settings! {
         /// If a new release dies or only fails this soon after it is ready, the last good one comes back.
         /// With 0 a release is trusted as soon as it is ready.
         probation_seconds: Duration = real_seconds(3600.0).or(Duration::from_secs(10)),
-        /// Locally, an instance is paused after this much idleness. It may have a fraction.
+        /// Locally and on Docker, an instance is paused after this much idleness. It may have a fraction.
         freeze_seconds: Option<Duration> = real_seconds(604_800.0),
         /// Rouse learns when requests come, and wakes the service just before.
         prewarm: bool = switch().or(false),
@@ -137,6 +140,7 @@ impl Scaling {
         let scaling = Self {
             min_replicas: settings.min_replicas,
             max_replicas: settings.max_replicas.into_option().unwrap_or(MOST_REPLICAS),
+            awake_replicas: 1,
             is_auto: settings.max_replicas == Limit::Lifted,
             weight: settings.weight,
             spare: settings.spare,

@@ -9,13 +9,14 @@ use serde_json::Value;
 use super::{Config, Document, Documents, Overrides, reference, schema};
 
 /// These are one of every table.
-const TABLES: [&str; 19] = [
+const TABLES: [&str; 20] = [
     "",
     "defaults",
     "server",
     "limits",
     "tls",
     "tracing",
+    "docker",
     "kubernetes",
     "capacity",
     "pools",

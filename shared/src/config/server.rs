@@ -113,7 +113,7 @@ settings! {
         platform: PlatformName = choice().or(PlatformName::Local).flag(),
         /// Sockets, records and captured output are kept here.
         state_dir: PathBuf = path("DIR").or(STATE_DIR.into()).flag(),
-        /// Locally, a secret's `ref` is looked up here.
+        /// Locally and on Docker, a secret's `ref` is looked up here.
         secrets_dir: PathBuf = path("DIR").or("secrets".into()).flag(),
         /// The proxy has this many worker threads, or with 0 one per available core.
         threads: u32 = whole(0..=1024).or(0).flag(),
@@ -190,7 +190,7 @@ impl Server {
 
     pub fn peering(&self) -> Option<&Peering> {
         match &self.platform {
-            Platform::Local => None,
+            Platform::Local | Platform::Docker(_) => None,
             Platform::Kubernetes(settings) => settings.peering.as_ref(),
         }
     }
@@ -213,12 +213,14 @@ impl Server {
     /// Says whether `next` differs in more than what only goes into the services.
     pub fn needs_restart_for(&self, next: &Self) -> bool {
         let mut next = Self { domain: self.domain.clone(), ..next.clone() };
-        if let (Platform::Kubernetes(now), Platform::Kubernetes(next)) =
-            (&self.platform, &mut next.platform)
-        {
-            next.images = now.images.clone();
-            next.priority_class = now.priority_class.clone();
-            next.gateway_host = now.gateway_host.clone();
+        match (&self.platform, &mut next.platform) {
+            (Platform::Docker(now), Platform::Docker(next)) => next.images = now.images.clone(),
+            (Platform::Kubernetes(now), Platform::Kubernetes(next)) => {
+                next.images = now.images.clone();
+                next.priority_class = now.priority_class.clone();
+                next.gateway_host = now.gateway_host.clone();
+            }
+            _ => {}
         }
         next != *self
     }

@@ -10,7 +10,7 @@ use super::defaults::{Defaults, Profile, ProfileSetting};
 use super::environment::Environment;
 use super::external::ExternalSettings;
 use super::platform::Platform;
-use super::pod::{PodConfig, PodSettings};
+use super::pod::{self, PodConfig, PodSettings, ResourcesTable};
 use super::policy::{self, Policy};
 use super::reader::{Entry, Table};
 use super::relations::RelationSettings;
@@ -25,7 +25,7 @@ use crate::route::Route;
 /// A health check is tried with at most this many of the hosts that a file lists.
 const MOST_PROBE_HOSTS: usize = 4;
 
-const NO_STORAGE: &str = "a sleeping service keeps no storage; use a database or an object store";
+const NO_STORAGE: &str = "on Docker, use `volumes`; elsewhere a sleeping service keeps no storage, so use a database or an object store";
 const ONE_PORT: &str =
     "a service has one port; for one that is not HTTP, set `protocol` and `listen`";
 
@@ -67,7 +67,7 @@ pub struct Service {
     pub policy: Policy,
     pub scaling: Scaling,
     pub release: Release,
-    /// Only the local platform has this.
+    /// Only a platform with a budget has this, and only for what Rouse runs itself.
     pub footprint: Option<Footprint>,
 }
 
@@ -94,8 +94,8 @@ settings! {
         /// The service stays stopped.
         suspended: bool = switch().or(false),
         /// With `"recreate"`, an instance starts only when the one that it replaces has gone, and requests
-        /// are held meanwhile. Use it for a program that locks its data. It is the default for PostgreSQL, and
-        /// for a service at an `address`.
+        /// are held meanwhile. Use it for a program that locks its data. It is the default for PostgreSQL, for
+        /// a service with a named volume or a `container`, and for one at an `address`.
         update_strategy: Option<UpdateStrategy> =
             custom(UpdateStrategy::shape(), UpdateStrategy::read).showing(&String::from("rolling")),
     }
@@ -137,7 +137,7 @@ pub(super) fn keys() -> Vec<Key> {
         ExternalSettings::keys(),
         ServiceProgramSettings::keys(),
         ProtocolSettings::keys(),
-        PodSettings::keys(),
+        pod::keys(),
     ];
     applied.into_iter().flatten().chain(ignored).chain(refused).collect()
 }
@@ -153,7 +153,7 @@ pub(super) fn pool_keys() -> Vec<Key> {
     let refused = ServiceProgramSettings::keys()
         .into_iter()
         .map(|key| Key::new(key.name, "", Shape::Refused));
-    [LocalPoolSettings::keys(), program_keys(), ProtocolSettings::keys()]
+    [LocalPoolSettings::keys(), program_keys(), ProtocolSettings::keys(), PodSettings::keys()]
         .into_iter()
         .flatten()
         .chain(refused)
@@ -203,17 +203,29 @@ impl Service {
             .collect()
     }
 
-    pub(super) fn read_pool(id: ServiceId, table: &Table<'_>, size_window: Duration) -> Self {
+    pub(super) fn read_pool(
+        id: ServiceId,
+        table: &Table<'_>,
+        size_window: Duration,
+        platform: &Platform,
+    ) -> Self {
         let LocalPoolSettings { size, max_size, weight } =
             LocalPoolSettings::read(Some(table), &Overrides::default());
         let is_auto = max_size == Some(Limit::Lifted);
         let max_size = max_size.map_or(size, |limit| limit.into_option().unwrap_or(MOST_REPLICAS));
-        let footprint = Some(PodConfig::check_resources(table, is_auto));
         if max_size < size {
             table.refuse("max_size is below size", "raise it, or remove it for a pool of one size");
         }
-        let release = Release::read_pool(table);
-        for entry in ServiceProgramSettings::keys().iter().filter_map(|key| table.get(key.name)) {
+        let release = Release::read_pool(table, platform);
+        let mut refused = Vec::from_iter(ServiceProgramSettings::keys().iter().map(|key| key.name));
+        let footprint = Some(match &release.pod {
+            Some(pod) => Footprint::of(pod, is_auto || ResourcesTable::resources(table).is_some()),
+            None => {
+                refused.extend(PodSettings::keys().iter().map(|key| key.name).chain(["image"]));
+                PodConfig::check_resources(table, is_auto)
+            }
+        });
+        for entry in refused.into_iter().filter_map(|key| table.get(key)) {
             entry.refuse(
                 "cannot be part of a local pool",
                 "give it a `command` or a `source` that listens on $HOST and $PORT",
@@ -246,7 +258,10 @@ impl Service {
         let settings = ServiceSettings::read(Some(table), &Overrides::default());
         let policy = Policy::read(Some(serverless), profile);
         let release = Release::read(table, protocol, context.environment, platform);
-        let runs_alone = protocol == Protocol::Postgres || release.external().is_some();
+        let runs_alone = protocol == Protocol::Postgres
+            || release.external().is_some()
+            || release.container().is_some()
+            || release.run_options.has_data();
         let usual_strategy =
             if runs_alone { UpdateStrategy::Recreate } else { UpdateStrategy::Rolling };
         let mut service = Self {
@@ -296,9 +311,14 @@ impl Service {
         }
         if platform.capabilities().has_machine_budget
             && ServiceProgramSettings::workload(table).is_none()
+            && ServiceProgramSettings::container(table).is_none()
             && service.release.external().is_none()
         {
-            service.footprint = Some(PodConfig::check(table, service.scaling.is_auto, profile));
+            let is_auto = service.scaling.is_auto;
+            service.footprint = Some(match &service.release.pod {
+                Some(pod) => Footprint::of(pod, is_auto || PodConfig::is_sized(table)),
+                None => PodConfig::check(table, is_auto, profile),
+            });
         }
         check_fixed_keys(table);
         serverless.finish();
@@ -312,7 +332,10 @@ impl Service {
             self.policy.max_body_bytes.get_or_insert(u64::MAX);
         }
         // A kubelet asks with the host that is in the pod's template, so there it is part of the release.
-        if self.release.pod.is_some() && self.release.healthcheck.is_some() {
+        if matches!(context.platform, Platform::Kubernetes(_))
+            && self.release.pod.is_some()
+            && self.release.healthcheck.is_some()
+        {
             let host = self.probe_hosts().into_iter().next();
             let options = &mut self.release.healthcheck_options;
             options.host = options.host.take().or(host);

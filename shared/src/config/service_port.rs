@@ -45,6 +45,10 @@ pub struct ServicePort {
     pub databases: Vec<String>,
     /// A connection that has been silent for this long is not waited for. `None` is no limit.
     pub silence: Option<Duration>,
+    /// The containers that Rouse makes call the service from this network. The address is the gateway's own in it,
+    /// where it listens too, with the same port and for them alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bridge: Option<IpNet>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -98,7 +102,25 @@ impl Protocol {
 impl ServicePort {
     pub fn allows(&self, client: Option<IpAddr>) -> bool {
         let has_client = |network: &IpNet| client.is_some_and(|client| network.contains(&client));
-        self.allowed_networks.is_empty() || self.allowed_networks.iter().any(has_client)
+        self.allowed_networks.is_empty()
+            || self.allowed_networks.iter().chain(&self.bridge).any(has_client)
+    }
+
+    /// Returns every address at which the gateway listens.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        let is_apart =
+            |ip: &IpAddr| *ip != self.address.ip() && !self.address.ip().is_unspecified();
+        let on_bridge = self.bridge.map(|bridge| bridge.addr()).filter(is_apart);
+        [self.address]
+            .into_iter()
+            .chain(on_bridge.map(|ip| (ip, self.address.port()).into()))
+            .collect()
+    }
+
+    /// Says whether one of those addresses is meant for a client. A machine answers at each of its addresses on all of
+    /// its networks, so the one on the bridge can be reached from outside that too.
+    pub fn is_meant_for(&self, client: IpAddr, address: SocketAddr) -> bool {
+        address == self.address || self.bridge.is_some_and(|bridge| bridge.contains(&client))
     }
 }
 

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 
+use super::docker::Docker;
 use super::platform::Platform;
 use super::port_map::PortMap;
 use super::reader::{Position, Table};
@@ -30,6 +31,8 @@ pub(super) struct Declaration<'a> {
 pub(super) struct Stacks<'s, 'a> {
     pub services: &'s mut [Service],
     pub declarations: &'s [Declaration<'a>],
+    /// These were read earlier. They may be depended on, and they keep their ports.
+    pub settled: &'s [Service],
     /// These are in a file, but have no `serverless` table.
     pub skipped: &'s HashSet<ServiceId>,
     pub faulty: &'s mut HashSet<ServiceId>,
@@ -69,6 +72,7 @@ impl<'a> Declaration<'a> {
             allowed_networks: self.port.allowed_networks.clone().unwrap_or_default(),
             hosts: self.server_names.clone(),
             databases: self.port.databases.clone().unwrap_or_else(own_name),
+            bridge: None,
             silence: service.scaling.stream_idle,
         }
     }
@@ -82,7 +86,9 @@ impl Stacks<'_, '_> {
         let callees = |(index, service): (usize, &Service)| {
             let members = service.group.iter().flat_map(|group| &groups[group]);
             let callees = dependencies[index].iter().chain(members).copied();
-            callees.filter(|callee| *callee != index).collect()
+            // Someone else's container calls the others directly, on the networks that its owner gave it.
+            let uses_gateway = service.release.container().is_none();
+            callees.filter(|callee| *callee != index && uses_gateway).collect()
         };
         let callees: Vec<Vec<usize>> = self.services.iter().enumerate().map(callees).collect();
         self.give_ports(&callees.iter().flatten().copied().collect(), server);
@@ -102,6 +108,13 @@ impl Stacks<'_, '_> {
                     Some(found) if dependencies[index].contains(found) => {}
                     Some(found) => {
                         dependencies[index].push(*found);
+                        self.services[index].depends_on.push(name.clone());
+                    }
+                    None if self
+                        .settled
+                        .iter()
+                        .any(|other| other.id == *name && !other.is_pool) =>
+                    {
                         self.services[index].depends_on.push(name.clone());
                     }
                     None if self.skipped.contains(name) => position.notice(
@@ -203,6 +216,11 @@ impl Stacks<'_, '_> {
     /// Ports that are named come first, so that one which Rouse chooses is never in their way.
     fn give_ports(&mut self, called: &HashSet<usize>, server: &Server) {
         let mut ports = PortMap::new(server);
+        for Service { id, port, .. } in self.settled {
+            if let Some(port) = port {
+                ports.keep(id, port);
+            }
+        }
         for (service, declaration) in self.services.iter().zip(self.declarations) {
             let Some(address) = service.release.own_address() else { continue };
             if service.release.external().is_some()
@@ -261,7 +279,7 @@ impl Stacks<'_, '_> {
     /// Gives a service the variables that Kubernetes would, for each service that it calls.
     fn link(&mut self, index: usize, callees: &[usize], platform: &Platform) {
         let caller = &self.services[index];
-        if callees.is_empty() || !caller.release.takes_variables() {
+        if callees.is_empty() || caller.release.is_borrowed() {
             return;
         }
         let mut callees: Vec<&Service> =
@@ -274,6 +292,7 @@ impl Stacks<'_, '_> {
             let Some(port) = port else { continue };
             let gateway_host = match platform {
                 Platform::Local => None,
+                Platform::Docker(_) => Some(Docker::GATEWAY_NAME.into()),
                 Platform::Kubernetes(cluster) => {
                     lacks_host |=
                         cluster.gateway_host.is_none() && port.address.ip().is_unspecified();

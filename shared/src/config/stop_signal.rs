@@ -22,6 +22,11 @@ impl StopSignal {
         *self == Self::default()
     }
 
+    /// Returns a name such as `SIGTERM`.
+    pub fn name(self) -> String {
+        format!("SIG{self:?}").to_ascii_uppercase()
+    }
+
     pub fn signal(self) -> Signal {
         match self {
             Self::Term => Signal::TERM,

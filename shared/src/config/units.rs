@@ -8,7 +8,7 @@ use jiff::{Span, SpanRelativeTo};
 use crate::quantity::parse_milli;
 
 /// Parses a time such as "500ms", "1h30m" or "2 days". A day has 24 hours.
-pub(super) fn time(text: &str) -> Option<Duration> {
+pub fn time(text: &str) -> Option<Duration> {
     let span: Span = text.parse().ok()?;
     span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
 }

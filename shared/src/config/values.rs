@@ -39,6 +39,19 @@ pub(super) fn object_name(text: &str, fix: &'static str) -> Result<String, &'sta
     accept(text, is_object_name, fix)
 }
 
+/// Applies Docker's rule for the names of containers, networks and volumes.
+pub(super) fn docker_name(text: &str) -> Result<String, &'static str> {
+    let is_name = |name: &str| {
+        name.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
+    };
+    accept(
+        text,
+        is_name,
+        "use a name as Docker lists it: letters, digits, dots, hyphens and underscores",
+    )
+}
+
 pub(super) fn image(text: &str) -> Result<String, &'static str> {
     let is_image =
         |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());

@@ -31,11 +31,6 @@ pub enum Port {
 }
 
 impl Workload {
-    /// Tells an operator where to look when one of its instances does not start.
-    pub fn how_to_inspect(&self) -> &'static str {
-        "see `kubectl describe` on its pod"
-    }
-
     pub(super) fn read(entry: &Entry<'_>) -> Option<Self> {
         let fix = "write \"NAMESPACE/deployment/NAME\" or \"NAMESPACE/statefulset/NAME\"";
         entry.parsed(Self::parse, fix)

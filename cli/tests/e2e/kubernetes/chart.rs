@@ -1,12 +1,15 @@
-//! These tests cover the chart and the Dockerfile, as far as they can be tested without building an
-//! image.
+//! These tests cover the chart, and the image that it runs.
 
-use std::process::Command;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 
 use rouse_testkit::cluster::{CHART, Installation};
-use serde_json::json;
+use rouse_testkit::docker::{Sandbox, docker};
+use rouse_testkit::http;
+use serde_json::{Value, json};
 
 use crate::Platform;
+use crate::docker::image::build_image;
 
 const DOCKERFILE: &str = include_str!("../../../../deploy/Dockerfile");
 
@@ -132,16 +135,13 @@ fn every_option_gives_objects_that_the_server_accepts_and_a_wrong_value_is_refus
 }
 
 #[test]
-fn the_dockerfile_agrees_with_the_chart_and_its_base_has_every_library_that_the_binary_needs() {
+fn the_dockerfile_agrees_with_the_chart_and_with_the_version_of_rust() {
     let after = |instruction: &str| {
         DOCKERFILE.lines().find_map(|line| line.strip_prefix(instruction)).unwrap()
     };
-    let chart = |file: &str| std::fs::read_to_string(format!("{CHART}/{file}")).unwrap();
-    assert!(after("FROM rust:").starts_with(env!("CARGO_PKG_RUST_VERSION")));
+    let chart = |file: &str| fs::read_to_string(format!("{CHART}/{file}")).unwrap();
+    assert!(after("ARG BUILD_IMAGE=rust:").starts_with(env!("CARGO_PKG_RUST_VERSION")));
     assert!(chart("Chart.yaml").contains(concat!("appVersion: ", env!("CARGO_PKG_VERSION"))));
-    let (built, installed) = after("COPY --from=build ").split_once(' ').unwrap();
-    assert_eq!(built, format!("{}/target/release/{}", after("WORKDIR "), env!("CARGO_PKG_NAME")));
-    assert_eq!(after("ENTRYPOINT "), json!([installed]).to_string());
     let (user, group) = after("USER ").split_once(':').unwrap();
     let settings = [format!("runAsUser: {user}"), format!("runAsGroup: {group}")];
     let ports = after("EXPOSE ").split(' ').map(|port| format!("containerPort: {port}"));
@@ -152,19 +152,58 @@ fn the_dockerfile_agrees_with_the_chart_and_its_base_has_every_library_that_the_
                 .chain(ports)
                 .all(|text| chart("templates/deployment.yaml").contains(&text))
     );
+}
 
-    let linked = String::from_utf8(
-        Command::new("ldd").arg(env!("CARGO_BIN_EXE_rouse")).output().unwrap().stdout,
-    )
-    .unwrap();
-    let libraries: Vec<&str> = linked
-        .lines()
-        .filter_map(|line| Some(line.trim().split_once(".so")?.0))
-        .filter(|name| name.starts_with("lib"))
-        .collect();
-    assert!(
-        libraries.contains(&"libc")
-            && libraries.iter().all(|name| ["libc", "libm", "libgcc_s"].contains(name)),
-        "{linked}"
+/// The loopback node hands the chart's arguments and variables to a script, which runs the image with them on Docker.
+#[test]
+fn the_image_serves_as_the_charts_gateway_without_root_on_a_read_only_root_and_passes_its_probes() {
+    let (Some(sandbox), Some(Platform::Kubernetes(cluster))) =
+        (Sandbox::new(), Platform::kubernetes())
+    else {
+        return;
+    };
+    let mut site = crate::site();
+    let image = build_image(&sandbox);
+    let kubeconfig: Value =
+        serde_json::from_slice(&fs::read(cluster.kubeconfig()).unwrap()).unwrap();
+    let authority = kubeconfig["clusters"][0]["cluster"]["certificate-authority"].as_str().unwrap();
+    site.write(
+        "runtime",
+        format!(
+            r#"#!/bin/sh
+chmod 777 root/run/rouse
+exec docker run --name="{0}-$1" --network=host --read-only --cap-drop=ALL --security-opt=no-new-privileges \
+    --volume="$PWD/root:$PWD/root:ro" --volume="$ROUSE_STATE_DIR:$ROUSE_STATE_DIR" --volume={authority}:{authority}:ro \
+    $(env | sed -En 's/^(ROUSE_[A-Z_]+|KUBECONFIG)=.*/--env=\1/p') {image} "$@"
+"#,
+            sandbox.name
+        ),
     );
+    fs::set_permissions(site.path("runtime"), Permissions::from_mode(0o755)).unwrap();
+    cluster.add_image(&format!("{image}:latest"), &site.path("runtime"));
+    let app = site.app("api");
+    let config = format!("name = \"test\"\n{}", app.service("image = \"unused\"", ""));
+    let values = json!({ "replicaCount": 1, "image": { "repository": image, "tag": "latest" }, "config": config });
+    let installation = Installation::new(cluster, values);
+    installation.kubectl("rollout status deployment/rouse --timeout 40s");
+
+    let pod = installation.list("pods --selector rouse/gateway").remove(0);
+    let at = |port: &Value| {
+        format!("{}:{port}", pod["status"]["podIP"].as_str().unwrap()).parse().unwrap()
+    };
+    (site.listen, site.admin_listen) = (at(&json!(8082)), at(&json!(9083)));
+    assert_eq!(site.get(&app, "/").pid(), app.pids()[0]);
+    let mut probed = Vec::new();
+    for container in pod["spec"]["containers"].as_array().unwrap() {
+        let probes = ["readinessProbe", "livenessProbe"].map(|kind| &container[kind]["httpGet"]);
+        for probe in probes.iter().filter(|probe| probe.is_object()) {
+            let mut ports = container["ports"].as_array().unwrap().iter();
+            let port = &ports.find(|port| port["name"] == probe["port"]).unwrap()["containerPort"];
+            probed.push(http::get(at(port), probe["path"].as_str().unwrap()).unwrap().status);
+        }
+        let name = format!("{}-{}", sandbox.name, container["name"].as_str().unwrap());
+        let pid = docker(["inspect", "--format={{.State.Pid}}", &name]).parse().unwrap();
+        assert_eq!(procfs::process::Process::new(pid).unwrap().status().unwrap().euid, 65532);
+    }
+    assert_eq!(probed, [200; 3]);
 }

@@ -239,7 +239,7 @@ fn a_deployment_wakes_after_the_postgresql_statefulset_that_it_depends_on_and_bo
 {
     let Some(platform) = Platform::kubernetes() else { return };
     let site = platform.site();
-    let Some(database) = Database::new(&platform, &site, "db") else { return };
+    let Some(database) = Database::new(&site, "db") else { return };
     let web = Workload::new(&site, "Deployment", "web", 0);
     let mut db = Workload::new(&site, "StatefulSet", "db", 0);
     db.container()["command"] = database.server().into();

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{Pool, checked};
 use crate::Platform;
 
-on_both_platforms!(a_tenant_that_fills_its_pools_room_makes_way_for_another_and_a_third_is_refused);
+on_every_platform!(a_tenant_that_fills_its_pools_room_makes_way_for_another_and_a_third_is_refused);
 
 fn a_tenant_that_fills_its_pools_room_makes_way_for_another_and_a_third_is_refused(
     platform: &Platform,

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Pool, checked};
 use crate::{Platform, under_load};
 
-on_both_platforms!(
+on_every_platform!(
     each_tenant_gets_an_instance_of_its_own_the_pool_refills_and_idleness_ends_even_a_minimum,
     an_instance_that_fails_its_assignment_is_ended_and_another_is_taken,
     an_instance_that_is_restarted_has_lost_its_tenant_and_gets_no_more_requests,

@@ -27,7 +27,7 @@ impl Pool {
     /// `settings` are keys of `[pools]`. Nothing runs yet but, on Kubernetes, the pool's pods.
     fn new(platform: &Platform, size: u32, settings: &str) -> Self {
         let (site, namespace) = match platform {
-            Platform::Local => (platform.site(), "default".into()),
+            Platform::Local | Platform::Docker(_) => (platform.site(), "default".into()),
             Platform::Kubernetes(cluster) => {
                 let installation = Installation::new(
                     cluster.clone(),
@@ -44,7 +44,7 @@ impl Pool {
             app: site.app("echo"),
             site,
             namespace,
-            has_local_pool: matches!(platform, Platform::Local),
+            has_local_pool: !matches!(platform, Platform::Kubernetes(_)),
             settings,
         };
         pool.release(size, size, "1");
@@ -61,10 +61,10 @@ impl Pool {
 
     /// Gives the pool a release whose instances have `version` in the variable V.
     fn release(&self, size: u32, max_size: u32, version: &str) {
-        let command = self.app.command();
+        let (command, platform_keys) = (self.app.command(), &self.app.platform_keys);
         if self.has_local_pool {
             let keys = format!(
-                "command = {command:?}\nsize = {size}\nmax_size = {max_size}\nenv = {{ V = {version:?} }}"
+                "command = {command:?}\n{platform_keys}size = {size}\nmax_size = {max_size}\nenv = {{ V = {version:?} }}"
             );
             return self
                 .site

@@ -5,7 +5,7 @@ use rouse_testkit::eventually;
 
 use crate::{Platform, cold, warm};
 
-on_both_platforms!(a_service_does_not_sleep_while_its_busy_check_says_true);
+on_every_platform!(a_service_does_not_sleep_while_its_busy_check_says_true);
 
 fn a_service_does_not_sleep_while_its_busy_check_says_true(platform: &Platform) {
     let site = platform.site();

@@ -8,16 +8,17 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use rouse_testkit::Site;
+use rouse_testkit::docker::own_user;
 use rouse_testkit::process::{Signal, program, signal};
 use rustix::process::geteuid;
-
-use crate::Platform;
 
 pub struct Database {
     pub name: String,
     pub data: PathBuf,
     programs: PathBuf,
-    needs_image: bool,
+    platform_keys: String,
+    /// A container is given its user, and could not change it.
+    is_in_container: bool,
 }
 
 /// This is a psql that stays connected.
@@ -25,11 +26,18 @@ pub struct Session(Child, BufReader<std::process::ChildStdout>);
 
 impl Database {
     /// Makes a cluster with a database of the service's own name, or returns `None` if a program is missing.
-    pub fn new(platform: &Platform, site: &Site, name: &str) -> Option<Self> {
+    pub fn new(site: &Site, name: &str) -> Option<Self> {
         let programs = program("pg_ctl")?.canonicalize().unwrap().parent()?.into();
         fs::set_permissions(site.path(""), Permissions::from_mode(0o777)).unwrap();
-        let needs_image = !matches!(platform, Platform::Local);
-        let database = Self { name: name.into(), data: site.path(name), programs, needs_image };
+        let platform_keys = site.platform_keys(&Self::owner());
+        let is_in_container = site.sandbox.is_some();
+        let database = Self {
+            name: name.into(),
+            data: site.path(name),
+            programs,
+            platform_keys,
+            is_in_container,
+        };
         database.run("initdb", "--no-sync --auth=trust --username=postgres");
         let create =
             format!("echo 'create database {name}' | \"$@\" --single -F -D {name} postgres");
@@ -45,16 +53,40 @@ impl Database {
     /// Returns the service's tables, with more keys for its own and for `serverless`.
     pub fn service(&self, keys: &str, serverless: &str) -> String {
         let (name, command) = (&self.name, self.server());
-        let image = if self.needs_image { "image = \"unused\"" } else { "" };
+        let platform_keys = &self.platform_keys;
         format!(
-            "[services.{name}]\ncommand = {command:?}\nprotocol = \"postgres\"\n{image}\n{keys}\n[services.{name}.serverless]\n{serverless}\n"
+            "[services.{name}]\ncommand = {command:?}\nprotocol = \"postgres\"\n{platform_keys}{keys}\n[services.{name}.serverless]\n{serverless}\n"
         )
     }
 
     pub fn server(&self) -> Vec<String> {
         let arguments =
             ["-D", self.data.to_str().unwrap(), "-h", "$(HOST)", "-p", "$(PORT)", "-k", ""];
-        [self.command("postgres"), arguments.map(String::from).into()].concat()
+        let mut command = self.command("postgres");
+        if self.is_in_container {
+            command.drain(..command.len() - 1);
+        }
+        [command, arguments.map(String::from).into()].concat()
+    }
+
+    /// Returns the user that the data belongs to, as `USER:GROUP`.
+    pub fn owner() -> String {
+        if geteuid().is_root() { "65534:65534".into() } else { own_user() }
+    }
+
+    /// Returns the id of the server's first process on this machine. Its own file has the one in its container.
+    pub fn postmaster(&self) -> i32 {
+        let processes = procfs::process::all_processes().unwrap().flatten();
+        let own = processes.filter(|process| {
+            process.cmdline().is_ok_and(|words| {
+                words.first().is_some_and(|program| program.ends_with("/postgres"))
+                    && words.iter().any(|word| self.data.as_os_str() == word.as_str())
+            })
+        });
+        own.flat_map(|process| process.stat())
+            .min_by_key(|stat| (stat.starttime, stat.pid))
+            .unwrap()
+            .pid
     }
 
     pub fn add_settings(&self, lines: &str) {

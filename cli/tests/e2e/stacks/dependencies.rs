@@ -9,7 +9,7 @@ use crate::browser::Browser;
 use crate::manual::in_project;
 use crate::{Platform, site};
 
-on_both_platforms!(
+on_every_platform!(
     dependencies_start_together_are_ready_first_and_stop_last,
     a_dependency_that_fails_is_named_to_its_waiters_and_nothing_stays_up,
     a_group_starts_at_once_holds_the_calls_between_its_members_and_sleeps_together,

@@ -6,6 +6,7 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use rouse_testkit::docker::own_user;
 use rouse_testkit::process::{Running, Signal, free_address, program, signal};
 use rouse_testkit::{Site, eventually};
 
@@ -14,7 +15,7 @@ use super::{port_of, put_all_to_sleep};
 use crate::recipes::{recipe, run};
 use crate::{Platform, site, under_load};
 
-on_both_platforms!(
+on_every_platform!(
     psql_to_a_sleeping_database_answers_and_the_database_then_stops_cleanly,
     a_database_whose_port_is_open_is_not_ready_until_it_takes_logins,
     django_and_its_database_go_from_nothing_to_a_page_and_back_to_nothing,
@@ -23,7 +24,7 @@ on_both_platforms!(
 
 fn asleep(platform: &Platform, serverless: &str) -> Option<(Site, Database, Running, SocketAddr)> {
     let site = platform.site();
-    let database = Database::new(platform, &site, "db")?;
+    let database = Database::new(&site, "db")?;
     site.configure(&database.service("", serverless));
     let up = site.up();
     site.put_to_sleep("db");
@@ -62,8 +63,7 @@ fn a_database_whose_port_is_open_is_not_ready_until_it_takes_logins(platform: &P
     });
     site.await_held(1);
     std::fs::write(database.data.join("promote"), "").unwrap();
-    let postmaster = site.read("db/postmaster.pid").lines().next().unwrap().parse().unwrap();
-    signal(postmaster, Signal::USR1);
+    signal(database.postmaster(), Signal::USR1);
     assert_eq!(session.line(), "f");
 }
 
@@ -124,7 +124,7 @@ fn a_silent_transaction_outlasts_the_idle_period_and_a_stop_waits_for_its_commit
 #[test]
 fn a_transaction_that_never_ends_is_cut_at_the_drain_limit() {
     let site = site();
-    let Some(database) = Database::new(&Platform::Local, &site, "db") else { return };
+    let Some(database) = Database::new(&site, "db") else { return };
     site.configure(&format!("server.drain_seconds = 2\n{}", database.service("", "")));
     let _up = site.up();
     let mut session = database.session(port_of(&site, "db"), "");
@@ -138,7 +138,7 @@ fn a_transaction_that_never_ends_is_cut_at_the_drain_limit() {
 fn databases_share_a_port_by_server_name_or_by_database_name_and_only_the_one_that_is_asked_for_wakes()
  {
     let site = site();
-    let make = |name| program("openssl").and(Database::new(&Platform::Local, &site, name));
+    let make = |name| program("openssl").and(Database::new(&site, name));
     let (Some(shop), Some(blog)) = (make("shop"), make("blog")) else { return };
     shop.offer_tls();
     let address = free_address();
@@ -176,7 +176,7 @@ fn django_and_its_database_go_from_nothing_to_a_page_and_back_to_nothing(platfor
     let site = platform.site();
     let Some(gunicorn) = program("gunicorn") else { return };
     let (Some(django_admin), Some(database)) =
-        (program("django-admin"), Database::new(platform, &site, "db"))
+        (program("django-admin"), Database::new(&site, "db"))
     else {
         return;
     };
@@ -200,7 +200,7 @@ fn django_and_its_database_go_from_nothing_to_a_page_and_back_to_nothing(platfor
         .unwrap()
         .1
         .replace("\"gunicorn\"", &format!("{gunicorn:?}, \"--chdir\", {:?}", site.path("")));
-    let image = if matches!(platform, Platform::Local) { "" } else { "image = \"unused\"" };
+    let image = site.platform_keys(&own_user());
     site.configure(&format!(
         "profile = \"app\"\ndefaults.idle_seconds = 3\n{}[services.web]\n{image}{web}",
         database.service("", "")

@@ -3,13 +3,14 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 
+use rouse_testkit::docker::own_user;
 use rouse_testkit::process::{Running, Signal, free_address, free_listener, program};
 use rouse_testkit::{App, Site, TIMEOUT, eventually, http};
 
 use super::port_of;
 use crate::{Platform, site, under_load};
 
-on_both_platforms!(
+on_every_platform!(
     a_connection_is_held_through_a_wake_and_carries_bytes_both_ways_and_a_half_close,
     redis_keeps_its_data_through_a_sleep_that_an_open_pool_does_not_prevent,
 );
@@ -91,7 +92,7 @@ fn a_connection_is_held_through_a_wake_and_carries_bytes_both_ways_and_a_half_cl
 fn redis_keeps_its_data_through_a_sleep_that_an_open_pool_does_not_prevent(platform: &Platform) {
     let Some(redis) = program("redis-server") else { return };
     let site = platform.site();
-    let image = if matches!(platform, Platform::Local) { "" } else { "image = \"unused\"" };
+    let image = site.platform_keys(&own_user());
     site.configure(&format!(
         "[services.redis]\ncommand = [{redis:?}, \"--bind\", \"$(HOST)\", \"--port\", \"$(PORT)\", \"--dir\", {:?}, \"--save\", \"3600\", \"1\", \
          \"--key-load-delay\", \"20000\", \"--loading-process-events-interval-bytes\", \"1024\", \"--rdbcompression\", \"no\"]\n\

@@ -40,6 +40,7 @@ pub struct Planner {
     /// The coordinator has yet to hear of a change to who depends on whom.
     has_new_relations: bool,
     is_shutting_down: bool,
+    is_platform_away: bool,
     pools: Option<Arc<Pools>>,
     /// A proxy knows these functions, and nothing is needed for them.
     unused_functions: Vec<ServiceId>,
@@ -74,6 +75,7 @@ impl Planner {
             coordinator,
             has_new_relations: false,
             is_shutting_down: false,
+            is_platform_away: false,
             pools: None,
             unused_functions: Vec::new(),
             undelivered: Vec::new(),
@@ -110,6 +112,16 @@ impl Planner {
                     self.add(Service::unconfigured(adopted.service.clone())).remove();
                 }
                 self.change(&adopted.service, |service| service.adopt(&adopted, now));
+            }
+            Event::Appeared(appeared) => {
+                self.change(&appeared.service, |service| service.take_in(&appeared, now));
+            }
+            Event::InUse(id, user) => {
+                self.change(&id, |service| service.set_direct_user(user, now))
+            }
+            Event::PlatformAway(is_away) => {
+                self.is_platform_away = is_away;
+                self.replan_all();
             }
             Event::Observed(id, instance, observation) => {
                 self.change(&id, |service| service.observe(instance, observation, now));
@@ -351,6 +363,7 @@ impl Planner {
             drain_limit: self.drain_limit,
             epoch: self.epoch,
             is_shutting_down: self.is_shutting_down,
+            is_platform_away: self.is_platform_away,
         };
         service.plan(&mut context, actions);
         self.coordinator.update(id, service.needs());

@@ -70,7 +70,14 @@ impl Lifecycle {
         let decision = match by_traffic {
             WakeDecision::Awake(Reason::Requests | Reason::WakeAsked) => by_traffic,
             _ if self.is_within_hours => WakeDecision::Awake(Reason::Hours),
-            WakeDecision::Asleep(reason) if is_serving && reason != Reason::SleepAsked => {
+            WakeDecision::Asleep(Reason::SleepAsked) => by_traffic,
+            WakeDecision::Asleep(_) if is_serving && context.is_platform_away => {
+                WakeDecision::Awake(Reason::PlatformAway)
+            }
+            WakeDecision::Asleep(_) if is_serving && self.direct_user.is_some() => {
+                WakeDecision::Awake(Reason::InUse)
+            }
+            WakeDecision::Asleep(_) if is_serving => {
                 let is_kept =
                     self.directives.keeper.is_some() || self.spec.scaling.min_replicas > 0;
                 let Self { busy, spec, instances, outbox, .. } = self;
@@ -99,6 +106,7 @@ impl Lifecycle {
             WakeDecision::Awake(
                 Reason::WakeAsked | Reason::Hours | Reason::Expected(_) | Reason::SaysBusy,
             ) => Wakefulness::WithGroup,
+            WakeDecision::Awake(Reason::InUse) => Wakefulness::Alone,
             WakeDecision::Awake(_) if self.speaks_for_group => Wakefulness::WithGroup,
             WakeDecision::Awake(_) => Wakefulness::Alone,
             WakeDecision::Asleep(_) => Wakefulness::Asleep,

@@ -71,10 +71,21 @@ impl Lifecycle {
         if let Some(probation) = self.rollout.probation_of(instance.release) {
             probation.record_finished_run();
         }
+        self.sleep_if_unwanted("it exited with status 0");
+    }
+
+    pub(super) fn on_taken_down(&mut self, index: usize, now: Instant) {
+        self.instances[index].enter(InstanceState::Stopping, now);
+        self.instances[index].is_healthy = false;
+        self.sleep_if_unwanted("someone else stopped it");
+    }
+
+    /// A service whose last instance has ended in good order sleeps, unless requests are waiting.
+    fn sleep_if_unwanted(&mut self, reason: &str) {
         if !self.instances.any(Instance::is_ready) && self.traffic.held() == 0 {
             self.idleness.mark_finished();
             self.rollout.reset_failures();
-            self.outbox.note(Note::Sleeping { reason: "it exited with status 0".into() });
+            self.outbox.note(Note::Sleeping { reason: reason.into() });
         }
     }
 }

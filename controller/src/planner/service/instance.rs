@@ -36,6 +36,7 @@ pub struct Instance {
     pub port: Option<u16>,
     pub pid: Option<i32>,
     pub placement: Option<Box<Placement>>,
+    pub container: Option<Box<str>>,
     pub ordinal: Option<u32>,
     /// An instance has an obstacle only while it is starting.
     pub obstacle: Option<Box<Obstacle>>,
@@ -72,6 +73,7 @@ impl Instance {
             port,
             pid: None,
             placement: None,
+            container: None,
             ordinal: None,
             obstacle: None,
             last_probe: None,

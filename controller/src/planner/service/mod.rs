@@ -65,6 +65,8 @@ pub struct Lifecycle {
     is_within_hours: bool,
     /// What keeps the service awake also keeps the rest of its group awake.
     speaks_for_group: bool,
+    /// This names something that uses the service without going through the gateway.
+    direct_user: Option<String>,
     /// This says how many instances it should have.
     scaling: Scaling,
     /// This asks for room, and says how many instances it may have.
@@ -94,6 +96,7 @@ impl Lifecycle {
             busy: BusyWatch::default(),
             is_within_hours: false,
             speaks_for_group: false,
+            direct_user: None,
             takes_tls: persisted.takes_tls,
             directives: Directives::default(),
             rollout: Rollout::new(persisted.good, persisted.rejected),
@@ -239,6 +242,12 @@ impl Lifecycle {
 
     pub fn on_busy_answer(&mut self, is_busy: bool, now: Instant) {
         self.busy.record_answer(is_busy, now);
+    }
+
+    /// The idle period starts again when the user has gone, as it does after a request.
+    pub fn set_direct_user(&mut self, user: Option<String>, now: Instant) {
+        self.direct_user = user;
+        self.idleness.restart_idle_period(now);
     }
 
     pub fn on_allowance(&mut self, allowance: Option<Allowance>) {

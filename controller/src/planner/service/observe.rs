@@ -12,7 +12,14 @@ use crate::planner::event::{Adopted, Note, Observation};
 use crate::planner::model::{Failure, InstanceState, Obstacle};
 
 impl Lifecycle {
+    /// Takes in an instance that an earlier controller had, with whatever it was awake for.
     pub fn adopt(&mut self, adopted: &Adopted, now: Instant) {
+        self.take_in(adopted, now);
+        self.speaks_for_group |=
+            matches!(adopted.state, InstanceState::Starting | InstanceState::Ready);
+    }
+
+    pub fn take_in(&mut self, adopted: &Adopted, now: Instant) {
         let Adopted { instance: id, release, address, pid, http2, state, host_port, .. } = *adopted;
         let starting = Instance::starting(id, release, host_port, now);
         let mut instance = Instance { address, pid, http2, was_published: true, ..starting };
@@ -39,7 +46,6 @@ impl Lifecycle {
         self.instances.add(instance);
         self.scaling.adopt(wanted, now);
         self.idleness.mark_active(now);
-        self.speaks_for_group = true;
         self.forget_history(now);
     }
 
@@ -52,6 +58,8 @@ impl Lifecycle {
                 instance.pid = pid;
             }
             Observation::Placed(placement) => instance.placement = Some(Box::new(placement)),
+            Observation::InContainer(name) => instance.container = Some(name.into()),
+            Observation::TakenDown => self.on_taken_down(index, now),
             Observation::KnownAs(id) => instance.known_as = id,
             Observation::TakesTls(takes_tls) => {
                 if self.takes_tls.replace(takes_tls) != Some(takes_tls) {
@@ -143,7 +151,7 @@ impl Lifecycle {
     pub(super) fn on_unhealthy(&mut self, index: usize, failure: Failure, now: Instant) {
         let instance = &mut self.instances[index];
         let Instance { release, since, .. } = *instance;
-        if instance.is_ready() && self.rollout.borrowed_workload(release).is_some() {
+        if instance.is_ready() && self.rollout.how_to_inspect(release).is_some() {
             instance.enter(InstanceState::Starting, now);
             self.record_failure(release, failure, Some(now - since), now);
         } else {

@@ -33,6 +33,7 @@ pub struct PlanContext<'a> {
     /// This is the beginning of 1970, by the time of day as it is now.
     pub epoch: Instant,
     pub is_shutting_down: bool,
+    pub is_platform_away: bool,
 }
 
 impl Lifecycle {
@@ -47,7 +48,8 @@ impl Lifecycle {
         self.give_up_overdue_starts(&mut context.alarm);
         self.judge_probation(&mut context.alarm);
 
-        self.is_shutting_down = context.is_shutting_down;
+        // What is someone else's stays as it is when the gateway exits.
+        self.is_shutting_down = context.is_shutting_down && !self.spec.release.is_borrowed();
         self.decide_count(context);
         let releases = self.choose_instances(&mut context.alarm);
         self.start_missing_instances(&releases, context);
@@ -210,9 +212,14 @@ impl Lifecycle {
         else {
             return false;
         };
+        // Someone else's containers call each other directly, which would not resume one.
+        let may_be_called = self.direct_user.is_some()
+            || (self.spec.release.is_borrowed() && self.directives.keeper.is_some());
         // A paused program could not show that it dies.
         self.traffic.requests() == 0
             && self.traffic.streams() == 0
+            && !may_be_called
+            && !context.is_platform_away
             && !self.rollout.is_probation_running()
             && !context.proxies.lacks_reports()
             && context.alarm.poll(active_at + after).is_ready()

@@ -95,6 +95,9 @@ impl Lifecycle {
                     format!("waiting for its dependency {service}")
                 }
             },
+            (Reason::InUse, ..) if let Some(user) = &self.direct_user => {
+                format!("{user} depends on it and is running, and is not Rouse's to stop")
+            }
             _ => reason.to_string(),
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rouse_shared::config::{Release, ReleaseId, Service, UpdateStrategy, Workload};
+use rouse_shared::config::{Release, ReleaseId, Service, UpdateStrategy};
 
 use super::instances::InstanceSet;
 use super::probation::Probation;
@@ -95,10 +95,9 @@ impl Rollout {
         self.last_failure.as_mut()
     }
 
-    /// Returns the workload if the release is one that someone else runs, whose instances Rouse
-    /// cannot replace.
-    pub fn borrowed_workload(&self, release: ReleaseId) -> Option<&Workload> {
-        self.good().filter(|good| good.id == release)?.release.workload()
+    /// Says where to look if the release is one that someone else owns, whose instances Rouse cannot replace.
+    pub fn how_to_inspect(&self, release: ReleaseId) -> Option<&'static str> {
+        self.good().filter(|good| good.id == release)?.release.how_to_inspect()
     }
 
     /// Makes a release the candidate, unless it is the good one.

@@ -33,9 +33,8 @@ impl Lifecycle {
             if !instance.is_underway() || alarm.poll(instance.since + limit).is_pending() {
                 continue;
             }
-            if let Some(workload) = self.rollout.borrowed_workload(instance.release) {
-                let message =
-                    format!("is not ready after {seconds} s; {}", workload.how_to_inspect());
+            if let Some(advice) = self.rollout.how_to_inspect(instance.release) {
+                let message = format!("is not ready after {seconds} s; {advice}");
                 self.on_obstacle(index, Some(Obstacle::transient(message)), alarm.now);
             } else {
                 let message =

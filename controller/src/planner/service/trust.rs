@@ -24,8 +24,7 @@ impl Lifecycle {
         let is_running = self.instances.any(|instance| {
             instance.release == id && (instance.is_ready() || instance.can_return())
         });
-        let is_borrowed =
-            self.spec.release.workload().is_some() || self.spec.release.external().is_some();
+        let is_borrowed = self.spec.release.is_borrowed() || self.spec.release.external().is_some();
         // What someone else runs, or a pool supplies, is not Rouse's to prove.
         if is_running || is_borrowed || self.spec.id.is_function() {
             self.trust(id);

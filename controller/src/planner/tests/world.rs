@@ -167,7 +167,7 @@ impl World {
         self.planner.status(&id(name), self.now).unwrap()
     }
 
-    fn send(&mut self, event: Event) {
+    pub fn send(&mut self, event: Event) {
         self.planner.handle(event, self.now);
         self.act();
     }

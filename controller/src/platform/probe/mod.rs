@@ -1,6 +1,7 @@
 //! This asks an instance whether it serves.
 
 mod busy;
+mod forwarded;
 mod postgres;
 mod tcp;
 
@@ -62,6 +63,10 @@ pub struct Probe {
     pub options: HealthCheckOptions,
     #[serde(default, skip_serializing_if = "Protocol::is_http")]
     pub protocol: Protocol,
+    /// A forwarder accepts connections at the address whether or not the program listens, as at a port that Docker
+    /// has published.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_forwarded: bool,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -96,6 +101,7 @@ impl Probe {
             host_index: 0,
             options,
             protocol: Protocol::default(),
+            is_forwarded: false,
         }
     }
 
@@ -174,6 +180,9 @@ impl Probe {
             outcome = timeout(time_limit, Box::pin(self.exchange()))
                 .await
                 .unwrap_or(Err(ProbeError::Silent));
+            if self.is_forwarded {
+                outcome = outcome.map_err(forwarded::reinterpret);
+            }
             if !matches!(outcome, Err(ProbeError::Status(400..500))) {
                 break;
             }
@@ -246,7 +255,9 @@ impl Probe {
             )
             .await;
         }
-        let Some(path) = &self.healthcheck else { return Ok(()) };
+        let Some(path) = &self.healthcheck else {
+            return if self.is_forwarded { forwarded::knock(stream, self).await } else { Ok(()) };
+        };
         let (head, body) =
             self.request(stream, path).await.map_err(|_| ProbeError::Garbled)?.into_parts();
         let body = Limited::new(body, MAX_BODY_BYTES).collect();

@@ -17,7 +17,7 @@ use super::Handles;
 use super::api::{Api, ApiError, Kind, Scope};
 use crate::api::LogQuery;
 use crate::planner::{Event, Placement};
-use crate::platform::{InstanceList, Logs};
+use crate::platform::{InstanceList, LogPlace, Logs};
 
 const LAST_LINES: i64 = 20;
 const LAST_BYTES: i64 = 64 * 1024;
@@ -51,8 +51,8 @@ pub(super) fn report_last_lines(handles: Handles, service: ServiceId, placement:
 }
 
 impl Logs for Api {
-    fn is_remote(&self) -> bool {
-        true
+    fn kept_in(&self) -> LogPlace {
+        LogPlace::Pods
     }
 
     fn read(

@@ -191,9 +191,11 @@ fn container(release: &Release, pod: &PodConfig, files: &Files) -> Value {
                 for_kubelet(&format!("{SOURCE_DIRECTORY}/{}", source.file_name()), |_| false),
             ]
         }
-        Program::Image | Program::Workload { .. } | Program::Function(_) | Program::External(_) => {
-            Vec::new()
-        }
+        Program::Image
+        | Program::Workload { .. }
+        | Program::Container { .. }
+        | Program::Function(_)
+        | Program::External(_) => Vec::new(),
     };
 
     // The kubelet expands only the names that come before.

@@ -4,12 +4,11 @@ use std::env;
 use std::ffi::OsString;
 use std::fs::{OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::net::SocketAddr;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rouse_shared::config::{FileContent, Program, Release, Source};
+use rouse_shared::config::{Program, Release, Source};
 use rouse_shared::name::{InstanceId, ServiceId};
 use rouse_shared::state_dir::{StateDir, create_private};
 use tempfile::TempDir;
@@ -23,10 +22,10 @@ use super::monitor::InstanceMonitor;
 use super::output::OutputLog;
 use super::port::PortReservation;
 use super::record::{InstanceRecord, ReadyWhen};
-use super::secrets;
 use super::shim::{Identity, ProgramSpec};
 use crate::planner::InstanceState;
-use crate::platform::expand::{Variables, expand};
+use crate::platform::environment::{self, SecretValues};
+use crate::platform::expand::expand;
 use crate::platform::probe::Probe;
 
 /// This is all that an instance inherits from Rouse's own environment, which holds other services'
@@ -195,9 +194,10 @@ impl Launch {
         let address = record.probe.address;
         let files = &record.files(&self.state_dir);
         let release = &*self.release;
-        let variables = self.variables(address, files)?;
-        let secret_values = release.secrets.keys().filter_map(|name| variables.get(name)?.to_str());
-        output.hidden = secret_values.filter(|value| !value.is_empty()).map(String::from).collect();
+        let variables = environment::variables(release, address, &self.secrets_dir, |value| {
+            self.relocate(value, files)
+        })?;
+        output.hidden = SecretValues::of(release, &variables);
 
         let expanded = |word: &String| expand(&self.relocate(word, files), &variables);
         let mut words: Vec<OsString> = match &release.program {
@@ -207,7 +207,10 @@ impl Launch {
             Program::Source(source) => {
                 vec![(&source.interpreter).into(), self.script(source, files)?.into()]
             }
-            Program::Image | Program::Workload { .. } | Program::Function(_) => {
+            Program::Image
+            | Program::Workload { .. }
+            | Program::Container { .. }
+            | Program::Function(_) => {
                 return Err(format!("{}; {}", Program::NEEDS_IMAGE, Program::NEEDS_IMAGE_FIX));
             }
         };
@@ -248,27 +251,6 @@ impl Launch {
         })
     }
 
-    /// Returns the service's own variables, which `$(NAME)` can refer to.
-    fn variables(&self, address: SocketAddr, files: &Path) -> Result<Variables, String> {
-        let mut known = Variables::from([
-            ("HOST".into(), address.ip().to_string().into()),
-            ("PORT".into(), address.port().to_string().into()),
-        ]);
-        known.extend(self.release.links.iter().map(|(name, value)| (name.clone(), value.into())));
-        for (name, secret) in &self.release.secrets {
-            known.insert(
-                name.clone(),
-                secrets::as_variable(&secrets::fetch(secret, &self.secrets_dir)?),
-            );
-        }
-        let expanded = |(name, value): (&String, &String)| {
-            (name.clone(), expand(&self.relocate(value, files), &known))
-        };
-        let env: Variables = self.release.env.iter().map(expanded).collect();
-        known.extend(env);
-        Ok(known)
-    }
-
     fn directory(&self, files: &Path) -> Result<PathBuf, String> {
         let Some(directory) = &self.release.working_dir else {
             return Ok(self.release.home.clone());
@@ -304,10 +286,7 @@ impl Launch {
 
     fn write_files(&self, files: &Path) -> Result<(), String> {
         for file in &self.release.files {
-            let content = match &file.content {
-                FileContent::Text(text) => text.clone().into_bytes(),
-                FileContent::Secret(secret) => secrets::fetch(secret, &self.secrets_dir)?,
-            };
+            let content = environment::content_of(file, &self.secrets_dir)?;
             write_file(&mounted(files, &file.mount_path), &content, file.mode)
                 .map_err(|cause| self.unwritable(&cause))?;
         }

@@ -2,30 +2,17 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use procfs::process::{Process, Stat};
 use rouse_shared::name::InstanceId;
 
 use super::tree::{ProcessTable, ProcessTree};
 use crate::planner::Usage;
-
-/// The kernel counts CPU time in hundredths of a second, so over less than this a rate means little.
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(200);
+use crate::platform::usage::UsageGauge;
 
 pub struct UsageMeter {
     tree: ProcessTree,
-    /// This is the previous reading of CPU seconds. The first reading has no rate, which also
-    /// leaves out what starting cost.
-    previous: Mutex<Option<Reading>>,
-}
-
-#[derive(Clone, Copy)]
-struct Reading {
-    at: Instant,
-    cpu_seconds: f64,
-    cores: Option<f64>,
+    gauge: UsageGauge,
 }
 
 #[derive(Default)]
@@ -43,36 +30,14 @@ pub fn read_all(meters: Vec<(InstanceId, Arc<UsageMeter>)>) -> HashMap<InstanceI
         for stat in &members {
             total.add(stat);
         }
-        (!members.is_empty()).then(|| (id, meter.usage(&total)))
+        (!members.is_empty()).then(|| (id, meter.gauge.record(total.cpu_seconds, total.bytes)))
     };
     meters.into_iter().filter_map(usage).collect()
 }
 
 impl UsageMeter {
     pub fn of(tree: ProcessTree) -> Self {
-        Self { tree, previous: Mutex::default() }
-    }
-
-    fn usage(&self, total: &Total) -> Usage {
-        let at = Instant::now();
-        let mut previous = self.previous.lock();
-        let reading =
-            previous.filter(|previous| at - previous.at < SHORTEST_INTERVAL).unwrap_or_else(|| {
-                let rate = previous.map(|then| {
-                    (total.cpu_seconds - then.cpu_seconds) / (at - then.at).as_secs_f64()
-                });
-                // The total falls when a member ends that none of the others waits for.
-                Reading {
-                    at,
-                    cpu_seconds: total.cpu_seconds,
-                    cores: rate.filter(|rate| *rate >= 0.0),
-                }
-            });
-        *previous = Some(reading);
-        Usage {
-            cpu_milli: reading.cores.map(|cores| cores * 1000.0),
-            memory_mib: Some(total.bytes as f64 / f64::from(1 << 20)),
-        }
+        Self { tree, gauge: UsageGauge::default() }
     }
 }
 

@@ -4,7 +4,6 @@
 //! a record in the state directory by which the next controller adopts it.
 
 mod account;
-mod assignment;
 mod cgroup;
 mod child;
 mod external;
@@ -14,11 +13,9 @@ mod listening;
 mod meter;
 mod monitor;
 mod output;
-mod persisted;
 mod port;
 mod processes;
 mod record;
-mod secrets;
 mod shim;
 mod survivors;
 mod tree;
@@ -35,7 +32,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::platform::budget::Budget;
 use crate::platform::{
-    Connection, Context, Owner, Parts, Platform, PlatformError, SoleOwner, Takeover,
+    Connection, Context, Owner, Parts, Platform, PlatformError, SoleOwner, Takeover, persisted,
 };
 use crate::task::unblock;
 use crate::warnings::Warnings;

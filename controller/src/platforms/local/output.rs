@@ -1,9 +1,9 @@
 //! This reads what a service's instances have printed, which their shims append to one file.
 
 use std::fs::{File, OpenOptions};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,13 +14,13 @@ use rouse_shared::state_dir::{StateDir, create_private};
 
 use super::shim::CAP_BYTES;
 use crate::api::LogQuery;
-use crate::platform::{InstanceList, Logs};
+use crate::platform::environment::SecretValues;
+use crate::platform::output::{read_end, read_from, tail};
+use crate::platform::{InstanceList, LogPlace, Logs};
 use crate::task::unblock;
 use crate::timer;
 
 const LOOKS_AFTER_FLOOD: u32 = 50;
-const LAST_LINES: usize = 20;
-const TAIL_BYTES: u64 = 256 * 1024;
 const LAST_BYTES: u64 = 8 * 1024;
 
 pub struct OutputLog {
@@ -30,15 +30,15 @@ pub struct OutputLog {
     start: u64,
     inode: u64,
     /// These are the values of the instance's secrets, if they are known.
-    pub hidden: Vec<String>,
+    pub hidden: SecretValues,
 }
 
 /// The admin API reads the files through this.
 pub struct OutputFiles(pub StateDir);
 
 impl Logs for OutputFiles {
-    fn is_remote(&self) -> bool {
-        false
+    fn kept_in(&self) -> LogPlace {
+        LogPlace::StateDir
     }
 
     fn read(
@@ -56,39 +56,11 @@ impl Logs for OutputFiles {
     }
 }
 
-/// Returns the last `lines` lines that are kept, as far as they lie within a quarter of a megabyte.
-fn tail(service: &ServiceId, state_dir: &StateDir, lines: usize) -> Vec<u8> {
-    let [older, current] = state_dir.output(service);
-    let kept = read_end(&[&older, &current], TAIL_BYTES);
-    let all: Vec<&[u8]> = kept.split_inclusive(|&byte| byte == b'\n').collect();
-    all[all.len().saturating_sub(lines)..].concat()
-}
-
-/// Returns at most the last `bytes` bytes of these files together.
-fn read_end(paths: &[&Path], bytes: u64) -> Vec<u8> {
-    let mut kept = Vec::new();
-    for path in paths.iter().rev() {
-        let mut end = Vec::new();
-        let most = bytes - kept.len() as u64;
-        let _ = path.metadata().and_then(|metadata| {
-            read_from(path, metadata.len().saturating_sub(most), most)?.read_to_end(&mut end)
-        });
-        kept = [end, kept].concat();
-    }
-    kept
-}
-
-fn read_from(path: &Path, offset: u64, most: u64) -> io::Result<io::Take<File>> {
-    let mut file = File::open(path)?;
-    file.seek(SeekFrom::Start(offset))?;
-    Ok(file.take(most))
-}
-
 impl OutputLog {
     pub fn of(service: &ServiceId, state_dir: &StateDir) -> Self {
         let [older, current] = state_dir.output(service);
         let (start, inode) = current.metadata().map_or((0, 0), |file| (file.len(), file.ino()));
-        Self { older, current, start, inode, hidden: Vec::new() }
+        Self { older, current, start, inode, hidden: SecretValues::default() }
     }
 
     /// Makes sure that the file can be written, so that a start fails rather than lose all its output.
@@ -161,10 +133,7 @@ impl OutputLog {
         } else {
             read_end(&[&self.older, &self.current], LAST_BYTES)
         };
-        let hide = |text: String, secret: &String| text.replace(secret, "[secret]");
-        let text = self.hidden.iter().fold(String::from_utf8_lossy(&bytes).into(), hide);
-        let lines: Vec<&str> = text.lines().collect();
-        lines[lines.len().saturating_sub(LAST_LINES)..].iter().map(|&line| line.into()).collect()
+        self.hidden.last_lines_of(&bytes)
     }
 
     fn length(&self) -> u64 {

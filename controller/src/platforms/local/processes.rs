@@ -18,18 +18,18 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use tracing::info;
 
-use super::assignment::{AssignmentRecord, FoundClaim};
 use super::group::Group;
 use super::launch::Launch;
 use super::monitor::{Control, InstanceMonitor};
-use super::persisted::StateWriter;
 use super::record::InstanceRecord;
 use super::survivors;
 use super::tree::ProcessTree;
 use super::{cgroup, meter};
 use crate::allocator::Allocator;
 use crate::planner::{Adopted, Event, Failure, InstanceState, Observation, PersistedState};
+use crate::platform::assignment::{AssignmentRecord, FoundClaim};
 use crate::platform::budget::{Budget, Reservation, Start};
+use crate::platform::persisted::StateWriter;
 use crate::platform::{
     Confirmation, Context, Discovery, Inbox, Instances, PoolMembers, Report, StateStore,
 };
@@ -169,6 +169,7 @@ impl Processes {
                         known_as: record.instance,
                         pid,
                         placement: None,
+                        container: None,
                     },
                     release: Some(record.release),
                 }))))
@@ -260,6 +261,7 @@ impl Processes {
             known_as: member,
             pid: process.group.map(Group::id),
             placement: None,
+            container: None,
         })
     }
 

@@ -91,7 +91,7 @@ impl<T: Shown> Shown for Limit<T> {
 }
 
 /// A setting whose default depends on the profile yields this.
-#[derive(Clone)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ByProfile<T> {
     pub(super) function: T,
     pub(super) app: T,

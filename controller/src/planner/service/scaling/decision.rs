@@ -57,6 +57,9 @@ pub enum Reason {
     Expected(Duration),
     /// Without a proxy, silence says nothing about idleness.
     NoProxy,
+    PlatformAway,
+    /// Something uses the service without going through the gateway.
+    InUse,
     Minimum,
     PoolSize,
 
@@ -151,6 +154,8 @@ impl fmt::Display for Reason {
             Self::ShuttingDown => write!(f, "the gateway is shutting down"),
             Self::Released => write!(f, "no other service needs it any more"),
             Self::Kept => write!(f, "kept awake for another service"),
+            Self::PlatformAway => write!(f, "nothing sleeps while the platform cannot be reached"),
+            Self::InUse => write!(f, "something uses it directly"),
             Self::Hours => write!(f, "kept awake by awake_hours"),
             Self::UsesCpu { cpu_milli, limit } => write!(f, "it uses {cpu_milli:.0} millicores, and busy_cpu_milli is {limit}"),
             Self::SaysBusy => write!(f, "its busy_check says that it is at work"),

@@ -93,14 +93,16 @@ impl Scaling {
             advice.push(Decision { wanted: minimum, reason });
         }
         match activity {
-            WakeDecision::Awake(reason) => advice.push(Decision { wanted: 1, reason }),
+            WakeDecision::Awake(reason) => {
+                advice.push(Decision { wanted: spec.scaling.awake_replicas, reason })
+            }
             WakeDecision::Asleep(reason) if minimum == 0 => {
                 return vec![Decision { wanted: 0, reason }];
             }
             // With a minimum the service never sleeps, so its other rules go on while it is idle.
             WakeDecision::Asleep(_) => {}
         }
-        if spec.scaling.max_replicas <= minimum.max(1) {
+        if spec.scaling.max_replicas <= minimum.max(spec.scaling.awake_replicas) {
             return advice;
         }
 

@@ -96,6 +96,7 @@ impl PoolMember {
             has_failed: false,
         });
         Some(Assignment {
+            container: None,
             address,
             known_as: known_as(&self.observed.uid, exits),
             pid: None,

@@ -1,4 +1,4 @@
-//! The state directory holds this about a pool's process that has been claimed.
+//! The state directory holds this about a pool's member that has been claimed.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::store::{self, Durability};
 
-/// This is written beside a process's record before the process is told its tenant, so that no crash
+/// This is written beside a member's record before the member is told its tenant, so that no crash
 /// can leave one that knows a tenant among the free ones.
 #[derive(Serialize, Deserialize)]
 pub struct AssignmentRecord {
@@ -15,11 +15,11 @@ pub struct AssignmentRecord {
     pub is_complete: bool,
 }
 
-/// This is the state in which an earlier controller left a process.
+/// This is the state in which an earlier controller left a member.
 pub enum FoundClaim {
     None,
     Assigned(Function),
-    /// The process may or may not know a tenant, and so is of no use.
+    /// The member may or may not know a tenant, and so is of no use.
     InDoubt,
 }
 

@@ -1,0 +1,95 @@
+//! These tests cover an engine that is away, or of another version.
+
+use rouse_testkit::docker::{docker, state};
+use rouse_testkit::eventually;
+
+use super::{await_warning, create_labelled, docker_site};
+
+#[test]
+fn while_the_engine_is_away_warm_traffic_flows_and_nothing_is_concluded_and_then_all_is_listed_again()
+ {
+    let Some(site) = docker_site() else { return };
+    let [warm, made, cold, gone, new] =
+        ["warm", "made", "cold", "gone", "new"].map(|name| site.app(name));
+    let warm_container = create_labelled(&site, &warm, &["rouse.idle-seconds=2"], &[]);
+    create_labelled(&site, &cold, &[], &[]);
+    let gone_container = create_labelled(&site, &gone, &[], &[]);
+    site.configure(&made.service("", ""));
+    let _up = site.up();
+    let made_pid = site.get(&made, "/").pid();
+    warm.set("busy");
+    let mut long = site.begin(&warm, "/?while=busy");
+    warm.await_count("request", 1);
+
+    site.socket_proxy().set_open(false);
+    await_warning(&site, "cannot reach the Docker engine");
+    warm.clear("busy");
+    let warm_pid = long.response().pid();
+    let mut held = site.begin(&cold, "/");
+    docker(["rm", &gone_container]);
+    create_labelled(&site, &new, &[], &[]);
+    eventually("its idle period is over", || {
+        site.status("warm")["reason"] == "nothing sleeps while the platform cannot be reached"
+    });
+    assert_eq!([site.get(&warm, "/").pid(), site.get(&made, "/").pid()], [warm_pid, made_pid]);
+    assert!(
+        site.status("cold")["reason"].as_str().unwrap().contains("waits for the Docker engine")
+    );
+    assert_eq!(site.status("gone")["state"], "Sleeping");
+
+    site.socket_proxy().set_open(true);
+    assert_eq!(held.response().status, 200);
+    eventually("it has listed again", || {
+        site.status("gone").is_null() && site.status("new").is_object()
+    });
+    site.await_state("warm", "Sleeping");
+    assert_eq!((state(&warm_container), made.count("start")), ("exited".into(), 1));
+    assert!(!site.rouse("status").contains("cannot reach"));
+    assert!(
+        ["warm", "made", "cold"].iter().all(|name| site.status(name)["last_failure"].is_null())
+    );
+}
+
+#[test]
+fn the_version_of_the_api_is_agreed_on_and_again_after_the_engine_has_been_upgraded() {
+    let Some(site) = docker_site() else { return };
+    let (labelled, made) = (site.app("labelled"), site.app("made"));
+    create_labelled(&site, &labelled, &[], &[]);
+    site.configure(&made.service("", ""));
+    let proxy = site.socket_proxy();
+    proxy.pose_as(12..=41);
+    let _up = site.up();
+    // These are the ranges of 20.10, 28.2 and 29.0, and then one that ends beyond what Rouse knows.
+    for versions in [12..=41, 24..=50, 44..=52, 44..=99] {
+        proxy.set_open(false);
+        await_warning(&site, "cannot reach the Docker engine");
+        proxy.pose_as(versions.clone());
+        let earlier = proxy.calls().len();
+        proxy.set_open(true);
+        for app in [&labelled, &made] {
+            let text = format!("under{}", versions.end());
+            assert_eq!(site.get(app, &format!("/print?text={text}")).status, 200);
+            site.put_to_sleep(&app.name);
+            assert_eq!(site.rouse(&format!("logs {} --tail 1", app.name)).trim(), text);
+        }
+        let calls = proxy.calls().split_off(earlier);
+        let start = calls.iter().find(|call| call.ends_with("/start")).unwrap();
+        let minor: u32 = start.strip_prefix("POST /v1.").unwrap()[..2].parse().unwrap();
+        assert!(
+            minor == *versions.end() || (*versions.end() == 99 && versions.contains(&minor)),
+            "{start}"
+        );
+    }
+}
+
+#[test]
+fn a_gateway_that_cannot_reach_the_engine_at_its_start_says_where_it_looked() {
+    let Some(site) = docker_site() else { return };
+    let host = format!("unix://{}", site.path("absent.sock").display());
+    let outcome = site.run(&format!("up --docker-host {host}"));
+    assert!(
+        outcome.code != 0
+            && outcome.stderr.contains(&format!("cannot reach the Docker engine at {host}")),
+        "{outcome:?}"
+    );
+}

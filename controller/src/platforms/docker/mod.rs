@@ -1,0 +1,129 @@
+//! This is the Docker platform: an instance is one run of one container.
+//!
+//! The container is either someone else's, which `labels` finds and `borrowed` starts and stops, or one that `made`
+//! makes from an image. A `monitor` follows both kinds alike. `events` says when to look at a container again,
+//! `discovery` keeps the services current, and every call goes through `engine`.
+
+mod activity;
+mod borrowed;
+mod changes;
+mod container;
+mod discovery;
+mod engine;
+mod events;
+mod health_command;
+mod instances;
+mod labels;
+mod leaving;
+mod ledger;
+mod logs;
+mod made;
+mod monitor;
+mod prerequisites;
+mod record;
+mod shared;
+mod takeover;
+mod vantage;
+
+use std::io;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bollard::models::SystemInfo;
+use rouse_shared::config::{self, Server};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::platform::budget::Budget;
+use crate::platform::{Connection, Owner, Platform, PlatformError, Restored, SoleOwner};
+use crate::warnings::Warnings;
+use engine::Engine;
+use ledger::Ledger;
+use logs::ContainerLogs;
+use record::Record;
+use takeover::DockerTakeover;
+use vantage::Vantage;
+
+pub struct Docker {
+    server: Server,
+    settings: config::Docker,
+}
+
+impl Docker {
+    pub fn new(server: &Server, settings: &config::Docker) -> Self {
+        Self { server: server.clone(), settings: settings.clone() }
+    }
+
+    async fn look_around(&self) -> Result<(Engine, SystemInfo, Vantage), String> {
+        let engine = Engine::connect(self.settings.host.as_deref()).await?;
+        // A proxy before the socket may keep this to itself.
+        let info =
+            engine.call(|client| async move { client.info().await }).await.unwrap_or_default();
+        let vantage = Vantage::find(&engine, &info, self.settings.connect_to).await;
+        Ok((engine, info, vantage))
+    }
+}
+
+#[async_trait]
+impl Platform for Docker {
+    async fn connect(
+        &self,
+        _: &watch::Sender<Owner>,
+        warnings: &Warnings,
+    ) -> Result<Connection, PlatformError> {
+        let (engine, info, vantage) = self.look_around().await?;
+        // The room is that of the engine's machine, whatever limits Rouse's own container has.
+        let budget = match info.ncpu.zip(info.mem_total) {
+            Some((cores, bytes)) => Budget::of_machine(
+                &self.server.capacity,
+                cores.unsigned_abs(),
+                bytes.unsigned_abs(),
+            ),
+            None => Budget::new(&self.server.capacity),
+        };
+        let logs = ContainerLogs::default();
+        Ok(Connection {
+            ownership: Box::new(SoleOwner),
+            room: Box::new(budget.clone()),
+            logs: Arc::new(logs.clone()),
+            takeover: Box::new(DockerTakeover {
+                server: self.server.clone(),
+                settings: self.settings.clone(),
+                engine,
+                vantage: Arc::new(vantage),
+                budget,
+                logs,
+                warnings: warnings.clone(),
+            }),
+        })
+    }
+
+    async fn stop_instances(&self, hurry: &CancellationToken) -> io::Result<()> {
+        let state_dir = &self.server.state_dir;
+        let records = Record::read_all(state_dir)?;
+        let has_own = records.iter().any(|record| !record.is_borrowed);
+        let stop = async {
+            let engine = Engine::connect(self.settings.host.as_deref()).await?;
+            let owner = made::Owner::new(&self.settings, state_dir);
+            Ok::<_, String>(
+                leaving::stop_instances(&engine, &owner, records, state_dir, hurry).await?,
+            )
+        };
+        match stop.await {
+            Err(cause) if has_own => Err(io::Error::other(format!(
+                "Rouse's containers are left for its next start: {cause}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    async fn restore(
+        &self,
+        may_forget: bool,
+        on_each: &(dyn Fn(Restored) + Sync),
+    ) -> Result<(), PlatformError> {
+        let (engine, _, vantage) = self.look_around().await?;
+        let ledger = Ledger::open(&self.server.state_dir).await?;
+        leaving::restore(&engine, &vantage, &ledger, may_forget, on_each).await
+    }
+}
