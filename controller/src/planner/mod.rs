@@ -25,8 +25,8 @@ pub use coordinator::StackWake;
 pub use event::{Action, Adopted, Allowance, Bid, Event, Note, Observation, Usage};
 pub use fleet::Planner;
 pub use model::{
-    Command, CommandError, Failure, InstanceState, Obstacle, PersistedState, Placement, StackId,
-    StackRoom, StackRooms,
+    Command, CommandError, Failure, InstanceState, Obstacle, PersistedState, Placement, Severity,
+    StackId, StackRoom, StackRooms,
 };
 pub use service::Instance;
 pub use status::{Advice, Explanation, InstanceCount, ServiceState, ServiceStatus};

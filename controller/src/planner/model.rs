@@ -41,8 +41,16 @@ pub struct Failure {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Obstacle {
     pub failure: Failure,
+    pub severity: Severity,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Severity {
+    /// Nothing is wrong with the service, so this is not remembered as its last failure.
+    Delay,
+    Transient,
     /// Waiting will not help a request.
-    pub is_fatal: bool,
+    Fatal,
 }
 
 /// A stack is named after the service or the group that has a reason of its own to be awake.
@@ -137,12 +145,16 @@ impl Failure {
 }
 
 impl Obstacle {
+    pub fn delay(message: impl Into<String>) -> Self {
+        Self { failure: Failure::new(message), severity: Severity::Delay }
+    }
+
     pub fn transient(message: impl Into<String>) -> Self {
-        Self { failure: Failure::new(message), is_fatal: false }
+        Self { failure: Failure::new(message), severity: Severity::Transient }
     }
 
     pub fn fatal(message: impl Into<String>) -> Self {
-        Self { failure: Failure::new(message), is_fatal: true }
+        Self { failure: Failure::new(message), severity: Severity::Fatal }
     }
 }
 

@@ -110,6 +110,7 @@ fn an_error_names_the_likely_cause() {
         (app("", "idle_seconds = 10m"), "a value with a unit"),
         (app("", "profile = \"application\""), "app"),
         ("services:\n  web:\n    image: \"nginx\"\n".into(), "a Compose file"),
+        ("services:\n  web: {}\n".into(), "rouse.enabled=true"),
         ("# A pod\napiVersion: v1\nkind: Pod\n".into(), "a Kubernetes manifest"),
         ("name: \"demo\"\nprofile = \"app\"\n".into(), "= instead of a colon"),
     ];

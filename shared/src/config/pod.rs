@@ -192,28 +192,28 @@ impl PodConfig {
             Profile::App => Comparison::IfBothGiven,
         };
         let pod = Self::read_keys(table, read_size(table), None, comparison);
-        static KEYS: LazyLock<Vec<&str>> =
-            LazyLock::new(|| PodSettings::keys().iter().map(|key| key.name).collect());
-        let present: Vec<&str> =
-            KEYS.iter().copied().filter(|key| table.get(key).is_some()).collect();
-        if !present.is_empty() {
-            table.notice(
-                format!("the local platform does not apply {}", present.join(", ")),
-                "the program runs as `user` or as Rouse's own, without limits, on the port given in $PORT",
-            );
-        }
+        notice_unapplied_keys(table);
         warn_of_lone_limits(table);
         Footprint::of(&pod, is_auto || Self::is_sized(table))
     }
 
-    /// Checks the resources of a local pool, whose `size` is a count.
-    pub(super) fn check_resources(table: &Table<'_>, is_auto: bool) -> Footprint {
-        let [cpu, memory] = RequestAndLimit::read_both(table, SIZES[0].1, Comparison::Always);
+    /// Does the same for a pool, whose `size` is a count.
+    pub(super) fn check_for_pool(table: &Table<'_>) -> Self {
+        notice_unapplied_keys(table);
         warn_of_lone_limits(table);
-        Footprint::of(
-            &Self { cpu, memory, ..Self::default() },
-            is_auto || ResourcesTable::resources(table).is_some(),
-        )
+        Self::read_for_pool(table, String::new())
+    }
+}
+
+fn notice_unapplied_keys(table: &Table<'_>) {
+    static KEYS: LazyLock<Vec<&str>> =
+        LazyLock::new(|| PodSettings::keys().iter().map(|key| key.name).collect());
+    let present: Vec<&str> = KEYS.iter().copied().filter(|key| table.get(key).is_some()).collect();
+    if !present.is_empty() {
+        table.notice(
+            format!("the local platform does not apply {}", present.join(", ")),
+            "the program runs as `user` or as Rouse's own, without limits, on the port given in $PORT",
+        );
     }
 }
 

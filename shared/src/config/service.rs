@@ -217,15 +217,10 @@ impl Service {
             table.refuse("max_size is below size", "raise it, or remove it for a pool of one size");
         }
         let release = Release::read_pool(table, platform);
-        let mut refused = Vec::from_iter(ServiceProgramSettings::keys().iter().map(|key| key.name));
-        let footprint = Some(match &release.pod {
-            Some(pod) => Footprint::of(pod, is_auto || ResourcesTable::resources(table).is_some()),
-            None => {
-                refused.extend(PodSettings::keys().iter().map(|key| key.name).chain(["image"]));
-                PodConfig::check_resources(table, is_auto)
-            }
-        });
-        for entry in refused.into_iter().filter_map(|key| table.get(key)) {
+        let pod = release.pod.clone().unwrap_or_else(|| PodConfig::check_for_pool(table));
+        let footprint =
+            Some(Footprint::of(&pod, is_auto || ResourcesTable::resources(table).is_some()));
+        for entry in ServiceProgramSettings::keys().iter().filter_map(|key| table.get(key.name)) {
             entry.refuse(
                 "cannot be part of a local pool",
                 "give it a `command` or a `source` that listens on $HOST and $PORT",

@@ -4,6 +4,8 @@ use super::document::Document;
 use super::problem::Problem;
 use super::reader::is_bare;
 
+const COMPOSE: &str = "a Compose file";
+
 pub(super) fn problem(document: &Document, cause: &toml::de::Error) -> Problem {
     let offset = cause.span().map_or(0, |span| span.start);
     let before = document.text.get(..offset).unwrap_or_default();
@@ -11,6 +13,10 @@ pub(super) fn problem(document: &Document, cause: &toml::de::Error) -> Problem {
     let line = from_line.lines().next().unwrap_or_default().trim_start_matches([' ', '\t']);
     let key = line.split_once(" =").map(|(key, _)| key.trim_end()).filter(|key| is_bare(key));
     let (message, fix) = match other_format(&document.text, line) {
+        Some(COMPOSE) => (
+            format!("this is {COMPOSE}, not TOML"),
+            "give its services the label rouse.enabled=true, and run `rouse up --platform docker` without a file",
+        ),
         Some(format) => (
             format!("this is {format}, not TOML"),
             "Rouse reads only its own file; `rouse init` writes one to start from",
@@ -33,7 +39,7 @@ fn other_format(text: &str, line: &str) -> Option<&'static str> {
     let has_toml_keys =
         text.lines().any(|line| line.split_once(" =").is_some_and(|(key, _)| is_bare(key)));
     if has_line("services:") {
-        Some("a Compose file")
+        Some(COMPOSE)
     } else if has_line("apiVersion:") {
         Some("a Kubernetes manifest")
     } else if line.starts_with('{') {

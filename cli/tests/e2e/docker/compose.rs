@@ -111,7 +111,7 @@ fn django_its_migration_and_postgresql_sleep_wake_on_one_request_and_keep_their_
          urlpatterns += [path('', lambda _: HttpResponse(Group.objects.create(name=uuid.uuid4()).id))]\n",
     );
     let database_image = format!("{}/postgres", sandbox(&site).name);
-    sandbox(&site).import(&database_image, &["EXPOSE 5432", "STOPSIGNAL SIGINT"], |_| {});
+    sandbox(&site).import(&database_image, &["EXPOSE 5432"], |_| {});
     let programs = pg_ctl.canonicalize().unwrap().with_file_name("");
     let serve = "test -d $$PGDATA || { initdb --no-sync -U postgres && echo 'host all all all trust' >>$$PGDATA/pg_hba.conf; } \
                  && exec postgres -h '*' -k /tmp";
@@ -122,6 +122,7 @@ fn django_its_migration_and_postgresql_sleep_wake_on_one_request_and_keep_their_
             "command": ["sh", "-c", serve],
             "environment": { "PGDATA": "/tmp/data", "PATH": format!("{}:/usr/bin", programs.display()) },
             "volumes": ["data:/tmp"],
+            "stop_signal": "SIGINT",
             // Docker itself will not run this while the test lasts.
             "healthcheck": { "test": "pg_isready -h localhost -U postgres", "interval": "1h" },
             "labels": { "rouse.enabled": "true" },

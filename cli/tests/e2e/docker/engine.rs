@@ -2,6 +2,7 @@
 
 use rouse_testkit::docker::{docker, state};
 use rouse_testkit::eventually;
+use rouse_testkit::process::{Signal, signal};
 
 use super::{await_warning, create_labelled, docker_site};
 
@@ -48,6 +49,30 @@ fn while_the_engine_is_away_warm_traffic_flows_and_nothing_is_concluded_and_then
     assert!(
         ["warm", "made", "cold"].iter().all(|name| site.status(name)["last_failure"].is_null())
     );
+}
+
+#[test]
+fn a_controller_that_dies_while_the_engine_is_away_is_replaced_when_that_is_back_and_adopts_what_runs()
+ {
+    let Some(site) = docker_site() else { return };
+    let (labelled, made) = (site.app("labelled"), site.app("made"));
+    create_labelled(&site, &labelled, &[], &[]);
+    site.configure(&made.service("", ""));
+    let up = site.up();
+    let pids = || [&labelled, &made].map(|app| site.get(app, "/").pid());
+    let before = pids();
+
+    site.socket_proxy().set_open(false);
+    signal(up.child("controller").unwrap(), Signal::KILL);
+    eventually("its successors have failed too", || {
+        site.read("log").matches("the controller exited").count() > 2
+    });
+    assert_eq!(pids(), before);
+    site.socket_proxy().set_open(true);
+    for name in ["labelled", "made"] {
+        site.await_ready(name, 1);
+    }
+    assert_eq!(pids(), before);
 }
 
 #[test]

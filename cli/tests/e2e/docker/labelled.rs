@@ -175,11 +175,12 @@ fn a_published_port_is_ready_only_when_the_program_behind_it_is() {
     create_labelled(&site, &unpublished, &[], &[]);
     let _up = site.up_with(&mut site.command("up --docker-connect-to published"));
     // The engine chooses another port at each start.
-    for _ in 0..2 {
+    for round in 1..=2 {
         app.set("hold");
         let mut waiting = site.begin(&app, "/");
-        eventually("it has been probed", || {
-            site.status("api")["instances"][0]["last_probe"].is_string()
+        app.await_count("start", round);
+        eventually("it is being probed", || {
+            site.status("api")["instances"][0]["address"].is_string()
         });
         assert!(
             site.status("api")["instances"][0]["address"]
@@ -211,7 +212,7 @@ fn a_file_can_name_a_container_that_has_no_labels_and_its_own_services_can_depen
         &(site.read("rouse.toml").replacen("name = \"test\"", "", 1)
             + &web.service("depends_on = [\"db\"]", "")),
     );
-    site.await_ready("web", 1);
+    eventually("it is proven", || site.status("web")["release"].is_string());
     assert_eq!(site.get(&web, "/call?to=DB").pid(), db.pids()[0]);
     site.put_to_sleep("web");
     site.put_to_sleep("db");

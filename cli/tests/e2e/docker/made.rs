@@ -1,5 +1,7 @@
 //! These tests cover the containers that Rouse makes from an image.
 
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use rouse_testkit::docker::{docker, inspect, state};
@@ -11,7 +13,7 @@ use super::{create, docker_site, sandbox};
 use crate::stacks::port_of;
 
 fn container_of(site: &Site, service: &str) -> String {
-    site.await_ready(service, 1);
+    site.rouse(&format!("wake {service}"));
     site.status(service)["instances"][0]["container"].as_str().unwrap().into()
 }
 
@@ -25,8 +27,8 @@ fn inside(container: &str, line: &str) -> Option<String> {
 /// Returns a service that runs the test application as the default user, with further volumes and keys.
 fn unprivileged(site: &Site, volumes: &[&str], keys: &str) -> String {
     let app = site.app("api");
-    std::fs::set_permissions(site.path("api"), std::os::unix::fs::PermissionsExt::from_mode(0o777))
-        .unwrap();
+    let journal = File::options().create(true).append(true).open(site.path("api/journal.jsonl"));
+    journal.unwrap().set_permissions(Permissions::from_mode(0o666)).unwrap();
     let mut mounts = sandbox(site).mounts(&site.path(""));
     mounts.extend(volumes.iter().map(|&volume| volume.into()));
     let image = if keys.contains("image =") {
@@ -128,7 +130,6 @@ fn data_in_a_volume_outlasts_sleep_a_release_the_service_and_the_gateway() {
         ));
     };
     let add_line = || {
-        site.rouse("wake api");
         let line =
             "for file in /data/lines /var/declared/lines; do echo >>$file && wc -l <$file; done";
         inside(&container_of(&site, "api"), line).unwrap().replace('\n', " ")
@@ -149,7 +150,7 @@ fn data_in_a_volume_outlasts_sleep_a_release_the_service_and_the_gateway() {
     up.signal(Signal::TERM);
     up.exit_status();
     assert_eq!((sandbox(&site).list("volume").len(), sandbox(&site).list("network").len()), (2, 0));
-    std::fs::remove_dir_all(site.path(".rouse")).unwrap();
+    fs::remove_dir_all(site.path(".rouse")).unwrap();
     configure(2);
     let _up = site.up();
     assert_eq!(add_line(), "4 4");
@@ -215,7 +216,7 @@ fn a_container_that_has_lost_its_record_is_removed_but_not_someone_elses_with_th
         site.read(&format!(".rouse/containers/{}.json", container.rsplit('-').next().unwrap()))
             .contains("ready")
     });
-    std::fs::remove_dir_all(site.path(".rouse/containers")).unwrap();
+    fs::remove_dir_all(site.path(".rouse/containers")).unwrap();
     signal(controller, Signal::KILL);
     app.await_count("term", 1);
     eventually("it has been removed", || {

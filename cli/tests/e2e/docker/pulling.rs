@@ -20,7 +20,7 @@ fn start_registry(site: &Site) -> Option<(SocketAddr, Running)> {
     site.write("htpasswd", HTPASSWD);
     let settings = json!({
         "version": 0.1,
-        "log": { "level": "panic", "accesslog": { "disabled": true } },
+        "log": { "level": "error", "accesslog": { "disabled": true } },
         "storage": { "inmemory": {} },
         "http": { "addr": address },
         "auth": { "htpasswd": { "realm": "test", "path": site.path("htpasswd") } },
@@ -74,13 +74,14 @@ fn an_absent_image_is_pulled_with_its_login_and_again_by_the_digest_that_was_pro
 
     site.write("secrets/registry", site.read("login/config.json"));
     configure(&site, &app, &image, "registry_credential = \"registry\"");
-    site.await_ready("api", 1);
+    eventually("it is proven", || site.status("api")["release"].is_string());
     assert_eq!(version(&site, &app), "1");
 
     site.put_to_sleep("api");
     docker(["image", "rm", "--force", &first]);
     publish(2);
     assert_eq!(version(&site, &app), "1");
+    assert!(!site.status("api")["last_failure"].to_string().contains("is pulling"));
     assert!(!site.read("log").contains("letmein") && !site.read("log").contains(AUTH));
 }
 

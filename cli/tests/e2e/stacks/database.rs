@@ -39,6 +39,10 @@ impl Database {
             is_in_container,
         };
         database.run("initdb", "--no-sync --auth=trust --username=postgres");
+        // The gateway comes to a container from its network's first address.
+        let rules = database.data.join("pg_hba.conf");
+        fs::write(&rules, fs::read_to_string(&rules).unwrap() + "host all all samenet trust\n")
+            .unwrap();
         let create =
             format!("echo 'create database {name}' | \"$@\" --single -F -D {name} postgres");
         let mut shell = Command::new("sh");

@@ -95,7 +95,8 @@ fn redis_keeps_its_data_through_a_sleep_that_an_open_pool_does_not_prevent(platf
     let image = site.platform_keys(&own_user());
     site.configure(&format!(
         "[services.redis]\ncommand = [{redis:?}, \"--bind\", \"$(HOST)\", \"--port\", \"$(PORT)\", \"--dir\", {:?}, \"--save\", \"3600\", \"1\", \
-         \"--key-load-delay\", \"20000\", \"--loading-process-events-interval-bytes\", \"1024\", \"--rdbcompression\", \"no\"]\n\
+         \"--key-load-delay\", \"20000\", \"--loading-process-events-interval-bytes\", \"1024\", \"--rdbcompression\", \"no\", \
+         \"--protected-mode\", \"no\"]\n\
          healthcheck = {{ send = \"PING\\r\\n\", expect = \"+PONG\" }}\n\
          protocol = \"tcp\"\n{image}\nserverless.idle_seconds = 2",
         site.path("")

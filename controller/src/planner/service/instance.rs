@@ -8,7 +8,7 @@ use rouse_shared::link::Endpoint;
 use rouse_shared::name::InstanceId;
 
 use super::slot_shares::SlotShares;
-use crate::planner::model::{InstanceState, Obstacle, Placement};
+use crate::planner::model::{InstanceState, Obstacle, Placement, Severity};
 
 /// This says whether an instance's processes are running. It is in routing only while there is no
 /// pause.
@@ -131,7 +131,7 @@ impl Instance {
     }
 
     pub fn is_fatal(&self) -> bool {
-        self.obstacle.as_ref().is_some_and(|obstacle| obstacle.is_fatal)
+        self.obstacle.as_ref().is_some_and(|obstacle| obstacle.severity == Severity::Fatal)
     }
 
     pub fn is_ready(&self) -> bool {

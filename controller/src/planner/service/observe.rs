@@ -9,7 +9,7 @@ use super::function::STALE;
 use super::{Instance, Lifecycle};
 use crate::planner::coordinator::Wakefulness;
 use crate::planner::event::{Adopted, Note, Observation};
-use crate::planner::model::{Failure, InstanceState, Obstacle};
+use crate::planner::model::{Failure, InstanceState, Obstacle, Severity};
 
 impl Lifecycle {
     /// Takes in an instance that an earlier controller had, with whatever it was awake for.
@@ -97,15 +97,16 @@ impl Lifecycle {
         let instance = &mut self.instances[index];
         let was_fatal = instance.is_fatal();
         instance.obstacle = obstacle.clone().map(Box::new);
-        let Some(Obstacle { failure, is_fatal }) = obstacle else {
+        let Some(Obstacle { failure, severity }) = obstacle else {
             instance.since = now;
             return;
         };
-        if is_fatal && !was_fatal {
+        if severity == Severity::Fatal && !was_fatal {
             let release = instance.release;
-            self.record_failure(release, failure, None, now);
-        } else {
-            self.outbox.note(Note::Obstructed { message: failure.message.clone() });
+            return self.record_failure(release, failure, None, now);
+        }
+        self.outbox.note(Note::Obstructed { message: failure.message.clone() });
+        if severity != Severity::Delay {
             self.rollout.record_obstacle(failure);
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::container::Container;
+use super::container::{Container, Health};
 use super::ledger::Pin;
 use super::logs;
 use super::prerequisites::Waiter;
@@ -74,7 +74,7 @@ impl Monitor {
         let excuse = async {
             loop {
                 shared.engine.until_away(true).await;
-                report(Some(Obstacle::transient(
+                report(Some(Obstacle::delay(
                     "waits for the Docker engine, which cannot be reached",
                 )));
                 shared.engine.until_away(false).await;
@@ -246,7 +246,9 @@ impl Monitor {
         }
         if readiness.must_be_healthy && container.health.is_some() {
             self.report(Observation::Probed("has not passed its Docker health check yet".into()));
-            Waiter::of(&self.shared).until_healthy(container, readiness.is_own_start).await;
+            // Whoever else has just started it is likely waiting for Docker's own verdict, and it must not sleep before that.
+            let may_ask = readiness.is_own_start || container.health != Some(Health::Starting);
+            Waiter::of(&self.shared).until_healthy(container, may_ask).await;
         }
         if !readiness.ready_after.is_zero() {
             self.report(Observation::Probed("is waiting out sablier.ready-after".into()));

@@ -47,8 +47,7 @@ impl<'a> Waiter<'a> {
         if *condition == Condition::Completed && found.has_succeeded() && !is_due() {
             return Ok(());
         }
-        let is_own_start = !found.has_processes();
-        if is_own_start {
+        if !found.has_processes() {
             self.engine.start(id).await.map_err(refused)?;
         }
         let ended = match condition {
@@ -58,7 +57,7 @@ impl<'a> Waiter<'a> {
             }
             Condition::Healthy => match self.engine.inspect(id).await.map_err(refused)? {
                 Some(running) => tokio::select! {
-                    () = self.until_healthy(&running, is_own_start) => None,
+                    () = self.until_healthy(&running, true) => None,
                     ended = self.until(id, |now| !now.has_processes()) => ended,
                 },
                 None => None,
@@ -74,10 +73,9 @@ impl<'a> Waiter<'a> {
         })
     }
 
-    /// Returns when Docker calls a running container healthy, or when Rouse has asked the same as its check would.
-    ///
-    /// Whoever else has just started it is likely waiting for Docker's own verdict, so then that has to come first.
-    pub async fn until_healthy(&self, container: &Container, is_own_start: bool) {
+    /// Returns when Docker calls a running container healthy, or if `may_ask` when Rouse has asked the same as its check
+    /// would.
+    pub async fn until_healthy(&self, container: &Container, may_ask: bool) {
         let is_healthy = |now: &Container| {
             now.has_processes() && matches!(now.health, None | Some(Health::Healthy))
         };
@@ -90,7 +88,6 @@ impl<'a> Waiter<'a> {
             }
         };
         let directly = async {
-            let may_ask = is_own_start || container.health != Some(Health::Starting);
             if let Some(check) =
                 DirectCheck::of(&container.definition.health_command).filter(|_| may_ask)
                 && let Ok(target) =

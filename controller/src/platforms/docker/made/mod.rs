@@ -112,7 +112,7 @@ async fn launch(
     let prepare = async {
         let on_pull = |is_pulling: bool| {
             monitor.report(Observation::Obstructed(
-                is_pulling.then(|| Obstacle::transient("is pulling its image")),
+                is_pulling.then(|| Obstacle::delay("is pulling its image")),
             ));
         };
         let pin = shared.ledger.pin_of(&record.service, record.release);

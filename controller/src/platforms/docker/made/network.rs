@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use bollard::Docker as Client;
 use bollard::models::NetworkCreateRequest;
+use bollard::query_parameters::ListNetworksOptions;
 use ipnet::IpNet;
 use rouse_shared::config::Docker;
 use tokio::sync::Mutex;
@@ -88,8 +89,13 @@ impl Networks {
 
     /// Removes the networks of Rouse's making. The engine keeps one that a container is still on.
     pub async fn remove_own(engine: &Engine, owner: &Owner) {
-        for name in &[Purpose::Services, Purpose::Pools].map(|purpose| own_name(owner, purpose)) {
-            let _ = engine.call(|client| async move { client.remove_network(name).await }).await;
+        let options =
+            &ListNetworksOptions { filters: Some([("label".into(), vec![owner.filter()])].into()) };
+        let list =
+            |client: Client| async move { client.list_networks(Some(options.clone())).await };
+        let own = engine.call(list).await.unwrap_or_default();
+        for id in own.iter().filter_map(|network| network.id.as_ref()) {
+            let _ = engine.call(|client| async move { client.remove_network(id).await }).await;
         }
     }
 

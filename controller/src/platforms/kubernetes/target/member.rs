@@ -7,7 +7,7 @@ use rouse_shared::config::Port;
 use rouse_shared::name::InstanceId;
 
 use crate::planner::InstanceState;
-use crate::planner::{Observation, Obstacle};
+use crate::planner::{Observation, Obstacle, Severity};
 use crate::platforms::kubernetes::identity::known_as;
 use crate::platforms::kubernetes::pod::{Container, ObservedPod};
 
@@ -92,7 +92,7 @@ impl Member {
             }
             exits if exits > self.earlier_exits => Some(Obstacle {
                 failure: container.failure(InstanceState::Starting),
-                is_fatal: true,
+                severity: Severity::Fatal,
             }),
             // It did serve, and the kubelet will start it again.
             _ => None,
