@@ -35,6 +35,11 @@ pub fn run(path: &Path, overrides: &Overrides, output: Output) -> Result<()> {
         );
     }
     terminal::report(&remarks);
+    if config.server.platform.capabilities().has_containers {
+        terminal::report_notice(
+            "labels are read only by a running gateway; `rouse status` names any with a mistake",
+        );
+    }
     terminal::say(&format!(
         "{} is valid: {}",
         path.display(),

@@ -21,7 +21,9 @@ const POLL: Duration = Duration::from_millis(100);
 
 pub async fn run(config: &Path, options: &Logs) -> Result<()> {
     let client = Client::locate(config, &options.gateway)?;
-    let known: Vec<ServiceId> = match client.status().await {
+    let status = client.status().await;
+    let is_down = status.is_err();
+    let known: Vec<ServiceId> = match status {
         Ok(status) if status.has_pods || status.has_containers => {
             return of_platform(&client, &status, options).await;
         }
@@ -36,6 +38,11 @@ pub async fn run(config: &Path, options: &Logs) -> Result<()> {
     let mut followed = None;
     let mut kept = read_new(&older, &mut followed).with_context(failed)?;
     kept.extend(read_new(&current, &mut followed).with_context(failed)?);
+    if is_down && kept.is_empty() {
+        terminal::report_notice(
+            "Rouse is not running and has kept no output of it; for a container, see `docker logs`",
+        );
+    }
     let lines: Vec<&[u8]> = kept.split_inclusive(|&byte| byte == b'\n').collect();
     let mut unprinted =
         lines[lines.len().saturating_sub(options.tail.unwrap_or(usize::MAX))..].concat();

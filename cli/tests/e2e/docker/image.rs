@@ -9,7 +9,7 @@ use rouse_testkit::docker::{Sandbox, docker, engine_socket, output_of, own_user,
 use rouse_testkit::{eventually, http};
 
 use super::compose::Project;
-use super::{await_container, docker_site, sandbox};
+use super::{await_container, create_labelled, docker_site, sandbox};
 use crate::manual::in_project;
 
 /// A distroless base has these of the C libraries, beside the loader.
@@ -122,7 +122,17 @@ volumes: {{ state: {{ labels: [{label}] }} }}
     }
     assert_eq!(visit(&made.host(), "/call?to=CACHE").unwrap().pid(), cache.pids()[0]);
 
-    project.run("exec rouse rouse sleep whoami");
+    // This one shares no network with Rouse, and publishes its port where only Rouse's network leads.
+    let network = format!("{}_default", sandbox.name);
+    let machine =
+        docker(["network", "inspect", "--format={{(index .IPAM.Config 0).Gateway}}", &network]);
+    let apart = site.app("apart");
+    create_labelled(&site, &apart, &[], &[&format!("--publish={machine}::8080")]);
+    eventually("it is found", || visit(&apart.host(), "/").is_some());
+
+    for name in ["whoami", "apart"] {
+        project.run(&format!("exec rouse rouse sleep {name}"));
+    }
     project.run("stop rouse");
     assert_eq!(
         (made.count("term"), docker(["ps", "--quiet", "--filter", &format!("label={label}")])),

@@ -136,6 +136,7 @@ fn restore_starts_what_rouse_has_stopped_and_nothing_that_its_owner_has() {
     up.signal(Signal::TERM);
     up.exit_status();
 
+    assert!(site.run("logs slept").stderr.contains("see `docker logs`"));
     assert_eq!(site.rouse("restore"), format!("{}: started\n", containers[0]));
     assert_eq!(containers.map(|name| state(&name)), ["running", "exited", "created"]);
     assert!(site.rouse("restore").starts_with("Nothing"));

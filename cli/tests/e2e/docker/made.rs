@@ -196,10 +196,11 @@ fn tenants_containers_reach_neither_each_other_nor_services_nor_the_gateways_por
 }
 
 #[test]
-fn a_container_that_has_lost_its_record_is_removed_but_not_someone_elses_with_the_same_labels() {
+fn a_container_that_has_lost_its_record_goes_before_its_successor_starts_and_a_copy_of_its_labels_is_left()
+ {
     let Some(site) = docker_site() else { return };
     let app = site.app("api");
-    site.configure(&app.service("", ""));
+    site.configure(&app.service("env = { LOCK = \"1\", EXIT_DELAY = \"2\" }", ""));
     let mut up = site.up();
     let container = container_of(&site, "api");
     let labels: serde_json::Map<String, Value> =
@@ -219,10 +220,10 @@ fn a_container_that_has_lost_its_record_is_removed_but_not_someone_elses_with_th
     fs::remove_dir_all(site.path(".rouse/containers")).unwrap();
     signal(controller, Signal::KILL);
     app.await_count("term", 1);
-    eventually("it has been removed", || {
-        docker(["ps", "-aq", "--filter", &format!("name={container}")]).is_empty()
-    });
-    assert_eq!(site.get(&app, "/").status, 200);
+    eventually("the next controller answers", || site.status("api").is_object());
+    site.rouse("wake api");
+    assert_eq!((app.count("start"), app.count("locked_out")), (2, 0));
+    assert_eq!(docker(["ps", "-aq", "--filter", &format!("name={container}")]), "");
     up.signal(Signal::TERM);
     up.exit_status();
     assert_eq!((state(&copy), sandbox(&site).list("container").len()), ("running".into(), 1));

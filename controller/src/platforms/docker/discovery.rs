@@ -25,8 +25,6 @@ use crate::task::unblock;
 
 const INSPECTIONS_AT_ONCE: usize = 8;
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
-/// A container that no instance has gets this long to end, before it is removed.
-const STRAY_GRACE_SECONDS: u32 = 60;
 
 pub struct Discovery {
     shared: Arc<Shared>,
@@ -158,13 +156,7 @@ impl Discovery {
             self.shared.owner.instance_of(container.name(), &container.definition.labels)
             && self.shared.control(instance).is_none()
         {
-            let engine = self.shared.engine.clone();
-            self.shared.spawn(async move {
-                let grace = container.definition.stop_seconds.unwrap_or(STRAY_GRACE_SECONDS);
-                if let Err(cause) = engine.stop(&container.id, grace).await.and(made::remove(&engine, &container.id).await) {
-                    warn!(container = container.name(), %cause, "cannot remove a container that no instance has");
-                }
-            });
+            made::end_stray(&self.shared, container);
         }
     }
 

@@ -43,7 +43,7 @@ pub struct Shared {
     pub budget: Budget,
     pub assigner: Option<Assigner>,
     pub registry: Mutex<Registry>,
-    /// This is signalled when there is a new catalog, or a container is free again.
+    /// This is signalled when there is a new catalog, a container is free again, or a stray has gone.
     pub registry_changes: watch::Sender<()>,
     /// This is signalled when discovery has something in its backlog.
     pub discovery_due: Notify,
@@ -60,6 +60,8 @@ pub struct Registry {
     pub activity: Activity,
     /// A job counts as done, by its container's id, for as long as an instance that it was run for is there.
     pub jobs: HashMap<String, Weak<OnceCell<()>>>,
+    /// These containers of Rouse's have no instance, and are being ended. Each id has the name of its service.
+    pub strays: HashMap<String, String>,
     pub backlog: Backlog,
 }
 

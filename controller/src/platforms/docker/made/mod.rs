@@ -5,6 +5,7 @@ mod image;
 mod network;
 mod owner;
 mod spec;
+mod strays;
 mod volumes;
 
 use std::net::Ipv4Addr;
@@ -19,6 +20,7 @@ use tracing::warn;
 
 pub use network::{Network, Networks, Purpose};
 pub use owner::Owner;
+pub use strays::end_stray;
 
 use super::container::Container;
 use super::engine::{Engine, EngineError, unless_missing};
@@ -115,6 +117,7 @@ async fn launch(
                 is_pulling.then(|| Obstacle::delay("is pulling its image")),
             ));
         };
+        strays::until_none(shared, &record.service).await;
         let pin = shared.ledger.pin_of(&record.service, record.release);
         let image =
             image::find(&shared.engine, release, pin.as_ref(), &shared.secrets_dir, on_pull)
@@ -190,9 +193,10 @@ async fn follow(monitor: &mut Monitor, container: &Container, hidden: &SecretVal
     };
     let stage = monitor.record.stage;
     let ended = match ending {
-        Ending::Exited(ended) => Some(*ended),
+        Ending::Exited(ended) if !ended.has_processes() => Some(*ended),
         Ending::Removed => None,
-        Ending::Asked | Ending::Paused => {
+        // One that someone else has restarted is stopped in good order too.
+        Ending::Asked | Ending::Paused | Ending::Exited(_) => {
             monitor.stop_container().await;
             monitor.shared.engine.inspect(&container.id).await.ok().flatten()
         }

@@ -18,6 +18,7 @@ pub struct Owner {
 
 impl Owner {
     pub const LABEL: &str = "rouse.owner";
+    pub const SERVICE_LABEL: &str = "rouse.service";
     const INSTANCE_LABEL: &str = "rouse.instance";
 
     pub fn new(settings: &Docker, state_dir: &StateDir) -> Self {
@@ -48,7 +49,7 @@ impl Owner {
 
     pub fn labels_of(&self, service: &ServiceId, instance: InstanceId) -> HashMap<String, String> {
         let mut labels = self.labels();
-        labels.insert("rouse.service".into(), service.to_string());
+        labels.insert(Self::SERVICE_LABEL.into(), service.to_string());
         labels.insert(Self::INSTANCE_LABEL.into(), instance.to_string());
         labels
     }
