@@ -1,5 +1,6 @@
 //! This checks what must be gone once the traffic has ended, and once the gateways have.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use rouse_testkit::process::{self, Signal};
@@ -151,10 +152,9 @@ fn leftovers(testbed: &Testbed, before: &[ResourceUse]) -> Vec<String> {
     found
 }
 
+/// In a long run the kernel gives out process ids again, so a journal may have one twice.
 fn instances(testbed: &Testbed) -> usize {
-    testbed
-        .apps
-        .iter()
-        .map(|app| app.pids().into_iter().filter(|pid| app.runs_as(*pid)).count())
-        .sum()
+    let living =
+        testbed.apps.iter().flat_map(|app| app.pids().into_iter().filter(|pid| app.runs_as(*pid)));
+    BTreeSet::from_iter(living).len()
 }

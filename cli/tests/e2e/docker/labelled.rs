@@ -9,6 +9,7 @@ use rouse_testkit::process::{Signal, signal};
 use super::{
     await_container, await_warning, changes, create, create_labelled, docker_site, sandbox,
 };
+use crate::under_load;
 
 #[test]
 fn with_no_file_a_labelled_container_wakes_and_sleeps_and_is_only_started_and_stopped() {
@@ -74,6 +75,29 @@ fn a_container_is_followed_as_its_owner_makes_starts_stops_and_removes_it() {
     docker(["rm", "--force", &container]);
     eventually("its host is unknown", || site.status("api").is_null());
     assert_eq!(site.get(&app, "/").status, 404);
+}
+
+#[test]
+fn no_request_is_lost_when_the_controller_is_killed_while_a_container_stops_starts_or_serves() {
+    let Some(site) = docker_site() else { return };
+    let app = site.app("api");
+    create_labelled(&site, &app, &[], &["--env=EXIT_DELAY=0.2"]);
+    let up = site.up();
+    site.get(&app, "/");
+    let sleeps = || {
+        for state in ["stopping", "starting", "ready"].repeat(3) {
+            let stops = app.count("term");
+            eventually(&format!("it has been told to stop, and is {state}"), || {
+                site.run("sleep api --no-wait");
+                app.count("term") > stops && site.instances("api", state) > 0
+            });
+            signal(up.child("controller").unwrap(), Signal::KILL);
+            site.await_ready("api", 1);
+        }
+    };
+    let responses = under_load(1, || site.get(&app, "/"), sleeps);
+    assert!(responses.iter().all(|response| response.status == 200));
+    assert_eq!((app.count("request"), app.requests_after_sigterm()), (responses.len() + 1, vec![]));
 }
 
 #[test]
