@@ -4,6 +4,7 @@
 #   docker compose up --detach
 #   curl http://whoami.localhost:8082/
 #   docker compose exec rouse rouse status
+#   docker compose exec rouse rouse dashboard
 
 name: example
 
@@ -15,8 +16,9 @@ services:
     environment:
       ROUSE_PLATFORM: docker
       ROUSE_LISTEN: 0.0.0.0:8082
+      ROUSE_ADMIN_LISTEN: 0.0.0.0:9083
       ROUSE_STATE_DIR: /var/lib/rouse
-    ports: ["127.0.0.1:8082:8082"]
+    ports: ["127.0.0.1:8082:8082", "127.0.0.1:9083:9083"]
     volumes:
       # Whoever can use this socket is root on the machine, whatever the lines below take away.
       - /var/run/docker.sock:/var/run/docker.sock

@@ -86,7 +86,7 @@ fn the_shipped_compose_file_wakes_its_application_from_a_container_and_can_give_
   rouse:
     image: {rouse}
     environment: {{ ROUSE_DOCKER_INSTALLATION: {installation}, ROUSE_CONFIG: {config:?} }}
-    ports: !override ['{listen}:8082']
+    ports: !override ['{listen}:8082', '{admin}:9083']
     volumes: ['{socket}:/var/run/docker.sock', '{config}:{config}:ro']
   whoami:
     image: {base}
@@ -98,6 +98,7 @@ networks: {{ default: {{ labels: [{label}] }} }}
 volumes: {{ state: {{ labels: [{label}] }} }}
 ",
         rouse = build_image(sandbox),
+        admin = site.admin_listen,
         installation = sandbox.name,
         config = site.path("rouse.toml").display().to_string(),
         socket = socket.display(),
@@ -113,6 +114,17 @@ volumes: {{ state: {{ labels: [{label}] }} }}
         http::get_from(listen, host, target).filter(|response| response.status == 200)
     };
     eventually("it serves", || visit("whoami.localhost", "/").is_some());
+
+    let link = project.run("exec rouse rouse dashboard");
+    let read_status = |headers: &str| {
+        let request = http::head("GET", "127.0.0.1:9083", "/api/v1/status", headers);
+        http::Connection::open(site.admin_listen).send(request).response().status
+    };
+    let token = link.strip_prefix("http://127.0.0.1:9083/").unwrap().rsplit('=').next().unwrap();
+    assert_eq!(
+        [read_status(""), read_status(&format!("Authorization: Bearer {token}\r\n"))],
+        [401, 200]
+    );
 
     let container = project.container("whoami");
     for _ in 0..2 {

@@ -1,7 +1,7 @@
 //! This reads what a service's instances have printed, which their shims append to one file.
 
 use std::fs::{File, OpenOptions};
-use std::io::{self};
+use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
