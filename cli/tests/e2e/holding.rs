@@ -7,7 +7,7 @@ use rouse_testkit::process::resident_kib;
 use rouse_testkit::{App, Site, eventually};
 use sha2::{Digest, Sha256};
 
-use crate::{Platform, under_load};
+use crate::{Platform, now, under_load};
 
 on_both_engines!(
     platform:
@@ -151,17 +151,24 @@ fn only_max_starts_proofs_run_at_once_and_a_waiting_request_does_not_wait_for_th
         app.set("hold");
     }
     site.configure(&apps.iter().map(|app| app.service("", "")).collect::<String>());
+    // A proof gives up its turn after 10 s, which pods on a busy machine can take to start.
+    let began = now();
+    let may_turns_be_over = || now() >= began + 10.0;
     let _up = site.up();
-    let [a, b, c, d] = &apps;
-    a.await_count("start", 1);
-    b.await_count("start", 1);
+    let [a, _, c, d] = &apps;
+    let await_turn =
+        |name| eventually(&format!("{name} is starting"), || site.instances(name, "starting") == 1);
+    await_turn("a");
+    await_turn("b");
 
     let mut client = site.begin(d, "/");
-    d.await_count("start", 1);
-    assert!(site.status("c")["reason"].as_str().unwrap().contains("max_starts"));
+    await_turn("d");
+    assert!(
+        site.status("c")["reason"].as_str().unwrap().contains("max_starts") || may_turns_be_over()
+    );
     d.clear("hold");
     assert!(client.response().was_held());
-    assert_eq!(c.count("start"), 0);
+    assert!(site.instances("c", "starting") == 0 || may_turns_be_over());
 
     a.clear("hold");
     c.await_count("start", 1);

@@ -59,15 +59,14 @@ fn a_container_has_no_privileges_but_those_that_its_file_names_and_the_limits_of
     );
 
     site.configure(&unprivileged(&site, &[], "user = \"root\"\ncapabilities = [\"CHOWN\"]"));
-    eventually("the new release serves", || {
-        site.status("api")["on_probation"] == true
-            && site.status("api")["instances"][1]["state"] == "ready"
+    let mut found = String::new();
+    eventually("the new release runs as root", || {
+        let instances = site.status("api")["instances"].take();
+        let newest = instances.as_array().unwrap().last().unwrap()["container"].as_str();
+        found = newest.and_then(|container| inside(container, privileges)).unwrap_or_default();
+        found.starts_with("0\n")
     });
-    let container = site.status("api")["instances"][1]["container"].take();
-    assert_eq!(
-        inside(container.as_str().unwrap(), privileges).unwrap(),
-        "0\n0\n0000000000000001\n1\n2"
-    );
+    assert_eq!(found, "0\n0\n0000000000000001\n1\n2");
 }
 
 #[test]
@@ -186,10 +185,10 @@ fn tenants_containers_reach_neither_each_other_nor_services_nor_the_gateways_por
         );
         inside(container, &format!("{} -c \"{script}\"", *PYTHON)).is_some()
     };
-    assert!(
+    eventually("what is allowed works", || {
         is_answered(&web_container, &db_port)
             && is_answered(tenant.as_str().unwrap(), "127.0.0.1:8080")
-    );
+    });
     for address in [address_of("default/echo"), address_of("db"), db_port] {
         assert!(!is_answered(tenant.as_str().unwrap(), &address), "{address}");
     }

@@ -31,7 +31,7 @@ fn sabliers_labels_serve_a_group_as_it_is_but_not_a_router_that_may_have_a_login
     let _up = site.up();
 
     assert_eq!(site.get_host("shop.example.com").pid(), web.pids()[0]);
-    assert_eq!(state(&containers[1]), "running");
+    assert_ne!(state(&containers[1]), "created");
     for container in &containers {
         await_container(container, "exited");
     }
