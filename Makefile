@@ -14,7 +14,8 @@ FUZZ_SECONDS ?= 600
 SEED_configuration = awk '/^```/ { keep = /toml/; n++; next } keep { print > "fuzz/corpus/configuration/" n }' docs/*.md
 FUZZ_TARGETS := $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 
-.PHONY: run build dist test test-kubernetes test-others lint bench soak fuzz cluster
+.PHONY: run build dist bench soak fuzz cluster
+.PHONY: test test-binaries test-programs test-kubernetes test-others lint lint-rust lint-others
 
 ## Build the binary with the quick profile, and serve the example.
 run:
@@ -33,12 +34,19 @@ dist: build
 	scripts/dist target/release/rouse target/dist
 
 ## Lint everything, then run every test. The causes of any failures are repeated at the end.
-test: lint
-	@scripts/need --optional haproxy chromium curl git gitea pg_ctl redis-server prometheus promtool openssl kubernetes helm \
-		docker compose docker-registry
-	$(TEST) --no-run
+test:
+	@scripts/need cargo cc
+	@$(MAKE) --no-print-directory --jobs 2 test-binaries test-programs
 	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-kubernetes test-others 2>&1 | tee target/test.log \
 		|| { grep -E -A2 'panicked at|^[0-9]+ violations' target/test.log; false; }
+
+# One of these two compiles while the other downloads.
+test-binaries: lint-rust
+	$(TEST) --no-run
+
+test-programs: lint-others
+	@scripts/need --optional haproxy chromium curl git gitea pg_ctl redis-server prometheus promtool openssl kubernetes helm \
+		docker compose docker-registry
 
 # These share one control plane. They run as a process of their own, so that the other tests go on while
 # one of these waits to have the cluster to itself.
@@ -48,10 +56,15 @@ test-kubernetes:
 test-others:
 	$(TEST) -- --test-threads $(TEST_THREADS) --skip kubernetes
 
-lint:
-	@scripts/need cargo cc python3 node ruff mypy test-python shellcheck eslint tsc
+lint: lint-rust lint-others
+
+lint-rust:
+	@scripts/need cargo cc
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- --deny warnings
+
+lint-others:
+	@scripts/need python3 node ruff mypy test-python shellcheck eslint tsc
 	.tools/bin/ruff format --check .
 	.tools/bin/ruff check .
 	.tools/bin/mypy
