@@ -310,6 +310,15 @@ impl Site {
         eventually(&format!("{name} has {count} ready"), || self.instances(name, "ready") == count);
     }
 
+    /// The status is the controller's, and the proxy learns of a ready instance a moment later. This asks the
+    /// proxy with a request that wakes nothing, so the service needs a monitor rule for `path`.
+    #[track_caller]
+    pub fn await_forwarding(&self, app: &App, path: &str) {
+        eventually(&format!("the proxy forwards to {}", app.name), || {
+            self.get(app, path).header("x-rouse-reason").is_none()
+        });
+    }
+
     #[track_caller]
     pub fn await_held(&self, count: u32) {
         eventually(&format!("{count} requests are held"), || {

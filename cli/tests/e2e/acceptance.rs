@@ -113,8 +113,6 @@ fn accept(site: &Site, haproxy: &Path) {
 
     site.await_state("python", "Sleeping");
     site.await_state("node", "Running");
-    let answer = post("node", "/").response();
-    assert!(answer.json()["hello"] == "from Node" && !answer.was_held());
 
     let paths = ["/one", "/two", "/three"];
     let answers = paths
@@ -124,6 +122,10 @@ fn accept(site: &Site, haproxy: &Path) {
         answers.iter().all(|answer| answer.json()["bytes"] == 2)
             && answers.iter().any(|answer| answer.was_held())
     );
+    // Snapshots arrive in order, so a proxy that has heard of that wake knows that `node` runs too.
+    let answer = post("node", "/").response();
+    assert!(answer.json()["hello"] == "from Node" && !answer.was_held());
+
     let output = site.rouse("logs python");
     for path in paths {
         assert_eq!(output.matches(&format!("POST {path}\n")).count(), 1);

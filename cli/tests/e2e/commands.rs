@@ -134,8 +134,9 @@ fn hakopods_variable_chooses_the_address() {
 
 #[test]
 fn wake_and_sleep_return_when_they_have_happened_or_say_why_not() {
-    let (site, app, _up) = cold("", "");
+    let (site, app, _up) = cold("", r#"monitors = [{ path = "/ping" }]"#);
     assert!(site.rouse("wake test/api").contains("Running"));
+    site.await_forwarding(&app, "/ping");
     assert!(!site.get(&app, "/").was_held());
     assert!(site.rouse("sleep api").contains("Sleeping"));
     assert!(!is_alive(app.pids()[1]));

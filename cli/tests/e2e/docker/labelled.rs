@@ -55,11 +55,12 @@ fn a_container_is_followed_as_its_owner_makes_starts_stops_and_removes_it() {
     let Some(site) = docker_site() else { return };
     let _up = site.up();
     let app = site.app("api");
-    let container = create_labelled(&site, &app, &[], &[]);
+    let container = create_labelled(&site, &app, &[r#"rouse.monitors=[{ path = "/ping" }]"#], &[]);
     site.await_state("api", "Sleeping");
 
     docker(["start", &container]);
     site.await_ready("api", 1);
+    site.await_forwarding(&app, "/ping");
     assert!(!site.get(&app, "/").was_held());
     assert!(site.rouse("status api").contains(&format!("container {container}")));
 
@@ -73,8 +74,8 @@ fn a_container_is_followed_as_its_owner_makes_starts_stops_and_removes_it() {
     assert_eq!(site.get(&app, "/").status, 200);
 
     docker(["rm", "--force", &container]);
-    eventually("its host is unknown", || site.status("api").is_null());
-    assert_eq!(site.get(&app, "/").status, 404);
+    eventually("it is no longer a service", || site.status("api").is_null());
+    eventually("its host is unknown", || site.get(&app, "/").status == 404);
 }
 
 #[test]
