@@ -81,6 +81,14 @@ impl Running {
         self.0.wait().unwrap()
     }
 
+    /// Asks the process to end, and waits until it has. Dropping it would kill a Rouse that takes
+    /// more than a second, with whatever it had yet to write.
+    #[track_caller]
+    pub fn stop(mut self) {
+        self.signal(Signal::TERM);
+        self.exit_status();
+    }
+
     /// Returns the living child that has `argument` on its command line.
     pub fn child(&self, argument: &str) -> Option<i32> {
         let has_argument = |pid: &i32| {

@@ -53,7 +53,7 @@ fn a_change_needs_the_token_and_no_other_sites_page_is_answered_even_with_it() {
         0o600
     );
 
-    drop(up);
+    up.stop();
     let _up = site.up();
     assert_eq!(
         ask(&site, "POST", "a.example", stop, &format!("{token}Origin: https://a.example\r\n"))

@@ -173,7 +173,7 @@ fn a_state_directory_deeper_than_a_socket_address_works_and_is_private() {
             mode
         );
     }
-    drop(up);
+    up.stop();
     assert_eq!(site.rouse("logs api"), "");
 }
 

@@ -135,7 +135,7 @@ fn thousands_of_services_are_paged_and_searched_and_a_lost_controller_is_reporte
     browser.write("S1234.test");
     browser.await_text("tbody tr:only-child", "test/s1234Stopped");
 
-    drop(up);
+    up.stop();
     browser.await_text("[role=alert]", "No news from the controller");
     let _up = site.up();
     eventually("it has caught up", || {

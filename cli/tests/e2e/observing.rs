@@ -58,7 +58,7 @@ fn logs_are_json_and_hold_no_query_credential_or_body_even_when_things_go_wrong(
         site.connect().send(head("POST", &app.host(), target, private) + "PRIVATE").response();
     }
     site.connect().send(head("GET", "user:PRIVATE@api.test.localhost", "/", "")).response();
-    drop(up);
+    up.stop();
 
     let lines = |name| {
         site.read(name)

@@ -265,7 +265,7 @@ fn a_manual_stop_drains_refuses_traffic_and_survives_a_restart_as_does_a_proof(
     site.rouse("stop api");
     assert!(!is_alive(app.pids()[0]));
 
-    drop(up);
+    up.stop();
     let _up = site.up();
     site.get(&app, "/").assert_refusal(503, "stopped");
     assert!(site.rouse("resume api").contains("Sleeping"));

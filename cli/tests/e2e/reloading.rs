@@ -180,7 +180,7 @@ fn one_bad_file_costs_only_its_own_changes_even_after_a_restart() {
     eventually("the other file's change applies", || site.get_host("new.test").status == 200);
     assert_eq!(site.run("check").code, 2);
 
-    drop(up);
+    up.stop();
     let _up = site.up();
     let statuses = ["a.test", "new.test", "lost.test"].map(|host| site.get_host(host).status);
     assert_eq!(statuses, [200, 200, 404]);

@@ -76,7 +76,7 @@ fn a_cold_start_is_one_trace_from_the_caller_through_the_wake_to_the_instance() 
     let seen = get(&site, "/cold?PRIVATE", &context("01")).json()["headers"].take();
     let unsampled = get(&site, "/", &context("00")).json()["headers"].take();
     let fresh = get(&site, "/", "tracestate: stale\r\n").json()["headers"].take();
-    drop(up);
+    up.stop();
     let spans: Vec<Value> =
         site.read("stdout").lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     let [request, hold, wake, forward, later, _] = &<[Value; 6]>::try_from(spans.clone()).unwrap();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use rouse_testkit::docker::{inspect, output_of, own_user, state};
-use rouse_testkit::process::{Signal, program};
+use rouse_testkit::process::program;
 use rouse_testkit::{App, Site, eventually};
 use serde_json::{Value, json};
 
@@ -138,7 +138,7 @@ fn django_its_migration_and_postgresql_sleep_wake_on_one_request_and_keep_their_
         },
     }));
     project.run("create");
-    let mut up = site.up();
+    let up = site.up();
     let visit = |number: &str| {
         let response = site.get_host("shop.example.com");
         assert_eq!((response.text(), response.was_held()), (number.into(), true));
@@ -159,8 +159,7 @@ fn django_its_migration_and_postgresql_sleep_wake_on_one_request_and_keep_their_
         !site.rouse(&format!("logs {}", project.service("db"))).contains("not properly shut down")
     );
 
-    up.signal(Signal::TERM);
-    up.exit_status();
+    up.stop();
     let [db, web] = ["db", "web"].map(|name| project.container(name));
     assert_eq!(site.rouse("restore"), format!("{db}: started\n{web}: started\n"));
 }

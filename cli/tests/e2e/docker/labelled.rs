@@ -150,7 +150,7 @@ fn restore_starts_what_rouse_has_stopped_and_nothing_that_its_owner_has() {
     let Some(site) = docker_site() else { return };
     let [slept, stopped, unused] = ["slept", "stopped", "unused"].map(|name| site.app(name));
     let containers = [&slept, &stopped, &unused].map(|app| create_labelled(&site, app, &[], &[]));
-    let mut up = site.up();
+    let up = site.up();
     for app in [&slept, &stopped] {
         site.get(app, "/");
         site.rouse(&format!("sleep {}", app.name));
@@ -158,8 +158,7 @@ fn restore_starts_what_rouse_has_stopped_and_nothing_that_its_owner_has() {
     site.get(&stopped, "/");
     docker(["stop", &containers[1]]);
     site.await_state("stopped", "Sleeping");
-    up.signal(Signal::TERM);
-    up.exit_status();
+    up.stop();
 
     assert!(site.run("logs slept").stderr.contains("see `docker logs`"));
     assert_eq!(site.rouse("restore"), format!("{}: started\n", containers[0]));

@@ -96,7 +96,7 @@ fn secrets_and_files_reach_a_read_only_container_and_no_log_or_label() {
                 files.plain = { mount_path = \"/srv/app/a b.conf\", content = \"$HOME 'é'\" }\n\
                 files.key = { mount_path = \"/run/keys/key\", secret = \"key\", mode = 288 }";
     site.configure(&unprivileged(&site, &[], keys));
-    let mut up = site.up();
+    let up = site.up();
     let container = container_of(&site, "api");
     let read = "echo $TOKEN; cat '/srv/app/a b.conf'; echo; cat /run/keys/key; stat -c ' %a' /run/keys/key";
     assert_eq!(inside(&container, read).unwrap(), "hush-variable\n$HOME 'é'\nhush-file 440");
@@ -110,8 +110,7 @@ fn secrets_and_files_reach_a_read_only_container_and_no_log_or_label() {
     assert!(!(site.read("log") + &inspected["Config"]["Labels"].to_string()).contains("hush"));
     let mounts = inspected["Mounts"].as_array().unwrap().iter();
     let holders: Vec<&str> = mounts.filter_map(|mount| mount["Name"].as_str()).collect();
-    up.signal(Signal::TERM);
-    up.exit_status();
+    up.stop();
     let volumes = docker(["volume", "ls", "--quiet"]);
     assert!(holders.len() == 2 && holders.iter().all(|name| !volumes.contains(name)));
 }
@@ -134,7 +133,7 @@ fn data_in_a_volume_outlasts_sleep_a_release_the_service_and_the_gateway() {
         inside(&container_of(&site, "api"), line).unwrap().replace('\n', " ")
     };
     configure(1);
-    let mut up = site.up();
+    let up = site.up();
     assert_eq!(add_line(), "1 1");
     site.rouse("sleep api");
     assert_eq!(add_line(), "2 2");
@@ -146,8 +145,7 @@ fn data_in_a_volume_outlasts_sleep_a_release_the_service_and_the_gateway() {
 
     site.configure("");
     eventually("its container has gone", || sandbox(&site).list("container").is_empty());
-    up.signal(Signal::TERM);
-    up.exit_status();
+    up.stop();
     assert_eq!((sandbox(&site).list("volume").len(), sandbox(&site).list("network").len()), (2, 0));
     fs::remove_dir_all(site.path(".rouse")).unwrap();
     configure(2);
@@ -200,7 +198,7 @@ fn a_container_that_has_lost_its_record_goes_before_its_successor_starts_and_a_c
     let Some(site) = docker_site() else { return };
     let app = site.app("api");
     site.configure(&app.service("env = { LOCK = \"1\", EXIT_DELAY = \"2\" }", ""));
-    let mut up = site.up();
+    let up = site.up();
     let container = container_of(&site, "api");
     let labels: serde_json::Map<String, Value> =
         inspect(&container)["Config"]["Labels"].as_object().unwrap().clone();
@@ -223,8 +221,7 @@ fn a_container_that_has_lost_its_record_goes_before_its_successor_starts_and_a_c
     site.rouse("wake api");
     assert_eq!((app.count("start"), app.count("locked_out")), (2, 0));
     assert_eq!(docker(["ps", "-aq", "--filter", &format!("name={container}")]), "");
-    up.signal(Signal::TERM);
-    up.exit_status();
+    up.stop();
     assert_eq!((state(&copy), sandbox(&site).list("container").len()), ("running".into(), 1));
 }
 

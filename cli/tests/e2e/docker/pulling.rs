@@ -95,7 +95,7 @@ fn a_release_keeps_its_image_when_the_tag_moves_until_a_new_release_is_proven() 
     site.put_to_sleep("api");
     tag(&site, &image, 2);
     assert_eq!(version(&site, &app), "1");
-    drop(up);
+    up.stop();
     let _up = site.up();
     assert_eq!(version(&site, &app), "1");
 

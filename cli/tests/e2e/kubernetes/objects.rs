@@ -118,7 +118,7 @@ fn a_wake_is_one_write_and_an_event_and_a_restart_writes_nothing() {
     let before = installation.writes().len();
     assert!(site.get(&app, "/").was_held());
     await_events("HTTPIdleWake", 2);
-    drop(up);
+    up.stop();
     let _up = site.up();
     assert!(!site.get(&app, "/").was_held());
     site.rouse("sleep api");
@@ -199,7 +199,7 @@ fn an_object_that_has_the_name_but_is_not_rouses_is_neither_changed_nor_deleted(
 fn damaged_state_is_done_without_and_that_of_a_later_release_is_refused() {
     let Some(platform) = crate::Platform::kubernetes() else { return };
     let (site, app, up) = platform.warm("", "");
-    drop(up);
+    up.stop();
     let installation = site.installation();
     let store = |text: &str| {
         let mut state = installation.list("configmaps --selector rouse/state").remove(0);

@@ -86,7 +86,7 @@ fn a_bad_annotation_or_a_taken_host_affects_its_own_workload_only_and_also_after
         "rouse/idle-secs: unknown key; did you mean `idle_seconds`?",
     );
     first.await_event("SettingsRefused", "rouse/max-concurrency: expected a whole number");
-    drop(up);
+    up.stop();
     let _up = site.up();
     await_status(&site, "Its earlier settings stay in force");
     assert_eq!(site.get_host("shop.test").pid(), served);

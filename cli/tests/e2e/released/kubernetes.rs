@@ -31,7 +31,7 @@ fn record() {
     site.configure(&settings);
     let up = site.up();
     let release_ids = arrange_services(&site);
-    drop(up);
+    up.stop();
 
     let mut objects = installation.list(&format!("{OWNED} --show-managed-fields"));
     objects.extend(installation.list("leases"));

@@ -45,7 +45,7 @@ fn the_ceiling_follows_the_nodes_and_their_pods_and_a_partial_view_turns_nobody_
     );
     assert!(site.rouse("explain api").contains("one   0    a taint"));
 
-    drop(up);
+    up.stop();
     site.configure(&format!("kubernetes.priority_class = \"rouse-runtime\"\ncapacity.cluster_autoscaler = true\n{service}"));
     let up = site.up();
     await_ceiling(&site, "api", 1);
@@ -56,7 +56,7 @@ fn the_ceiling_follows_the_nodes_and_their_pods_and_a_partial_view_turns_nobody_
     cluster.kubectl("taint node one special-", "");
     assert_eq!(waiting.response().status, 200);
 
-    drop(up);
+    up.stop();
     cluster.kubectl(&format!("delete clusterrolebinding {}:rouse", installation.namespace), "");
     site.configure(&service);
     let _up = site.up();
