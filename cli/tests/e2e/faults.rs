@@ -1,15 +1,20 @@
 //! These tests cover the fault run, with each fault once. `make soak` is the same at length.
 
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use rouse_loadtest::faults::{self, Plan, run};
 
 use crate::Platform;
 
+/// Two of these runs at once would leave the tests beside them almost no CPU.
+static TURN: Mutex<()> = Mutex::new(());
+
 on_every_platform!(no_fault_loses_repeats_or_misdelivers_a_request_or_leaves_anything_behind);
 
 fn no_fault_loses_repeats_or_misdelivers_a_request_or_leaves_anything_behind(platform: &Platform) {
+    let _turn = TURN.lock();
     let report = run(&Plan {
         binary: Path::new(env!("CARGO_BIN_EXE_rouse")),
         platform: match platform {

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
@@ -132,12 +131,14 @@ pub fn kubeconfig_like(model: &Path, token: &str) -> Value {
     kubeconfig
 }
 
-/// Starts a program in a group of its own, so that Ctrl-C leaves the order of ending to the owner.
+/// Starts a program in a session of its own, so that Ctrl-C leaves the order of ending to the owner.
+/// Linux also shares the CPU out by session. Every local instance has one, so a test that starts many
+/// would starve an API server that had only a part of the tests' share.
 fn spawn(directory: &Path, line: &str) -> Running {
-    let mut words = line.split_whitespace();
-    let name = words.next().unwrap();
+    let words: Vec<&str> = line.split_whitespace().collect();
+    let name = words[0];
     let log = File::create(directory.join(format!("{name}.log"))).unwrap();
-    let mut command = Command::new(name);
-    command.args(words).current_dir(directory).process_group(0);
+    let mut command = Command::new("setsid");
+    command.args(words).current_dir(directory);
     Running::spawn(command.stdout(log.try_clone().unwrap()).stderr(log))
 }

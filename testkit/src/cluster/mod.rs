@@ -135,13 +135,17 @@ impl Cluster {
             leftovers.push("functions --all-namespaces");
         }
         let at_once = DeleteParams::background().grace_period(0);
-        eventually("the cluster is empty", || {
+        let sweep = || {
             let objects: Vec<Value> = leftovers.iter().flat_map(|what| self.list(what)).collect();
             for object in &objects {
                 self.delete(object, &at_once);
             }
-            objects.is_empty()
-        });
+            objects.len()
+        };
+        // The first sweep has no deadline, since a test may leave a thousand objects. Later ones find
+        // what the controllers have made meanwhile.
+        sweep();
+        eventually("the cluster is empty", || sweep() == 0);
         self.register_nodes(nodes);
     }
 
