@@ -310,6 +310,9 @@ def exit_in_good_order() -> None:
     if "CALL_AT_EXIT" in os.environ:
         with contextlib.suppress(OSError):
             call(os.environ["CALL_AT_EXIT"], "/last-words")
+    # An exit closes the listener last, so it may take in a request after the others have been cut.
+    if setting("STOP_LISTENING_FIRST"):
+        server.socket.shutdown(socket.SHUT_RDWR)
     os._exit(0)
 
 

@@ -171,7 +171,7 @@ fn a_project_is_one_group_which_is_followed_through_up_replacement_and_down() {
     let [web, worker, apart] = ["web", "worker", "apart"].map(|name| site.app(name));
     let define = |version: u32| {
         project.define(json!({
-            "web": labelled(&web, json!({ "environment": { "V": version } })),
+            "web": labelled(&web, json!({ "environment": { "V": version, "STOP_LISTENING_FIRST": 1 } })),
             "worker": labelled(&worker, json!({})),
             "apart": labelled(&apart, json!({ "labels": { "rouse.group": "none" } })),
         }));
@@ -190,7 +190,10 @@ fn a_project_is_one_group_which_is_followed_through_up_replacement_and_down() {
     assert_eq!(state(&project.container("apart")), "exited");
 
     // Compose signals the old container itself, so a request that is on it just then may be cut.
-    let responses = under_load(1, visit, || {
+    // An answer to HEAD has no body, so it comes either whole or as a 502.
+    let request = rouse_testkit::http::head("HEAD", &project.host("web"), "/", "");
+    let knock = || site.connect().send(&request).head();
+    let responses = under_load(1, knock, || {
         define(2);
         project.run("up --detach web");
         eventually("the new container serves", || visit().text().contains("\"V\": \"2\""));
@@ -205,7 +208,7 @@ fn a_project_is_one_group_which_is_followed_through_up_replacement_and_down() {
         (3, Value::Null)
     );
 
-    under_load(1, visit, || drop(project.run("down")));
+    under_load(1, knock, || drop(project.run("down")));
     assert_eq!(sandbox(&site).list("container"), [""; 0]);
     eventually("its hosts are unknown", || visit().status == 404);
 }
