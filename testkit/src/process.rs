@@ -84,9 +84,9 @@ impl Running {
     /// Asks the process to end, and waits until it has. Dropping it would kill a Rouse that takes
     /// more than a second, with whatever it had yet to write.
     #[track_caller]
-    pub fn stop(mut self) {
+    pub fn stop(mut self) -> ExitStatus {
         self.signal(Signal::TERM);
-        self.exit_status();
+        self.exit_status()
     }
 
     /// Returns the living child that has `argument` on its command line.

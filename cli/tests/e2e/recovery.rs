@@ -339,6 +339,5 @@ fn a_log_that_nobody_reads_holds_up_no_wake_and_no_shutdown_and_its_lost_lines_a
     site.put_to_sleep("api");
     assert!(site.get(&app, "/").was_held());
     assert_eq!(http::get(site.admin_listen, "/healthz").unwrap().status, 200);
-    up.signal(Signal::TERM);
-    assert!(up.exit_status().success());
+    assert!(up.stop().success());
 }

@@ -40,7 +40,7 @@ fn programs(up: &Running) -> Vec<u64> {
 #[test]
 fn an_upgrade_under_load_refuses_nothing_keeps_the_instance_and_its_limit_and_finishes_old_requests()
  {
-    let (site, app, mut up) = installed("max_concurrency = 3\nqueue_depth = 16");
+    let (site, app, up) = installed("max_concurrency = 3\nqueue_depth = 16");
     app.set("busy");
     let mut long = site.begin(&app, "/?while=busy");
     let mut inode = 0;
@@ -70,8 +70,7 @@ fn an_upgrade_under_load_refuses_nothing_keeps_the_instance_and_its_limit_and_fi
     drop(long);
     eventually("only the new program is left", || programs(&up) == [inode; 3]);
 
-    up.signal(Signal::TERM);
-    assert!(up.exit_status().success() && !process::is_alive(app.pids()[0]));
+    assert!(up.stop().success() && !process::is_alive(app.pids()[0]));
 }
 
 #[test]

@@ -128,7 +128,7 @@ fn freezing_pauses_a_container_and_none_is_left_paused_when_the_gateway_exits() 
     let Some(site) = docker_site() else { return };
     let app = site.app("api");
     let container = create_labelled(&site, &app, &["rouse.freeze-seconds=0.2"], &[]);
-    let mut up = site.up();
+    let up = site.up();
     let pid = site.get(&app, "/").pid();
     await_container(&container, "paused");
     assert_eq!(site.get(&app, "/").pid(), pid);
@@ -137,8 +137,7 @@ fn freezing_pauses_a_container_and_none_is_left_paused_when_the_gateway_exits() 
     signal(up.child("controller").unwrap(), Signal::KILL);
     assert_eq!(site.get(&app, "/").pid(), pid);
     await_container(&container, "paused");
-    up.signal(Signal::TERM);
-    assert!(up.exit_status().success());
+    assert!(up.stop().success());
     assert_eq!((state(&container), app.count("start")), ("running".into(), 1));
     assert!(
         changes(&site).iter().all(|call| ["start", "pause", "unpause"].contains(&call.as_str()))

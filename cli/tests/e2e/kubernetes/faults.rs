@@ -74,7 +74,7 @@ fn a_second_controller_waits_and_the_first_writes_nothing_once_its_lease_has_run
     let [mut owner, _proxy] =
         ["controller", "proxy"].map(|role| first.spawn(&mut first.command(role)));
     first.put_to_sleep("api");
-    let mut up = second.spawn(&mut second.command("up"));
+    let up = second.spawn(&mut second.command("up"));
     await_status(&second, "holds the Lease");
     assert_eq!(http::get(second.admin_listen, "/readyz").unwrap().status, 503);
 
@@ -89,8 +89,7 @@ fn a_second_controller_waits_and_the_first_writes_nothing_once_its_lease_has_run
     assert_eq!(installation.writes(), writes);
     assert!(second.get(&app, "/").was_held());
 
-    up.signal(Signal::TERM);
-    assert_eq!(up.exit_status().code(), Some(0));
+    assert_eq!(up.stop().code(), Some(0));
     assert_eq!(installation.list("leases")[0]["spec"]["holderIdentity"], "");
 }
 

@@ -1,6 +1,5 @@
 //! These tests cover what an application file becomes.
 
-use rouse_testkit::process::Signal;
 use rouse_testkit::{Site, eventually};
 use serde_json::{Value, json};
 
@@ -151,15 +150,14 @@ fn old_releases_and_removed_services_are_cleaned_up_even_if_rouse_was_down_and_a
         });
     };
     site.configure(&(api.service(&with_file("1"), "") + &web.service("", "")));
-    let mut up = site.up();
+    let up = site.up();
     assert_eq!([&api, &web].map(|app| site.get(app, "/").status), [200; 2]);
     site.configure(&(api.service(&with_file("2"), "probation_seconds = 1") + &web.service("", "")));
     await_objects();
     installation.kubectl("delete networkpolicies --selector rouse/service=api --wait=false");
     await_objects();
 
-    up.signal(Signal::TERM);
-    assert_eq!((up.exit_status().code(), web.count("term")), (Some(0), 0));
+    assert_eq!((up.stop().code(), web.count("term")), (Some(0), 0));
     site.configure(&api.service(&with_file("2"), ""));
     let _up = site.up();
     await_objects();

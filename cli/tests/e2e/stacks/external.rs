@@ -41,7 +41,7 @@ fn commands_start_and_stop_what_rouse_does_not_run_even_across_a_controller_that
         "echo start $UNIT >> calls; rm nas/hold",
         "echo stop $UNIT >> calls; touch nas/hold; kill $(cat pid)",
     );
-    let mut up = site.up();
+    let up = site.up();
     site.await_state("nas", "Sleeping");
     assert_eq!(site.read("calls"), "");
 
@@ -61,8 +61,7 @@ fn commands_start_and_stop_what_rouse_does_not_run_even_across_a_controller_that
     assert_eq!(site.read("calls"), "start media\nstop media\n");
 
     assert_ne!(site.get(&app, "/").pid(), first.pid());
-    up.signal(Signal::TERM);
-    assert!(up.exit_status().success());
+    assert!(up.stop().success());
     assert_eq!(site.read("calls"), "start media\nstop media\n".repeat(2));
 }
 
@@ -124,7 +123,7 @@ fn an_address_alone_is_a_route_and_a_dependency_that_rouse_never_stops() {
         "[services.nas]\naddress = \"{address}\"\nserverless = {{}}\n{}",
         web.service("depends_on = [\"nas\"]", "")
     ));
-    let mut up = site.up();
+    let up = site.up();
     let mut client = site.begin(&web, "/call?to=NAS");
     eventually("it waits", || {
         site.status("web")["reason"] == "waiting for its dependency test/nas"
@@ -133,6 +132,5 @@ fn an_address_alone_is_a_route_and_a_dependency_that_rouse_never_stops() {
     let pid = client.response().pid();
     drop(client);
     assert_eq!(site.get(&nas, "/").pid(), pid);
-    up.signal(Signal::TERM);
-    assert!(up.exit_status().success() && is_alive(pid));
+    assert!(up.stop().success() && is_alive(pid));
 }

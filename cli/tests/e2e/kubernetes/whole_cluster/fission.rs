@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rouse_testkit::cluster::fission::function;
 use rouse_testkit::cluster::{Access, Installation};
-use rouse_testkit::process::{Running, Signal};
+use rouse_testkit::process::Running;
 use rouse_testkit::{Site, eventually};
 use serde_json::{Value, json};
 
@@ -89,7 +89,7 @@ fn with_only_list_it_patches_once_survives_a_conflict_and_a_bad_function_and_its
     );
     assert_eq!((fission.calls("patch", "functions"), fission.probe("liveness", "")), (1, 1));
 
-    let mut daemon = fission.spawn("--state-directory state --interval-seconds 0.5");
+    let daemon = fission.spawn("--state-directory state --interval-seconds 0.5");
     eventually("it is ready", || fission.probe("readiness", "") == 0);
     fission.installation.refuse("rouse-capacity", "functions", Some(409));
     fission.occupy("a");
@@ -110,8 +110,7 @@ fn with_only_list_it_patches_once_survives_a_conflict_and_a_bad_function_and_its
     });
     site.await_log("Function default/worse: spec.resources.requests.cpu");
     assert_eq!(site.run("capacity --once --kubeconfig kubeconfig").code, 1);
-    daemon.signal(Signal::TERM);
-    assert_eq!(daemon.exit_status().code(), Some(0));
+    assert_eq!(daemon.stop().code(), Some(0));
 
     // Without its pods, the node would look empty.
     let patches = fission.calls("patch", "functions");
@@ -133,14 +132,13 @@ fn with_only_list_it_patches_once_survives_a_conflict_and_a_bad_function_and_its
 #[test]
 fn with_watch_it_follows_changes_without_listing_and_of_two_copies_one_writes() {
     let Some(fission) = Fission::install(true) else { return };
-    let mut first = fission.spawn("--state-directory first --interval-seconds 3600");
+    let first = fission.spawn("--state-directory first --interval-seconds 3600");
     fission.await_max_scale(9);
     let _second = fission.spawn("--state-directory state --interval-seconds 3600");
     eventually("the second is ready too", || fission.probe("readiness", "") == 0);
     fission.occupy("a");
     fission.await_max_scale(7);
-    first.signal(Signal::TERM);
-    first.exit_status();
+    first.stop();
     fission.occupy("b");
     fission.await_max_scale(5);
     assert_eq!((fission.calls("patch", "functions"), fission.calls("list", "pods")), (3, 2));
