@@ -36,8 +36,12 @@ impl App {
         let name = &self.name;
         let command = self.command();
         let platform_keys = &self.platform_keys;
+        // On Docker the journal is in a mounted directory, for whose sake releases would be kept apart.
+        let must_ask_to_roll =
+            platform_keys.contains("volumes") && !keys.contains("update_strategy");
+        let strategy = if must_ask_to_roll { "update_strategy = \"rolling\"\n" } else { "" };
         format!(
-            "[services.{name}]\ncommand = {command:?}\n{platform_keys}{keys}\n[services.{name}.serverless]\n{serverless}\n"
+            "[services.{name}]\ncommand = {command:?}\n{platform_keys}{strategy}{keys}\n[services.{name}.serverless]\n{serverless}\n"
         )
     }
 

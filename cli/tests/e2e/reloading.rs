@@ -130,10 +130,8 @@ fn editing_a_source_file_releases_it_and_a_broken_edit_displaces_nothing_even_af
     let site = platform.site();
     site.rouse("init python --name test");
     let heading = "[services.python]\n";
-    site.write(
-        "rouse.toml",
-        site.read("rouse.toml").replace(heading, &(heading.to_owned() + &site.mount_keys())),
-    );
+    let with_mounts = format!("{heading}{}update_strategy = \"rolling\"\n", site.mount_keys());
+    site.write("rouse.toml", site.read("rouse.toml").replace(heading, &with_mounts));
     let _up = site.up();
     let greeting = || site.get_host("python.test.localhost").json()["hello"].take();
     assert_eq!(greeting(), "from Python");

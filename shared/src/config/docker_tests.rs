@@ -14,9 +14,8 @@ fn service(keys: &str) -> Service {
 }
 
 #[test]
-fn volumes_are_named_or_start_at_the_files_directory_and_only_data_forbids_two_releases_at_once() {
-    let with_volumes = |volumes: &str| service(&format!("image = \"api\"\nvolumes = [{volumes}]"));
-    let bound = with_volumes("\"./site:/srv\", \"seed:/seed:ro\"");
+fn volumes_are_named_or_start_at_the_files_directory() {
+    let bound = service("image = \"api\"\nvolumes = [\"./site:/srv\", \"seed:/seed:ro\"]");
     let expected = [
         Volume {
             source: VolumeSource::Bind("/etc/rouse/site".into()),
@@ -30,8 +29,20 @@ fn volumes_are_named_or_start_at_the_files_directory_and_only_data_forbids_two_r
         },
     ];
     assert_eq!(bound.release.run_options.volumes, expected);
-    assert_eq!(bound.update_strategy, service("image = \"api\"").update_strategy);
-    assert_eq!(with_volumes("\"data:/data\"").update_strategy, UpdateStrategy::Recreate);
+}
+
+#[test]
+fn whatever_can_be_written_keeps_two_releases_apart_unless_the_file_says_otherwise() {
+    let cases = [
+        ("", UpdateStrategy::Rolling),
+        ("volumes = ['./site:/srv:ro', 'seed:/seed:ro']", UpdateStrategy::Rolling),
+        ("volumes = ['data:/data']", UpdateStrategy::Recreate),
+        ("volumes = ['./data:/data']", UpdateStrategy::Recreate),
+        ("volumes = ['./data:/data']\nupdate_strategy = 'rolling'", UpdateStrategy::Rolling),
+    ];
+    for (keys, expected) in cases {
+        assert_eq!(service(&format!("image = 'api'\n{keys}")).update_strategy, expected, "{keys}");
+    }
 }
 
 #[test]

@@ -236,6 +236,7 @@ impl Pools {
             group: None,
             suspended: false,
             update_strategy: UpdateStrategy::Rolling,
+            is_strategy_chosen: false,
             policy,
             scaling: Scaling {
                 min_replicas: if function.oneshot {

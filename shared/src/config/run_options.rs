@@ -56,10 +56,9 @@ impl RunOptions {
         *self == Self::default()
     }
 
-    /// Says whether the container keeps data in a volume, which two releases had better not write at once.
+    /// Says whether the container may keep data in a volume or a directory, which two releases had better not write at once.
     pub(super) fn has_data(&self) -> bool {
-        let is_named = |volume: &&Volume| matches!(volume.source, VolumeSource::Named(_));
-        self.volumes.iter().filter(is_named).any(|volume| !volume.is_read_only)
+        self.volumes.iter().any(|volume| !volume.is_read_only)
     }
 
     /// Reads the two keys, and refuses them on a platform that could not honour them.

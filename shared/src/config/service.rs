@@ -64,6 +64,8 @@ pub struct Service {
     /// The file stops the service, rather than `rouse stop`.
     pub suspended: bool,
     pub update_strategy: UpdateStrategy,
+    /// The user has chosen the strategy, so nothing that is known of the program changes it.
+    pub is_strategy_chosen: bool,
     pub policy: Policy,
     pub scaling: Scaling,
     pub release: Release,
@@ -95,7 +97,7 @@ settings! {
         suspended: bool = switch().or(false),
         /// With `"recreate"`, an instance starts only when the one that it replaces has gone, and requests
         /// are held meanwhile. Use it for a program that locks its data. It is the default for PostgreSQL, for
-        /// a service with a named volume or a `container`, and for one at an `address`.
+        /// a container that can write to a volume or is someone else's, and for a service at an `address`.
         update_strategy: Option<UpdateStrategy> =
             custom(UpdateStrategy::shape(), UpdateStrategy::read).showing(&String::from("rolling")),
     }
@@ -172,10 +174,18 @@ impl Service {
             group: None,
             suspended: false,
             update_strategy: UpdateStrategy::default(),
+            is_strategy_chosen: false,
             policy: Policy::default(),
             scaling: Scaling::default(),
             release: Release::default(),
             footprint: None,
+        }
+    }
+
+    /// Makes `recreate` the strategy, unless the user has chosen one.
+    pub fn keep_releases_apart(&mut self) {
+        if !self.is_strategy_chosen {
+            self.update_strategy = UpdateStrategy::Recreate;
         }
     }
 
@@ -257,17 +267,19 @@ impl Service {
             || release.external().is_some()
             || release.container().is_some()
             || release.run_options.has_data();
-        let usual_strategy =
-            if runs_alone { UpdateStrategy::Recreate } else { UpdateStrategy::Rolling };
         let mut service = Self {
             routes,
             suspended: settings.suspended,
-            update_strategy: settings.update_strategy.unwrap_or(usual_strategy),
+            update_strategy: settings.update_strategy.unwrap_or_default(),
+            is_strategy_chosen: settings.update_strategy.is_some(),
             scaling: Scaling::read(Some(serverless), &policy, protocol),
             policy,
             release,
             ..Self::unconfigured(id)
         };
+        if runs_alone {
+            service.keep_releases_apart();
+        }
         if !protocol.is_http() {
             service.drop_http_settings(table, serverless);
         }

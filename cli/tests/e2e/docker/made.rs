@@ -154,6 +154,40 @@ fn data_in_a_volume_outlasts_sleep_a_release_the_service_and_the_gateway() {
 }
 
 #[test]
+fn two_releases_never_have_the_volume_at_once_that_only_their_image_declares() {
+    let Some(site) = docker_site() else { return };
+    let image = format!("{}/declaring", sandbox(&site).name);
+    sandbox(&site).import(&image, &["VOLUME /data"], |_| {});
+    let mut mounts = sandbox(&site).mounts(&site.path(""));
+    mounts.retain(|mount| mount.ends_with(":ro"));
+    let roll_out = |version: &str| {
+        // A release that finds the lock taken exits, and leaves no line.
+        let line = format!(
+            "exec 9>/data/lock; flock -n 9 && echo {version} >>/data/lines && exec python3 -m http.server -d /data 8080"
+        );
+        site.configure(&format!(
+            "[services.api]\nimage = {image:?}\ncommand = ['sh', '-c', {line:?}]\nvolumes = {mounts:?}\n\
+             serverless = {{ probation_seconds = 0, min_replicas = 1 }}"
+        ));
+    };
+    let app = site.app("api");
+    let await_lines = |lines: &str| {
+        eventually(&format!("the volume has {lines:?}"), || {
+            site.get(&app, "/lines").text() == lines
+        });
+        assert_eq!(site.status("api")["last_failure"], Value::Null);
+    };
+    roll_out("1");
+    let up = site.up();
+    await_lines("1\n");
+    roll_out("2");
+    await_lines("1\n2\n");
+    signal(up.child("controller").unwrap(), Signal::KILL);
+    roll_out("3");
+    await_lines("1\n2\n3\n");
+}
+
+#[test]
 fn tenants_containers_reach_neither_each_other_nor_services_nor_the_gateways_ports_for_those() {
     let Some(site) = docker_site() else { return };
     let [web, db, echo] = ["web", "db", "echo"].map(|name| site.app(name));

@@ -179,6 +179,11 @@ impl Discovery {
             Catalog::read(&Vec::from_iter(containers.iter().map(Arc::as_ref)), &surroundings)
         })
         .await;
+        for service in &mut catalog.services {
+            if self.shared.ledger.has_image_volumes(&service.id) {
+                service.keep_releases_apart();
+            }
+        }
         self.open_ports_to_own_containers(&mut catalog, &earlier).await;
         if self.shared.networks.are_pools_exposed()
             && catalog.services.iter().any(|service| service.is_pool)

@@ -1,5 +1,5 @@
 //! The ledger is a file in the state directory. It has what must outlast every instance: which containers Rouse has
-//! stopped, and which image each release was proven with.
+//! stopped, which image each release was proven with, and which services have volumes that no file names.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -30,6 +30,8 @@ pub struct Entries {
     /// Rouse has stopped or paused these containers of other people's, by id, and nobody else has stopped them since.
     pub stopped: BTreeSet<String>,
     pub pins: Vec<Pin>,
+    /// Each of these has been given a volume for a `VOLUME` of its image. Like the volume, the entry is never removed.
+    pub with_image_volumes: BTreeSet<ServiceId>,
 }
 
 /// A tag may move, so a release keeps to the image that it first became ready with.
@@ -84,6 +86,17 @@ impl Ledger {
 
     pub fn pin_of(&self, service: &ServiceId, release: ReleaseId) -> Option<Pin> {
         self.entries.lock().pin_of(service, release).cloned()
+    }
+
+    pub fn has_image_volumes(&self, service: &ServiceId) -> bool {
+        self.entries.lock().with_image_volumes.contains(service)
+    }
+
+    pub async fn note_image_volumes(&self, service: &ServiceId) {
+        let note = |entries: &mut Entries| {
+            entries.with_image_volumes.insert(service.clone());
+        };
+        self.change(note).await;
     }
 
     /// Makes the change at once. The future writes it, and a write that fails is made up for by the next.

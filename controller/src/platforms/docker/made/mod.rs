@@ -145,6 +145,12 @@ async fn launch(
         public_key,
         owner: &shared.owner,
     };
+    // Only its image says that a service such as Redis keeps data. Discovery then keeps its releases apart.
+    let has_image_volumes = purpose == Purpose::Services && !image.volumes.is_empty();
+    if has_image_volumes && !shared.ledger.has_image_volumes(&record.service) {
+        shared.ledger.note_image_volumes(&record.service).await;
+        shared.add_to_backlog(|backlog| backlog.needs_list = true);
+    }
     monitor.save(record.clone()).await;
     let container = shared.launches.track_future(create_and_start(&shared.engine, &spec)).await?;
     *control.container.lock() = Some(container.id.clone());
