@@ -9,7 +9,7 @@ use rouse_testkit::process::{PYTHON, Signal, signal};
 use rouse_testkit::{Site, eventually};
 use serde_json::{Value, json};
 
-use super::{create, docker_site, sandbox};
+use super::{await_warning, create, docker_site, sandbox};
 use crate::stacks::port_of;
 
 fn container_of(site: &Site, service: &str) -> String {
@@ -113,6 +113,24 @@ fn secrets_and_files_reach_a_read_only_container_and_no_log_or_label() {
     up.stop();
     let volumes = docker(["volume", "ls", "--quiet"]);
     assert!(holders.len() == 2 && holders.iter().all(|name| !volumes.contains(name)));
+}
+
+#[test]
+fn a_file_that_would_land_in_a_volume_or_a_read_only_root_is_refused_before_anything_is_made() {
+    let Some(site) = docker_site() else { return };
+    let image = format!("{}/declaring", sandbox(&site).name);
+    sandbox(&site).import(&image, &["VOLUME /data"], |_| {});
+    let service = |name: &str, path: &str| {
+        format!(
+            "[services.{name}]\nimage = {image:?}\nread_only_root_filesystem = true\nserverless = {{}}\n\
+             files.key = {{ mount_path = {path:?}, content = 'x' }}\n"
+        )
+    };
+    site.configure(&(service("inside", "/data/keys/key") + &service("top", "/key")));
+    let _up = site.up();
+    await_warning(&site, "the file /data/keys/key would be written into the volume at /data");
+    await_warning(&site, "the file /key cannot be written into a read-only root");
+    assert!(sandbox(&site).list("volume").is_empty());
 }
 
 #[test]

@@ -145,6 +145,7 @@ async fn launch(
         public_key,
         owner: &shared.owner,
     };
+    volumes::check_files(&spec)?;
     // Only its image says that a service such as Redis keeps data. Discovery then keeps its releases apart.
     let has_image_volumes = purpose == Purpose::Services && !image.volumes.is_empty();
     if has_image_volumes && !shared.ledger.has_image_volumes(&record.service) {

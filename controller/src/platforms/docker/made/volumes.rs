@@ -71,6 +71,29 @@ pub fn mounts(spec: &Spec<'_>) -> Vec<Mount> {
     mounts.into_iter().map(with_target).collect()
 }
 
+/// Refuses a file that cannot be put where it is to be. The service's file has been checked already, but that knew neither
+/// the image nor where a `source` goes.
+pub fn check_files(spec: &Spec<'_>) -> Result<(), String> {
+    let listed = spec.release.run_options.volumes.iter().map(|volume| volume.target.as_path());
+    let targets: Vec<&Path> = spec.image.volumes.iter().map(Path::new).chain(listed).collect();
+    for file in &spec.payload.files {
+        let path = file.path.display();
+        if let Some(target) = targets.iter().find(|target| file.path.starts_with(target)) {
+            return Err(format!(
+                "the file {path} would be written into the volume at {}; keep the two apart, or mount the file \
+                 through `volumes` instead",
+                target.display()
+            ));
+        }
+        if spec.has_read_only_root() && file.path.parent() == Some(Path::new("/")) {
+            return Err(format!(
+                "the file {path} cannot be written into a read-only root; give it a mount_path in a directory"
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// Makes the named volumes that are not there yet. A new one belongs to root, so the container could not write in it.
 ///
 /// That is mended through a container which never runs, since the real one's root may be read-only.
