@@ -4,7 +4,7 @@ use rouse_testkit::docker::{docker, state};
 use rouse_testkit::eventually;
 use rouse_testkit::process::{Signal, signal};
 
-use super::{await_warning, create_labelled, docker_site};
+use super::{await_container, await_warning, create_labelled, docker_site};
 
 #[test]
 fn while_the_engine_is_away_warm_traffic_flows_and_nothing_is_concluded_and_then_all_is_listed_again()
@@ -73,6 +73,23 @@ fn a_controller_that_dies_while_the_engine_is_away_is_replaced_when_that_is_back
         site.await_ready(name, 1);
     }
     assert_eq!(pids(), before);
+}
+
+#[test]
+fn a_gateway_that_exits_while_the_engine_is_away_says_how_to_resume_what_it_has_paused() {
+    let Some(site) = docker_site() else { return };
+    let app = site.app("api");
+    let container = create_labelled(&site, &app, &["rouse.freeze-seconds=0.2"], &[]);
+    let up = site.up();
+    site.get(&app, "/");
+    await_container(&container, "paused");
+    site.socket_proxy().set_open(false);
+    assert!(up.stop().success());
+    assert!(site.read("log").contains("`rouse restore` resumes it"));
+
+    site.socket_proxy().set_open(true);
+    site.rouse("restore");
+    assert_eq!((state(&container), app.count("start")), ("running".into(), 1));
 }
 
 #[test]

@@ -33,6 +33,7 @@ use bollard::models::SystemInfo;
 use rouse_shared::config::{self, Server};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use tracing::warn;
 
 use crate::platform::budget::Budget;
 use crate::platform::{Connection, Owner, Platform, PlatformError, Restored, SoleOwner};
@@ -102,6 +103,7 @@ impl Platform for Docker {
         let state_dir = &self.server.state_dir;
         let records = Record::read_all(state_dir)?;
         let has_own = records.iter().any(|record| !record.is_borrowed);
+        let has_borrowed = records.iter().any(|record| record.is_borrowed);
         let stop = async {
             let engine = Engine::connect(self.settings.host.as_deref()).await?;
             let owner = made::Owner::new(&self.settings, state_dir);
@@ -109,12 +111,15 @@ impl Platform for Docker {
                 leaving::stop_instances(&engine, &owner, records, state_dir, hurry).await?,
             )
         };
-        match stop.await {
-            Err(cause) if has_own => Err(io::Error::other(format!(
-                "Rouse's containers are left for its next start: {cause}"
-            ))),
-            _ => Ok(()),
+        let Err(cause) = stop.await else { return Ok(()) };
+        if has_borrowed {
+            warn!(%cause, "a frozen container stays paused; `rouse restore` resumes it");
         }
+        if has_own {
+            let message = format!("Rouse's containers are left for its next start: {cause}");
+            return Err(io::Error::other(message));
+        }
+        Ok(())
     }
 
     async fn restore(
