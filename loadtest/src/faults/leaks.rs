@@ -72,10 +72,16 @@ pub fn check_exit(mut testbed: Testbed, report: &mut CheckReport) {
         report.violations.push("an instance outlived the gateway".into());
     }
     if let Some(sandbox) = &testbed.gateways[0].site.sandbox {
-        let left = ["container", "network", "volume"]
-            .into_iter()
-            .filter(|kind| !sandbox.list(kind).is_empty());
+        let left =
+            ["container", "volume"].into_iter().filter(|kind| !sandbox.list(kind).is_empty());
         report.violations.extend(left.map(|kind| format!("a {kind} outlived the gateway")));
+        if sandbox.remove_networks() > 0 {
+            report.violations.push("a network outlived the gateway".into());
+        }
+        let stuck = sandbox.list("network").into_iter();
+        report
+            .footprints
+            .extend(stuck.map(|id| format!("the engine lets nobody remove the network {id}")));
     }
 }
 

@@ -137,6 +137,15 @@ impl Sandbox {
         name
     }
 
+    /// Removes the sandbox's networks, and returns how many the engine let go. Now and then it loses count of a
+    /// network's containers, and then nobody can remove that until the engine is restarted.
+    pub fn remove_networks(&self) -> usize {
+        let is_removed = |id: &&String| {
+            Command::new("docker").args(["network", "rm", id]).output().unwrap().status.success()
+        };
+        self.list("network").iter().filter(is_removed).count()
+    }
+
     /// Returns the ids or names of the sandbox's objects of a kind, such as `container` or `volume`.
     pub fn list(&self, kind: &str) -> Vec<String> {
         let mut list = Command::new("docker");

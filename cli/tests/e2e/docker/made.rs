@@ -164,7 +164,7 @@ fn data_in_a_volume_outlasts_sleep_a_release_the_service_and_the_gateway() {
     site.configure("");
     eventually("its container has gone", || sandbox(&site).list("container").is_empty());
     up.stop();
-    assert_eq!((sandbox(&site).list("volume").len(), sandbox(&site).list("network").len()), (2, 0));
+    assert_eq!((sandbox(&site).list("volume").len(), sandbox(&site).remove_networks()), (2, 0));
     fs::remove_dir_all(site.path(".rouse")).unwrap();
     configure(2);
     let _up = site.up();
@@ -203,6 +203,24 @@ fn two_releases_never_have_the_volume_at_once_that_only_their_image_declares() {
     signal(up.child("controller").unwrap(), Signal::KILL);
     roll_out("3");
     await_lines("1\n2\n3\n");
+}
+
+#[test]
+fn a_network_that_the_engine_keeps_is_warned_of_and_used_again() {
+    let Some(site) = docker_site() else { return };
+    let app = site.app("api");
+    site.configure(&app.service("", ""));
+    let up = site.up();
+    container_of(&site, "api");
+    let networks = sandbox(&site).list("network");
+    let guest = create(&site, &site.app("guest"), &[], &[&format!("--network={}", networks[0])]);
+    docker(["start", &guest]);
+    assert!(up.stop().success());
+    assert!(site.read("log").contains("cannot remove a network"));
+
+    let _up = site.up();
+    assert_eq!(site.get(&app, "/").status, 200);
+    assert_eq!((sandbox(&site).list("network"), state(&guest)), (networks, "running".into()));
 }
 
 #[test]

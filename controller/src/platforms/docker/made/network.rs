@@ -13,6 +13,7 @@ use bollard::query_parameters::ListNetworksOptions;
 use ipnet::IpNet;
 use rouse_shared::config::Docker;
 use tokio::sync::Mutex;
+use tracing::warn;
 
 use super::Owner;
 use crate::platforms::docker::engine::{Engine, EngineError, unless_missing};
@@ -87,15 +88,20 @@ impl Networks {
         })
     }
 
-    /// Removes the networks of Rouse's making. The engine keeps one that a container is still on.
+    /// Removes the networks of Rouse's making. The engine keeps one that a container is still on, and now and then loses
+    /// count of those until it is restarted.
     pub async fn remove_own(engine: &Engine, owner: &Owner) {
         let options =
             &ListNetworksOptions { filters: Some([("label".into(), vec![owner.filter()])].into()) };
         let list =
             |client: Client| async move { client.list_networks(Some(options.clone())).await };
         let own = engine.call(list).await.unwrap_or_default();
-        for id in own.iter().filter_map(|network| network.id.as_ref()) {
-            let _ = engine.call(|client| async move { client.remove_network(id).await }).await;
+        for network in &own {
+            let Some(id) = &network.id else { continue };
+            let remove = |client: Client| async move { client.remove_network(id).await };
+            if let Err(cause) = unless_missing(engine.call(remove).await) {
+                warn!(network = network.name, %cause, "cannot remove a network; the next start uses it again");
+            }
         }
     }
 
