@@ -27,7 +27,7 @@ pub fn run(path: &Path, overrides: &Overrides, output: Output) -> Result<()> {
     if output == Output::Json {
         let services = config.services.iter().map(|service| {
             let hosts: Vec<&String> = service.routes.iter().map(|route| &route.host).collect();
-            let listen = service.port.as_ref().map(|port| port.address);
+            let listen = service.ports.first().map(|port| port.address);
             json!({ "name": service.id, "hosts": hosts, "routes": service.routes, "listen": listen })
         });
         return terminal::say_json(

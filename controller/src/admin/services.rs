@@ -126,9 +126,9 @@ pub async fn activity(
     let port = admin.server.advertised.port();
     let read = move |driver: &Driver, id: &ServiceId, now| {
         let spec = driver.planner().spec(id)?;
-        let own_port = spec.port.as_ref().map(|port| port.protocol.url(port.address));
+        let own_ports = spec.ports.iter().map(|port| port.protocol.url(port.address));
         let urls =
-            spec.routes.iter().map(|route| route.url(has_tls, port)).chain(own_port).collect();
+            spec.routes.iter().map(|route| route.url(has_tls, port)).chain(own_ports).collect();
         Some(driver.history().activity(id, Runtime::of(spec), urls, now))
     };
     admin.look_up(&name, read).await.map(Json)

@@ -17,7 +17,7 @@ impl From<planner::ServiceStatus<'_>> for ServiceStatus {
             hosts: routes.iter().map(|route| route.host.clone()).collect(),
             routes: routes.clone(),
             protocol: status.spec.release.protocol,
-            listen: status.spec.port.as_ref().map(|port| port.address),
+            listen: status.spec.ports.first().map(|port| port.address),
             depends_on: status.spec.depends_on.clone(),
             group: status.spec.group.as_ref().map(ToString::to_string),
             kept_awake_by: status.kept_awake_by,

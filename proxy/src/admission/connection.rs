@@ -1,9 +1,11 @@
 //! This is the place of a TCP connection. It counts against the same limits as a request, for as long as it is open,
 //! but it keeps its service awake only while it is in use.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::permit::Permit;
+use super::service::Service;
 use crate::clock;
 
 #[must_use]
@@ -11,15 +13,20 @@ pub struct ConnectionPermit {
     pub permit: Permit,
     /// The connection keeps its service awake even in silence.
     is_working: bool,
+    /// This is dropped after the permit, so that no report takes a connection that is ending for a request.
+    _counted: CountedConnection,
 }
+
+struct CountedConnection(Arc<Service>);
 
 impl ConnectionPermit {
     /// A connection begins by working, since it needs an instance.
     pub fn new(mut permit: Permit) -> Self {
         permit.is_end_activity = false;
-        let mut connection = Self { permit, is_working: false };
-        connection.set_working(true);
-        connection
+        let service = permit.service.clone();
+        service.working.fetch_add(1, SeqCst);
+        service.connections.fetch_add(1, SeqCst);
+        Self { permit, is_working: true, _counted: CountedConnection(service) }
     }
 
     /// Starts the service's idle period again, as the end of a request does.
@@ -46,5 +53,11 @@ impl ConnectionPermit {
 impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         self.set_working(false);
+    }
+}
+
+impl Drop for CountedConnection {
+    fn drop(&mut self) {
+        self.0.connections.fetch_sub(1, SeqCst);
     }
 }

@@ -34,7 +34,7 @@ mod sync {
 
 pub use connection::ConnectionPermit;
 pub use gateway_load::GatewayLoad;
-pub use permit::{Permit, Slot};
+pub use permit::{Permit, Slot, Target};
 pub use rejection::Rejection;
 pub use report::{ReportRequests, ReportTrigger};
 pub use service::Service;

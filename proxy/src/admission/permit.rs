@@ -23,6 +23,8 @@ use crate::clock;
 
 /// An instance is passed over for this long after connecting to it failed.
 const REST: Duration = Duration::from_millis(50);
+/// A port that readiness does not vouch for is tried this often. It may open late, but it may also never open.
+const ATTEMPTS_ON_SIDE_PORT: u8 = 100;
 
 /// A permit is a request's place within the gateway's and the service's limits.
 #[must_use]
@@ -34,10 +36,20 @@ pub struct Permit {
     /// Its end starts the service's idle period. That of a TCP connection does not, since its bytes have.
     pub(super) is_end_activity: bool,
     pub key: AffinityKey,
+    pub target: Target,
+    failures_on_side_port: u8,
     admitted: Instant,
     ticket: Option<Ticket>,
     held: Option<Duration>,
     has_woken: bool,
+}
+
+/// This says how a request is to reach its instance, where that differs from the instance's endpoint.
+#[derive(Clone, Copy, Default)]
+pub struct Target {
+    /// This is a side port: one of the instance's other than that at which it was found ready.
+    pub port: Option<u16>,
+    pub needs_http2: bool,
 }
 
 /// A slot is the right to have one request in flight on one instance.
@@ -45,6 +57,7 @@ pub struct Permit {
 pub struct Slot {
     service: Arc<Service>,
     pub(super) instance: Arc<Instance>,
+    target: Target,
 }
 
 impl Permit {
@@ -78,6 +91,8 @@ impl Permit {
             counts,
             is_end_activity: true,
             key: None,
+            target: Target::default(),
+            failures_on_side_port: 0,
             admitted,
             ticket: None,
             held: None,
@@ -106,11 +121,14 @@ impl Permit {
 
     /// Returns a slot, if one is free and nobody is ahead.
     pub fn free_slot(&self) -> Option<Slot> {
-        self.service.free_slot(self.key.as_deref())
+        self.service.free_slot(self.key.as_deref()).map(|slot| slot.aimed_at(self.target))
     }
 
     /// Returns a free slot, or the next one in turn. Dropping the future leaves the queue.
     pub async fn slot(&mut self) -> Result<Slot, Rejection> {
+        if self.must_pause() {
+            tokio::time::sleep(REST).await;
+        }
         if let Some(slot) = self.free_slot() {
             return Ok(slot);
         }
@@ -121,7 +139,7 @@ impl Permit {
             .join(*self.ticket.get_or_insert_with(|| service.queue.ticket()), self.key.clone());
         service.serve_queue();
         if let Some(Ok(answer)) = (&mut place.answer).now_or_never() {
-            return answer;
+            return answer.map(|slot| slot.aimed_at(self.target));
         }
         self.has_woken |= waking;
         service.ask_for_room();
@@ -134,7 +152,24 @@ impl Permit {
         if waking {
             service.metrics.record_wake(held);
         }
-        Ok(slot)
+        Ok(slot.aimed_at(self.target))
+    }
+
+    /// Says whether the request has to wait a moment before it takes another slot.
+    pub fn must_pause(&self) -> bool {
+        self.failures_on_side_port > 0
+    }
+
+    /// Gives up a slot on whose instance no connection was made, and says whether the request may try again.
+    ///
+    /// A side port that refuses says nothing of the instance, so that goes on serving its other ports.
+    pub fn connect_failed(&mut self, slot: Slot, was_refused: bool) -> bool {
+        if was_refused && self.target.port.is_some() {
+            self.failures_on_side_port += 1;
+        } else {
+            slot.unreachable(was_refused);
+        }
+        self.failures_on_side_port < ATTEMPTS_ON_SIDE_PORT
     }
 }
 
@@ -162,11 +197,22 @@ impl Slot {
         if instance.is_spent() {
             service.request_report(ReportTrigger::Now);
         }
-        Self { service: service.clone(), instance: instance.clone() }
+        Self { service: service.clone(), instance: instance.clone(), target: Target::default() }
+    }
+
+    fn aimed_at(mut self, target: Target) -> Self {
+        self.target = target;
+        self
     }
 
     pub fn endpoint(&self) -> Endpoint {
-        self.instance.endpoint
+        let mut endpoint = self.instance.endpoint;
+        if let Some(port) = self.target.port {
+            endpoint.address.set_port(port);
+            endpoint.http2 = false;
+        }
+        endpoint.http2 |= self.target.needs_http2;
+        endpoint
     }
 
     /// Notes how the instance has done with the request, by which its release is judged.
@@ -189,19 +235,21 @@ impl Slot {
     }
 
     pub fn take_connection(&self) -> Option<TcpStream> {
-        self.instance.pool.take(Instant::now())
+        self.instance.pool.take(self.endpoint().address.port(), Instant::now())
     }
 
     /// Leaves a connection to the instance's next request, if it may have one.
     pub fn keep_connection(&self, connection: TcpStream) {
         let idle_timeout = self.idle_timeout();
         if self.instance.takes_more() && !idle_timeout.is_zero() {
-            self.instance.pool.put(connection, Instant::now() + idle_timeout);
+            let port = self.endpoint().address.port();
+            self.instance.pool.put(connection, port, Instant::now() + idle_timeout);
         }
     }
 
-    /// Gives the slot up because connecting failed. The instance is passed over for a moment, and
-    /// if it `refused` outright the controller is told, which knows whether it is coming back.
+    /// Gives the slot up because connecting failed. The instance is passed over for a moment, and the
+    /// controller is told, which finds out whether it is coming back. On loopback it is told only if
+    /// the instance `refused`, since silence there only means a full backlog.
     pub fn unreachable(self, refused: bool) {
         // Whatever listens there next has not been told the tenant, or has been told another.
         if refused && self.service.id.is_function() {
@@ -214,7 +262,8 @@ impl Slot {
         let service = self.service.clone();
         let instance = self.instance.clone();
         let mut unreported = self.service.unreported.refused.lock();
-        if refused && !unreported.contains(&instance.endpoint.instance) {
+        let is_suspect = refused || !instance.endpoint.address.ip().is_loopback();
+        if is_suspect && !unreported.contains(&instance.endpoint.instance) {
             unreported.push(instance.endpoint.instance);
             service.request_report(ReportTrigger::Now);
         }

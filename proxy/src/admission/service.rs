@@ -1,7 +1,7 @@
 //! This is one service's live state. Snapshots come and go; the counts and the queue stay.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -37,7 +37,9 @@ pub struct Service {
     /// This many streams are open, and this many of those are not a monitor's.
     pub(super) streams: AtomicU32,
     pub(super) waking_streams: AtomicU32,
-    /// This many TCP connections are not merely open: they are held, or in a transaction.
+    /// This many of the requests are TCP connections.
+    pub(super) connections: AtomicU32,
+    /// This many of those are not merely open: they are held, or in a transaction.
     pub(super) working: AtomicU32,
     /// TCP connections hear here that they may be in the way, as when their instance has left the snapshot.
     pub dismissals: Notify,
@@ -64,6 +66,7 @@ impl Service {
             load: Load::default(),
             streams: AtomicU32::new(0),
             waking_streams: AtomicU32::new(0),
+            connections: AtomicU32::new(0),
             working: AtomicU32::new(0),
             dismissals: Notify::new(),
             port_error: ArcSwapOption::empty(),
@@ -118,6 +121,12 @@ impl Service {
         let running =
             instances.values().filter(|instance| instance.takes_more() || instance.in_flight() > 0);
         running.map(|instance| instance.endpoint.address).collect()
+    }
+
+    /// Says whether one of the instances has this address, and is working on a request.
+    pub fn is_at_work_at(&self, address: IpAddr) -> bool {
+        let is_it = |instance: &Arc<Instance>| instance.endpoint.address.ip() == address;
+        self.view().instances.iter().any(|instance| is_it(instance) && instance.in_flight() > 0)
     }
 
     pub fn admit(
@@ -194,7 +203,9 @@ impl Service {
         let now = clock::now();
         let held = self.queue.len();
         // A request stamps its end before it leaves the count, so it is in one or the other.
+        let connections_before = self.connections.load(SeqCst);
         let (requests, integral) = self.load.read(now);
+        let connections = connections_before.max(self.connections.load(SeqCst));
         let working_connections = self.working.load(SeqCst);
         let ended = unreported.ended.swap(0, SeqCst);
         if requests > 0 || self.streams.load(SeqCst) > 0 {
@@ -204,9 +215,6 @@ impl Service {
             unreported.told_while_holding.store(requests, SeqCst);
             unreported.owes_all_clear.store(true, SeqCst);
         }
-        let is_tcp =
-            self.view().snapshot.port.as_ref().is_some_and(|port| !port.protocol.is_http());
-        let working = if is_tcp { working_connections.max(held) } else { requests };
         let instances = self.instances.lock();
         let busy = instances.iter().map(|(id, instance)| (*id, instance.in_flight()));
         Demand {
@@ -235,7 +243,9 @@ impl Service {
                 .iter()
                 .filter_map(|(id, instance)| Some((*id, instance.take_outcomes()?)))
                 .collect(),
-            resting: requests.saturating_sub(working),
+            resting: connections
+                .saturating_sub(working_connections)
+                .min(requests.saturating_sub(held)),
             port_error: self.port_error.load().as_deref().cloned(),
         }
     }

@@ -43,7 +43,7 @@ pub fn snapshot(instances: &[u64]) -> Snapshot {
             .iter()
             .map(|&id| Share { instance: InstanceId(id), proxy: PROXY, slots: 2 })
             .collect(),
-        port: None,
+        ports: Vec::new(),
         takes_tls: None,
         dependency: None,
         needs_ports: false,

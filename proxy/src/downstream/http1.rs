@@ -22,7 +22,7 @@ use crate::http1::{BodyDecoder, BodyEncoder, RequestDecoder, encode_response};
 use crate::message::{BodyLength, Malformed, Piece, RequestHead, ResponseHead};
 use crate::policy::deadlines::{HALF_CLOSE_GRACE, KEEP_ALIVE, LINGER};
 use crate::policy::memory::SMALL_HEAD_BYTES;
-use crate::policy::{Gateway, Refusal};
+use crate::policy::{Gateway, Peer, Refusal};
 use crate::transport::{BodyStream, Hangup, HangupWatch, ReadError, Reservation, Wire};
 
 /// A connection that begins with this line speaks HTTP/2.
@@ -38,8 +38,8 @@ pub struct Http1Client {
     wire: Wire,
     /// The next request must have begun by then, or the rest of its head must have come.
     deadline: Instant,
-    /// This future ends when the gateway begins to drain. One wait serves all requests, since
-    /// starting one takes a lock.
+    /// This future ends when the gateway or the port begins to drain, and is then gone. One wait serves
+    /// all requests, since starting one takes a lock.
     drain: Option<BoxFuture<'static, Duration>>,
     /// This covers the unread bytes that no admitted request does.
     buffered: Reservation,
@@ -81,13 +81,13 @@ pub enum Incoming {
 
 impl Http1Client {
     /// The first request must begin by `deadline`.
-    pub fn new(wire: Wire, gateway: &'static Gateway, deadline: Instant) -> Self {
+    pub fn new(wire: Wire, peer: &Peer, gateway: &'static Gateway, deadline: Instant) -> Self {
         Self {
             gateway,
             may_be_http2: !wire.socket.is_encrypted(),
             wire,
             deadline,
-            drain: Some(gateway.drain.wait().map(|idle_grace| *idle_grace).boxed()),
+            drain: Some(peer.until_draining(gateway)),
             buffered: gateway.memory.heads.reserve_nothing(),
             requests_served: 0,
             request: Request::default(),
@@ -301,6 +301,7 @@ impl Downstream for Http1Client {
         request.response = Response::Begun;
         request.keeps_alive &= encoder != BodyEncoder::UntilClose
             && (self.wire.decoder.is_complete() || head.wants_rest_of_request())
+            && self.drain.is_some()
             && !self.gateway.is_draining();
         let date = get_cached_date();
         let connection: &[u8] = if request.keeps_alive { b"keep-alive" } else { b"close" };

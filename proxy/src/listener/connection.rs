@@ -28,7 +28,7 @@ pub async fn serve(mut wire: Wire, mut peer: Peer, listener: &Arc<ListenerContex
             return Box::pin(serve_http2(wire, &peer, listener, deadline)).await;
         }
     }
-    let mut client = Http1Client::new(wire, gateway, deadline);
+    let mut client = Http1Client::new(wire, &peer, gateway, deadline);
     let mut timer = pin!(sleep_until(deadline));
     loop {
         let admitted = match client.next_request(timer.as_mut()).await {
@@ -55,7 +55,7 @@ async fn serve_http2(wire: Wire, peer: &Peer, listener: &Arc<ListenerContext>, d
     let Some(memory) = Http2Connection::reserve(gateway) else {
         return gateway.count_refusal(None, Refusal::TooManyConnections);
     };
-    let handshake = Http2Connection::handshake(wire.rewind(), memory, gateway, deadline);
+    let handshake = Http2Connection::handshake(wire.rewind(), memory, peer, gateway, deadline);
     let Some(mut connection) = Box::pin(handshake).await else { return };
     let mut timer = pin!(sleep_until(deadline));
     while let Some((head, mut stream)) = connection.accept(timer.as_mut()).await {
@@ -92,7 +92,7 @@ async fn finish_request(
 
 /// Answers in HTTP/1 a connection that has not got as far as a request, and closes it.
 pub async fn refuse(wire: Wire, refusal: Refusal, peer: &Peer, listener: &ListenerContext) {
-    let mut client = Http1Client::new(wire, listener.dispatcher.gateway, Instant::now());
+    let mut client = Http1Client::new(wire, peer, listener.dispatcher.gateway, Instant::now());
     if let Err(reply) = listener.dispatcher.admit(Err(refusal), peer, &mut client) {
         reply.send(&mut client).await;
     }

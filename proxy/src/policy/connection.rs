@@ -35,12 +35,13 @@ impl ConnectionContext {
         peer: &Peer,
     ) -> Result<Self, Answer> {
         let permit = if peer.may_use_port_of(service) {
-            gateway.admit(service, true)
+            gateway.admit(service, peer, true)
         } else {
             Err(Refusal::NetworkNotAllowed)
         };
-        let permit =
+        let mut permit =
             permit.map_err(|refusal| Self::turn_down(gateway, Some(service), peer, refusal))?;
+        permit.target.port = peer.stand_in().and_then(|stand_in| stand_in.target);
         Ok(Self {
             gateway,
             service: service.clone(),
@@ -75,8 +76,10 @@ impl ConnectionContext {
 
     /// Nothing has been delivered, so the connection may go on waiting. The error is why it does not.
     pub fn connect_failed(&mut self, was_refused: bool) -> Result<(), Refusal> {
-        if let Some(slot) = self.slot.take() {
-            slot.unreachable(was_refused);
+        if let Some(slot) = self.slot.take()
+            && !self.place.permit.connect_failed(slot, was_refused)
+        {
+            return Err(Refusal::UpstreamFailed);
         }
         let has_time = Instant::now() < self.place.permit.hold_deadline();
         has_time.then_some(()).ok_or(Refusal::StartTimeout)
@@ -111,7 +114,7 @@ impl ConnectionContext {
     }
 
     pub fn silence_limit(&self) -> Option<Duration> {
-        self.service.view().snapshot.port.as_ref()?.silence
+        self.service.view().snapshot.ports.first()?.silence
     }
 
     /// Settles a connection that was let in and got no instance. Returns what its client may be told.

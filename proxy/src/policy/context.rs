@@ -85,14 +85,14 @@ impl RequestContext {
         let path = request.path();
         let functions = gateway.functions.as_ref().filter(|_| self.listener == ListenerKind::Pools);
         let Some(functions) = functions else {
-            let service = service.insert(match &peer.service {
-                Some(id) => gateway.service(id).ok_or(Refusal::UnknownHost)?,
+            let service = service.insert(match &peer.own_port {
+                Some(port) => gateway.service(&port.service).ok_or(Refusal::UnknownHost)?,
                 None => gateway.route(request.authority(), path)?,
             });
-            if peer.service.is_some() && !peer.may_use_port_of(service) {
+            if peer.own_port.is_some() && !peer.may_use_port_of(service) {
                 return Err(Refusal::NetworkNotAllowed.into());
             }
-            let admitted = Admitted::new(gateway, service, request);
+            let admitted = Admitted::new(gateway, service, request, peer);
             return admitted.map_err(|refusal| Admitted::turn_down(service, request, refusal));
         };
         let described = functions.describe(request).map_err(|refusal| match refusal {
@@ -105,8 +105,9 @@ impl RequestContext {
         if reserved::could_mean(path, &functions.settings.assign_path) {
             return Err(Refusal::ReservedPath.into());
         }
-        let admit =
-            |found: &Arc<Service>| Admitted::new(gateway, service.insert(found.clone()), request);
+        let admit = |found: &Arc<Service>| {
+            Admitted::new(gateway, service.insert(found.clone()), request, peer)
+        };
         Ok(functions.enter(&described, admit)?)
     }
 
@@ -169,8 +170,10 @@ impl RequestContext {
 
     /// Nothing has been delivered, so the request may go on waiting. The error is why it does not.
     pub fn connect_failed(&mut self, was_refused: bool) -> Result<(), Refusal> {
-        if let Some(slot) = self.slot.take() {
-            slot.unreachable(was_refused);
+        if let Some((slot, admitted)) = self.slot.take().zip(self.admitted.as_mut())
+            && !admitted.permit.connect_failed(slot, was_refused)
+        {
+            return Err(Refusal::UpstreamFailed);
         }
         self.failed_connections = self.failed_connections.saturating_add(1);
         if self.listener == ListenerKind::Pools && self.failed_connections >= MAX_ATTEMPTS {

@@ -28,6 +28,8 @@ pub fn rewrite(fields: &mut Fields, peer: &Peer, listener: ListenerKind) {
         fields.remove_if(describes_client);
     }
     match listener {
+        // Applications count the proxies in front of them, and were set up without this one.
+        ListenerKind::Services if peer.stand_in().is_some() => {}
         ListenerKind::Services => append_peer(fields, peer),
         ListenerKind::Pools => fill_in(fields, peer),
     }

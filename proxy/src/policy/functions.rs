@@ -195,7 +195,7 @@ impl Functions {
             gate: Gate::Open,
             endpoints: Vec::new(),
             shares: Vec::new(),
-            port: None,
+            ports: Vec::new(),
             takes_tls: None,
             dependency: None,
             needs_ports: false,

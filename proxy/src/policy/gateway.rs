@@ -12,13 +12,12 @@ use rouse_shared::link::Snapshot;
 use rouse_shared::name::ServiceId;
 use tokio::sync::{Notify, SetOnce};
 
-use super::PeerProxies;
-use super::Refusal;
 use super::functions::Functions;
 use super::memory::MemoryBudgets;
 use super::routes::Routes;
 use super::streams::OpenStreams;
-use crate::admission::{GatewayLoad, Permit, ReportRequests, Service};
+use super::{OwnPort, Peer, PeerProxies, Refusal};
+use crate::admission::{GatewayLoad, Permit, Rejection, ReportRequests, Service};
 use crate::message::Malformed;
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::metrics::{Metrics, ServiceMetrics};
@@ -147,8 +146,34 @@ impl Gateway {
     }
 
     /// A request that `counts` keeps the service awake, and is held against its limit too.
-    pub fn admit(&self, service: &Arc<Service>, counts: bool) -> Result<Permit, Refusal> {
-        Ok(service.admit(&self.gateway_load, &self.limits(), counts)?)
+    pub fn admit(
+        &self,
+        service: &Arc<Service>,
+        peer: &Peer,
+        counts: bool,
+    ) -> Result<Permit, Refusal> {
+        let limits = self.limits();
+        match service.admit(&self.gateway_load, &limits, counts) {
+            // Requests that fill the gateway could never end if their own calls were turned away, so
+            // those have as many places again. A fair share leaves them room by itself.
+            Err(Rejection::GatewayBusy) if !limits.fair_share && self.is_instance_at_work(peer) => {
+                let for_calls = Limits { max_requests: limits.max_requests * 2, ..**limits };
+                Ok(service.admit(&self.gateway_load, &for_calls, counts)?)
+            }
+            admitted => Ok(admitted?),
+        }
+    }
+
+    /// On loopback an address tells nobody apart, but the port that Rouse chose for calls does.
+    fn is_instance_at_work(&self, peer: &Peer) -> bool {
+        let Some(address) = peer.address else { return false };
+        let is_on_port_for_calls = |own: &OwnPort| {
+            let service = self.service(&own.service)?;
+            Some(service.view().snapshot.port(own.number)?.is_auto)
+        };
+        (!address.is_loopback()
+            || peer.own_port.as_deref().and_then(is_on_port_for_calls) == Some(true))
+            && self.services.iter().any(|service| service.is_at_work_at(address))
     }
 
     pub fn check_stream(&self, service: &Service) -> Result<(), Refusal> {

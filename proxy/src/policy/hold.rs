@@ -3,14 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::Version;
 use tokio::time::timeout;
 
-use super::Answer;
-use super::Gateway;
-use super::Refusal;
 use super::caller::{self, Caller};
-use super::streams;
-use crate::admission::{Permit, Service, Slot};
+use super::{Answer, Gateway, Peer, Refusal, streams};
+use crate::admission::{Permit, Service, Slot, Target};
 use crate::message::{BodyLength, RequestHead};
 
 /// A wake that is over this soon is better waited for than announced.
@@ -41,6 +39,7 @@ impl Admitted {
         gateway: &Gateway,
         service: &Arc<Service>,
         request: &RequestHead,
+        peer: &Peer,
     ) -> Result<Self, Refusal> {
         let view = service.view();
         let policy = &view.snapshot.policy;
@@ -58,7 +57,12 @@ impl Admitted {
             Caller::Client => HoldPolicy::Full,
             Caller::WaitingPage => HoldPolicy::UntilAwake,
         };
-        let mut permit = gateway.admit(service, !matches!(hold_policy, HoldPolicy::None(_)))?;
+        let mut permit =
+            gateway.admit(service, peer, !matches!(hold_policy, HoldPolicy::None(_)))?;
+        if let Some(stand_in) = peer.stand_in() {
+            let needs_http2 = request.version == Version::HTTP_2;
+            permit.target = Target { port: stand_in.target, needs_http2 };
+        }
         permit.key = policy
             .affinity
             .as_ref()
@@ -77,7 +81,9 @@ impl Admitted {
 
     /// Returns a slot if that takes no waiting.
     pub fn ready_slot(&self) -> Option<Slot> {
-        (!matches!(self.hold_policy, HoldPolicy::UntilAwake)).then(|| self.permit.free_slot())?
+        let must_wait =
+            matches!(self.hold_policy, HoldPolicy::UntilAwake) || self.permit.must_pause();
+        if must_wait { None } else { self.permit.free_slot() }
     }
 
     /// Waits for a slot. The error is what to answer instead.

@@ -25,6 +25,6 @@ pub use answer::Answer;
 pub use connection::ConnectionContext;
 pub use context::RequestContext;
 pub use gateway::Gateway;
-pub use peer::{ListenerKind, Peer};
+pub use peer::{ListenerKind, OwnPort, Peer};
 pub use peer_proxies::PeerProxies;
 pub use refusal::Refusal;

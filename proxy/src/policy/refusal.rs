@@ -111,7 +111,9 @@ impl Refusal {
             Self::GatewayStreamsFull => &["limits.max_streams"],
             Self::TooManyFunctions => &["pools.max_functions"],
             Self::TooManyConnections => &["limits.max_connections"],
-            Self::NoCapacity => &["queue_depth", "capacity.memory", "capacity.cpu"],
+            Self::NoCapacity => {
+                &["queue_depth", "capacity.memory", "capacity.cpu", "capacity.cluster_autoscaler"]
+            }
             Self::StartTimeout => &["startup_timeout_seconds"],
             Self::RequestTimeout => &["request_timeout_seconds"],
             Self::SilenceTimeout => &["silence_timeout_seconds"],

@@ -63,20 +63,29 @@ impl Ports {
         }
     }
 
-    /// Opens, moves or closes a service's port, after its snapshot has changed or it has been removed. This comes
+    /// Opens, moves or closes a service's ports, after its snapshot has changed or it has been removed. This comes
     /// before the service's next report, so the controller can rely on a port of which that says nothing bad.
     pub fn follow(&self, id: &ServiceId) {
         let service = self.connections.listener.dispatcher.gateway.service(id);
         let mut table = self.table.lock();
-        let wanted = service.as_ref().filter(|_| !table.is_closed);
-        let wanted =
-            wanted.and_then(|service| Some(service.view().snapshot.port.as_ref()?.addresses()));
-        if table.addresses.get(id) == wanted.as_ref() {
+        let view = service.as_ref().filter(|_| !table.is_closed).map(|service| service.view());
+        let wanted: Vec<(SocketAddr, bool)> = (view.iter().flat_map(|view| &view.snapshot.ports))
+            .flat_map(|port| {
+                let is_closing = port.stand_in.is_some_and(|stand_in| stand_in.is_closing);
+                port.addresses().into_iter().map(move |address| (address, is_closing))
+            })
+            .collect();
+        for (address, is_closing) in &wanted {
+            if let Some(port) = table.ports.get(address) {
+                port.set_closing(*is_closing);
+            }
+        }
+        let wanted: Vec<SocketAddr> = wanted.into_iter().map(|(address, _)| address).collect();
+        if table.addresses.get(id).map_or(&[][..], Vec::as_slice) == wanted {
             return;
         }
         let Table { ports, addresses, inherited, .. } = &mut *table;
         let earlier = addresses.remove(id).unwrap_or_default();
-        let wanted = wanted.unwrap_or_default();
         for address in earlier.iter().filter(|address| !wanted.contains(address)) {
             if let Some(port) = ports.get(address)
                 && port.remove(id) == 0

@@ -12,14 +12,14 @@ use rouse_shared::config::Protocol;
 use rouse_shared::listen::{self, limit_stalls, set_keepalive};
 use rouse_shared::name::ServiceId;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{Connections, postgres, tcp};
 use crate::admission::Service;
 use crate::listener::{self, OpenConnection, Room};
-use crate::policy::{ConnectionContext, Peer, Refusal};
+use crate::policy::{ConnectionContext, OwnPort, Peer, Refusal};
 use crate::transport::{Socket, Wire};
 
 const BACKLOG: i32 = 4096;
@@ -40,6 +40,8 @@ struct State {
     error: Option<String>,
     /// The latest comes last. While a reload moves the port from one service to another, it has both.
     services: Vec<Arc<Service>>,
+    /// Cancelling this has the HTTP connections closed as soon as they are idle.
+    closing: CancellationToken,
 }
 
 impl Port {
@@ -51,7 +53,12 @@ impl Port {
         connections: Connections,
     ) -> Arc<Self> {
         let socket = inherited.and_then(|socket| TcpListener::from_std(socket).ok()).map(Arc::new);
-        let state = State { socket, error: None, services: vec![service] };
+        let state = State {
+            socket,
+            error: None,
+            services: vec![service],
+            closing: CancellationToken::new(),
+        };
         let port =
             Arc::new(Self { address, state: state.into(), closed: CancellationToken::new() });
         port.try_to_listen();
@@ -82,8 +89,18 @@ impl Port {
         self.state.lock().socket.clone()
     }
 
+    pub fn set_closing(&self, is_closing: bool) {
+        let closing = &mut self.state.lock().closing;
+        if is_closing {
+            closing.cancel();
+        } else if closing.is_cancelled() {
+            *closing = CancellationToken::new();
+        }
+    }
+
     pub fn close(&self) {
         self.closed.cancel();
+        self.set_closing(true);
         self.state.lock().socket = None;
     }
 
@@ -132,38 +149,61 @@ impl Port {
     }
 
     fn serve(&self, stream: TcpStream, client: SocketAddr, connections: &Connections) {
-        let protocol_of = |service: &Service| {
-            let view = service.view();
-            let port = view.snapshot.port.as_ref()?;
-            port.is_meant_for(client.ip(), self.address).then_some(port.protocol)
+        let state = self.state.lock();
+        let Some(latest) = state.services.last().cloned() else { return };
+        let view = latest.view();
+        let port = view.snapshot.port(self.address.port());
+        let Some(port) = port.filter(|port| port.is_meant_for(client.ip(), self.address)) else {
+            return;
         };
-        let services = self.state.lock().services.clone();
-        let Some(latest) = services.last().cloned() else { return };
-        let Some(protocol) = protocol_of(&latest) else { return };
-        let listener = connections.listener.clone();
-        let gateway = listener.dispatcher.gateway;
-        let peer = Peer::new(Some(client.ip()), &listener.front);
-        if protocol == Protocol::Http {
+        let peer = Peer::new(Some(client.ip()), &connections.listener.front).on_port(OwnPort {
+            service: latest.id.clone(),
+            number: self.address.port(),
+            stand_in: port.stand_in,
+            closing: state.closing.clone(),
+        });
+        let services = state.services.clone();
+        drop(state);
+        match port.protocol {
+            Protocol::Http => connections.serve_http(stream, peer, latest),
+            protocol => connections.serve_bytes(stream, peer, services, protocol),
+        }
+    }
+}
+
+impl Connections {
+    fn serve_http(&self, stream: TcpStream, peer: Peer, service: Arc<Service>) {
+        let connections = self.clone();
+        self.http.spawn(async move {
+            let gateway = connections.listener.dispatcher.gateway;
+            // A port's name says what it speaks, but not whether that is within TLS.
+            if peer.stand_in().is_some() && begins_with_tls(&stream, gateway.head_timeout()).await {
+                return connections.serve_bytes(stream, peer, vec![service], Protocol::Tcp);
+            }
             let _ = limit_stalls(&stream, gateway.stall_timeout());
             let socket = Socket::Client(Box::new(stream.into()));
-            let peer = Peer { service: Some(latest.id.clone()), ..peer };
-            connections
-                .http
-                .spawn(async move { listener::serve_connection(socket, peer, &listener).await });
-            return;
-        }
+            listener::serve_connection(socket, peer, &connections.listener).await;
+        });
+    }
+
+    /// Only databases share a port. Otherwise the last of the `services` has it.
+    fn serve_bytes(
+        &self,
+        stream: TcpStream,
+        peer: Peer,
+        services: Vec<Arc<Service>>,
+        protocol: Protocol,
+    ) {
+        let gateway = self.listener.dispatcher.gateway;
+        let Some(latest) = services.last().cloned() else { return };
         let (open, room) = OpenConnection::new(gateway);
         if room != Room::ToServe {
-            ConnectionContext::turn_down(
-                gateway,
-                Some(&latest),
-                &peer,
-                Refusal::TooManyConnections,
-            );
+            let refusal = Refusal::TooManyConnections;
+            ConnectionContext::turn_down(gateway, Some(&latest), &peer, refusal);
             return;
         }
         let client = Wire::new(Socket::Tcp(stream));
-        connections.tcp.spawn(async move {
+        self.tcp.spawn(async move {
             let _open = open;
             if protocol == Protocol::Postgres {
                 Box::pin(postgres::serve(client, &peer, &services, gateway)).await;
@@ -172,6 +212,13 @@ impl Port {
             }
         });
     }
+}
+
+async fn begins_with_tls(stream: &TcpStream, patience: Duration) -> bool {
+    const HANDSHAKE_RECORD: u8 = 0x16;
+    let mut first = [0];
+    let _ = timeout(patience, stream.peek(&mut first)).await;
+    first == [HANDSHAKE_RECORD]
 }
 
 /// Connections inherit these options. A TCP client that takes nothing is not cut off, as one of HTTP would be,

@@ -3,6 +3,7 @@
 //! TLS passes through to the database, so that certificates and channel binding work as they do without a gateway.
 
 use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -61,7 +62,7 @@ pub async fn serve(
         return;
     };
     if matches!(greeting, Greeting::Cancel) {
-        return pass_cancel_on(&client.unread, &allowed).await;
+        return pass_cancel_on(&client.unread, peer, &allowed).await;
     }
     let admitted = match greeting.choose(services) {
         Some(service) => ConnectionContext::admit(gateway, service, peer),
@@ -151,9 +152,7 @@ impl Greeting {
             Self::Tls { server_name: Some(name), .. } => port.hosts.contains(name),
             _ => false,
         };
-        services
-            .iter()
-            .rfind(|service| service.view().snapshot.port.as_deref().is_some_and(is_wanted))
+        services.iter().rfind(|service| service.view().snapshot.ports.iter().any(is_wanted))
     }
 
     /// Brings the database to where the client is.
@@ -189,9 +188,11 @@ async fn read_more(client: &mut Wire) -> Option<()> {
 
 /// A cancel request names no database, so every one that is running gets it. Only the one that made its secret key
 /// acts on it. One that is asleep has nothing to cancel.
-async fn pass_cancel_on(request: &[u8], services: &[&Arc<Service>]) {
+async fn pass_cancel_on(request: &[u8], peer: &Peer, services: &[&Arc<Service>]) {
     let instances = services.iter().flat_map(|service| service.running_instances());
-    let pass_on = async |address| {
+    let side_port = peer.stand_in().and_then(|stand_in| stand_in.target);
+    let pass_on = async |mut address: SocketAddr| {
+        address.set_port(side_port.unwrap_or(address.port()));
         let mut instance = transport::connect(address).await?;
         instance.write_all(request).await?;
         // The client takes the close as word that its request has been dealt with.

@@ -18,20 +18,31 @@ pub struct ConnectionPool(Mutex<IdleConnections>);
 
 #[derive(Debug, Default)]
 struct IdleConnections {
-    /// Each has the time at which it expires. The last to come is the first to be used, so that spare ones do expire.
-    connections: VecDeque<(TcpStream, Instant)>,
+    /// The last to come is the first to be used, so that spare ones do expire.
+    connections: VecDeque<IdleConnection>,
     has_sweeper: bool,
 }
 
+#[derive(Debug)]
+struct IdleConnection {
+    stream: TcpStream,
+    /// The connection leads to this one of the instance's ports.
+    port: u16,
+    expiry: Instant,
+}
+
 impl ConnectionPool {
-    pub fn take(&self, now: Instant) -> Option<TcpStream> {
-        let mut latest_first = std::iter::from_fn(|| self.0.lock().connections.pop_back());
-        latest_first.find(|entry| is_usable(entry, now)).map(|(connection, _)| connection)
+    pub fn take(&self, port: u16, now: Instant) -> Option<TcpStream> {
+        let mut latest_first = std::iter::from_fn(|| {
+            let connections = &mut self.0.lock().connections;
+            connections.remove(connections.iter().rposition(|idle| idle.port == port)?)
+        });
+        latest_first.find(|idle| is_usable(idle, now)).map(|idle| idle.stream)
     }
 
-    pub fn put(self: &Arc<Self>, connection: TcpStream, expiry: Instant) {
+    pub fn put(self: &Arc<Self>, stream: TcpStream, port: u16, expiry: Instant) {
         let mut idle = self.0.lock();
-        idle.connections.push_back((connection, expiry));
+        idle.connections.push_back(IdleConnection { stream, port, expiry });
         if !std::mem::replace(&mut idle.has_sweeper, true) {
             tokio::spawn(sweep(Arc::downgrade(self), expiry));
         }
@@ -50,12 +61,15 @@ async fn sweep(pool: Weak<ConnectionPool>, mut next_expiry: Instant) -> Option<(
         let mut idle = pool.0.lock();
         idle.connections.retain(|entry| is_usable(entry, now));
         idle.has_sweeper = !idle.connections.is_empty();
-        next_expiry = idle.connections.front()?.1;
+        next_expiry = idle.connections.front()?.expiry;
     }
 }
 
 /// Asks the kernel only if that has said that something happened on the connection.
-fn is_usable((connection, expiry): &(TcpStream, Instant), now: Instant) -> bool {
+fn is_usable(
+    IdleConnection { stream: connection, expiry, .. }: &IdleConnection,
+    now: Instant,
+) -> bool {
     now < *expiry
         && connection.try_read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }

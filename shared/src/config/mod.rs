@@ -86,7 +86,7 @@ pub use run_options::{RunOptions, Volume, VolumeSource};
 pub use scaling::{MOST_WEIGHT, Scaling};
 pub use server::{AccessLog, LogFormat, LogLevel, Server, locate_state_dir};
 pub use service::{Service, UpdateStrategy};
-pub use service_port::{Protocol, ServicePort};
+pub use service_port::{Protocol, ServicePort, StandIn};
 pub use setting::{Overrides, reference, schema};
 pub use stop_signal::StopSignal;
 pub use tracing::Tracing;

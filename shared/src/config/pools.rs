@@ -231,7 +231,7 @@ impl Pools {
             id: function.id(),
             is_pool: false,
             routes: Vec::new(),
-            port: None,
+            ports: Vec::new(),
             depends_on: Vec::new(),
             group: None,
             suspended: false,

@@ -57,7 +57,8 @@ pub struct Service {
     pub is_pool: bool,
     /// `SERVICE.NAME.DOMAIN` comes first.
     pub routes: Vec<Route>,
-    pub port: Option<Box<ServicePort>>,
+    /// A file gives a service at most one.
+    pub ports: Vec<ServicePort>,
     pub depends_on: Vec<ServiceId>,
     /// A group is named like a service: `APP/GROUP`.
     pub group: Option<ServiceId>,
@@ -169,7 +170,7 @@ impl Service {
             id,
             is_pool: false,
             routes: Vec::new(),
-            port: None,
+            ports: Vec::new(),
             depends_on: Vec::new(),
             group: None,
             suspended: false,

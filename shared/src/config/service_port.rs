@@ -49,6 +49,18 @@ pub struct ServicePort {
     /// where it listens too, with the same port and for them alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bridge: Option<IpNet>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stand_in: Option<StandIn>,
+}
+
+/// The port takes the place of one of the instances' own, as an endpoint of a Kubernetes Service does. Its clients do
+/// not know of the gateway, so an instance gets their version of HTTP and their forwarding headers as they sent them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StandIn {
+    /// Traffic goes to this port of an instance, or with `None` to the one at which it was found ready.
+    pub target: Option<u16>,
+    /// The port is about to close, so its HTTP clients are asked not to use their connections again.
+    pub is_closing: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -29,7 +29,7 @@ fn with_other_file(main: &str, other: &str) -> Result<Config, Invalid> {
 }
 
 fn port_of(service: &Service) -> u16 {
-    service.port.as_ref().unwrap().address.port()
+    service.ports[0].address.port()
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_service_gets_the_address_of_each_dependency_and_member_under_kubernetes_nam
     );
     assert_eq!(all[1].release.links["WEB_SERVICE_PORT"], port_of(&all[0]).to_string());
     assert!(all[2].routes.is_empty() && all[2].release.links.is_empty());
-    assert!(all[3].port.is_none() && all[3].release == services(&[("alone", "")])[0].release);
+    assert!(all[3].ports.is_empty() && all[3].release == services(&[("alone", "")])[0].release);
 }
 
 #[test]

@@ -73,6 +73,7 @@ impl<'a> Declaration<'a> {
             hosts: self.server_names.clone(),
             databases: self.port.databases.clone().unwrap_or_else(own_name),
             bridge: None,
+            stand_in: None,
             silence: service.scaling.stream_idle,
         }
     }
@@ -216,9 +217,9 @@ impl Stacks<'_, '_> {
     /// Ports that are named come first, so that one which Rouse chooses is never in their way.
     fn give_ports(&mut self, called: &HashSet<usize>, server: &Server) {
         let mut ports = PortMap::new(server);
-        for Service { id, port, .. } in self.settled {
-            if let Some(port) = port {
-                ports.keep(id, port);
+        for service in self.settled {
+            for port in &service.ports {
+                ports.keep(&service.id, port);
             }
         }
         for (service, declaration) in self.services.iter().zip(self.declarations) {
@@ -268,7 +269,7 @@ impl Stacks<'_, '_> {
         let service = &mut self.services[index];
         let port = declaration.port_at(address, service);
         match ports.claim(&service.id, &port) {
-            Ok(()) => service.port = Some(Box::new(port)),
+            Ok(()) => service.ports = vec![port],
             Err((message, fix)) => {
                 declaration.listen_at.refuse(message, fix);
                 self.blame(index);
@@ -288,8 +289,8 @@ impl Stacks<'_, '_> {
         callees.sort_by_key(|callee| (callee.id.app() != caller.id.app(), &callee.id));
         let mut links = BTreeMap::new();
         let mut lacks_host = false;
-        for Service { id, port, .. } in callees {
-            let Some(port) = port else { continue };
+        for Service { id, ports, .. } in callees {
+            let Some(port) = ports.first() else { continue };
             let gateway_host = match platform {
                 Platform::Local => None,
                 Platform::Docker(_) => Some(Docker::GATEWAY_NAME.into()),

@@ -128,8 +128,8 @@ pub struct Snapshot {
     /// Each instance takes one request.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_oneshot: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub port: Option<Box<ServicePort>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<ServicePort>,
     /// This says whether a database offered TLS when it last started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub takes_tls: Option<bool>,
@@ -139,6 +139,13 @@ pub struct Snapshot {
     /// The gateway is shutting down, and the service may call its dependencies until its last instance has exited.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_ports: bool,
+}
+
+impl Snapshot {
+    /// Returns the service's own port that has this number.
+    pub fn port(&self, number: u16) -> Option<&ServicePort> {
+        self.ports.iter().find(|port| port.address.port() == number)
+    }
 }
 
 /// A gate says whether waiting can help a request, and if not, why.
@@ -196,7 +203,7 @@ pub struct Demand {
     pub ended_micros_ago: Option<u64>,
     /// These instances have so many requests in flight, whether they are in the snapshot or not.
     pub busy: Vec<(InstanceId, u32)>,
-    /// These instances refused a connection since the previous message.
+    /// These instances refused a connection since the previous message, or could not be reached over a network.
     pub refused: Vec<InstanceId>,
     /// These are a function's instances in the snapshot that this proxy will never use again: a
     /// oneshot one that has had its request, or one that refused a connection and so may have lost

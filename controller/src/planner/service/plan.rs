@@ -185,6 +185,7 @@ impl Lifecycle {
             self.instances.thaw(&mut self.outbox);
         }
         self.slots.divide(&mut self.instances, &self.traffic, &self.spec, context);
+        let is_gone = self.is_removed && self.is_halted();
         let snapshot = Snapshot {
             service: self.spec.id.clone(),
             generation: 0,
@@ -195,7 +196,7 @@ impl Lifecycle {
             endpoints: self.instances.iter().filter_map(Instance::endpoint).collect(),
             shares: division::shares(&self.instances),
             is_oneshot: self.spec.is_oneshot(),
-            port: self.spec.port.clone().filter(|_| !(self.is_removed && self.is_halted())),
+            ports: if is_gone { Vec::new() } else { self.spec.ports.clone() },
             takes_tls: self.takes_tls,
             needs_ports: self.is_shutting_down
                 && !self.spec.depends_on.is_empty()

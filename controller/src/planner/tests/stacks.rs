@@ -168,7 +168,7 @@ fn a_stack_that_is_removed_goes_in_order() {
     world.visit("web");
     world.configure("");
     world.wait(SECOND);
-    assert!(world.names(Stopping) == "web" && world.snapshot("db").port.is_some());
+    assert!(world.names(Stopping) == "web" && world.snapshot("db").ports.len() == 1);
     world.run_smoothly(SECOND);
     assert_eq!((world.processes.len(), world.planner.statuses(world.now).count()), (0, 0));
 }

@@ -240,8 +240,7 @@ fn prepare(monitor: &mut Monitor, container: &Container, is_own_start: bool) -> 
 
 /// A database is often on a network that only its application has.
 fn is_only_for_others(service: &Service, catalog: &Catalog) -> bool {
-    let has_entrance =
-        service.routes.len() > 1 || service.port.as_ref().is_some_and(|port| !port.is_auto);
+    let has_entrance = service.routes.len() > 1 || service.ports.iter().any(|port| !port.is_auto);
     let is_dependency = catalog.services.iter().any(|other| other.depends_on.contains(&service.id));
     (service.routes.is_empty() || is_dependency) && !has_entrance
 }

@@ -231,12 +231,12 @@ impl Discovery {
             .await
         {
             Ok(network) => network.bridge,
-            Err(_) => earlier.services.iter().find_map(|service| service.port.as_ref()?.bridge),
+            Err(_) => earlier.services.iter().find_map(|service| service.ports.first()?.bridge),
         };
         for service in &mut catalog.services {
             let is_called = called.contains(&service.id)
                 || service.group.as_ref().is_some_and(|group| groups.contains(group));
-            if let Some(port) = service.port.as_mut().filter(|_| is_called) {
+            if let Some(port) = service.ports.first_mut().filter(|_| is_called) {
                 port.bridge = bridge;
             }
         }

@@ -23,7 +23,7 @@ use super::stream::{Http2Stream, StreamEnd, StreamEvent};
 use crate::clock;
 use crate::message::RequestHead;
 use crate::policy::deadlines::KEEP_ALIVE;
-use crate::policy::{Gateway, Refusal};
+use crate::policy::{Gateway, Peer, Refusal};
 use crate::transport::{Reservation, Socket};
 
 const MAX_STREAMS: u32 = 256;
@@ -64,8 +64,8 @@ pub struct Http2Connection {
     idle_deadline: Instant,
     /// This says which of the meter's units is an unfinished head, and when that must have come.
     head_deadline: Option<(usize, Instant)>,
-    /// This future ends when the gateway begins to drain, and is gone once a GOAWAY has been sent.
-    drain: Option<BoxFuture<'static, ()>>,
+    /// This future ends when the gateway or the port begins to drain, and is gone once a GOAWAY has been sent.
+    drain: Option<BoxFuture<'static, Duration>>,
     session_memory: Reservation,
     head_memory: Reservation,
 }
@@ -83,6 +83,7 @@ impl Http2Connection {
     pub async fn handshake(
         socket: Socket,
         session_memory: Reservation,
+        peer: &Peer,
         gateway: &'static Gateway,
         deadline: Instant,
     ) -> Option<Self> {
@@ -108,7 +109,7 @@ impl Http2Connection {
             has_reset_too_many: false,
             idle_deadline: deadline,
             head_deadline: None,
-            drain: Some(gateway.drain.wait().map(drop).boxed()),
+            drain: Some(peer.until_draining(gateway)),
             session_memory,
             head_memory: gateway.memory.heads.reserve_nothing(),
         })

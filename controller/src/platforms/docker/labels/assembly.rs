@@ -167,7 +167,7 @@ impl<'a> Assembly<'a> {
         for (service, (unit, draft)) in labelled.services.iter_mut().zip(&in_order) {
             if draft.is_hidden {
                 service.routes.clear();
-                service.port = None;
+                service.ports.clear();
             }
             let count = self.units.all[*unit].containers.len();
             fit_to_containers(service, count, self.labels[*unit].get("max_replicas").is_some());

@@ -277,7 +277,7 @@ fn sabliers_labels_and_options_become_settings_and_a_member_without_a_router_sta
             && web.scaling.awake_hours.is_some()
             && web.policy.waiting_page.is_some()
     );
-    assert!(db.routes.is_empty() && db.port.is_none() && web.depends_on == [db.id.clone()]);
+    assert!(db.routes.is_empty() && db.ports.is_empty() && web.depends_on == [db.id.clone()]);
     assert_eq!(catalog.all_warnings(), "these labels have no effect in Rouse: sablier.idle.cpu");
 }
 
