@@ -81,7 +81,7 @@ fn write_list(site: &Site, nodes: usize) -> Result<()> {
 
 fn offline(site: &Site) -> Result<()> {
     let ways = [
-        ("", Model::Autofission { include_tainted_nodes: false }, false),
+        ("", Model::AUTOFISSION, false),
         ("--model scheduler", Model::Scheduler, false),
         ("--model scheduler --fair-share", Model::Scheduler, true),
     ];
@@ -156,6 +156,7 @@ fn default_settings() -> Result<Settings> {
         fetcher_memory: "16Mi".parse().map_err(anyhow::Error::msg)?,
         managed_label: "autoscaling.fission.io/cluster-capacity".into(),
         managed_value: "true".into(),
+        runtime_priority_class: None,
         explain: None,
     })
 }

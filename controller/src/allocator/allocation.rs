@@ -267,7 +267,7 @@ impl Allocation {
     ) {
         let view = View::of_one_node("", 0, 0, total.saturating_sub(reserved).into());
         let slot = Template::of_request(0, 0);
-        let room = Room::of(&view, Model::Autofission { include_tainted_nodes: false }, 0);
+        let room = Room::of(&view, Model::AUTOFISSION, 0);
         let shapes: Vec<Shape<'_>> =
             bids.functions.iter().filter_map(|_| slot.shape(&room, Vec::new())).collect();
         let demands: Vec<ReplicaDemand> =

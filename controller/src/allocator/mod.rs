@@ -94,7 +94,7 @@ impl Allocator {
         let handle = Self { inputs: sender, is_one_machine: source.is_one_machine() };
         let model = match settings.model {
             CapacityModel::Scheduler => Model::Scheduler,
-            CapacityModel::Autofission => Model::Autofission { include_tainted_nodes: false },
+            CapacityModel::Autofission => Model::AUTOFISSION,
             CapacityModel::None => return (handle, None),
         };
         let worker = Worker {

@@ -18,6 +18,9 @@ pub struct Constraints {
     pub anti_affinity_terms: Vec<PodTerm>,
     pub host_ports: Vec<HostPort>,
     pub priority: i32,
+    pub priority_class: Option<CompactString>,
+    /// The scheduler is making room for the pod on this node.
+    pub nominated_node: Option<CompactString>,
     /// These name the fields that it also sets and that the model leaves out.
     pub unmodelled: Vec<&'static str>,
 }

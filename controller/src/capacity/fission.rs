@@ -34,6 +34,8 @@ pub struct Settings {
     pub fetcher_memory: Quantity,
     pub managed_label: String,
     pub managed_value: String,
+    /// A Function with a pod of any other PriorityClass is an error, since that pod would not yield.
+    pub runtime_priority_class: Option<String>,
     /// This names the Function, as `NAMESPACE/NAME`, whose ceiling is to be given node by node.
     pub explain: Option<String>,
 }
@@ -103,8 +105,9 @@ pub fn calculate(view: &View, settings: &Settings) -> BTreeMap<String, CeilingRe
             obstacle.as_ref().map_or(spec.as_ref(), Err).map_err(String::clone).and_then(|spec| {
                 let function =
                     ManagedFunction { settings, room: &room, name: name.clone(), metadata, spec };
-                let parts =
-                    function.replicas(&own).and_then(|demand| Ok((demand, function.shape(own)?)));
+                let parts = function
+                    .check_priority_class(&own)
+                    .and_then(|()| Ok((function.replicas(&own)?, function.shape(own)?)));
                 Ok((function, parts.map_err(|cause| format!("Function {name}: {cause}"))?))
             });
         match read {
@@ -162,6 +165,17 @@ impl<'a> ManagedFunction<'a> {
             patch: self.patch(max_scale, self.room.nodes.len()),
             nodes: is_explained.then(|| packing.by_node(index)),
             bound_by: fit.bound_by,
+        }
+    }
+
+    fn check_priority_class(&self, own: &[Placed<'_>]) -> Result<(), String> {
+        let Some(expected) = self.settings.runtime_priority_class.as_deref() else { return Ok(()) };
+        match own.iter().find(|placed| placed.pod.priority_class() != Some(expected)) {
+            Some(Placed { namespace, name, .. }) => Err(format!(
+                "its pod {namespace}/{name} lacks the PriorityClass {expected}; \
+                 name that in Fission's runtimePodSpec, and restart the executor and the pod"
+            )),
+            None => Ok(()),
         }
     }
 

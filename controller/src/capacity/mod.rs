@@ -14,6 +14,7 @@ mod labels;
 mod list;
 mod objects;
 mod packing;
+mod pending;
 mod pod;
 mod quota;
 mod room;

@@ -21,6 +21,7 @@ pub struct PodSpec {
     affinity: Option<Box<Affinity>>,
     tolerations: Option<Vec<Toleration>>,
     priority: i32,
+    priority_class_name: Option<CompactString>,
     scheduler_name: Option<CompactString>,
     scheduling_gates: Option<Vec<IgnoredAny>>,
     topology_spread_constraints: Option<Vec<Spread>>,
@@ -57,6 +58,7 @@ struct Volume {
 #[serde(default, rename_all = "camelCase")]
 pub struct PodStatus {
     phase: CompactString,
+    nominated_node_name: Option<CompactString>,
     container_statuses: Option<Vec<ContainerSpec>>,
     init_container_statuses: Option<Vec<ContainerSpec>>,
 }
@@ -108,11 +110,22 @@ impl PodFootprint {
             request,
             limit: spec.total(|container| container.resources.limits.clone(), &whole.limits),
             is_ending: metadata.deletion_timestamp.is_some(),
-            constraints: matters
-                .then(|| Box::new(Constraints { node_name: None, ..spec.constraints() })),
+            constraints: matters.then(|| {
+                let nominated_node =
+                    status.nominated_node_name.clone().filter(|name| !name.is_empty());
+                Box::new(Constraints { node_name: None, nominated_node, ..spec.constraints() })
+            }),
             node: spec.node_name.filter(|name| !name.is_empty()),
             labels,
         })
+    }
+
+    pub fn nominated_node(&self) -> Option<&str> {
+        self.constraints.as_ref()?.nominated_node.as_deref()
+    }
+
+    pub fn priority_class(&self) -> Option<&str> {
+        self.constraints.as_ref()?.priority_class.as_deref()
     }
 }
 
@@ -227,6 +240,8 @@ impl PodSpec {
             anti_affinity_terms,
             host_ports: ports.filter(|port| port.host_port > 0).cloned().collect(),
             priority: self.priority,
+            priority_class: self.priority_class_name.clone(),
+            nominated_node: None,
             unmodelled: unmodelled
                 .into_iter()
                 .filter_map(|(name, is_used)| is_used.then_some(name))

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use super::amounts::Amounts;
 use super::constraints::Constraints;
 use super::objects::Node;
+use super::pending;
 use super::pod::PodFootprint;
 use super::quota::RemainingQuotas;
 use super::view::{ObjectKey, View};
@@ -15,7 +16,11 @@ use super::view::{ObjectKey, View};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Model {
     /// This model counts CPU, memory and pod slots, on the nodes that any pod may use.
-    Autofission { include_tainted_nodes: bool },
+    Autofission {
+        include_tainted_nodes: bool,
+        /// Pods that wait for a node are given their room first.
+        reserve_pending: bool,
+    },
     /// This model counts what the scheduler would bind.
     Scheduler,
 }
@@ -50,7 +55,7 @@ pub struct NodeRoom<'a> {
     pub node: &'a Node,
     /// This is what the node can allocate, less the headroom.
     pub total: Amounts,
-    slots: u64,
+    pub(super) slots: u64,
     used: NodeUsage,
 }
 
@@ -83,6 +88,11 @@ impl<'a> Room<'a> {
         for (placed, node) in pods.iter().filter_map(|placed| Some((placed, placed.node?))) {
             nodes[node].used.add(model.request(placed.pod));
         }
+        if let Model::Autofission { reserve_pending: true, .. } = model {
+            for (node, request) in pending::reservations(&nodes, &pods) {
+                nodes[node].used.add(request);
+            }
+        }
 
         let is_exact = model == Model::Scheduler;
         let constrained = pods.iter().filter(|_| is_exact);
@@ -108,13 +118,21 @@ impl<'a> Room<'a> {
 }
 
 impl Model {
+    pub const AUTOFISSION: Self =
+        Self::Autofission { include_tainted_nodes: false, reserve_pending: false };
+
+    /// Says whether pods that have no node yet count for anything.
+    pub(super) fn sees_pending_pods(self) -> bool {
+        !matches!(self, Self::Autofission { reserve_pending: false, .. })
+    }
+
     pub(super) fn request(self, pod: &PodFootprint) -> &Amounts {
         pod.held.as_deref().filter(|_| self == Self::Scheduler).unwrap_or(&pod.request)
     }
 
     fn counts(self, node: &Node) -> bool {
         match self {
-            Self::Autofission { include_tainted_nodes } => {
+            Self::Autofission { include_tainted_nodes, .. } => {
                 !node.is_cordoned && (include_tainted_nodes || node.taints.is_empty())
             }
             Self::Scheduler => true,

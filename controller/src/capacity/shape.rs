@@ -121,7 +121,11 @@ impl Shape<'_> {
         let seen = || {
             self.own
                 .iter()
-                .filter(|placed| is_exact || placed.node.is_some())
+                .filter(|placed| {
+                    is_exact
+                        || placed.node.is_some()
+                        || (model.sees_pending_pods() && placed.pod.node.is_none())
+                })
                 .map(|placed| placed.pod)
         };
         for pod in seen() {

@@ -57,6 +57,15 @@ pub struct Capacity {
     /// Do not, whatever the variable says
     #[arg(long)]
     no_include_tainted_nodes: bool,
+    /// Keep room for ordinary pods that wait for a node
+    #[arg(long, overrides_with = "no_reserve_pending")]
+    reserve_pending: bool,
+    /// Do not, whatever the variable says
+    #[arg(long)]
+    no_reserve_pending: bool,
+    /// Refuse a Function that has a pod of any other PriorityClass
+    #[arg(long, value_name = "NAME", value_parser = class_name)]
+    runtime_priority_class: Option<String>,
     /// DEBUG, INFO, WARNING, ERROR or CRITICAL [default: INFO]
     #[arg(long, value_name = "LEVEL", value_parser = level)]
     log_level: Option<LogLevel>,
@@ -121,6 +130,11 @@ impl Capacity {
         let tainted = (self.include_tainted_nodes || self.no_include_tainted_nodes)
             .then_some(self.include_tainted_nodes);
         let include_tainted_nodes = choose(tainted, "INCLUDE_TAINTED_NODES", "false", boolean)?;
+        let reserve =
+            (self.reserve_pending || self.no_reserve_pending).then_some(self.reserve_pending);
+        let reserve_pending = choose(reserve, "RESERVE_PENDING", "false", boolean)?;
+        let class =
+            choose(self.runtime_priority_class.clone(), "RUNTIME_PRIORITY_CLASS", "", class_name)?;
         let model = choose(self.model, "MODEL", "autofission", |text| {
             ValueEnum::from_str(text, true).or(Err("use autofission or scheduler".into()))
         })?;
@@ -131,7 +145,7 @@ impl Capacity {
                 model: if model == ModelName::Scheduler {
                     Model::Scheduler
                 } else {
-                    Model::Autofission { include_tainted_nodes }
+                    Model::Autofission { include_tainted_nodes, reserve_pending }
                 },
                 fair_share: choose(
                     (self.fair_share || self.no_fair_share).then_some(self.fair_share),
@@ -164,6 +178,7 @@ impl Capacity {
                     "true",
                     label_value,
                 )?,
+                runtime_priority_class: Some(class).filter(|class| !class.is_empty()),
                 explain: self.explain.clone(),
             },
             pace: Pace {
@@ -210,11 +225,18 @@ fn seconds(text: &str) -> Result<Duration, String> {
     number.map(Duration::from_secs_f64).ok_or_else(|| "use a number of seconds above 0".into())
 }
 
+/// Autofission takes 0 to mean that nothing is tried again.
 fn attempts(text: &str) -> Result<u32, String> {
-    text.parse()
-        .ok()
-        .filter(|number| (1..=1000).contains(number))
-        .ok_or_else(|| "use a whole number from 1 to 1000".into())
+    let number = text.parse().ok().filter(|number| *number <= 1000);
+    number
+        .map(|number: u32| number.max(1))
+        .ok_or_else(|| "use a whole number from 0 to 1000".into())
+}
+
+fn class_name(text: &str) -> Result<String, String> {
+    (text.is_empty() || is_object_name(text))
+        .then(|| text.into())
+        .ok_or_else(|| "use the name of a PriorityClass".into())
 }
 
 fn percent(text: &str) -> Result<u8, String> {

@@ -7,8 +7,6 @@ use serde_json::{Value, json};
 
 use super::*;
 
-const AUTOFISSION: Model = Model::Autofission { include_tainted_nodes: false };
-
 fn settings(model: Model) -> Settings {
     let none = "0".parse().unwrap();
     Settings {
@@ -19,6 +17,7 @@ fn settings(model: Model) -> Settings {
         fetcher_memory: none,
         managed_label: "on".into(),
         managed_value: "yes".into(),
+        runtime_priority_class: None,
         explain: None,
     }
 }
@@ -65,12 +64,12 @@ fn the_scheduler_model_counts_a_resize_at_its_larger_size_and_seats_pods_of_high
     huge["spec"]["priority"] = 1.into();
     let items = [node("n", 10), shrinking, urgent, huge, equal, function(Value::Null)];
     assert_eq!(
-        [AUTOFISSION, Model::Scheduler]
+        [Model::AUTOFISSION, Model::Scheduler]
             .map(|model| ceiling_of(&items, &settings(model)).unwrap().fit),
         [9, 5]
     );
     assert_eq!(
-        ceiling_of(&items, &Settings { headroom_percent: 20, ..settings(AUTOFISSION) })
+        ceiling_of(&items, &Settings { headroom_percent: 20, ..settings(Model::AUTOFISSION) })
             .unwrap()
             .fit,
         7
@@ -78,12 +77,54 @@ fn the_scheduler_model_counts_a_resize_at_its_larger_size_and_seats_pods_of_high
 }
 
 #[test]
+fn room_is_reserved_for_waiting_pods_that_would_fit_if_functions_made_way() {
+    let reserving =
+        settings(Model::Autofission { include_tainted_nodes: false, reserve_pending: true });
+    let fit = |pods: &[Value], settings| {
+        let items = [&[node("small", 4), node("large", 8), function(Value::Null)], pods].concat();
+        ceiling_of(&items, settings).unwrap().fit
+    };
+    let waiting = [pod("three", None, 3), pod("too-large", None, 9)];
+    let plain = settings(Model::AUTOFISSION);
+    assert_eq!([fit(&waiting, &plain), fit(&waiting, &reserving)], [12, 9]);
+
+    // Another Function fills the small node. The pod is given that one, unless it is nominated.
+    let mut filler = pod("filler", Some("small"), 4);
+    filler["metadata"]["labels"] = json!({ "functionUid": "other" });
+    let mut nominated = pod("three", None, 3);
+    nominated["status"] = json!({ "nominatedNodeName": "large" });
+    assert_eq!(fit(&[filler.clone(), pod("three", None, 3)], &reserving), 8);
+    assert_eq!(fit(&[filler, nominated], &reserving), 5);
+
+    // The Function's own waiting pod takes no room, but shows how large a replica is.
+    let mut own = pod("own", None, 2);
+    own["metadata"]["labels"] = json!({ "functionUid": "u" });
+    assert_eq!(fit(&[own], &reserving), 6);
+}
+
+#[test]
+fn a_function_whose_pod_lacks_the_runtime_priority_class_is_an_error() {
+    let strict =
+        Settings { runtime_priority_class: Some("elastic".into()), ..settings(Model::AUTOFISSION) };
+    let with_class = |class: Value| {
+        let mut own = pod("own", Some("n"), 1);
+        own["metadata"]["labels"] = json!({ "functionUid": "u" });
+        own["spec"]["priorityClassName"] = class;
+        ceiling_of(&[node("n", 4), own, function(Value::Null)], &strict)
+    };
+    assert_eq!(with_class("elastic".into()).unwrap().fit, 4);
+    for class in [Value::Null, "urgent".into()] {
+        assert!(with_class(class).unwrap_err().contains("a/own lacks the PriorityClass elastic"));
+    }
+}
+
+#[test]
 fn what_is_not_modelled_is_named() {
     let spec = json!({ "topologySpreadConstraints": [{ "whenUnsatisfiable": "DoNotSchedule" }], "nodeSelector": { "a": "b" } });
     let quota = json!({ "kind": "ResourceQuota", "metadata": { "namespace": "a", "name": "q" }, "spec": { "scopes": ["BestEffort"] } });
     let items = [node("n", 4), quota, function(spec)];
-    let [plain, exact] =
-        [AUTOFISSION, Model::Scheduler].map(|model| ceiling_of(&items, &settings(model)).unwrap());
+    let [plain, exact] = [Model::AUTOFISSION, Model::Scheduler]
+        .map(|model| ceiling_of(&items, &settings(model)).unwrap());
     assert_eq!(exact.not_modelled, ["topologySpreadConstraints", "a ResourceQuota with scopes"]);
     assert_eq!((exact.fit, exact.max_scale, exact.bound_by.as_str()), (0, 1, "nodeSelector"));
     assert!(plain.fit == 4 && plain.not_modelled[2].contains("scheduler model"));
@@ -94,7 +135,8 @@ fn a_malformed_object_is_named_with_its_field_and_only_a_node_or_pod_stops_every
     let mut other = function(Value::Null);
     let mut bad_pod = pod("p", Some("n"), 1);
     other["spec"]["resources"]["requests"]["cpu"] = "1 core".into();
-    let error = ceiling_of(&[node("n", 4), other.clone()], &settings(AUTOFISSION)).unwrap_err();
+    let error =
+        ceiling_of(&[node("n", 4), other.clone()], &settings(Model::AUTOFISSION)).unwrap_err();
     assert!(
         error.starts_with("Function a/f: spec.resources.requests.cpu: expected a quantity"),
         "{error}"
@@ -102,14 +144,15 @@ fn a_malformed_object_is_named_with_its_field_and_only_a_node_or_pod_stops_every
 
     other["metadata"]["name"] = "other".into();
     assert_eq!(
-        ceiling_of(&[node("n", 4), other, function(Value::Null)], &settings(AUTOFISSION))
+        ceiling_of(&[node("n", 4), other, function(Value::Null)], &settings(Model::AUTOFISSION))
             .unwrap()
             .fit,
         4
     );
     bad_pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] = (-1).into();
-    let error = ceiling_of(&[node("n", 4), bad_pod, function(Value::Null)], &settings(AUTOFISSION))
-        .unwrap_err();
+    let error =
+        ceiling_of(&[node("n", 4), bad_pod, function(Value::Null)], &settings(Model::AUTOFISSION))
+            .unwrap_err();
     assert!(error.contains("Pod a/p: spec.containers[0].resources.requests.cpu"), "{error}");
     assert!(View::of_list(&br#"{"items": [{}]}"#[..]).err().unwrap().starts_with("items[0].kind"));
 }
@@ -162,7 +205,7 @@ proptest! {
             items[number + 1]["metadata"]["labels"] = json!(is_own.then(|| json!({ "functionUid": "u" })));
         }
         items.extend(sizes.iter().enumerate().map(|(number, cpu)| node(&name(number), *cpu)));
-        for settings in [AUTOFISSION, Model::Scheduler].map(settings) {
+        for settings in [Model::AUTOFISSION, Model::Scheduler].map(settings) {
             let before = ceiling_of(&items, &settings).unwrap();
 let mut changed = items.clone();
             fastrand::Rng::with_seed(seed).shuffle(&mut changed);

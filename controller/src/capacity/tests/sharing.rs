@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
-use super::{AUTOFISSION, function, node, pod, settings};
+use super::{function, node, pod, settings};
 use crate::capacity::*;
 
 const ALL: u32 = u32::MAX;
@@ -65,17 +65,17 @@ fn fair(items: &[Value], model: Model) -> Vec<u64> {
 #[test]
 fn functions_share_by_weight_and_one_that_runs_may_grow_at_the_cost_of_one_that_does_not() {
     let mut items = vec![node("n", 12), named("f", 1, Value::Null), named("g", 1, Value::Null)];
-    assert_eq!(fair(&items, AUTOFISSION), [6, 6]);
+    assert_eq!(fair(&items, Model::AUTOFISSION), [6, 6]);
     items[1]["metadata"]["annotations"] = json!({ "rouse/weight": "2" });
-    assert_eq!(fair(&items, AUTOFISSION), [8, 4]);
+    assert_eq!(fair(&items, Model::AUTOFISSION), [8, 4]);
     for number in 0..6 {
         items.push(pod(&format!("p{number}"), Some("n"), 1));
         items[number + 3]["metadata"]["labels"] = json!({ "functionUid": "g" });
     }
-    assert_eq!(fair(&items, AUTOFISSION), [1, 11]);
+    assert_eq!(fair(&items, Model::AUTOFISSION), [1, 11]);
 
     items[1]["metadata"]["annotations"]["rouse/weight"] = "heavy".into();
-    let all = results(&items, &Settings { fair_share: true, ..settings(AUTOFISSION) });
+    let all = results(&items, &Settings { fair_share: true, ..settings(Model::AUTOFISSION) });
     assert!(all[0].as_ref().unwrap_err().contains("a/f: metadata.annotations.rouse/weight"));
     assert_eq!(all[1].as_ref().unwrap().fit, 12);
 }
