@@ -5,13 +5,13 @@ use std::collections::{HashMap, HashSet};
 use serde_json::json;
 
 use super::Overrides;
-use super::defaults::{Defaults, DefaultsTable, Profile, ProfileSetting};
+use super::defaults::{Defaults, DefaultsTable, Profile, TopProfileSetting};
 use super::environment::{Environment, EnvironmentKeys};
 use super::limits::{Limits, LimitsSettings};
-use super::platform::Platform;
 use super::pools::{Pools, PoolsSettings};
 use super::reader::{Entry, Position, Table};
 use super::release::ServiceProgramSettings;
+use super::secret_scope::SecretScopes;
 use super::server::Server;
 use super::service::{self, Service, ServiceContext, ServiceSettings};
 use super::service_port::{PortSettings, Protocol};
@@ -55,7 +55,7 @@ pub(super) fn keys() -> Vec<Key> {
         .map(|name| Key::new(name, "This key of Hakopod's has no effect.", Shape::Ignored));
     let applied = [
         AppSettings::keys(),
-        ProfileSetting::keys(),
+        TopProfileSetting::keys(),
         DefaultsTable::keys(),
         EnvironmentKeys::keys(),
     ];
@@ -76,6 +76,7 @@ pub(super) struct Catalog<'a> {
     local_ports: HashMap<u16, ServiceId>,
     workloads: HashMap<Workload, ServiceId>,
     containers: HashMap<String, ServiceId>,
+    secret_scopes: SecretScopes,
     services: Vec<Service>,
     /// This has an entry for each of the services that are not pools, in their order.
     declarations: Vec<Declaration<'a>>,
@@ -97,6 +98,7 @@ impl<'a> Catalog<'a> {
             local_ports: HashMap::new(),
             workloads: HashMap::new(),
             containers: HashMap::new(),
+            secret_scopes: SecretScopes::default(),
             services: Vec::new(),
             declarations: Vec::new(),
             skipped: HashSet::new(),
@@ -110,6 +112,11 @@ impl<'a> Catalog<'a> {
             service.routes.iter().map(|route| (route.clone(), service.id.clone()))
         });
         Self { apps: None, settled, routes: routes.collect(), ..self }
+    }
+
+    /// Returns `app` as soon as anything has that profile.
+    pub fn profile(&self) -> Profile {
+        self.profile
     }
 
     pub fn count(&self) -> usize {
@@ -166,11 +173,16 @@ impl<'a> Catalog<'a> {
         let app = self.name(root, services.is_some());
         let platform = &self.server.platform;
         let errors_before = root.error_count();
-        let environment = inherited(root, platform);
+        let environment = inherited(root, self.server);
         let inherits_mistake = defaults.is_faulty || root.error_count() > errors_before;
         let has_body_limit = self.limits.max_body_bytes.is_some();
-        let context =
-            ServiceContext { platform, defaults, environment: &environment, has_body_limit };
+        let context = ServiceContext {
+            platform,
+            defaults,
+            environment: &environment,
+            has_body_limit,
+            has_hakopod_defaults: self.server.hakopod_defaults,
+        };
         let mut domains = domains(root);
 
         for (name, entry) in services.iter().flat_map(Table::entries) {
@@ -345,7 +357,8 @@ impl<'a> Catalog<'a> {
         }
     }
 
-    fn add(&mut self, service: Service, table: &Table<'a>) {
+    fn add(&mut self, mut service: Service, table: &Table<'a>) {
+        self.secret_scopes.apply(&mut service, table, self.server);
         if let (Some(port), Some(entry)) =
             (service.release.local_port, ServiceProgramSettings::local_port(table))
             && let Some(owner) = self.local_ports.insert(port, service.id.clone())
@@ -397,20 +410,21 @@ fn path_prefix(text: &str) -> Option<&str> {
 }
 
 /// Returns the top-level `env` and `secrets`, if services inherit them.
-fn inherited(root: &Table<'_>, platform: &Platform) -> Environment {
-    let environment = Environment::read(root, platform);
+fn inherited(root: &Table<'_>, server: &Server) -> Environment {
+    let environment = Environment::read(root, &server.platform);
     if AppSettings::read(Some(root), &Overrides::default()).inject_env {
         return environment;
     }
     let entries = [
         EnvironmentKeys::env(root),
         EnvironmentKeys::env_file(root),
-        EnvironmentKeys::secrets(root),
+        EnvironmentKeys::secrets(root).filter(|_| !server.hakopod_defaults),
     ];
     for entry in entries.into_iter().flatten().filter(|entry| !entry.is_empty()) {
         entry.notice("no service inherits this", "set inject_env = true at the top of the file");
     }
-    Environment::default()
+    let secrets = if server.hakopod_defaults { environment.secrets } else { Default::default() };
+    Environment { secrets, ..Environment::default() }
 }
 
 /// Returns the entries of `[domains]`, by the service that they name.

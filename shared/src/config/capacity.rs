@@ -44,7 +44,7 @@ settings! {
         /// This share of each node's CPU and memory, or of the local budget, is left alone.
         headroom_percent: u8 = whole(0..=99).or(0),
         /// In a cluster, a service may ask for one instance more than fits, so that a node is added.
-        cluster_autoscaler: bool = switch().or(false),
+        cluster_autoscaler: bool = switch().or(false).flag(),
         /// The local budget has this many cores, such as `"4"` or `"1500m"`. By default it has the machine's.
         cpu: Option<u64> = budget(millicores, "use a number of cores above zero, such as \"4\" or \"1500m\""),
         /// The local budget has this much memory, such as `"8Gi"`. By default it has the machine's.

@@ -5,7 +5,7 @@
 use clap::ValueEnum;
 
 use super::document::Document;
-use super::limits::LimitsSettings;
+use super::limits::{Limits, LimitsSettings};
 use super::reader::Table;
 use super::service::serverless_keys;
 use super::setting::kinds::{choice, shown_by_name};
@@ -24,7 +24,15 @@ pub enum Profile {
 shown_by_name!(Profile);
 
 settings! {
-    /// This key may stand at the top of a file, and in `serverless`.
+    /// This is the key at the top of a file. Its flag is for the main file.
+    pub(super) struct TopProfileSetting {
+        /// The profile chooses the defaults. `"app"` suits ordinary applications, and `"function"` small functions.
+        profile: Option<Profile> = choice().showing(&Profile::Function).flag(),
+    }
+}
+
+settings! {
+    /// This is the key in `serverless`.
     pub(super) struct ProfileSetting {
         /// The profile chooses the defaults. `"app"` suits ordinary applications, and `"function"` small functions.
         profile: Option<Profile> = choice().showing(&Profile::Function),
@@ -57,9 +65,17 @@ impl<'a> Defaults<'a> {
 
     /// Reads a file's defaults, which come before those that it has from the main file.
     pub fn read(root: &Table<'a>, outer: &Self) -> Self {
+        Self::read_with(root, outer, &Overrides::default())
+    }
+
+    pub fn of_main_file(root: &Table<'a>, flags: &Overrides) -> Self {
+        Self::read_with(root, &Self::default(), flags)
+    }
+
+    fn read_with(root: &Table<'a>, outer: &Self, flags: &Overrides) -> Self {
         let errors_before = root.error_count();
         let table = DefaultsTable::defaults(root).and_then(|entry| entry.table());
-        let at_top = Profile::given_in(Some(root));
+        let at_top = TopProfileSetting::read(Some(root), flags).profile;
         let profile = Profile::given_in(table.as_ref()).or(at_top).unwrap_or(outer.profile);
         if let Some(table) = &table {
             // Whether the keys agree with each other depends on the service, and is judged there.
@@ -91,12 +107,28 @@ pub struct MainDefaults {
     /// This has only `profile` and `[defaults]`, so that it costs little to read for each service.
     pub(super) document: Document,
     pub(super) limits: LimitsSettings,
+    /// The user has chosen a profile for the installation.
+    pub names_profile: bool,
 }
 
 impl MainDefaults {
-    pub(super) fn of(main: &Document, limits: LimitsSettings) -> Self {
+    pub(super) fn of(main: &Document, limits: LimitsSettings, flags: &Overrides) -> Self {
         let mut root: toml::Table = main.text.parse().unwrap_or_default();
         root.retain(|key, _| matches!(key, "profile" | "defaults"));
-        Self { document: Document { path: main.path.clone(), text: root.to_string() }, limits }
+        if let Some(profile) = TopProfileSetting::read(None, flags).profile {
+            let name = if profile == Profile::App { "app" } else { "function" };
+            root.insert("profile".into(), name.into());
+        }
+        let in_defaults = root.get("defaults").and_then(|defaults| defaults.get("profile"));
+        Self {
+            names_profile: root.get("profile").or(in_defaults).is_some(),
+            document: Document { path: main.path.clone(), text: root.to_string() },
+            limits,
+        }
+    }
+
+    /// Returns the installation's limits once any service has the `app` profile.
+    pub fn limits_for_apps(&self) -> Limits {
+        self.limits.clone().under(Profile::App)
     }
 }

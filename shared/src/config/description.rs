@@ -48,6 +48,32 @@ impl GivenSetting {
         Self { origin: name.into(), key, text: text.trim().into() }
     }
 
+    /// Returns the items of a list, which may have TOML's brackets and quotes.
+    pub(super) fn items(&self) -> impl Iterator<Item = &str> {
+        let is_between =
+            |character: char| character.is_whitespace() || ",[]\"'".contains(character);
+        self.text.split(is_between).filter(|item| !item.is_empty())
+    }
+
+    /// Reads a list of names, in which `none` stands for no name.
+    pub(super) fn as_names(
+        &self,
+        is_name: fn(&str) -> bool,
+        fix: &str,
+    ) -> Result<Vec<String>, String> {
+        let names: Vec<String> =
+            self.items().filter(|item| *item != "none").map(String::from).collect();
+        if names.iter().all(|name| is_name(name)) {
+            Ok(names)
+        } else {
+            Err(format!("{}: not a valid name; {fix}", self.origin))
+        }
+    }
+
+    pub(super) fn as_switch(&self) -> Result<bool, String> {
+        self.value().as_bool().ok_or_else(|| format!("{}: expected true or false", self.origin))
+    }
+
     /// Returns a TOML value, or else the text itself, so that text needs no quotes.
     fn value(&self) -> Value {
         let Self { key, text, .. } = self;

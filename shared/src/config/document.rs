@@ -57,7 +57,7 @@ impl Document {
     /// Returns a stand-in for a main file that is not there, if the flags say where services are to be found.
     pub(super) fn stand_in(path: &Path, overrides: &Overrides) -> Option<Self> {
         let platform = overrides.get("platform").unwrap_or_default();
-        let names_namespaces = ["watch-namespaces", "function-namespaces"]
+        let names_namespaces = ["watch-namespaces", "namespace-selector", "function-namespaces"]
             .iter()
             .any(|flag| overrides.get(flag).is_some());
         let text = if platform.iter().any(|name| name.eq_ignore_ascii_case("docker")) {

@@ -71,6 +71,7 @@ pub(super) fn notice_keys_lost_on_docker(table: &Table<'_>, has_socket_activatio
     notice_lost([(socket_activation, "a container opens its own port")], "the local platform");
     let of_nodes = [PodSettings::node_name(table), PodSettings::architecture(table)];
     notice_lost(of_nodes.map(|entry| (entry, "there is only one machine")), "Kubernetes");
+    notice_lost([(PodSettings::pre_stop_seconds(table), "Docker has no such hook")], "Kubernetes");
 }
 
 pub(super) fn notice_keys_lost_on_kubernetes(table: &Table<'_>, has_socket_activation: bool) {

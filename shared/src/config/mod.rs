@@ -18,6 +18,7 @@ mod env_file;
 mod environment;
 mod external;
 mod files;
+mod hakopod;
 mod health_check;
 mod inapplicable;
 mod labels;
@@ -42,10 +43,12 @@ mod run_options;
 mod scaling;
 #[cfg(test)]
 mod schema_tests;
+mod secret_scope;
 mod server;
 mod service;
 mod service_port;
 mod setting;
+mod skipper;
 #[cfg(test)]
 mod stack_tests;
 mod stacks;
@@ -59,7 +62,7 @@ mod units;
 mod values;
 mod workload;
 
-pub use annotations::PREFIX;
+pub use annotations::{Annotated, Annotations, PREFIX, ServiceChoice};
 pub use awake_hours::AwakeHours;
 pub use capacity::{Capacity, CapacityModel, Footprint};
 pub use defaults::{MainDefaults, Profile};
@@ -83,7 +86,7 @@ pub use problem::{Invalid, Problem, Severity};
 pub use program::{Program, Source};
 pub use release::{Release, ReleaseId};
 pub use run_options::{RunOptions, Volume, VolumeSource};
-pub use scaling::{MOST_WEIGHT, Scaling};
+pub use scaling::{MOST_REPLICAS, MOST_WEIGHT, Scaling};
 pub use server::{AccessLog, LogFormat, LogLevel, Server, locate_state_dir};
 pub use service::{Service, UpdateStrategy};
 pub use service_port::{Protocol, ServicePort, StandIn};
@@ -178,12 +181,12 @@ impl Reading {
             return Err(Invalid(findings.finish().0));
         };
         let root = main.root();
-        let main_defaults = Defaults::read(&root, &Defaults::default());
+        let main_defaults = Defaults::of_main_file(&root, overrides);
         let server = Server::read(&root, overrides, main_defaults.profile);
         let limits = Table::with(InstallationTables::limits(&root), |table| {
             LimitsSettings::read(table, overrides)
         });
-        let defaults = MainDefaults::of(&documents.main, limits.clone());
+        let defaults = MainDefaults::of(&documents.main, limits.clone(), overrides);
         // Followed when the documents were read; judged here, with everything else.
         if let Some(apps) = InstallationTables::apps(&root) {
             apps.texts();
@@ -215,7 +218,8 @@ impl Reading {
             pools.check_share(&root, &limits);
         }
         let dependencies = findings.dependencies.take();
-        let (errors, remarks) = findings.finish();
+        let (errors, mut remarks) = findings.finish();
+        remarks.extend(skipper::notices(&documents.main.path, overrides));
         let config = Config { server, limits, services, key, remarks, defaults, dependencies };
         Ok(Self { config, errors, faulty })
     }

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::docker::Docker;
 use super::reader::Table;
-use super::setting::kinds::{list, path, shown_by_name, text};
+use super::setting::kinds::{list, path, shown_by_name, switch, text};
 use super::setting::settings;
-use super::values::{accept, address, image, namespace, network, object_name};
+use super::values::{accept, address, image, label_selector, namespace, network, object_name};
 use super::{InstallationTables, Overrides};
 use crate::name::{NAME_RULE, is_name, is_object_name};
 
@@ -65,6 +65,15 @@ pub struct Kubernetes {
     pub namespace: Option<String>,
     /// Workloads in these namespaces may opt in by label.
     pub watch_namespaces: Vec<String>,
+    /// The namespaces that match this label selector opt in as a whole.
+    #[serde(default)]
+    pub namespace_selector: Option<String>,
+    /// The pods that Rouse creates listen on IPv6 too.
+    #[serde(default)]
+    pub ipv6: bool,
+    /// No service may name these Secrets, because they are the gateway's own.
+    #[serde(default)]
+    pub reserved_secrets: Vec<String>,
     /// This names the Lease, and labels what this installation owns.
     pub installation: String,
     /// A gateway that is not a pod connects from these addresses.
@@ -102,6 +111,13 @@ settings! {
         namespace: Option<String> = text("NAME", namespace).flag(),
         /// Workloads in these namespaces may opt in by label.
         watch_namespaces: Option<Vec<String>> = list(text("NAME", namespace)).flag(),
+        /// Each namespace that matches this label selector, such as `"rouse/enabled=true"`, opts in all its workloads as one group.
+        namespace_selector: Option<String> = text("SELECTOR", label_selector).flag(),
+        /// The pods that Rouse creates get `::` as `HOST`, for a cluster whose pods have IPv6 addresses. Changing it makes new releases.
+        ipv6: bool = switch().or(false).flag(),
+        /// No service may name these Secrets. The chart lists the gateway's own.
+        reserved_secrets: Option<Vec<String>> =
+            list(text("NAME", |name| object_name(name, "use a Secret's name"))).flag(),
         /// This names the Lease, and labels what Rouse owns. The chart uses the release's name.
         installation: String = text("NAME", installation).or("rouse".into()).flag(),
         /// The pods that Rouse creates have this PriorityClass. Changing it makes new releases.
@@ -187,6 +203,9 @@ impl Kubernetes {
             peering,
             namespace: settings.namespace,
             watch_namespaces: settings.watch_namespaces.unwrap_or_default(),
+            namespace_selector: settings.namespace_selector,
+            ipv6: settings.ipv6,
+            reserved_secrets: settings.reserved_secrets.unwrap_or_default(),
             installation: settings.installation,
             gateway_addresses: settings.gateway_addresses.unwrap_or_default(),
             gateway_host: settings.gateway_host,
@@ -223,9 +242,14 @@ fn priority_class(text: &str) -> Result<String, &'static str> {
     object_name(text, "use a name that `kubectl get priorityclasses` lists")
 }
 
+/// An IPv6 address needs no brackets, since a pod's manifest cannot know which kind `$(POD_IP)` will be.
 fn peer_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let reachable =
-        address(text).ok().filter(|address| !address.ip().is_unspecified() && address.port() != 0);
+    let without_brackets = || {
+        let (ip, port) = text.rsplit_once(':')?;
+        Some(SocketAddr::new(ip.parse().ok()?, port.parse().ok()?))
+    };
+    let reachable = (address(text).ok().or_else(without_brackets))
+        .filter(|address| !address.ip().is_unspecified() && address.port() != 0);
     reachable.ok_or(
         "use an address and a port that the other gateways can reach, such as 10.0.0.10:9084",
     )

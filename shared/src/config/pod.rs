@@ -23,6 +23,7 @@ const SIZES: [(&str, Amounts); 4] = [
     ("large", [["600m", "2400m"], ["615Mi", "1229Mi"]]),
     ("compute", [["1200m", "4800m"], ["2458Mi", "4916Mi"]]),
 ];
+pub(super) const PRE_STOP_SECONDS_OF_APP: u32 = 1;
 const DEFAULT_PORT: u16 = 8080;
 /// This is neither root nor an account that an image or a node is likely to have.
 const DEFAULT_ID: u32 = 10_001;
@@ -45,6 +46,13 @@ pub struct PodConfig {
     pub registry_credential: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub priority_class: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pre_stop_seconds: Option<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub listens_on_ipv6: bool,
+    /// The pod may not connect to private addresses, other than those of DNS and the gateway.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_only_public_egress: bool,
 }
 
 /// The amounts are spelled as Kubernetes spells them.
@@ -72,6 +80,9 @@ settings! {
         fs_group: Option<u32> = positive(MOST_ID).showing(&DEFAULT_ID),
         /// The container can write only under `/tmp`.
         read_only_root_filesystem: bool = switch().or(false),
+        /// A pod that is deleted, as by an eviction, goes on for this long before its program is signalled, so that it
+        /// has left routing by then. With 0 it is signalled at once.
+        pre_stop_seconds: Option<u32> = whole(0..=300).showing(&0_u32).showing_in_app(&PRE_STOP_SECONDS_OF_APP),
         /// The image is pulled with the secret of this name, which has the text of a Docker `config.json`.
         registry_credential: Option<String> =
             text("NAME", |name| object_name(name, "use an image pull Secret's name")),
@@ -181,7 +192,8 @@ impl PodConfig {
             fs_group: settings.fs_group.unwrap_or(settings.run_as_group),
             read_only_root_filesystem: settings.read_only_root_filesystem,
             registry_credential: settings.registry_credential,
-            priority_class: None,
+            pre_stop_seconds: settings.pre_stop_seconds.filter(|seconds| *seconds > 0),
+            ..Self::default()
         }
     }
 

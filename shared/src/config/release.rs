@@ -349,10 +349,14 @@ impl Release {
                     ..anywhere
                 }
             }
-            Platform::Kubernetes(Kubernetes { images, priority_class, .. }) => {
+            Platform::Kubernetes(Kubernetes { images, priority_class, ipv6, .. }) => {
                 notice_keys_lost_on_kubernetes(table, settings.socket_activation);
                 let image = anywhere.program.image(table, images).unwrap_or_default();
-                let pod = PodConfig { priority_class: priority_class.clone(), ..read_pod(image) };
+                let pod = PodConfig {
+                    priority_class: priority_class.clone(),
+                    listens_on_ipv6: *ipv6,
+                    ..read_pod(image)
+                };
                 Self { pod: Some(pod), working_dir: working_dir.and_then(in_container), ..anywhere }
             }
         }

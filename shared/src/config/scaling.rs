@@ -15,7 +15,7 @@ use super::setting::kinds::{
 };
 use super::setting::settings;
 
-pub(super) const MOST_REPLICAS: u32 = 1000;
+pub const MOST_REPLICAS: u32 = 1000;
 pub const MOST_WEIGHT: u32 = 1000;
 /// Like Knative, scaling aims for this share of an instance's slots, which leaves room for a burst.
 const TARGET_UTILIZATION: f64 = 0.7;
@@ -28,6 +28,11 @@ pub struct Scaling {
     /// The service has at least this many instances while it is awake. It is more than one only where their owner
     /// has made more.
     pub awake_replicas: u32,
+    /// While the service is awake, its owner or an autoscaler decides how many instances it has. Rouse only goes
+    /// between none and `awake_replicas`.
+    pub is_sized_by_owner: bool,
+    /// The user has set `max_replicas`.
+    pub is_maximum_chosen: bool,
     /// The service may have as many instances as fit. `max_replicas` is then the most that any
     /// service may have.
     pub is_auto: bool,
@@ -40,6 +45,8 @@ pub struct Scaling {
     /// Open streams and TCP connections keep the service awake until they have been silent for this long, or else
     /// for ever.
     pub stream_idle: Option<Duration>,
+    /// The user has set `stream_idle_seconds`.
+    pub is_stream_idle_chosen: bool,
     /// A new release has to last this long before it is trusted.
     pub probation: Duration,
     /// This is shorter than `idle`.
@@ -141,10 +148,14 @@ impl Scaling {
             min_replicas: settings.min_replicas,
             max_replicas: settings.max_replicas.into_option().unwrap_or(MOST_REPLICAS),
             awake_replicas: 1,
+            is_sized_by_owner: false,
+            is_maximum_chosen: (table.and_then(ScalingSettings::max_replicas))
+                .is_some_and(|entry| !entry.is_zero()),
             is_auto: settings.max_replicas == Limit::Lifted,
             weight: settings.weight,
             spare: settings.spare,
             idle: settings.idle_seconds,
+            is_stream_idle_chosen: settings.stream_idle_seconds.is_some(),
             stream_idle: settings.stream_idle_seconds.map_or(usual_silence, Limit::into_option),
             probation: settings.probation_seconds,
             freeze: settings.freeze_seconds.filter(|after| !after.is_zero()),

@@ -48,6 +48,10 @@ pub struct Server {
     pub tracing: Option<Tracing>,
     pub state_dir: StateDir,
     pub secrets_dir: PathBuf,
+    #[serde(default)]
+    pub scope_secrets: bool,
+    #[serde(default)]
+    pub hakopod_defaults: bool,
     /// With 0, there is one per available core.
     pub threads: u32,
     pub fast_lane: bool,
@@ -115,6 +119,10 @@ settings! {
         state_dir: PathBuf = path("DIR").or(STATE_DIR.into()).flag(),
         /// Locally and on Docker, a secret's `ref` is looked up here.
         secrets_dir: PathBuf = path("DIR").or("secrets".into()).flag(),
+        /// An application's `ref = "NAME"` means the secret `APP.NAME`, so that none can name another's. Changing it makes new releases.
+        scope_secrets: bool = switch().or(false).flag(),
+        /// Services get [Hakopod's defaults](kubernetes.md#moving-from-hakopod) where Rouse's differ. Changing it makes new releases.
+        hakopod_defaults: bool = switch().or(false).flag(),
         /// The proxy has this many worker threads, or with 0 one per available core.
         threads: u32 = whole(0..=1024).or(0).flag(),
         /// The relay serves instances that speak HTTP/1. With `false` Pingora's `ProxyHttp` serves them,
@@ -173,6 +181,8 @@ impl Server {
                 platform,
                 state_dir: StateDir::new(root.directory().join(settings.state_dir)),
                 secrets_dir: root.directory().join(settings.secrets_dir),
+                scope_secrets: settings.scope_secrets,
+                hakopod_defaults: settings.hakopod_defaults,
                 threads: settings.threads,
                 fast_lane: settings.fast_lane,
                 cgroups: settings.cgroups,
@@ -212,12 +222,19 @@ impl Server {
 
     /// Says whether `next` differs in more than what only goes into the services.
     pub fn needs_restart_for(&self, next: &Self) -> bool {
-        let mut next = Self { domain: self.domain.clone(), ..next.clone() };
+        let mut next = Self {
+            domain: self.domain.clone(),
+            scope_secrets: self.scope_secrets,
+            hakopod_defaults: self.hakopod_defaults,
+            ..next.clone()
+        };
         match (&self.platform, &mut next.platform) {
             (Platform::Docker(now), Platform::Docker(next)) => next.images = now.images.clone(),
             (Platform::Kubernetes(now), Platform::Kubernetes(next)) => {
                 next.images = now.images.clone();
                 next.priority_class = now.priority_class.clone();
+                next.ipv6 = now.ipv6;
+                next.reserved_secrets = now.reserved_secrets.clone();
                 next.gateway_host = now.gateway_host.clone();
             }
             _ => {}

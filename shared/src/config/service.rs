@@ -90,6 +90,7 @@ pub(super) struct ServiceContext<'a> {
     pub environment: &'a Environment,
     /// The installation's `max_body_bytes` was set, and so also binds applications.
     pub has_body_limit: bool,
+    pub has_hakopod_defaults: bool,
 }
 
 settings! {
@@ -288,7 +289,10 @@ impl Service {
             service.fit_to_address(table, serverless);
         }
         if profile == Profile::App {
-            service.apply_app_profile(context);
+            service.apply_app_profile(table, context);
+        }
+        if context.has_hakopod_defaults {
+            service.release.apply_hakopod_defaults(table, platform);
         }
         if service.update_strategy == UpdateStrategy::Recreate
             && service.scaling.max_replicas > 1
@@ -335,15 +339,17 @@ impl Service {
     }
 
     /// Applies those of the profile's defaults that depend on more than one key.
-    fn apply_app_profile(&mut self, context: &ServiceContext<'_>) {
+    fn apply_app_profile(&mut self, table: &Table<'_>, context: &ServiceContext<'_>) {
         if !context.has_body_limit {
             self.policy.max_body_bytes.get_or_insert(u64::MAX);
         }
+        let is_on_kubernetes = matches!(context.platform, Platform::Kubernetes(_));
+        let Some(pod) = self.release.pod.as_mut().filter(|_| is_on_kubernetes) else { return };
+        if PodSettings::pre_stop_seconds(table).is_none() {
+            pod.pre_stop_seconds = Some(pod::PRE_STOP_SECONDS_OF_APP);
+        }
         // A kubelet asks with the host that is in the pod's template, so there it is part of the release.
-        if matches!(context.platform, Platform::Kubernetes(_))
-            && self.release.pod.is_some()
-            && self.release.healthcheck.is_some()
-        {
+        if self.release.healthcheck.is_some() {
             let host = self.probe_hosts().into_iter().next();
             let options = &mut self.release.healthcheck_options;
             options.host = options.host.take().or(host);

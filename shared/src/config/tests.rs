@@ -334,7 +334,8 @@ fn annotated(name: &str, annotations: &[(&str, &str)]) -> Result<Service, String
     let annotations =
         annotations.iter().map(|(key, text)| (format!("rouse/{key}"), text.to_string())).collect();
     let config = on_kubernetes("image = \"a\"").unwrap();
-    Service::of_annotations(&workload, &annotations, &config.server, &config.defaults)
+    Annotated::read(&workload, &annotations, &config.server, &config.defaults)
+        .map(|read| read.service)
 }
 
 #[test]

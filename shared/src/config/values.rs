@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 
-use crate::name::{is_dns_label, is_object_name};
+use crate::name::{is_dns_label, is_label_value, is_object_name};
 
 pub(super) const COUNTS: RangeInclusive<u32> = 1..=1_000_000;
 pub(super) const SECONDS: RangeInclusive<u32> = 1..=86_400;
@@ -33,6 +33,19 @@ pub(super) fn network(text: &str) -> Result<IpNet, &'static str> {
 
 pub(super) fn namespace(text: &str) -> Result<String, &'static str> {
     accept(text, is_dns_label, "use a namespace's name: lower-case letters, digits and hyphens")
+}
+
+/// Takes a selector as `kubectl --selector` does. One with no terms is refused, since it would match everything.
+pub(super) fn label_selector(text: &str) -> Result<String, &'static str> {
+    let is_word = |word: &str| {
+        let (prefix, name) = word.split_once('/').unwrap_or(("none", word));
+        is_object_name(prefix) && is_label_value(name)
+    };
+    let is_selector = |text: &str| {
+        let mut words = text.split([',', '=', '!', '(', ')', ' ']).filter(|word| !word.is_empty());
+        words.next().is_some_and(is_word) && words.all(is_word)
+    };
+    accept(text, is_selector, "use a label selector, such as \"rouse/enabled=true\"")
 }
 
 pub(super) fn object_name(text: &str, fix: &'static str) -> Result<String, &'static str> {

@@ -107,8 +107,8 @@ fn ensure_not_running(server: &Server) -> Result<()> {
 
 /// A port that Rouse has chosen is nobody's mistake, so if that is taken, only its service fails.
 fn ensure_named_ports_are_free(services: &[Service]) -> Result<()> {
-    for Service { id, port, .. } in services {
-        if let Some(port) = port.as_ref().filter(|port| !port.is_auto) {
+    for Service { id, ports, .. } in services {
+        for port in ports.iter().filter(|port| !port.is_auto) {
             listen::bind(&format!("`listen` of {id}"), port.address)?;
         }
     }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::LazyLock;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use serde::{Deserialize, Serialize};
 
 use super::{Flag, Key, Shape};
-use crate::config::root_keys;
+use crate::config::{root_keys, skipper};
 
 /// This has the text that was given for each flag, by the flag's name.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -20,6 +21,11 @@ impl Overrides {
 
     pub fn take(&mut self, flag: &str) -> Option<String> {
         self.0.remove(flag)?.pop()
+    }
+
+    pub(in crate::config) fn reads_variable(name: &str) -> bool {
+        static VARIABLES: LazyLock<Vec<Arg>> = LazyLock::new(arguments);
+        VARIABLES.iter().any(|argument| argument.get_env().is_some_and(|variable| variable == name))
     }
 
     pub(in crate::config) fn get(&self, flag: &str) -> Option<&[String]> {
@@ -62,10 +68,13 @@ impl FromArgMatches for Overrides {
     }
 }
 
-/// Only the installation's own tables, which are at the top of the file, have flags.
+/// Only the top of the file, and the installation's own tables there, have flags.
 fn arguments() -> Vec<Arg> {
-    let mut arguments = Vec::new();
+    let mut arguments = Vec::from_iter(skipper::arguments());
     for table in root_keys() {
+        if let Some(flag) = &table.flag {
+            arguments.push(argument(&table, flag).help_heading("Settings (each beats the file's)"));
+        }
         let Shape::Table(keys) = &table.shape else { continue };
         let heading = format!("Settings of [{}] (each beats the file's)", table.name);
         for key in keys {
