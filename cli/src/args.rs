@@ -84,9 +84,9 @@ pub enum Command {
     /// Let a stopped service wake again
     #[command(after_help = "Examples:\n  rouse resume shop/api")]
     Resume(ControlArgs),
-    /// Start the containers that Rouse has put to sleep, to go on without it
+    /// Give back the containers or workloads that Rouse manages, to go on without it
     #[command(
-        after_help = "Examples:\n  rouse restore\n  rouse restore --platform docker --state-dir /var/lib/rouse"
+        after_help = "Examples:\n  rouse restore\n  rouse restore --platform docker --state-dir /var/lib/rouse\n  rouse restore --namespace rouse --namespace-selector rouse/enabled=true"
     )]
     Restore(Overrides),
     /// Have a running `rouse up` become the installed program, without refusing a connection

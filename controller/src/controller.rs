@@ -121,6 +121,9 @@ impl Controller {
             if links.connector.is_some() {
                 planner = planner.among_gateways(now);
             }
+            if instances.shows_states() {
+                planner = planner.noting_states();
+            }
             let driver = Driver::new(
                 planner,
                 broker,

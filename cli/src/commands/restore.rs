@@ -22,30 +22,28 @@ pub async fn run(path: &Path, overrides: &Overrides) -> Result<()> {
     })?;
     let server = &loaded.config.server;
     let lock = Lock::take(&server.state_dir, LockRole::Controller).ok();
-    let [started, failed] = [0, 0].map(AtomicUsize::new);
-    let on_each = |Restored { name, failure }| {
-        let (counter, outcome) = match failure {
-            None => (&started, "started".into()),
-            Some(failure) => (&failed, format!("it {failure}")),
+    let [restored, failed] = [0, 0].map(AtomicUsize::new);
+    let on_each = |Restored { name, outcome }| {
+        let (counter, outcome) = match outcome {
+            Ok(result) => (&restored, result),
+            Err(failure) => (&failed, format!("it {failure}")),
         };
         counter.fetch_add(1, Relaxed);
         terminal::say(&plain(&format!("{name}: {outcome}")));
     };
-    platforms::choose(server)
+    let restoration = platforms::choose(server)
         .restore(lock.is_some(), &on_each)
         .await
         .map_err(|error| anyhow!(error))?;
-    let [started, failed] = [started, failed].map(AtomicUsize::into_inner);
-    if started + failed == 0 {
+    let [restored, failed] = [restored, failed].map(AtomicUsize::into_inner);
+    if restored + failed == 0 {
         terminal::say(&format!(
             "Nothing that the gateway of {} has stopped is asleep.",
             server.state_dir.path().display()
         ));
     }
-    if lock.is_none() {
-        terminal::report_notice(
-            "Rouse is running, and will put them to sleep again; to leave it, stop it and repeat this",
-        );
+    if let Some(notice) = restoration.notice {
+        terminal::report_notice(&notice);
     }
     ensure!(failed == 0, "{} could not be started", count(failed, "container"));
     Ok(())

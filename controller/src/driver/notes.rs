@@ -35,6 +35,7 @@ pub fn log(metrics: &Metrics, service: &ServiceId, note: &Note) {
             metrics.sleeps.with_label_values(&label).inc();
             info!(%service, reason, "sleeping");
         }
+        Note::State(..) => {}
         Note::DrainLimit(instance) => {
             warn!(%service, %instance, "the drain limit has passed; stopping an instance that may have requests");
         }

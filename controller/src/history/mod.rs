@@ -146,6 +146,7 @@ impl History {
             )),
             Note::Obstructed { message } => history.add_warning(format!("An instance {message}")),
             Note::Sleeping { reason } => history.add_event(format!("Going to sleep: {reason}")),
+            Note::State(..) => {}
             Note::DrainLimit(_) => {
                 history.add_warning("An instance was stopped at the drain limit".into())
             }

@@ -14,6 +14,7 @@ use super::coordinator::StackWake;
 use super::model::{
     Failure, InstanceState, Obstacle, PersistedState, Placement, StackId, StackRooms,
 };
+use super::status::ServiceState;
 use crate::capacity::ReplicaDemand;
 
 #[derive(Clone, Debug)]
@@ -33,6 +34,9 @@ pub enum Event {
     Observed(ServiceId, InstanceId, Observation),
     /// Something that Rouse does not manage is using the service directly, or with `None` nothing is any more.
     InUse(ServiceId, Option<String>),
+    /// Traffic can reach the service without going through the gateway, for this reason, so it has to be awake. With
+    /// `None` that has just ended.
+    Bypassed(ServiceId, Option<String>),
     /// The platform cannot be reached, or can again. What is stopped meanwhile could not be woken, so nothing sleeps.
     PlatformAway(bool),
     /// This answers [`Action::Measure`].
@@ -103,6 +107,8 @@ pub enum Observation {
     /// The instance is a database, which offers TLS or does not. This comes before `Ready`.
     TakesTls(bool),
     Ready,
+    /// The instance cannot serve for the moment, and may be `Ready` again. The cause is worded to follow "it".
+    Interrupted(String),
     /// The instance runs, but no longer serves.
     Unhealthy(Failure),
     /// The instance has left its health checks unanswered for this long. It may only be busy, so the
@@ -125,7 +131,7 @@ pub enum Observation {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Start(ServiceId, InstanceId, Arc<Release>),
-    /// The platform is to find out whether the instance still serves.
+    /// The platform is to find out whether the instance still serves, or try again at once with one that cannot start.
     Check(InstanceId),
     Measure(ServiceId, Vec<InstanceId>),
     /// These instances are to be asked at the service's `busy_check`.
@@ -196,4 +202,7 @@ pub enum Note {
         reason: String,
     },
     DrainLimit(InstanceId),
+    /// The service's state has changed, or the reason why it is not simply asleep or awake. Only a platform that shows
+    /// states is told this.
+    State(ServiceState, Option<String>),
 }

@@ -96,6 +96,8 @@ pub enum CommandError {
     HasMinimum,
     #[error("it is only an address, with no stop_command; `rouse stop` turns its requests away")]
     AlwaysThere,
+    #[error("traffic can reach it without Rouse: {0}")]
+    Bypassed(String),
     #[error("it is within its awake_hours; use `rouse stop`")]
     WithinHours,
     #[error("{0} is awake and depends on it; put that to sleep first, or use `rouse stop`")]

@@ -7,6 +7,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::model::StackId;
 
+/// Calls come after the requests that make them, so only so many at the end of the line are looked at for one.
+const MOST_CONSIDERED: usize = 256;
+
 /// Turns are given in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
@@ -82,9 +85,10 @@ impl StartQueue {
         }
     }
 
-    /// Gives a turn to the first in line, if one is free.
-    pub fn grant(&mut self) -> Option<StackId> {
-        let (&(urgency, _), stack) = self.line.first_key_value()?;
+    /// Gives a turn to the first in line, if one is free. A stack that `may_be_called` by a request which is already
+    /// running goes ahead of those that would only begin more such requests.
+    pub fn grant(&mut self, may_be_called: impl Fn(&StackId) -> bool) -> Option<StackId> {
+        let (&(urgency, _), first) = self.line.first_key_value()?;
         // All background starts count against each other, retries or not.
         let least_urgent = if urgency == Urgency::Background { Urgency::Retry } else { urgency };
         let ahead: u32 =
@@ -93,7 +97,9 @@ impl StartQueue {
         if ahead >= self.limit - reserved {
             return None;
         }
-        let stack = stack.clone();
+        let latest = self.line.range(..=(Urgency::Awaited, u64::MAX)).rev().take(MOST_CONSIDERED);
+        let called = || latest.map(|(_, stack)| stack).filter(|stack| may_be_called(stack)).last();
+        let stack = if may_be_called(first) { first } else { called().unwrap_or(first) }.clone();
         self.update(&stack, Turn::InUse(urgency));
         Some(stack)
     }

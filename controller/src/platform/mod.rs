@@ -62,22 +62,26 @@ pub trait Platform: Send + Sync {
         Ok(())
     }
 
-    /// Starts again what Rouse has stopped of other people's, and tells `on_each` how that went. What was stopped
-    /// is then forgotten if `may_forget`, for which the caller holds the state directory's lock.
+    /// Gives back what Rouse has borrowed, and tells `on_each` how that went. With `is_alone`, the caller holds the
+    /// state directory's lock, so no controller of that directory is running.
     async fn restore(
         &self,
-        _may_forget: bool,
+        _is_alone: bool,
         _on_each: &(dyn Fn(Restored) + Sync),
-    ) -> Result<(), PlatformError> {
-        Err("only containers are restored; if the gateway ran on Docker, pass --platform docker"
-            .into())
+    ) -> Result<Restoration, PlatformError> {
+        Err("only containers and workloads are restored; pass --platform docker or --platform kubernetes".into())
     }
 }
 
 pub struct Restored {
     pub name: String,
-    /// This says why it could not be started, worded to follow "it".
-    pub failure: Option<String>,
+    /// This says what has become of it. A failure is worded to follow "it".
+    pub outcome: Result<String, String>,
+}
+
+pub struct Restoration {
+    /// This says what a gateway that is still running will do next.
+    pub notice: Option<String>,
 }
 
 /// Every controller has these parts, whether or not it is the owner.
@@ -179,6 +183,11 @@ pub trait Instances: Send + Sync {
 
     /// Lets the platform show its own users what the planner has to say about a service.
     fn announce(&self, _service: &ServiceId, _note: &Note) {}
+
+    /// Says whether that should include each change of a service's state.
+    fn shows_states(&self) -> bool {
+        false
+    }
 
     /// Returns once no start can still take effect. The controller is about to exit.
     async fn close(&self) {}

@@ -12,7 +12,7 @@ mod graph;
 mod messages;
 mod stack;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Instant;
 
 use rouse_shared::config::Service;
@@ -36,6 +36,8 @@ pub struct Coordinator {
     places: HashMap<ServiceId, (usize, usize)>,
     /// The directives of these components are out of date.
     stale: BTreeSet<usize>,
+    /// These services are working on requests, which may be waiting for their calls to others.
+    at_work: BTreeMap<String, HashSet<ServiceId>>,
 }
 
 impl Coordinator {
@@ -97,6 +99,24 @@ impl Coordinator {
         }
     }
 
+    pub fn note_work(&mut self, service: &ServiceId, is_at_work: bool) {
+        match self.at_work.get_mut(service.app()) {
+            Some(of_app) if is_at_work => {
+                of_app.insert(service.clone());
+            }
+            Some(of_app) => {
+                of_app.remove(service);
+                if of_app.is_empty() {
+                    self.at_work.remove(service.app());
+                }
+            }
+            None if is_at_work => {
+                self.at_work.insert(service.app().into(), [service.clone()].into());
+            }
+            None => {}
+        }
+    }
+
     /// Brings the directives up to date, and returns the services whose own have changed.
     pub fn redirect(&mut self, now: Instant) -> Vec<ServiceId> {
         let stale = std::mem::take(&mut self.stale).into_iter();
@@ -105,7 +125,12 @@ impl Coordinator {
 
     /// Gives one more stack the turn that it has been waiting for, and returns the services that this concerns.
     pub fn unblock_next(&mut self, now: Instant) -> Option<Vec<ServiceId>> {
-        let stack = self.starts.grant().or_else(|| self.replacements.grant())?;
+        let may_be_called = |stack: &StackId| {
+            let (StackId::Service(id) | StackId::Group(id)) = stack;
+            self.at_work.contains_key(id.app())
+        };
+        let stack =
+            self.starts.grant(may_be_called).or_else(|| self.replacements.grant(|_| false))?;
         let number = match &stack {
             StackId::Service(id) => match self.places.get(id) {
                 Some((number, _)) => *number,

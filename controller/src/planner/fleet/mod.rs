@@ -41,6 +41,7 @@ pub struct Planner {
     has_new_relations: bool,
     is_shutting_down: bool,
     is_platform_away: bool,
+    notes_states: bool,
     pools: Option<Arc<Pools>>,
     /// A proxy knows these functions, and nothing is needed for them.
     unused_functions: Vec<ServiceId>,
@@ -76,6 +77,7 @@ impl Planner {
             has_new_relations: false,
             is_shutting_down: false,
             is_platform_away: false,
+            notes_states: false,
             pools: None,
             unused_functions: Vec::new(),
             undelivered: Vec::new(),
@@ -100,6 +102,11 @@ impl Planner {
         Self { proxies: Proxies::among_gateways(now), ..self }
     }
 
+    /// Has each change of a service's state noted.
+    pub fn noting_states(self) -> Self {
+        Self { notes_states: true, ..self }
+    }
+
     pub fn handle(&mut self, event: Event, now: Instant) {
         match event {
             Event::Configured(limits, services) => self.configure(limits, services),
@@ -118,6 +125,9 @@ impl Planner {
             }
             Event::InUse(id, user) => {
                 self.change(&id, |service| service.set_direct_user(user, now))
+            }
+            Event::Bypassed(id, cause) => {
+                self.change(&id, |service| service.set_bypass(cause, now))
             }
             Event::PlatformAway(is_away) => {
                 self.is_platform_away = is_away;
@@ -367,6 +377,11 @@ impl Planner {
         };
         service.plan(&mut context, actions);
         self.coordinator.update(id, service.needs());
+        if !id.is_function() {
+            self.coordinator.note_work(id, service.is_at_work());
+            let note = self.notes_states.then(|| service.take_new_state(&mut context.alarm));
+            actions.extend(note.flatten().map(|note| Action::Note(id.clone(), note)));
+        }
 
         if let Some(old) = self.deadline_of.remove(id) {
             self.deadlines.remove(&(old, id.clone()));
@@ -382,6 +397,7 @@ impl Planner {
     fn forget(&mut self, id: &ServiceId, actions: &mut Vec<Action>) {
         let Some(service) = self.services.remove(id) else { return };
         self.has_new_relations |= self.coordinator.is_related(id);
+        self.coordinator.note_work(id, false);
         let persisted = service.persisted().after_removal();
         if !id.is_function() {
             actions.push(Action::Persist(id.clone(), persisted.clone()));

@@ -69,6 +69,7 @@ impl Lifecycle {
         let by_traffic = self.idleness.decide(&self.spec.scaling, &inputs, &mut context.alarm);
         let decision = match by_traffic {
             WakeDecision::Awake(Reason::Requests | Reason::WakeAsked) => by_traffic,
+            _ if self.bypass.is_some() => WakeDecision::Awake(Reason::Bypassed),
             _ if self.is_within_hours => WakeDecision::Awake(Reason::Hours),
             WakeDecision::Asleep(Reason::SleepAsked) => by_traffic,
             WakeDecision::Asleep(_) if is_serving && context.is_platform_away => {
@@ -93,6 +94,9 @@ impl Lifecycle {
         if matches!(by_traffic, WakeDecision::Awake(_)) {
             self.busy.forget_answer();
         }
+        // Only its own traffic speaks for the group of a service that could never sleep.
+        self.speaks_for_group &=
+            self.bypass.is_none() || matches!(by_traffic, WakeDecision::Awake(_));
         self.needs.wakefulness = self.wakefulness(decision);
         self.speaks_for_group &= matches!(decision, WakeDecision::Awake(_));
         decision

@@ -50,6 +50,7 @@ impl Lifecycle {
         let wanted = count.max(is_proving.into()) + surge;
         let has_own_reason = self.spec.scaling.min_replicas > 0
             || self.is_within_hours
+            || self.bypass.is_some()
             || !(self.idleness.is_only_proving() || self.is_only_kept());
         let is_only_proving = count == 0 || !has_own_reason;
         let has_stack_to_keep = self.spec.scaling.min_replicas > 0 && self.spec.names_others();
@@ -61,7 +62,9 @@ impl Lifecycle {
         let is_waiting = self.traffic.held() > 0 && !is_serving;
         self.bidder.waiting_since =
             is_waiting.then(|| self.bidder.waiting_since.unwrap_or(alarm.now));
-        let is_at_work = self.has_requests() || self.scaling.reason() == Reason::SaysBusy;
+        let is_at_work = self.has_requests()
+            || self.bypass.is_some()
+            || self.scaling.reason() == Reason::SaysBusy;
         let own_rank = match self.idleness.rank(is_at_work, alarm) {
             _ if is_only_proving => FOR_PROOF,
             Rank::Idle(_) if keeps_its_room => Rank::RecentlyBusy,
@@ -175,7 +178,12 @@ impl Bidder {
         outbox: &mut Outbox,
     ) {
         let DesiredReplicas { wanted, surge, optional, rank, stacks } = desired;
-        let least = if spec.id.is_function() { 0 } else { spec.scaling.min_replicas.min(wanted) };
+        let least = match wanted {
+            _ if spec.id.is_function() => 0,
+            // Rouse could not make room by taking some of these instances away.
+            2.. if spec.scaling.is_sized_by_owner && instances.any(Instance::is_up) => wanted,
+            _ => spec.scaling.min_replicas.min(wanted),
+        };
         let has = instances.count(|instance| {
             instance.state != InstanceState::Stopping && instance.obstacle.is_none()
         });

@@ -122,11 +122,12 @@ impl Instance {
         self.is_starting() && self.obstacle.is_none()
     }
 
-    /// Says what is known of a start that is taking too long.
-    pub fn why_not_ready(&self) -> String {
+    /// Says what is known of a start that is taking too long. Someone else's instance has `advice` of its own.
+    pub fn why_not_ready(&self, advice: Option<&str>) -> String {
+        const USUAL_ADVICE: &str = "it must listen on $HOST and $PORT, or on its local_port, and pass its healthcheck if it has one";
         match &self.last_probe {
             Some(result) => format!("it {result}"),
-            None => "it must listen on $HOST and $PORT, or on its local_port, and pass its healthcheck if it has one".into(),
+            None => advice.unwrap_or(USUAL_ADVICE).into(),
         }
     }
 

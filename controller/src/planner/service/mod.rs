@@ -39,7 +39,7 @@ pub use instance::Instance;
 pub use plan::PlanContext;
 
 use super::coordinator::{Directives, Needs};
-use super::event::{Action, Allowance, Usage};
+use super::event::{Action, Allowance, Note, Usage};
 use super::model::{Command, CommandError, Failure, PersistedState, StackRoom};
 use bid::Bidder;
 use busy::BusyWatch;
@@ -67,6 +67,8 @@ pub struct Lifecycle {
     speaks_for_group: bool,
     /// This names something that uses the service without going through the gateway.
     direct_user: Option<String>,
+    /// This says why traffic can get round the gateway, so that the service's idleness cannot be known.
+    bypass: Option<String>,
     /// This says how many instances it should have.
     scaling: Scaling,
     /// This asks for room, and says how many instances it may have.
@@ -82,6 +84,7 @@ pub struct Lifecycle {
     /// These are from the last plan.
     directives: Directives,
     needs: Needs,
+    noted_state: Option<Note>,
     outbox: Outbox,
 }
 
@@ -97,6 +100,8 @@ impl Lifecycle {
             is_within_hours: false,
             speaks_for_group: false,
             direct_user: None,
+            bypass: None,
+            noted_state: None,
             takes_tls: persisted.takes_tls,
             directives: Directives::default(),
             rollout: Rollout::new(persisted.good, persisted.rejected),
@@ -165,6 +170,7 @@ impl Lifecycle {
     /// The service stays until its instances have drained.
     pub fn remove(&mut self) {
         self.is_removed = true;
+        self.bypass = None;
     }
 
     pub fn check_command(&self, command: Command) -> Result<(), CommandError> {
@@ -179,6 +185,9 @@ impl Lifecycle {
             Command::Sleep if self.spec.is_always_there() => Err(CommandError::AlwaysThere),
             Command::Sleep if self.spec.scaling.min_replicas > 0 && !is_function => {
                 Err(CommandError::HasMinimum)
+            }
+            Command::Sleep if let Some(cause) = &self.bypass => {
+                Err(CommandError::Bypassed(cause.clone()))
             }
             Command::Sleep if self.is_within_hours && !self.is_halted() => {
                 Err(CommandError::WithinHours)
@@ -250,6 +259,17 @@ impl Lifecycle {
         self.idleness.restart_idle_period(now);
     }
 
+    /// What went round the gateway is unknown, so the idle period starts again.
+    pub fn set_bypass(&mut self, cause: Option<String>, now: Instant) {
+        self.bypass = cause;
+        self.idleness.restart_idle_period(now);
+    }
+
+    /// Says whether an instance is working on a request.
+    pub fn is_at_work(&self) -> bool {
+        self.traffic.requests() > self.traffic.held() + self.traffic.resting()
+    }
+
     pub fn on_allowance(&mut self, allowance: Option<Allowance>) {
         self.bidder.set_allowance(allowance);
     }
@@ -314,7 +334,17 @@ impl Lifecycle {
 
     fn ceiling(&self) -> u32 {
         let is_stack_denied = self.directives.room >= StackRoom::Denied;
-        self.bidder.ceiling(&self.spec, is_stack_denied).max(self.directives.must_stay.into())
+        let must_stay = self.directives.must_stay || self.bypass.is_some();
+        self.as_owner_has_it(self.bidder.ceiling(&self.spec, is_stack_denied).max(must_stay.into()))
+    }
+
+    /// A service that its owner sizes has all of its instances or none, so any other count becomes that.
+    fn as_owner_has_it(&self, count: u32) -> u32 {
+        if count == 0 || !self.spec.scaling.is_sized_by_owner {
+            return count;
+        }
+        let present = self.instances.count(|instance| instance.is_up() || instance.can_return());
+        present.max(self.spec.scaling.awake_replicas)
     }
 
     fn has_requests(&self) -> bool {

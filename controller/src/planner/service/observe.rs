@@ -74,6 +74,13 @@ impl Lifecycle {
             Observation::Probed(result) if instance.is_starting() => {
                 instance.last_probe = Some(result)
             }
+            Observation::Interrupted(_) if self.spec.is_oneshot() => instance.retire(now),
+            Observation::Interrupted(cause) if instance.is_ready() => {
+                instance.enter(InstanceState::Starting, now);
+                instance.last_probe = Some(cause);
+            }
+            // It is on its way out, and must not be put back.
+            Observation::Interrupted(_) => instance.is_healthy = false,
             Observation::Obstructed(_) | Observation::Ready | Observation::Probed(_) => {}
             Observation::Unresponsive(silent_for) => self.on_unresponsive(index, silent_for, now),
             Observation::Unhealthy(failure) => self.on_unhealthy(index, failure, now),

@@ -83,7 +83,7 @@ impl Lifecycle {
     }
 
     fn decide_count(&mut self, context: &mut PlanContext<'_>) {
-        let advice = if let Some(reason) = self.halt_reason() {
+        let mut advice = if let Some(reason) = self.halt_reason() {
             self.idleness.mark_asleep();
             self.speaks_for_group = false;
             let must_stay = self.directives.must_stay && self.failed_dependency().is_none();
@@ -106,6 +106,9 @@ impl Lifecycle {
         } else {
             self.advise_by_activity(context)
         };
+        for decision in &mut advice {
+            decision.wanted = self.as_owner_has_it(decision.wanted);
+        }
         self.scaling.decide(advice, self.ceiling());
     }
 

@@ -98,6 +98,9 @@ impl Lifecycle {
             (Reason::InUse, ..) if let Some(user) = &self.direct_user => {
                 format!("{user} depends on it and is running, and is not Rouse's to stop")
             }
+            (Reason::Bypassed, ..) if let Some(cause) = &self.bypass => {
+                format!("does not sleep, because {cause}")
+            }
             _ => reason.to_string(),
         }
     }

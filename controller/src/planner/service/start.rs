@@ -33,12 +33,13 @@ impl Lifecycle {
             if !instance.is_underway() || alarm.poll(instance.since + limit).is_pending() {
                 continue;
             }
-            if let Some(advice) = self.rollout.how_to_inspect(instance.release) {
-                let message = format!("is not ready after {seconds} s; {advice}");
+            let advice = self.rollout.how_to_inspect(instance.release);
+            let cause = instance.why_not_ready(advice);
+            if advice.is_some() {
+                let message = format!("is not ready after {seconds} s; {cause}");
                 self.on_obstacle(index, Some(Obstacle::transient(message)), alarm.now);
             } else {
-                let message =
-                    format!("was not ready after {seconds} s; {}", instance.why_not_ready());
+                let message = format!("was not ready after {seconds} s; {cause}");
                 self.mark_failed(index, Failure::new(message), alarm.now);
             }
         }

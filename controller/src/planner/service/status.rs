@@ -8,7 +8,9 @@ use rouse_shared::link::Gate;
 use super::release_state::STABLE_AFTER;
 use super::scaling::Reason;
 use super::{Instance, Lifecycle};
+use crate::planner::alarm::Alarm;
 use crate::planner::coordinator::Condition;
+use crate::planner::event::Note;
 use crate::planner::model::InstanceState;
 use crate::planner::start_queue::Turn;
 use crate::planner::status::{Explanation, InstanceCount, ServiceState, ServiceStatus};
@@ -52,6 +54,26 @@ impl Lifecycle {
             advice: self.scaling.explain(|reason| self.describe(reason)),
             prewarm: self.spec.scaling.prewarm.then(|| self.idleness.explain_prewarm()),
         }
+    }
+
+    /// Returns the state if it is not what was last noted. The reason for running changes with every request, so only
+    /// a lasting one is given.
+    pub fn take_new_state(&mut self, alarm: &mut Alarm) -> Option<Note> {
+        let starts = self.instances.iter().filter(|instance| instance.is_underway());
+        if let Some(began) = starts.map(|instance| instance.since).min() {
+            let _ = alarm.poll(began + self.spec.policy.startup_timeout);
+        }
+        let (state, reason) = self.state(alarm.now);
+        let reason = match state {
+            ServiceState::Running => self.bypass.is_some().then(|| self.describe(Reason::Bypassed)),
+            ServiceState::Sleeping => None,
+            ServiceState::Waking | ServiceState::Stopped | ServiceState::Failed => Some(reason),
+        };
+        let note = Some(Note::State(state, reason));
+        (self.noted_state != note).then(|| {
+            self.noted_state = note;
+            self.noted_state.clone()
+        })?
     }
 
     fn is_open(&self) -> bool {
@@ -149,7 +171,7 @@ impl Lifecycle {
             Some(format!(
                 "it is not ready after {} s; {}",
                 timeout.as_secs(),
-                instance.why_not_ready()
+                instance.why_not_ready(self.rollout.how_to_inspect(instance.release))
             ))
         }
     }

@@ -7,7 +7,7 @@ use rouse_shared::config::ReleaseId;
 use super::probation::{Conduct, Verdict};
 use super::{Instance, Lifecycle};
 use crate::planner::alarm::Alarm;
-use crate::planner::event::Note;
+use crate::planner::event::{Action, Note};
 use crate::planner::model::Failure;
 
 impl Lifecycle {
@@ -78,6 +78,10 @@ impl Lifecycle {
     pub(super) fn pardon(&mut self) {
         let was_rejected = self.rollout.rejected().is_some();
         self.rollout.retry_now(self.spec.update_strategy);
+        // A platform that keeps trying with an instance has a back-off of its own.
+        for instance in self.instances.iter().filter(|instance| instance.is_fatal()) {
+            self.outbox.push(Action::Check(instance.id));
+        }
         if was_rejected {
             self.persist();
         }

@@ -3,6 +3,7 @@
 mod busy;
 mod forwarded;
 mod postgres;
+mod redirect;
 mod tcp;
 
 use std::net::SocketAddr;
@@ -20,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 pub use busy::is_any_busy;
 
@@ -67,12 +68,19 @@ pub struct Probe {
     /// has published.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_forwarded: bool,
+    /// The answer is judged by a kubelet's rules: a redirect to the same host is followed, and the time limit is fixed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_kubelets: bool,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum ProbeError {
     #[error("refuses connections")]
     Closed,
+    #[error(
+        "does not answer attempts to connect; its node may be lost, or a network policy may keep the gateway out"
+    )]
+    Unreachable,
     #[error("does not answer its health check in time")]
     Silent,
     #[error("answers its health check with something other than HTTP")]
@@ -102,6 +110,7 @@ impl Probe {
             options,
             protocol: Protocol::default(),
             is_forwarded: false,
+            is_kubelets: false,
         }
     }
 
@@ -127,6 +136,9 @@ impl Probe {
             .max(self.options.timeout_seconds.map_or(Duration::ZERO, |_| self.options.timeout()));
         let mut reported = ProbeError::Closed;
         loop {
+            if self.is_kubelets {
+                time_limit = self.options.timeout();
+            }
             let Err(error) = self.ask(time_limit).await else { return };
             let pause = match error {
                 ProbeError::Closed => (began.elapsed() / 256).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
@@ -143,6 +155,7 @@ impl Probe {
                     let open_for = opened.get_or_insert_with(Instant::now).elapsed();
                     (open_for / 8).clamp(SHORTEST_CHECK_PAUSE, LONGEST_CHECK_PAUSE)
                 }
+                ProbeError::Unreachable => LONGEST_PAUSE,
                 // With a fixed limit, a health check that is merely slow could never pass.
                 ProbeError::Silent => {
                     time_limit = time_limit.max((time_limit * 2).min(LONGEST_TIMEOUT));
@@ -177,9 +190,7 @@ impl Probe {
         let mut outcome = Ok(());
         for _ in 0..choices {
             // Boxed, because most probes spend their lives not asking.
-            outcome = timeout(time_limit, Box::pin(self.exchange()))
-                .await
-                .unwrap_or(Err(ProbeError::Silent));
+            outcome = Box::pin(self.attempt(Instant::now() + time_limit)).await;
             if self.is_forwarded {
                 outcome = outcome.map_err(forwarded::reinterpret);
             }
@@ -210,7 +221,7 @@ impl Probe {
             failures = self.options.failure_threshold().min(failures + 1);
             match error {
                 _ if failures < self.options.failure_threshold() => {}
-                ProbeError::Silent => on_silence(passed_at.elapsed()),
+                ProbeError::Silent | ProbeError::Unreachable => on_silence(passed_at.elapsed()),
                 error => return error,
             }
         }
@@ -238,12 +249,24 @@ impl Probe {
         host.cloned().unwrap_or_else(|| self.address.to_string())
     }
 
-    async fn exchange(&self) -> Result<(), ProbeError> {
+    async fn attempt(&self, deadline: Instant) -> Result<(), ProbeError> {
+        // On loopback, a connection that is not answered only shows a full backlog.
+        let is_remote = !self.address.ip().is_loopback();
+        let unanswered = if is_remote { ProbeError::Unreachable } else { ProbeError::Silent };
+        let stream = timeout_at(deadline, self.connect()).await.unwrap_or(Err(unanswered))?;
+        timeout_at(deadline, self.exchange(stream)).await.unwrap_or(Err(ProbeError::Silent))
+    }
+
+    async fn connect(&self) -> Result<TcpStream, ProbeError> {
         let stream = TcpStream::connect(self.address).await.map_err(|_| ProbeError::Closed)?;
         // With nobody listening on a loopback port, the kernel can connect a socket to itself.
         if stream.local_addr().is_ok_and(|own| own == self.address) {
             return Err(ProbeError::Closed);
         }
+        Ok(stream)
+    }
+
+    async fn exchange(&self, stream: TcpStream) -> Result<(), ProbeError> {
         if self.protocol == Protocol::Postgres {
             return postgres::try_login(stream).await;
         }
@@ -258,8 +281,11 @@ impl Probe {
         let Some(path) = &self.healthcheck else {
             return if self.is_forwarded { forwarded::knock(stream, self).await } else { Ok(()) };
         };
-        let (head, body) =
-            self.request(stream, path).await.map_err(|_| ProbeError::Garbled)?.into_parts();
+        let mut response = self.request(stream, path).await.map_err(|_| ProbeError::Garbled)?;
+        if self.is_kubelets {
+            response = redirect::follow(self, path, response).await?;
+        }
+        let (head, body) = response.into_parts();
         let body = Limited::new(body, MAX_BODY_BYTES).collect();
         if self.is_grpc() {
             return body
@@ -310,12 +336,24 @@ impl Probe {
     }
 }
 
-/// Returns when the instance at `address` was suspected of refusing connections, and goes on doing so.
-pub async fn until_refusing(address: SocketAddr, suspected: &Notify) {
+/// Returns when the instance at `address` was suspected of taking no connections, and goes on so. It is
+/// [`ProbeError::Closed`] or [`ProbeError::Unreachable`].
+pub async fn until_refusing(address: SocketAddr, suspected: &Notify) -> ProbeError {
+    let mut probe = Probe::of_port(address);
     loop {
         suspected.notified().await;
-        if timeout(REFUSING_LIMIT, Probe::of_port(address).until_pass(|_| {})).await.is_err() {
-            return;
+        if timeout(REFUSING_LIMIT, probe.until_pass(|_| {})).await.is_ok() {
+            continue;
+        }
+        match probe.ask(REFUSING_LIMIT).await {
+            Ok(()) => {}
+            Err(ProbeError::Unreachable) => return ProbeError::Unreachable,
+            Err(_) => return ProbeError::Closed,
         }
     }
+}
+
+/// Does the same for an instance on the gateway's own machine, which can be too busy to answer but not out of reach.
+pub async fn until_closed(address: SocketAddr, suspected: &Notify) {
+    while until_refusing(address, suspected).await != ProbeError::Closed {}
 }

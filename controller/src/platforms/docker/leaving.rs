@@ -101,9 +101,9 @@ pub async fn restore(
     asleep.sort_by_key(|(container, prerequisites)| (prerequisites.len(), container.name()));
     let mut failed = HashSet::new();
     for (container, prerequisites) in asleep {
-        let failure = start(&waiter, container, prerequisites).await.err();
-        failed.extend(failure.as_ref().map(|_| &container.id));
-        on_each(Restored { name: container.name().into(), failure });
+        let outcome = start(&waiter, container, prerequisites).await.map(|()| "started".into());
+        failed.extend(outcome.is_err().then_some(&container.id));
+        on_each(Restored { name: container.name().into(), outcome });
     }
     if may_forget {
         ledger.change(|entries| entries.stopped.retain(|id| failed.contains(id))).await;

@@ -36,7 +36,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use crate::platform::budget::Budget;
-use crate::platform::{Connection, Owner, Platform, PlatformError, Restored, SoleOwner};
+use crate::platform::{
+    Connection, Owner, Platform, PlatformError, Restoration, Restored, SoleOwner,
+};
 use crate::warnings::Warnings;
 use engine::Engine;
 use ledger::Ledger;
@@ -124,11 +126,13 @@ impl Platform for Docker {
 
     async fn restore(
         &self,
-        may_forget: bool,
+        is_alone: bool,
         on_each: &(dyn Fn(Restored) + Sync),
-    ) -> Result<(), PlatformError> {
+    ) -> Result<Restoration, PlatformError> {
         let (engine, _, vantage) = self.look_around().await?;
         let ledger = Ledger::open(&self.server.state_dir).await?;
-        leaving::restore(&engine, &vantage, &ledger, may_forget, on_each).await
+        leaving::restore(&engine, &vantage, &ledger, is_alone, on_each).await?;
+        let notice = "Rouse is running, and will put them to sleep again; to leave it, stop it and repeat this";
+        Ok(Restoration { notice: (!is_alone).then(|| notice.into()) })
     }
 }

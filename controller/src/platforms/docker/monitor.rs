@@ -302,7 +302,7 @@ impl Monitor {
                 biased;
                 _ = frozen.changed() => {}
                 error = probe.until_unhealthy(on_silence), if !is_frozen => return error,
-                () = probe::until_refusing(address, &self.control.check), if !is_frozen => return ProbeError::Closed,
+                () = probe::until_closed(address, &self.control.check), if !is_frozen => return ProbeError::Closed,
             }
         }
     }

@@ -3,15 +3,19 @@
 use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet, StatefulSet};
+use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{ConfigMap, Event, LimitRange, Node, Pod, ResourceQuota};
+use k8s_openapi::api::core::v1::{
+    ConfigMap, Event, LimitRange, Namespace, Node, Pod, ResourceQuota, Service,
+};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
     PostParams, Preconditions,
 };
 use rouse_shared::config::WorkloadKind;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
@@ -35,6 +39,10 @@ pub enum Kind {
     ReplicaSet,
     Pod,
     PodMetrics,
+    Service,
+    EndpointSlice,
+    Autoscaler,
+    Namespace,
     Event,
     Lease,
     Node,
@@ -58,6 +66,10 @@ impl Kind {
                 &GroupVersionKind::gvk("metrics.k8s.io", "v1beta1", "PodMetrics"),
                 "pods",
             ),
+            Self::Service => ApiResource::erase::<Service>(&()),
+            Self::EndpointSlice => ApiResource::erase::<EndpointSlice>(&()),
+            Self::Autoscaler => ApiResource::erase::<HorizontalPodAutoscaler>(&()),
+            Self::Namespace => ApiResource::erase::<Namespace>(&()),
             Self::Event => ApiResource::erase::<Event>(&()),
             Self::Lease => ApiResource::erase::<Lease>(&()),
             Self::Node => ApiResource::erase::<Node>(&()),
@@ -163,7 +175,8 @@ impl<'a> Scope<'a> {
 }
 
 /// This says why a call failed, and what to do about it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
 pub struct ApiError {
     pub message: String,
     /// This is the HTTP status, or 0 if there was no answer.
@@ -192,6 +205,11 @@ impl ApiError {
     /// Says whether the object has changed since the version that the write required.
     pub fn is_conflict(&self) -> bool {
         self.code == 409
+    }
+
+    /// Says whether the object is gone, or its namespace is going.
+    pub fn is_about_deleted(&self) -> bool {
+        self.code == 404 || (self.code == 403 && self.message.contains("is being terminated"))
     }
 
     /// Says whether the write is known not to have happened.
@@ -226,10 +244,7 @@ impl Api {
     /// Returns a client for a writer that is alone, or whose every write has a precondition.
     pub fn without_lease(client: kube::Client) -> Self {
         const FOR_EVER: Duration = Duration::from_hours(24 * 365 * 30);
-        Self::new(
-            client,
-            watch::channel(LeaseTerm { until: Instant::now() + FOR_EVER, lapses: 0 }).1,
-        )
+        Self::new(client, watch::channel(LeaseTerm::until(Instant::now() + FOR_EVER)).1)
     }
 
     pub fn may_write(&self) -> bool {
@@ -325,6 +340,26 @@ impl Api {
             Err(api_error) if !matches!(api_error.code, 404 | 409) => Err(api_error),
             _ => Ok(()),
         }
+    }
+
+    /// Has a pod deleted, unless a disruption budget forbids that.
+    pub(super) async fn evict(
+        &self,
+        namespace: &str,
+        name: &str,
+        uid: &str,
+    ) -> Result<(), ApiError> {
+        let scope = Scope::of(Kind::Pod, namespace).under("eviction");
+        let eviction = json!({
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": { "name": name },
+            "deleteOptions": { "preconditions": { "uid": uid } },
+        });
+        let pods = scope.objects(&self.client);
+        let params = PostParams::default();
+        let call = pods.create_subresource::<_, Value>("eviction", name, &params, &eviction);
+        self.write("create", scope, call).await.map(drop)
     }
 
     /// No write begins after the Lease's term has ended, and one that is under way then is broken

@@ -81,8 +81,18 @@ impl Instances for Handle {
             Note::Sleeping { reason } => {
                 self.request(OperatorRequest::AnnounceSleep(service.clone(), Notice::sleep(reason)))
             }
+            Note::Obstructed { message } => {
+                self.request(OperatorRequest::Complain(service.clone(), Notice::delay(message)))
+            }
+            Note::State(state, reason) => {
+                self.request(OperatorRequest::ShowState(service.clone(), *state, reason.clone()))
+            }
             _ => {}
         }
+    }
+
+    fn shows_states(&self) -> bool {
+        true
     }
 }
 

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
+use kube::api::ObjectMeta;
 use tokio::time::Instant;
 
 use super::api::{Api, ApiError, Kind, Scope};
@@ -24,8 +25,20 @@ pub struct Existing {
     pub digest: String,
 }
 
+impl Existing {
+    /// Returns `None` unless the object is this installation's.
+    pub fn of(metadata: &ObjectMeta, installation: &str) -> Option<Self> {
+        Some(Self {
+            digest: render::digest_of(metadata, installation)?,
+            uid: metadata.uid.clone()?,
+        })
+    }
+}
+
 #[derive(Default)]
 pub struct Inventory {
+    /// Nothing is made or deleted while this is set.
+    pub is_paused: bool,
     groups: HashMap<String, ObjectGroup>,
     queue: VecDeque<String>,
     retries: BTreeSet<(Instant, String)>,
@@ -82,9 +95,11 @@ impl Inventory {
                 Role::Owned(owned) => {
                     Some(Existing { uid: observed.uid.clone(), digest: owned.digest.clone() })
                 }
-                Role::Unmanaged | Role::OptedIn(..) => None,
+                Role::Foreign(_) => None,
             },
-            WatchedObject::Pod(..) => None,
+            WatchedObject::Pod(..) | WatchedObject::Gateway(_) | WatchedObject::Neighbour(..) => {
+                None
+            }
         };
         match watch_event {
             _ if !matches!(kind, Kind::ConfigMap | Kind::NetworkPolicy | Kind::Deployment) => {}
@@ -113,7 +128,7 @@ impl Inventory {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.busy == 0 && self.queue.is_empty()
+        self.busy == 0 && (self.queue.is_empty() || self.is_paused)
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -126,6 +141,9 @@ impl Inventory {
         else {
             return;
         };
+        if self.is_paused {
+            return;
+        }
         if group.is_settled() {
             return self.change(name, |group| group.work = Work::None);
         }
@@ -154,6 +172,7 @@ impl Inventory {
             self.change(&name, |group| group.work = Work::None);
         }
         while self.busy < MOST_AT_ONCE
+            && !self.is_paused
             && let Some(name) = self.queue.pop_front()
         {
             self.apply_now(&name, install, handles);

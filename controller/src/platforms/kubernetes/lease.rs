@@ -33,6 +33,8 @@ const RETRY_PERIOD: Duration = Duration::from_millis(500);
 const STANDBY_PERIOD: Duration = Duration::from_millis(250);
 /// This annotation says where the other gateways reach the holder.
 const ADDRESS: &str = "rouse/peer-address";
+/// `rouse restore` sets this annotation. The owner then goes on serving, but takes nothing over and lets nothing sleep.
+pub const RESTORED: &str = "rouse/restored";
 const CALL_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy)]
@@ -42,6 +44,14 @@ pub struct LeaseTerm {
     /// This counts how often the term has run out and been renewed after all. Watches may have died
     /// unnoticed then.
     pub lapses: u32,
+    /// The Lease has the annotation [`RESTORED`].
+    pub is_restored: bool,
+}
+
+impl LeaseTerm {
+    pub fn until(until: Instant) -> Self {
+        Self { until, lapses: 0, is_restored: false }
+    }
 }
 
 pub struct Lease {
@@ -66,18 +76,18 @@ enum AcquireError {
 }
 
 impl Lease {
-    /// The caller must hold the state directory's lock.
+    /// A caller that gives the state directory must hold its lock.
     pub(super) fn new(
         client: kube::Client,
         install: &InstallationInfo,
-        state_dir: &StateDir,
+        state_dir: Option<&StateDir>,
         warnings: Warnings,
     ) -> Self {
         Self::named(
             client,
             install.namespace.clone(),
             install.installation.clone(),
-            identity(Some(state_dir)),
+            identity(state_dir),
             warnings,
         )
     }
@@ -107,7 +117,7 @@ impl Lease {
         identity: String,
         warnings: Warnings,
     ) -> Self {
-        let term = watch::Sender::new(LeaseTerm { until: Instant::now(), lapses: 0 });
+        let term = watch::Sender::new(LeaseTerm::until(Instant::now()));
         Self {
             client,
             namespace,
@@ -251,10 +261,12 @@ impl Lease {
     async fn write_renewal(&mut self, mut lease: DynamicObject) -> Result<(), AcquireError> {
         let began = Instant::now();
         lease.data["spec"]["renewTime"] = now().into();
+        let is_restored = lease.annotations().contains_key(RESTORED);
         let is_renewal = self.written.replace(self.save(&lease).await?).is_some();
         self.term.send_modify(|term| {
             term.lapses += u32::from(is_renewal && term.until <= Instant::now());
             term.until = began + TERM;
+            term.is_restored = is_restored;
         });
         Ok(())
     }

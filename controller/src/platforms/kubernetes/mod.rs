@@ -6,8 +6,10 @@
 
 mod api;
 pub mod autofission;
+mod borrowed;
 mod cache;
 mod client;
+mod gateways;
 mod handle;
 mod identity;
 mod installation;
@@ -19,12 +21,17 @@ mod monitor;
 mod notices;
 mod operator;
 mod opt_in;
+mod opt_in_request;
 mod pod;
 mod pools;
 pub mod render;
+mod restore;
 mod room;
 mod services;
+mod slice;
+mod standby;
 mod state;
+mod surroundings;
 mod target;
 mod usage;
 mod watch;
@@ -41,7 +48,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::allocator::Allocator;
 use crate::platform::{
-    Connection, Context, Inbox, Owner, Ownership, Parts, Platform, PlatformError, Takeover,
+    Connection, Context, Inbox, Owner, Ownership, Parts, Platform, PlatformError, Restoration,
+    Restored, Takeover,
 };
 use crate::warnings::Warnings;
 use api::Api;
@@ -50,7 +58,9 @@ use installation::InstallationInfo;
 use lease::Lease;
 use operator::{Operator, OperatorInput};
 use pools::PoolWatcher;
+use restore::Restore;
 use room::ClusterRoom;
+use standby::Standby;
 
 /// A controller that is exiting waits this long for each of its last writes.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -81,13 +91,23 @@ struct Cluster {
     api: Api,
     install: InstallationInfo,
     server: Server,
-    watch_namespaces: Vec<String>,
     warnings: Warnings,
 }
 
 impl Kubernetes {
     pub fn new(server: &Server, settings: &config::Kubernetes) -> Self {
         Self { server: server.clone(), settings: settings.clone() }
+    }
+
+    async fn reach(&self) -> Result<(kube::Client, InstallationInfo), Error> {
+        let unusable = |cause: &dyn std::error::Error| Error::Credentials(cause.to_string());
+        let credentials = kube::Config::infer().await.map_err(|cause| unusable(&cause))?;
+        let install = InstallationInfo::new(
+            &self.server,
+            &self.settings,
+            credentials.default_namespace.clone(),
+        );
+        Ok((client::from_config(credentials).map_err(|cause| unusable(&cause))?, install))
     }
 }
 
@@ -99,63 +119,80 @@ impl Platform for Kubernetes {
         warnings: &Warnings,
     ) -> Result<Connection, PlatformError> {
         let Self { server, settings } = self;
-        let unusable = |cause: &dyn std::error::Error| Error::Credentials(cause.to_string());
-        let credentials = kube::Config::infer().await.map_err(|cause| unusable(&cause))?;
-        let install =
-            InstallationInfo::new(server, settings, credentials.default_namespace.clone());
-        let client = client::from_config(credentials).map_err(|cause| unusable(&cause))?;
-        let mut lease = Lease::new(client.clone(), &install, &server.state_dir, warnings.clone());
+        let (client, install) = self.reach().await?;
+        let mut lease =
+            Lease::new(client.clone(), &install, Some(&server.state_dir), warnings.clone());
         if let Some(peering) = &settings.peering {
             lease.among_gateways(peering.listen, owner.clone());
         }
         let api = Api::new(client.clone(), lease.term());
         Ok(Connection {
-            ownership: Box::new(lease),
+            ownership: Box::new(Candidate {
+                lease,
+                standby: Standby::new(client.clone(), install.clone()),
+            }),
             room: Box::new(ClusterRoom::new(client)),
             logs: Arc::new(api.clone()),
             takeover: Box::new(Cluster {
                 api,
                 install,
                 server: server.clone(),
-                watch_namespaces: settings.watch_namespaces.clone(),
                 warnings: warnings.clone(),
             }),
         })
     }
+
+    async fn restore(
+        &self,
+        is_alone: bool,
+        on_each: &(dyn Fn(Restored) + Sync),
+    ) -> Result<Restoration, PlatformError> {
+        let (client, install) = self.reach().await?;
+        let state_dir = is_alone.then_some(&self.server.state_dir);
+        let lease = Lease::new(client.clone(), &install, state_dir, Warnings::default());
+        let pool_namespaces =
+            self.server.pools.as_ref().map_or(&[][..], |pools| &pools.function_namespaces);
+        Restore { api: Api::without_lease(client), install, pool_namespaces, on_each }
+            .run(lease)
+            .await
+    }
+}
+
+/// This is a controller that is the owner, or would be.
+struct Candidate {
+    lease: Lease,
+    standby: Standby,
 }
 
 #[async_trait]
-impl Ownership for Lease {
+impl Ownership for Candidate {
     async fn acquire(&mut self) {
-        Lease::acquire(self).await;
+        tokio::select! {
+            biased;
+            () = self.lease.acquire() => {}
+            () = self.standby.run() => {}
+        }
     }
 
     async fn keep(&mut self) -> PlatformError {
-        Error::LeaseLost(Lease::keep(self).await).into()
+        Error::LeaseLost(self.lease.keep().await).into()
     }
 
     async fn release(&mut self) {
-        let _ = timeout(EXIT_TIMEOUT, Lease::release(self)).await;
+        let _ = timeout(EXIT_TIMEOUT, self.lease.release()).await;
     }
 }
 
 #[async_trait]
 impl Takeover for Cluster {
     async fn take_over(self: Box<Self>, context: Context) -> Result<Parts, PlatformError> {
-        let Self { api, install, server, watch_namespaces, warnings } = *self;
+        let Self { api, install, server, warnings } = *self;
         let Context { config, inbox, allocator, assigner } = context;
         let (sender, inputs) = mpsc::unbounded_channel();
         let handles = Handles { api, warnings, inbox, allocator, operator: OperatorHandle(sender) };
 
         let stored = state::load_state(&handles, &install).await?;
-        let operator = Operator::new(
-            handles.clone(),
-            install.clone(),
-            server,
-            watch_namespaces,
-            config,
-            stored,
-        );
+        let operator = Operator::new(handles.clone(), install.clone(), server, config, stored);
         let persisted_states = operator.persisted_states();
         let (started, has_started) = oneshot::channel();
         let mut tasks = vec![AbortOnDropHandle::new(tokio::spawn(operator.run(inputs, started)))];

@@ -13,16 +13,17 @@ use kube::api::ListParams;
 use rouse_shared::config::{Port, Release, Workload};
 use rouse_shared::name::InstanceId;
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Handles;
 use super::api::{Kind, Scope};
 use super::operator::OperatorInput;
-use super::pod::ObservedPod;
+use super::pod::{NO_PORT, ObservedPod};
 use crate::planner::Obstacle;
 use crate::platform::probe::{self, Probe, ProbeError};
 
+const NO_LONGER_READY: &str = "no longer passes its readiness probe";
 const EVENTS_PERIOD: Duration = Duration::from_secs(2);
 /// A kubelet has this long to notice that a pod answers again.
 const KUBELETS_DELAY: Duration = Duration::from_secs(15);
@@ -45,6 +46,8 @@ pub enum HealthReport {
     TakesTls(bool),
     Serves,
     Silent(Duration),
+    /// Attempts to connect to the pod get no answer.
+    Unreachable,
     Fails(String),
     Hint(Obstacle),
 }
@@ -97,13 +100,20 @@ struct MonitorTask {
 
 // The larger futures are boxed, so that the monitor of a pod that simply runs stays small.
 impl MonitorTask {
-    async fn run(self, mut is_serving: bool) {
+    async fn run(self, is_serving: bool) {
         tokio::select! {
-            biased;
-            _ = self.until(|pod| self.own_probe(pod).is_some()) => {}
-            () = self.read_events().boxed() => {}
+            () = self.follow(is_serving) => {}
+            () = self.read_events() => {}
         }
-        let Some(mut own) = self.own_probe(&self.pod.borrow()) else { return };
+    }
+
+    async fn follow(&self, mut is_serving: bool) {
+        if self.monitor_context.probe_spec.port == Some(Port::Number(NO_PORT)) {
+            return self.follow_kubelet().boxed().await;
+        }
+        let pod = self.until(|pod| self.own_probe(pod).is_some()).await;
+        let Some(mut own) = self.own_probe(&pod) else { return };
+        drop(pod);
         let address = own.address;
         loop {
             if !is_serving {
@@ -113,19 +123,36 @@ impl MonitorTask {
                 }
                 self.report(HealthReport::Serves);
             }
-            let failure = tokio::select! {
-                failure = self.until_unready().boxed() => failure,
-                failure = self.until_unhealthy(&mut own) => failure,
-                () = probe::until_refusing(address, &self.suspected) => ProbeError::Closed.to_string(),
-            };
-            self.report(HealthReport::Fails(failure));
+            self.report(tokio::select! {
+                failure = self.until_unready().boxed() => HealthReport::Fails(failure),
+                failure = self.until_unhealthy(&mut own) => HealthReport::Fails(failure),
+                error = probe::until_refusing(address, &self.suspected) => match error {
+                    ProbeError::Unreachable => HealthReport::Unreachable,
+                    error => HealthReport::Fails(error.to_string()),
+                },
+            });
             is_serving = false;
+        }
+    }
+
+    /// Only the kubelet can tell whether a pod without a port works.
+    async fn follow_kubelet(&self) {
+        loop {
+            self.until(ObservedPod::is_ready).await;
+            self.report(HealthReport::Serves);
+            self.until(|pod| !pod.is_ready()).await;
+            self.report(HealthReport::Fails(NO_LONGER_READY.into()));
         }
     }
 
     /// A pod without a readiness probe is ready before it listens, so the port is always tried.
     async fn until_ready(&self, own: &mut Probe) {
-        let report = |error: &ProbeError| self.report(HealthReport::Probed(error.to_string()));
+        let report = |error: &ProbeError| {
+            self.report(match error {
+                ProbeError::Unreachable => HealthReport::Unreachable,
+                error => HealthReport::Probed(error.to_string()),
+            })
+        };
         let ahead = async {
             self.until(|pod| pod.probes().is_some()).await;
             let mut probes = self.kubelets_probes();
@@ -167,7 +194,7 @@ impl MonitorTask {
             self.until(ObservedPod::is_ready).await;
             self.until(|pod| !pod.is_ready()).await;
             if !self.was_only_busy().await {
-                return "no longer passes its readiness probe".into();
+                return NO_LONGER_READY.into();
             }
         }
     }
@@ -212,35 +239,47 @@ impl MonitorTask {
         probes
     }
 
-    /// Reports the warnings of a pod that is being created, and never returns.
+    /// Reports how the creation of a pod goes, and never returns.
     async fn read_events(&self) {
-        let MonitorContext { workload, handles, .. } = &*self.monitor_context;
+        let mut was_pulling = false;
         loop {
             let uid = self.until(|pod| pod.is_being_created).await.uid.clone();
-            sleep(EVENTS_PERIOD).await;
-            let warnings =
-                ListParams::default().fields(&format!("involvedObject.uid={uid},type=Warning"));
-            let events =
-                handles.api.list(Scope::of(Kind::Event, &workload.namespace), &warnings).await;
-            let mut events = events.unwrap_or_default();
-            events.retain(|event| event.data["reason"] != "FailedScheduling");
-            let Some(last) = events.iter().max_by_key(|event| event.data["lastTimestamp"].as_str())
-            else {
-                continue;
-            };
-            let [reason, said] =
-                ["reason", "message"].map(|key| last.data[key].as_str().unwrap_or_default());
-            let message = format!("cannot be set up ({reason}): {said:.500}");
-            let is_missing = reason == "FailedMount"
-                && (said.ends_with("not found") || said.contains("non-existent"));
-            self.report(HealthReport::Hint(if is_missing {
-                Obstacle::fatal(format!(
-                    "{message}; create what is missing, and it starts by itself"
-                ))
-            } else {
-                Obstacle::transient(message)
-            }));
+            if timeout(EVENTS_PERIOD, self.until(|pod| !pod.is_being_created)).await.is_err() {
+                was_pulling |= self.report_last_event(&uid).boxed().await;
+            }
+            if was_pulling && !self.pod.borrow().is_being_created {
+                was_pulling = false;
+                self.report(HealthReport::Probed("has pulled its image, and is starting".into()));
+            }
         }
+    }
+
+    /// Says whether the pod is pulling an image.
+    async fn report_last_event(&self, uid: &str) -> bool {
+        let MonitorContext { workload, handles, .. } = &*self.monitor_context;
+        let of_pod = ListParams::default().fields(&format!("involvedObject.uid={uid}"));
+        let events = handles.api.list(Scope::of(Kind::Event, &workload.namespace), &of_pod).await;
+        let mut events = events.unwrap_or_default();
+        events.retain(|event| {
+            let reason = &event.data["reason"];
+            reason == "Pulling" || (event.data["type"] == "Warning" && reason != "FailedScheduling")
+        });
+        let Some(last) = events.iter().max_by_key(|event| event.data["lastTimestamp"].as_str())
+        else {
+            return false;
+        };
+        let [reason, said] =
+            ["reason", "message"].map(|key| last.data[key].as_str().unwrap_or_default());
+        let message = format!("cannot be set up ({reason}): {said:.500}");
+        self.report(match reason {
+            "Pulling" => HealthReport::Probed(format!("is still pulling its image ({said:.300})")),
+            "FailedMount" if said.ends_with("not found") || said.contains("non-existent") => {
+                let fix = "create what is missing, and it starts by itself";
+                HealthReport::Hint(Obstacle::fatal(format!("{message}; {fix}")))
+            }
+            _ => HealthReport::Hint(Obstacle::transient(message)),
+        });
+        reason == "Pulling"
     }
 
     fn own_probe(&self, pod: &ObservedPod) -> Option<Probe> {

@@ -1,6 +1,8 @@
 //! These are Kubernetes events on workloads. They are for people, so none is waited for or tried
 //! again.
 
+use std::collections::VecDeque;
+
 use jiff::Timestamp;
 use kube::api::DynamicObject;
 use rouse_shared::config::Workload;
@@ -14,7 +16,7 @@ use super::workload::ObservedWorkload;
 const MOST_WAITING: usize = 1024;
 const SLEEP: &str = "HTTPIdleSleep";
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Notice {
     is_warning: bool,
     reason: &'static str,
@@ -42,8 +44,51 @@ impl Notice {
         Self { is_warning: true, reason: "ReplicasContested", message }
     }
 
+    pub fn kept_awake(cause: &str) -> Self {
+        Self {
+            is_warning: true,
+            reason: "KeptAwake",
+            message: format!("It does not sleep, because {cause}"),
+        }
+    }
+
+    pub fn failure(message: String) -> Self {
+        Self { is_warning: true, reason: "WakeFailed", message }
+    }
+
+    pub fn delay(obstacle: &str) -> Self {
+        Self { is_warning: true, reason: "WakeDelayed", message: format!("A pod {obstacle}") }
+    }
+
+    pub fn given_back() -> Self {
+        let message =
+            "Rouse no longer manages it, and gives back its replica count and its Services";
+        Self { is_warning: false, reason: "Restored", message: message.into() }
+    }
+
     pub fn is_of_sleep(&self) -> bool {
         self.reason == SLEEP
+    }
+}
+
+/// These are the latest warnings about a wake, so that a crash loop does not repeat them for ever.
+#[derive(Default)]
+pub struct Complaints(VecDeque<Notice>);
+
+impl Complaints {
+    /// Returns the notice if it is new. After `None`, any is.
+    pub fn note(&mut self, notice: Option<Notice>) -> Option<Notice> {
+        const MOST_REMEMBERED: usize = 4;
+        let Some(notice) = notice else {
+            self.0 = VecDeque::new();
+            return None;
+        };
+        if self.0.contains(&notice) {
+            return None;
+        }
+        self.0.truncate(MOST_REMEMBERED - 1);
+        self.0.push_front(notice.clone());
+        Some(notice)
     }
 }
 
@@ -57,7 +102,7 @@ impl Notices {
                 let api_error =
                     handles.api.create(Scope::of(Kind::Event, &namespace), &event).await.err();
                 let refusal = api_error
-                    .filter(|api_error| api_error.is_refusal())
+                    .filter(|api_error| api_error.is_refusal() && !api_error.is_about_deleted())
                     .map(|api_error| api_error.message);
                 handles.warnings.set(None, &format!("events in {namespace}"), refusal);
             }

@@ -1,25 +1,25 @@
-//! These are workloads that ask to be services by a label, and who has which name, host and
-//! workload.
+//! These are workloads that ask to be services, and who has which name, host and workload.
 //!
 //! The files come first, and then whoever claimed a thing first. Annotations that are refused
 //! change nothing: the workload's last good ones stay in force. This does no I/O.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
-use rouse_shared::config::{Config, MainDefaults, Server, Service, Workload};
+use rouse_shared::config::{
+    Annotated, Annotations, Config, Limits, MainDefaults, Profile, Server, Service, Workload,
+    WorkloadKind,
+};
 use rouse_shared::name::ServiceId;
-
-use super::render::label;
-use super::workload::{Annotations, DELETES_CLAIMS, ObservedWorkload, Role};
 
 pub struct OptIns {
     server: Server,
-    defaults: MainDefaults,
-    /// The files leave room for this many services.
-    room: usize,
+    pub defaults: MainDefaults,
+    /// These are the files' limits, or those of the `app` profile once a workload has that.
+    pub limits: Limits,
+    services_in_files: usize,
     claims: HashMap<Exclusive, Vec<ClaimOwner>>,
-    accepted: BTreeMap<Workload, (Annotations, Service)>,
+    accepted: BTreeMap<Workload, (Annotations, Annotated)>,
     /// Each is tried again when a claim is given up.
     refused: BTreeMap<Workload, String>,
 }
@@ -40,8 +40,8 @@ struct ClaimOwner {
 }
 
 pub enum Change {
-    Accepted(Box<Service>, Annotations),
-    Withdrawn(ServiceId),
+    Accepted(Box<Annotated>, Annotations),
+    Withdrawn,
     /// This holds the cause, or `None` once there is nothing to complain of.
     Refused(Option<String>),
 }
@@ -57,7 +57,8 @@ impl OptIns {
         let mut opt_ins = Self {
             server: Server { domain: config.server.domain.clone(), ..server.clone() },
             defaults: config.defaults.clone(),
-            room: (config.limits.max_services as usize).saturating_sub(config.services.len()),
+            limits: config.limits,
+            services_in_files: config.services.len(),
             claims: HashMap::new(),
             accepted: BTreeMap::new(),
             refused: BTreeMap::new(),
@@ -66,12 +67,12 @@ impl OptIns {
             opt_ins.grant(service, None);
         }
         for (workload, annotations) in earlier {
-            let _ = opt_ins.admit(&workload, &annotations);
+            let _ = opt_ins.admit(&workload, &annotations, |_| Ok(()));
         }
         opt_ins
     }
 
-    pub fn accepted(&self) -> impl Iterator<Item = (&Workload, &Annotations, &Service)> {
+    pub fn accepted(&self) -> impl Iterator<Item = (&Workload, &Annotations, &Annotated)> {
         self.accepted
             .iter()
             .map(|(workload, (annotations, service))| (workload, annotations, service))
@@ -81,41 +82,32 @@ impl OptIns {
         self.refused.keys()
     }
 
-    /// `observed` is `None` only if the workload is known not to exist.
+    pub fn is_accepted(&self, workload: &Workload) -> bool {
+        self.accepted.contains_key(workload)
+    }
+
+    /// Takes what a workload asks for, which is `None` if it does not opt in or does not exist. `vet` judges its settings
+    /// against the cluster.
     pub fn observe(
         &mut self,
         workload: &Workload,
-        observed: Option<&ObservedWorkload>,
+        request: Option<Result<Annotations, String>>,
+        vet: impl Fn(&Annotated) -> Result<(), String>,
     ) -> Vec<Change> {
         let mut changes = Vec::new();
-        let refusal = match observed.map(|observed| &observed.role) {
-            Some(Role::OptedIn(value, _)) if value != "true" => {
-                Some(format!("the label {} must be \"true\" or \"false\"", label::ENABLED))
-            }
-            // One that is already a service keeps its routes, and its target stops scaling it.
-            Some(Role::OptedIn(..))
-                if observed.is_some_and(|observed| observed.deletes_claims)
-                    && !self.accepted.contains_key(workload) =>
-            {
-                Some(DELETES_CLAIMS.into())
-            }
-            Some(Role::OptedIn(_, annotations))
-                if self
-                    .accepted
-                    .get(workload)
-                    .is_some_and(|(accepted, _)| accepted == annotations) =>
-            {
-                None
-            }
-            Some(Role::OptedIn(_, annotations)) => match self.admit(workload, annotations) {
-                Ok(service) => {
-                    changes.push(Change::Accepted(Box::new(service), annotations.clone()));
+        let in_force = self.accepted.get(workload).map(|(annotations, _)| annotations);
+        let refusal = match request {
+            Some(Err(why)) => Some(why),
+            Some(Ok(annotations)) if in_force == Some(&annotations) => None,
+            Some(Ok(annotations)) => match self.admit(workload, &annotations, vet) {
+                Ok(annotated) => {
+                    changes.push(Change::Accepted(Box::new(annotated), annotations));
                     None
                 }
                 Err(why) => Some(why),
             },
-            Some(Role::Unmanaged | Role::Owned(_)) | None => {
-                changes.extend(self.withdraw(workload).map(Change::Withdrawn));
+            None => {
+                changes.extend(self.withdraw(workload).map(|_| Change::Withdrawn));
                 None
             }
         };
@@ -134,9 +126,15 @@ impl OptIns {
         changes
     }
 
-    fn admit(&mut self, workload: &Workload, annotations: &Annotations) -> Result<Service, String> {
-        let service = Service::of_annotations(workload, annotations, &self.server, &self.defaults)?;
-        for (claim, prefix) in claims(&service) {
+    fn admit(
+        &mut self,
+        workload: &Workload,
+        annotations: &Annotations,
+        vet: impl Fn(&Annotated) -> Result<(), String>,
+    ) -> Result<Annotated, String> {
+        let annotated = Annotated::read(workload, annotations, &self.server, &self.defaults)?;
+        let service = &annotated.service;
+        for (claim, prefix) in claims(service) {
             // A prefix of another namespace's host would take some of its requests.
             let is_in_the_way = |holder: &&ClaimOwner| match &holder.opted_in {
                 Some(other) => {
@@ -155,15 +153,50 @@ impl OptIns {
                 ));
             }
         }
-        if !self.accepted.contains_key(workload) && self.accepted.len() >= self.room {
+        self.refuse_cycle(workload, &annotated)?;
+        vet(&annotated)?;
+        let limits = if annotated.profile == Profile::App {
+            self.defaults.limits_for_apps()
+        } else {
+            self.limits
+        };
+        if !self.is_accepted(workload)
+            && self.services_in_files + self.accepted.len() >= limits.max_services as usize
+        {
             return Err(
                 "the installation has as many services as it may; raise limits.max_services".into(),
             );
         }
+        self.limits = limits;
         self.withdraw(workload);
-        self.grant(&service, Some(workload));
-        self.accepted.insert(workload.clone(), (annotations.clone(), service.clone()));
-        Ok(service)
+        self.grant(service, Some(workload));
+        self.accepted.insert(workload.clone(), (annotations.clone(), annotated.clone()));
+        Ok(annotated)
+    }
+
+    fn refuse_cycle(&self, workload: &Workload, annotated: &Annotated) -> Result<(), String> {
+        let mut unvisited: Vec<&String> = annotated.dependencies.iter().collect();
+        let mut visited = HashSet::new();
+        while let Some(name) = unvisited.pop() {
+            if *name == workload.name {
+                return Err("rouse/depends-on: it would depend on itself, so nothing could start first; remove one of the \
+                            dependencies, since workloads that call each other can share a group instead"
+                    .into());
+            }
+            if visited.insert(name) {
+                for kind in [WorkloadKind::Deployment, WorkloadKind::StatefulSet] {
+                    let other = Workload {
+                        namespace: workload.namespace.clone(),
+                        kind,
+                        name: name.clone(),
+                    };
+                    unvisited.extend(
+                        self.accepted.get(&other).iter().flat_map(|(_, other)| &other.dependencies),
+                    );
+                }
+            }
+        }
+        Ok(())
     }
 
     fn grant(&mut self, service: &Service, opted_in: Option<&Workload>) {
@@ -178,7 +211,7 @@ impl OptIns {
     }
 
     fn withdraw(&mut self, workload: &Workload) -> Option<ServiceId> {
-        let (_, service) = self.accepted.remove(workload)?;
+        let (_, Annotated { service, .. }) = self.accepted.remove(workload)?;
         for (claim, _) in claims(&service) {
             let mut holders = self.claims.remove(&claim).unwrap_or_default();
             holders.retain(|holder| holder.service != service.id);
@@ -228,7 +261,7 @@ impl fmt::Display for Exclusive {
 
 #[cfg(test)]
 mod tests {
-    use rouse_shared::config::{Document, Documents, Overrides, WorkloadKind};
+    use rouse_shared::config::{Document, Documents, Overrides};
 
     use super::*;
 
@@ -247,7 +280,7 @@ mod tests {
             };
             let annotations = [("rouse/hosts", "a.test"), ("rouse/path-prefix", prefix)]
                 .map(|(key, text)| (key.into(), text.into()));
-            opt_ins.admit(&workload, &annotations.into()).err().unwrap_or_default()
+            opt_ins.admit(&workload, &annotations.into(), |_| Ok(())).err().unwrap_or_default()
         };
         assert_eq!(claim("shop", "web", "/"), "");
         assert!(claim("other", "api", "/login").contains("a.test already belongs to shop/web"));

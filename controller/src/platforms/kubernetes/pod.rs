@@ -10,10 +10,14 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use rouse_shared::config::HealthCheckOptions;
 use rouse_shared::config::{Port, Workload, WorkloadKind};
 
+use super::render::label;
 use crate::planner::Failure;
 use crate::planner::InstanceState;
 use crate::planner::Obstacle;
 use crate::platform::probe::{GRPC_CHECK, Probe};
+
+/// This stands for the port of a workload that nothing connects to, such as a queue's worker.
+pub const NO_PORT: u16 = 0;
 
 /// A ReplicaSet that shrinks deletes the pods with the lowest first, among those of one [`PodStage`].
 pub const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
@@ -36,8 +40,18 @@ pub struct ObservedPod {
     pub containers: Vec<Container>,
     /// This is what keeps the pod from starting, apart from its containers' exits.
     pub obstacle: Option<Box<Obstacle>>,
-    /// The pod's volumes or network are being set up. What goes wrong there is told only in events.
+    /// The pod's volumes, network or images are being set up. How that goes is told only in events.
     pub is_being_created: bool,
+    /// Something has failed, and the kubelet waits up to five minutes before it tries again.
+    pub back_off: Option<BackOff>,
+    /// One of Rouse's own pods runs the image with this digest.
+    pub image_digest: Option<Box<str>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BackOff {
+    Pull,
+    Crash,
 }
 
 /// A ReplicaSet that shrinks gives pods up in this order.
@@ -70,15 +84,18 @@ pub enum Readiness {
         path: Option<String>,
         http2: bool,
         host: Option<String>,
+        timeout_seconds: u32,
     },
     /// Only the kubelet can tell whether the container is ready.
     Opaque,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Exit {
     status: i32,
     was_out_of_memory: bool,
+    /// The runtime could not start the program at all, and says this.
+    start_error: Option<Box<str>>,
 }
 
 impl ObservedPod {
@@ -141,7 +158,19 @@ impl ObservedPod {
             .annotations
             .as_ref()
             .and_then(|annotations| annotations.get(DELETION_COST)?.parse().ok());
+        let reasons = || waits().filter_map(|(_, waiting)| waiting.reason.as_deref());
+        let back_off = reasons().find_map(|reason| match reason {
+            "ErrImagePull" | "ImagePullBackOff" => Some(BackOff::Pull),
+            "CrashLoopBackOff" => Some(BackOff::Crash),
+            _ => None,
+        });
+        let is_own =
+            metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(label::RELEASE));
+        let first = spec.containers.first().zip(statuses().next()).filter(|_| is_own);
         Some(Self {
+            back_off,
+            image_digest: first
+                .and_then(|(spec, status)| digest_of(spec.image.as_ref()?, &status.image_id)),
             uid: metadata.uid?,
             name: metadata.name?,
             parent,
@@ -159,7 +188,9 @@ impl ObservedPod {
             obstacle: unscheduled
                 .or_else(|| waits().find_map(|(name, waiting)| obstacle(name, waiting)))
                 .map(Box::new),
-            is_being_created: stage == PodStage::Pending && status.pod_ip.is_none(),
+            is_being_created: stage == PodStage::Pending
+                && (status.pod_ip.is_none()
+                    || reasons().any(|reason| reason == "ContainerCreating")),
             node: spec.node_name,
         })
     }
@@ -198,15 +229,19 @@ impl ObservedPod {
         let mut probes = Vec::new();
         for container in &self.containers {
             match &container.readiness {
-                Readiness::Probed { port, path, http2, host } => probes.push(Probe {
-                    healthcheck: path.clone(),
-                    http2: *http2,
-                    options: HealthCheckOptions {
-                        host: host.clone(),
-                        ..HealthCheckOptions::default()
-                    },
-                    ..Probe::of_port(SocketAddr::new(ip, *port))
-                }),
+                Readiness::Probed { port, path, http2, host, timeout_seconds } => {
+                    probes.push(Probe {
+                        is_kubelets: true,
+                        healthcheck: path.clone(),
+                        http2: *http2,
+                        options: HealthCheckOptions {
+                            host: host.clone(),
+                            timeout_seconds: Some(*timeout_seconds),
+                            ..HealthCheckOptions::default()
+                        },
+                        ..Probe::of_port(SocketAddr::new(ip, *port))
+                    })
+                }
                 // Alone, it shows that it runs by accepting a connection.
                 Readiness::WhenRunning if container.is_running || self.containers.len() == 1 => {}
                 Readiness::WhenRunning | Readiness::Opaque => return None,
@@ -217,7 +252,7 @@ impl ObservedPod {
 }
 
 impl Container {
-    fn of(spec: core::Container, status: Option<&core::ContainerStatus>) -> Self {
+    pub fn of(spec: core::Container, status: Option<&core::ContainerStatus>) -> Self {
         let is_tcp = |port: &&core::ContainerPort| {
             port.protocol.as_deref().is_none_or(|protocol| protocol == "TCP")
         };
@@ -248,13 +283,25 @@ impl Container {
             last_exit: last_exit.map(|terminated| Exit {
                 status: terminated.exit_code,
                 was_out_of_memory: terminated.reason.as_deref() == Some("OOMKilled"),
+                start_error: (terminated.message.as_ref())
+                    .filter(|_| {
+                        matches!(
+                            terminated.reason.as_deref(),
+                            Some("StartError" | "ContainerCannotRun")
+                        )
+                    })
+                    .map(|message| format!("{message:.500}").into()),
             }),
         }
     }
 
     pub fn failure(&self, state: InstanceState) -> Failure {
-        let mut failure = Failure::of_exit(self.last_exit.map(|exit| exit.status), None, state);
-        if self.last_exit.is_some_and(|exit| exit.was_out_of_memory) {
+        let exit = self.last_exit.as_ref();
+        if let Some(cause) = exit.and_then(|exit| exit.start_error.as_ref()) {
+            return Failure::new(format!("cannot run its command (StartError): {cause}"));
+        }
+        let mut failure = Failure::of_exit(exit.map(|exit| exit.status), None, state);
+        if exit.is_some_and(|exit| exit.was_out_of_memory) {
             failure.message += ", out of memory; raise its `size` or memory limit";
         }
         failure
@@ -288,7 +335,8 @@ impl Readiness {
             }
             _ => return None,
         };
-        Some(Self::Probed { port, path, http2, host })
+        let timeout_seconds = probe.timeout_seconds.unwrap_or(1).unsigned_abs();
+        Some(Self::Probed { port, path, http2, host, timeout_seconds })
     }
 }
 
@@ -316,5 +364,19 @@ fn obstacle(container: &str, waiting: &core::ContainerStateWaiting) -> Option<Ob
         }
         _ => return None,
     };
-    Some(Obstacle::fatal(message))
+    // A registry that has answered will answer the same again. Any other failure to pull may pass.
+    let is_answer = |words| said.to_ascii_lowercase().contains(words);
+    let may_pass = matches!(reason, "ErrImagePull" | "ImagePullBackOff")
+        && !["not found", "manifest unknown", "denied", "unauthorized", "forbidden"]
+            .into_iter()
+            .any(is_answer);
+    Some(if may_pass { Obstacle::transient(message) } else { Obstacle::fatal(message) })
+}
+
+/// Returns the digest by which a registry serves the image that a container runs. One that was loaded onto the node
+/// has none, or one under another name.
+fn digest_of(image: &str, image_id: &str) -> Option<Box<str>> {
+    let (repository, digest) = image_id.split_once('@').filter(|_| !image.contains('@'))?;
+    let name = image.rsplit('/').next()?.split(':').next();
+    (repository.rsplit('/').next() == name).then(|| digest.into())
 }

@@ -28,8 +28,14 @@ pub(super) mod label {
     pub const STATE: &str = "rouse/state";
     /// This label is on the gateway's own pods, with the installation's name.
     pub const GATEWAY: &str = "rouse/gateway";
+    /// This label is on those of them that can be the endpoints of workloads' Services.
+    pub const ENDPOINT: &str = "rouse/endpoint";
     /// This label is on workloads that opt in.
     pub const ENABLED: &str = "rouse/enabled";
+    /// No pod has this label, so a Service that selects it has only the endpoints that Rouse gives it.
+    pub const VIA: &str = "rouse/via";
+    /// This label says which workload one of Rouse's EndpointSlices is for.
+    pub const WORKLOAD: &str = "rouse/workload";
 }
 
 /// This annotation holds the digest of the object as it was rendered, so that one which is up to
@@ -37,8 +43,16 @@ pub(super) mod label {
 const DIGEST: &str = "rouse/digest";
 pub(super) const HTTP2: &str = "rouse/backend-http2";
 const SOURCE_DIRECTORY: &str = "/rouse";
+/// These are the private and link-local parts of each family's addresses. Clouds serve their metadata there.
+const PRIVATE_NETWORKS: [(&str, &[&str]); 2] = [
+    (
+        "0.0.0.0/0",
+        &["10.0.0.0/8", "100.64.0.0/10", "169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16"],
+    ),
+    ("::/0", &["fc00::/7", "fe80::/10"]),
+];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RenderedObject {
     pub(super) kind: Kind,
     pub(super) digest: String,
@@ -100,13 +114,23 @@ pub fn objects(
     service: &ServiceId,
     release: &Release,
 ) -> Vec<RenderedObject> {
+    objects_with_digest(install, service, release, None)
+}
+
+/// With a digest, the pods run exactly that image, wherever its tag has moved.
+pub(super) fn objects_with_digest(
+    install: &InstallationInfo,
+    service: &ServiceId,
+    release: &Release,
+    digest: Option<&str>,
+) -> Vec<RenderedObject> {
     let Some(pod) = &release.pod else { return Vec::new() };
     let id = release.id().to_string();
     let name = name(install, service, &id);
     let mut labels = labels(install, service);
     labels[label::RELEASE] = id.into();
     let files = Files::of(release, pod, &name);
-    let deployment = json!({
+    let mut deployment = json!({
         "metadata": { "annotations": release.http2.then(|| json!({ HTTP2: "true" })) },
         "spec": {
             "replicas": 0,
@@ -114,10 +138,15 @@ pub fn objects(
             "template": { "metadata": { "labels": labels }, "spec": pod_spec(release, pod, &files) },
         },
     });
+    if let Some(digest) = digest {
+        let container = &mut deployment["spec"]["template"]["spec"]["containers"][0];
+        container["image"] = format!("{}@{digest}", pod.image).into();
+        container["imagePullPolicy"] = "IfNotPresent".into();
+    }
     let parts = [
         (!files.texts.is_empty())
             .then(|| (Kind::ConfigMap, json!({ "immutable": true, "data": files.texts }))),
-        Some((Kind::NetworkPolicy, network_policy(install, &labels, pod.port))),
+        Some((Kind::NetworkPolicy, network_policy(install, &labels, pod))),
         Some((Kind::Deployment, deployment)),
     ];
     parts
@@ -127,7 +156,7 @@ pub fn objects(
         .collect()
 }
 
-fn network_policy(install: &InstallationInfo, labels: &Value, port: u16) -> Value {
+fn network_policy(install: &InstallationInfo, labels: &Value, pod: &PodConfig) -> Value {
     let gateway = json!({
         "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": install.gateway_namespace } },
         "podSelector": { "matchLabels": { label::GATEWAY: install.installation } },
@@ -135,11 +164,19 @@ fn network_policy(install: &InstallationInfo, labels: &Value, port: u16) -> Valu
     let outside =
         install.gateway_addresses.iter().map(|network| json!({ "ipBlock": { "cidr": network } }));
     let from: Vec<Value> = [gateway].into_iter().chain(outside).collect();
-    json!({ "spec": {
+    let mut spec = json!({
         "podSelector": { "matchLabels": labels },
         "policyTypes": ["Ingress"],
-        "ingress": [{ "from": from, "ports": [{ "protocol": "TCP", "port": port }] }],
-    } })
+        "ingress": [{ "from": from, "ports": [{ "protocol": "TCP", "port": pod.port }] }],
+    });
+    if pod.has_only_public_egress {
+        let public = PRIVATE_NETWORKS
+            .map(|(all, private)| json!({ "ipBlock": { "cidr": all, "except": private } }));
+        let dns = ["UDP", "TCP"].map(|protocol| json!({ "protocol": protocol, "port": 53 }));
+        spec["policyTypes"] = json!(["Ingress", "Egress"]);
+        spec["egress"] = json!([{ "to": public }, { "to": from }, { "ports": dns }]);
+    }
+    json!({ "spec": spec })
 }
 
 /// Returns a spec that meets the `restricted` Pod Security Standard.
@@ -156,7 +193,7 @@ fn pod_spec(release: &Release, pod: &PodConfig, files: &Files) -> Value {
         "priorityClassName": pod.priority_class,
         "nodeSelector": pod.architecture.as_ref().map(|architecture| json!({ "kubernetes.io/arch": architecture })),
         "imagePullSecrets": pod.registry_credential.as_ref().map(|secret| json!([{ "name": secret }])),
-        "terminationGracePeriodSeconds": release.grace_seconds(),
+        "terminationGracePeriodSeconds": release.grace_seconds() + pod.pre_stop_seconds.unwrap_or(0),
         "automountServiceAccountToken": false,
         "enableServiceLinks": false,
         "securityContext": {
@@ -200,7 +237,8 @@ fn container(release: &Release, pod: &PodConfig, files: &Files) -> Value {
 
     // The kubelet expands only the names that come before.
     let plain = |name: &str, value: &str| json!({ "name": name, "value": value });
-    let mut env = vec![plain("HOST", "0.0.0.0"), plain("PORT", &pod.port.to_string())];
+    let host = if pod.listens_on_ipv6 { "::" } else { "0.0.0.0" };
+    let mut env = vec![plain("HOST", host), plain("PORT", &pod.port.to_string())];
     const UNBUFFERED: &str = "PYTHONUNBUFFERED";
     if !is_set_first(UNBUFFERED) && !release.env.contains_key(UNBUFFERED) {
         env.push(plain(UNBUFFERED, "1"));
@@ -238,6 +276,7 @@ fn container(release: &Release, pod: &PodConfig, files: &Files) -> Value {
         "env": env,
         "ports": [{ "name": "http", "containerPort": pod.port }],
         "readinessProbe": probe,
+        "lifecycle": pod.pre_stop_seconds.map(|seconds| json!({ "preStop": { "sleep": { "seconds": seconds } } })),
         "resources": {
             "requests": { "cpu": pod.cpu.request, "memory": pod.memory.request },
             "limits": { "cpu": pod.cpu.limit, "memory": pod.memory.limit },
@@ -336,6 +375,6 @@ fn prune(value: &mut Value) {
     }
 }
 
-fn hash(text: &str) -> String {
+pub(super) fn hash(text: &str) -> String {
     format!("{:x}", Sha256::digest(text))
 }

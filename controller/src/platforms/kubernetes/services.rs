@@ -4,11 +4,13 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use rouse_shared::config::{Program, Release, ReleaseId, Workload};
+use rouse_shared::config::{Port, Program, Release, ReleaseId, Workload};
 use rouse_shared::name::ServiceId;
 
 use super::inventory::Inventory;
 use super::monitor::ProbeSpec;
+use super::pod::NO_PORT;
+use super::render::RenderedObject;
 use super::state::{self, StoredService};
 use super::target::Target;
 use super::workload::Owned;
@@ -36,6 +38,8 @@ pub struct ServiceRecord {
     /// A health check carries one of these.
     pub hosts: Vec<String>,
     pub state: StoredService,
+    /// This NetworkPolicy lets the callers of a workload's Services reach the gateway.
+    pub gateway_policy: Option<RenderedObject>,
     workloads: BTreeSet<Workload>,
 }
 
@@ -57,15 +61,21 @@ impl Services {
         self.records.iter()
     }
 
+    pub fn record(&self, service: &ServiceId) -> Option<&ServiceRecord> {
+        self.records.get(service)
+    }
+
     /// Changes what is known of a service, and brings its workloads into line.
     pub fn change(&mut self, service: &ServiceId, change: impl FnOnce(&mut ServiceRecord)) {
         let record = self.records.entry(service.clone()).or_default();
         change(record);
         self.reshaped.insert(service.clone());
-        self.inventory.want(
-            &state::name(&self.install, service),
-            record.state.objects(&self.install, service),
-        );
+        let releases = [&record.configured, &record.state.persisted.good];
+        let is_in_use = |id| releases.into_iter().flatten().any(|release| release.id() == id);
+        record.state.digests.retain(|(release, _)| is_in_use(*release));
+        let mut objects = record.state.objects(&self.install, service);
+        objects.extend(record.gateway_policy.clone());
+        self.inventory.want(&state::name(&self.install, service), objects);
 
         // The last good release is woken until the configured one has proved itself.
         let configured = record.configured.clone();
@@ -80,6 +90,27 @@ impl Services {
             self.retire(service, workload);
         }
         self.tidy(service);
+    }
+
+    /// Holds a good release to the image that has proven it. That changes its pods' template, and so waits until it has
+    /// no pods.
+    pub fn pin_image(&mut self, workload: &Workload) {
+        let Some(target) = self.targets.get_mut(workload).filter(|target| target.is_asleep())
+        else {
+            return;
+        };
+        let Some(record) = self.records.get(&target.service) else { return };
+        let good = record.state.persisted.good.clone().filter(|good| good.id() == target.release);
+        let is_pinned = record.state.digests.iter().any(|(release, _)| *release == target.release);
+        let Some((good, digest)) =
+            good.filter(|_| !is_pinned && !target.is_retired).zip(target.proven_digest.clone())
+        else {
+            return;
+        };
+        let service = target.service.clone();
+        let objects = render::objects_with_digest(&self.install, &service, &good, Some(&digest));
+        self.inventory.want(&workload.name, objects);
+        self.change(&service, |record| record.state.digests.push((good.id(), digest.into())));
     }
 
     /// Takes on a Deployment of this installation's that no release accounts for, to drain it.
@@ -145,8 +176,29 @@ impl Services {
         let workload = release.workload().cloned().unwrap_or_else(|| {
             self.install.workload(render::name(&self.install, service, &id.to_string()))
         });
+        let record = self.records.get(service)?;
+        let hosts = record.hosts.clone();
+        let digest = record
+            .state
+            .digests
+            .iter()
+            .find(|(release, _)| *release == id)
+            .map(|(_, digest)| digest.clone());
+        let port = match &release.program {
+            Program::Workload { port: None, .. }
+                if hosts.is_empty() && release.protocol.is_http() =>
+            {
+                Some(Port::Number(NO_PORT))
+            }
+            Program::Workload { port, .. } => port.clone(),
+            _ => None,
+        };
         match self.targets.get_mut(&workload) {
-            Some(target) if target.service == *service && target.release == id => {
+            Some(target)
+                if target.service == *service
+                    && target.release == id
+                    && target.port() == port.as_ref() =>
+            {
                 if !target.is_retired {
                     return Some(workload);
                 }
@@ -155,26 +207,20 @@ impl Services {
             // Another service names it now, or it is one of Rouse's own.
             Some(target) if !is_configured || target.is_owned => return None,
             _ => {
-                let port = match &release.program {
-                    Program::Workload { port, .. } => port.clone(),
-                    _ => None,
-                };
                 let probe_spec = ProbeSpec {
                     port,
                     http2: release.http2,
                     release: render::is_beyond_kubelet(release).then(|| release.clone()),
-                    hosts: self
-                        .records
-                        .get(service)
-                        .map(|record| record.hosts.clone())
-                        .unwrap_or_default(),
+                    hosts,
                     is_owned: release.workload().is_none(),
                 };
                 self.add(&workload, service, id, probe_spec);
             }
         }
         if release.workload().is_none() {
-            self.inventory.want(&workload.name, render::objects(&self.install, service, release));
+            let objects =
+                render::objects_with_digest(&self.install, service, release, digest.as_deref());
+            self.inventory.want(&workload.name, objects);
         }
         Some(workload)
     }

@@ -3,16 +3,16 @@
 use std::collections::HashMap;
 
 use kube::ResourceExt;
-use kube::api::ListParams;
-use rouse_shared::config::Workload;
+use kube::api::{DynamicObject, ListParams};
+use rouse_shared::config::{Annotations, ReleaseId, Workload};
 use rouse_shared::name::ServiceId;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tracing::warn;
 
-use super::api::{Kind, Scope};
+use super::api::{Api, ApiError, Kind, Scope};
+use super::borrowed::BorrowRecord;
 use super::render::{self, RenderedObject, label};
-use super::workload::Annotations;
 use super::{Error, Handles, InstallationInfo};
 use crate::planner::PersistedState;
 use crate::store::{self, StateFormat, Unreadable};
@@ -25,6 +25,12 @@ pub struct StoredService {
     pub persisted: PersistedState,
     /// These are the annotations in force, by which a workload keeps its hosts across a restart.
     pub opt_in: Option<(Workload, Annotations)>,
+    /// These are the service's workload, and any earlier one that has yet to be given back.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub borrowed: Vec<BorrowRecord>,
+    /// These releases run the images with these digests, wherever their tags have moved.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub digests: Vec<(ReleaseId, String)>,
 }
 
 pub fn name(install: &InstallationInfo, service: &ServiceId) -> String {
@@ -32,6 +38,17 @@ pub fn name(install: &InstallationInfo, service: &ServiceId) -> String {
 }
 
 impl StoredService {
+    /// A release that kept no record of its workloads has managed any that has none.
+    fn migrated(mut self) -> Self {
+        let of_release = self.persisted.good.as_ref().and_then(|good| good.workload());
+        let workload = self.opt_in.as_ref().map(|(workload, _)| workload).or(of_release);
+        if let Some(workload) = workload.filter(|_| self.borrowed.is_empty()) {
+            self.borrowed
+                .push(BorrowRecord { is_inherited: true, ..BorrowRecord::new(workload.clone()) });
+        }
+        self
+    }
+
     /// Returns the ConfigMap, or nothing while there is nothing to persist.
     pub fn objects(&self, install: &InstallationInfo, service: &ServiceId) -> Vec<RenderedObject> {
         let mut labels = render::labels(install, service);
@@ -55,16 +72,9 @@ pub async fn load_state(
     handles: &Handles,
     install: &InstallationInfo,
 ) -> Result<HashMap<ServiceId, StoredService>, Error> {
-    let ours = format!("{}={},{}", label::INSTALLATION, install.installation, label::STATE);
     let mut failures = 0;
-    let found = loop {
-        let listed = handles
-            .api
-            .list(
-                Scope::of(Kind::ConfigMap, &install.namespace),
-                &ListParams::default().labels(&ours),
-            )
-            .await;
+    loop {
+        let listed = list(&handles.api, install).await;
         handles.warnings.set(
             None,
             "state",
@@ -72,17 +82,26 @@ pub async fn load_state(
         );
         failures += 1;
         match listed {
-            Ok(found) => break found,
+            Ok(found) => return decode_all(found),
             Err(api_error) => tokio::time::sleep(api_error.pause(failures)).await,
         }
-    };
+    }
+}
+
+pub async fn list(api: &Api, install: &InstallationInfo) -> Result<Vec<DynamicObject>, ApiError> {
+    let ours = format!("{}={},{}", label::INSTALLATION, install.installation, label::STATE);
+    api.list(Scope::of(Kind::ConfigMap, &install.namespace), &ListParams::default().labels(&ours))
+        .await
+}
+
+pub fn decode_all(found: Vec<DynamicObject>) -> Result<HashMap<ServiceId, StoredService>, Error> {
     let mut states = HashMap::new();
     for object in found {
         let part = |key| object.labels().get(key).map_or("", String::as_str);
         let Ok(service) = ServiceId::new(part(label::APP), part(label::SERVICE)) else { continue };
         match store::decode(object.data["data"][KEY].as_str().unwrap_or_default().as_bytes()) {
             Ok(state) => {
-                states.insert(service, state);
+                states.insert(service, StoredService::migrated(state));
             }
             Err(Unreadable::OfLaterRelease) => return Err(Error::LaterRelease(object.name_any())),
             Err(Unreadable::Damaged) => {

@@ -6,10 +6,13 @@ use std::sync::Arc;
 use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta, Time};
-use rouse_shared::config::{PREFIX, ReleaseId, Workload, WorkloadKind};
+use kube::api::DynamicObject;
+use rouse_shared::config::{Annotations, PREFIX, Port, ReleaseId, Workload, WorkloadKind};
 use rouse_shared::name::ServiceId;
 
 use super::api::MANAGER;
+use super::pod::{self, Container, Readiness};
+use super::pools::POOL;
 use super::render::{self, label};
 use crate::capacity::Template;
 use crate::planner::Obstacle;
@@ -19,7 +22,11 @@ use crate::planner::Obstacle;
 pub const DELETES_CLAIMS: &str = "persistentVolumeClaimRetentionPolicy.whenScaled is Delete, so \
     scaling down would delete its volumes' data; set it to Retain";
 
-pub type Annotations = BTreeMap<String, String>;
+/// Rouse writes these two annotations: the count that it has found, and the workload's state.
+pub const FOUND_REPLICAS: &str = "rouse/found-replicas";
+pub const STATUS: &str = "rouse/status";
+
+pub type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ObservedWorkload {
@@ -37,16 +44,39 @@ pub struct ObservedWorkload {
     /// This says why the workload's pods cannot be created.
     pub obstacle: Option<Obstacle>,
     pub role: Role,
+    pub ready_replicas: u32,
+    pub pod_labels: Labels,
+    /// These are the TCP ports that the pods declare, with their names.
+    pub ports: Vec<(Option<String>, u16)>,
+    /// A readiness probe asks at this port.
+    pub probed_port: Option<u16>,
+    /// A StatefulSet names the headless Service that gives its pods their DNS names.
+    pub governing_service: Option<String>,
     pub template: Option<Arc<Template>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Role {
-    #[default]
-    Unmanaged,
-    /// The workload has the label, with this value.
-    OptedIn(String, Annotations),
+    Foreign(Marks),
     Owned(Owned),
+}
+
+/// This is what someone else's workload says to Rouse, and what Rouse has noted on it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Marks {
+    /// This is the value of the label that opts it in.
+    pub enabled: Option<String>,
+    pub settings: Annotations,
+    /// An operator of this kind of object has made the workload, and may set its count.
+    pub controller: Option<String>,
+    pub found_replicas: Option<u32>,
+    pub status: Option<String>,
+}
+
+impl Default for Role {
+    fn default() -> Self {
+        Self::Foreign(Marks::default())
+    }
 }
 
 /// This is a release of this installation's.
@@ -61,7 +91,9 @@ pub struct Owned {
 impl ObservedWorkload {
     pub fn of_deployment(deployment: Deployment, installation: &str) -> Option<(Workload, Self)> {
         let spec = deployment.spec?;
-        let conditions = deployment.status.and_then(|status| status.conditions).unwrap_or_default();
+        let status = deployment.status.unwrap_or_default();
+        let ready_replicas = status.ready_replicas.unwrap_or(0).unsigned_abs();
+        let conditions = status.conditions.unwrap_or_default();
         let refusal = conditions
             .into_iter()
             .find(|condition| condition.type_ == "ReplicaFailure" && condition.status == "True");
@@ -81,7 +113,7 @@ impl ObservedWorkload {
             &spec.template,
             installation,
         )?;
-        Some((workload, Self { obstacle, ..observed }))
+        Some((workload, Self { obstacle, ready_replicas, ..observed }))
     }
 
     pub fn of_stateful_set(set: StatefulSet, installation: &str) -> Option<(Workload, Self)> {
@@ -99,7 +131,46 @@ impl ObservedWorkload {
             &spec.template,
             installation,
         )?;
-        Some((workload, Self { first_ordinal, deletes_claims, ..observed }))
+        let ready_replicas =
+            set.status.and_then(|status| status.ready_replicas).unwrap_or(0).unsigned_abs();
+        let governing_service = spec.service_name;
+        Some((
+            workload,
+            Self { first_ordinal, deletes_claims, ready_replicas, governing_service, ..observed },
+        ))
+    }
+
+    pub fn of_any(
+        kind: WorkloadKind,
+        object: DynamicObject,
+        installation: &str,
+    ) -> Option<(Workload, Self)> {
+        match kind {
+            WorkloadKind::Deployment => Self::of_deployment(object.try_parse().ok()?, installation),
+            WorkloadKind::StatefulSet => {
+                Self::of_stateful_set(object.try_parse().ok()?, installation)
+            }
+        }
+    }
+
+    /// Returns `None` for one of Rouse's own.
+    pub fn marks(&self) -> Option<&Marks> {
+        match &self.role {
+            Role::Foreign(marks) => Some(marks),
+            Role::Owned(_) => None,
+        }
+    }
+
+    /// Returns a port's number, or `None` for a name that the pods do not declare.
+    pub fn number_of(&self, port: &Port) -> Option<u16> {
+        match port {
+            Port::Number(number) => Some(*number),
+            Port::Name(name) => {
+                let declared =
+                    self.ports.iter().find(|(declared, _)| declared.as_ref() == Some(name));
+                declared.map(|(_, number)| *number)
+            }
+        }
     }
 
     fn of(
@@ -124,7 +195,21 @@ impl ObservedWorkload {
                 .is_some_and(|fields| fields.0["f:spec"].get("f:replicas").is_some());
             has_replicas && entry.manager.as_deref() != Some(MANAGER)
         });
+        let containers = template.spec.iter().flat_map(|spec| &spec.containers);
+        let containers: Vec<Container> =
+            containers.map(|spec| Container::of(spec.clone(), None)).collect();
+        let probed_port = containers.iter().find_map(|container| match container.readiness {
+            Readiness::Probed { port, .. } => Some(port),
+            Readiness::WhenRunning | Readiness::Opaque => None,
+        });
         let observed = Self {
+            pod_labels: template
+                .metadata
+                .as_ref()
+                .and_then(|metadata| metadata.labels.clone())
+                .unwrap_or_default(),
+            ports: containers.into_iter().flat_map(|container| container.ports).collect(),
+            probed_port,
             version: version(&metadata),
             replicas: replicas.unwrap_or(1).unsigned_abs(),
             other_writer: other_writer.and_then(|entry| entry.manager.clone()),
@@ -160,16 +245,27 @@ impl Role {
                 http2: annotations().any(|(key, _)| key == render::HTTP2),
             }))
         };
-        match (label(label::INSTALLATION), label(label::ENABLED)) {
-            (Some(_), _) => owned().unwrap_or_default(),
-            (None, Some(value)) if value != "false" => {
-                let ours = annotations().filter(|(key, _)| key.starts_with(PREFIX));
-                Self::OptedIn(
-                    value.clone(),
-                    ours.map(|(key, value)| (key.clone(), value.clone())).collect(),
-                )
-            }
-            (None, _) => Self::Unmanaged,
+        if let Some(owned) = owned() {
+            return owned;
         }
+        // A pool, a gateway and another installation's release are scaled by other rules.
+        let is_exempt =
+            [label::INSTALLATION, label::GATEWAY].into_iter().any(|key| label(key).is_some())
+                || (label(POOL).is_some() && label(label::ENABLED).is_none());
+        let annotation = |key| metadata.annotations.as_ref()?.get(key);
+        Self::Foreign(Marks {
+            enabled: if is_exempt { Some("false".into()) } else { label(label::ENABLED).cloned() },
+            settings: settings_in(metadata),
+            controller: pod::parent(metadata).map(|owner| owner.kind.clone()),
+            found_replicas: annotation(FOUND_REPLICAS).and_then(|count| count.parse().ok()),
+            status: annotation(STATUS).cloned(),
+        })
     }
+}
+
+/// Returns the annotations that are Rouse's to read, without those that it writes.
+pub fn settings_in(metadata: &ObjectMeta) -> Annotations {
+    let mut annotations = metadata.annotations.clone().unwrap_or_default();
+    annotations.retain(|key, _| key.starts_with(PREFIX) && key != FOUND_REPLICAS && key != STATUS);
+    annotations
 }

@@ -259,7 +259,7 @@ async fn follow_health(
             biased;
             _ = frozen.changed() => {}
             failure = probe.until_unhealthy(on_silence), if !is_frozen => break failure,
-            () = probe::until_refusing(address, &control.check), if !is_frozen => break ProbeError::Closed,
+            () = probe::until_closed(address, &control.check), if !is_frozen => break ProbeError::Closed,
         }
     };
     report(Observation::Unhealthy(Failure::new(failure.to_string())));

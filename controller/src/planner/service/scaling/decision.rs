@@ -60,6 +60,8 @@ pub enum Reason {
     PlatformAway,
     /// Something uses the service without going through the gateway.
     InUse,
+    /// Anything could.
+    Bypassed,
     Minimum,
     PoolSize,
 
@@ -156,6 +158,7 @@ impl fmt::Display for Reason {
             Self::Kept => write!(f, "kept awake for another service"),
             Self::PlatformAway => write!(f, "nothing sleeps while the platform cannot be reached"),
             Self::InUse => write!(f, "something uses it directly"),
+            Self::Bypassed => write!(f, "traffic can reach it without Rouse"),
             Self::Hours => write!(f, "kept awake by awake_hours"),
             Self::UsesCpu { cpu_milli, limit } => write!(f, "it uses {cpu_milli:.0} millicores, and busy_cpu_milli is {limit}"),
             Self::SaysBusy => write!(f, "its busy_check says that it is at work"),

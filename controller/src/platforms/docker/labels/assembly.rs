@@ -342,9 +342,9 @@ fn fit_to_containers(service: &mut Service, count: usize, is_scaled: bool) {
     }
 }
 
-fn wakes_by_itself(Service { routes, port, scaling, .. }: &Service) -> bool {
+fn wakes_by_itself(Service { routes, ports, scaling, .. }: &Service) -> bool {
     !routes.is_empty()
-        || port.is_some()
+        || !ports.is_empty()
         || scaling.awake_hours.is_some()
         || scaling.min_replicas > 0
 }

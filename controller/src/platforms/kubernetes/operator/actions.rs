@@ -5,9 +5,11 @@ use std::collections::HashMap;
 use rouse_shared::config::{ReleaseId, Workload};
 use rouse_shared::name::{InstanceId, ServiceId};
 
+use tokio::time::Instant;
+
 use super::Operator;
 use crate::planner::Failure;
-use crate::planner::{Event, Observation, PersistedState};
+use crate::planner::{Event, Observation, PersistedState, ServiceState};
 use crate::platforms::kubernetes::notices::Notice;
 use crate::platforms::kubernetes::target::Target;
 use crate::platforms::kubernetes::usage::{self, Batch};
@@ -22,6 +24,9 @@ pub enum OperatorRequest {
     /// The notice is about the start that follows.
     AnnounceWake(Notice),
     AnnounceSleep(ServiceId, Notice),
+    /// The notice is about a start that is not going well.
+    Complain(ServiceId, Notice),
+    ShowState(ServiceId, ServiceState, Option<String>),
 }
 
 impl Operator {
@@ -52,6 +57,39 @@ impl Operator {
                     target.announcement = Some(notice);
                 }
             }
+            OperatorRequest::Complain(service, notice) => self.complain(&service, Some(notice)),
+            OperatorRequest::ShowState(service, state, reason) => {
+                self.show_state(&service, state, reason)
+            }
+        }
+    }
+
+    /// Records a complaint on the service's newest workload, unless that has just had the same. `None` says that all is
+    /// well again.
+    fn complain(&mut self, service: &ServiceId, notice: Option<Notice>) {
+        let release = self.services.record(service).and_then(|record| record.configured.as_ref());
+        let Some(release) = release.map(|release| release.id()) else { return };
+        let Some((workload, target)) = self.services.target_of(service, release) else { return };
+        let workload = workload.clone();
+        if let Some(notice) = target.complaints.note(notice) {
+            self.record(&workload, notice);
+        }
+    }
+
+    fn show_state(&mut self, service: &ServiceId, state: ServiceState, reason: Option<String>) {
+        let status =
+            reason.map_or(format!("{state:?}"), |reason| format!("{state:?}: {reason:.600}"));
+        match state {
+            ServiceState::Failed => self.complain(service, Some(Notice::failure(status.clone()))),
+            ServiceState::Running | ServiceState::Sleeping => self.complain(service, None),
+            ServiceState::Waking | ServiceState::Stopped => {}
+        }
+        let release = self.services.record(service).and_then(|record| record.configured.as_ref());
+        if let Some(workload) = release.and_then(|release| release.workload())
+            && let Some(borrowing) = self.borrowings.get_mut(workload)
+        {
+            borrowing.borrowed.writer.show(status, Instant::now());
+            self.cache.mark_changed([workload.clone()]);
         }
     }
 

@@ -17,6 +17,8 @@ use crate::planner::{Failure, Observation, Placement};
 use crate::platforms::kubernetes::identity::known_as;
 use crate::pools::{Assignment, Blockage, ClaimOutcome, FoundMember, PoolReport};
 
+/// A tenant's pod that is not ready is kept for this long, since a kubelet that restarts says so of all its pods.
+const UNREADY_GRACE: Duration = Duration::from_secs(15);
 const ENDED_EARLY: &str = "ended just as it was assigned";
 
 pub struct PoolMember {
@@ -50,6 +52,7 @@ struct Assigned {
     replica_set: String,
     is_stale: bool,
     has_failed: bool,
+    unready_since: Option<Instant>,
 }
 
 impl PoolMember {
@@ -94,6 +97,7 @@ impl PoolMember {
             replica_set,
             is_stale: false,
             has_failed: false,
+            unready_since: None,
         });
         Some(Assignment {
             container: None,
@@ -156,7 +160,7 @@ impl PoolWatcher {
         }
         match (&member.written, member.observed.claim_state.clone()) {
             _ if member.observed.is_ending() => self.mark_ended(key),
-            (LastWrite::Assigned(_), _) => self.review_assigned(key),
+            (LastWrite::Assigned(_), _) => self.review_assigned(key, now),
             (LastWrite::Nothing, ClaimState::Claimed(claim)) => self.review_found(key, claim, now),
             _ => {}
         }
@@ -306,20 +310,33 @@ impl PoolWatcher {
         });
     }
 
-    fn review_assigned(&mut self, key: &PodKey) {
+    fn review_assigned(&mut self, key: &PodKey, now: Instant) {
         let Some(PoolMember { id, observed, written: LastWrite::Assigned(assigned), .. }) =
             self.members.get_mut(key)
         else {
             return;
         };
-        let failure = match observed.server() {
-            Some((container, address))
-                if container.exits == assigned.exits && address == assigned.address =>
-            {
+        let is_intact = observed.running_server().is_some_and(|(container, address)| {
+            container.exits == assigned.exits && address == assigned.address
+        });
+        let mut observe = |observation| self.reports.push(PoolReport::Observed(*id, observation));
+        let failure = match (observed.server(), assigned.unready_since) {
+            _ if !is_intact => Some("has exited, and so lost its assignment"),
+            _ if assigned.has_failed => None,
+            (Some(_), unready_since) => {
+                assigned.unready_since = None;
+                if unready_since.is_some() {
+                    observe(Observation::Ready);
+                }
                 None
             }
-            Some(_) => Some("was restarted, and so lost its assignment"),
-            None => Some("is no longer ready"),
+            (None, None) => {
+                assigned.unready_since = Some(now);
+                self.member_deadlines.insert((now + UNREADY_GRACE, key.clone()));
+                observe(Observation::Interrupted("is not ready at the moment".into()));
+                None
+            }
+            (None, Some(since)) => (now >= since + UNREADY_GRACE).then_some("is no longer ready"),
         };
         if let Some(failure) = failure
             && !assigned.has_failed
@@ -341,8 +358,11 @@ impl PoolWatcher {
     /// Adopts or deletes a pod that was claimed before this controller began, or by Skipper beside it.
     fn review_found(&mut self, key: &PodKey, claim: PodClaim, now: Instant) {
         let Some(member) = self.members.get_mut(key) else { return };
-        let is_lost =
-            member.observed.server().is_some_and(|(container, _)| claim.is_lost_by(container));
+        let is_lost = member
+            .observed
+            .running_server()
+            .is_some_and(|(container, _)| claim.is_lost_by(container));
+        let was_assigned = claim.function.is_some();
         if !is_lost
             && let Some(function) = claim.function
             && let Some(assignment) = member.assign(key, claim.replica_set)
@@ -351,7 +371,7 @@ impl PoolWatcher {
             self.addresses.insert(assignment.address, key.clone());
             let found = FoundMember { member: member.id, function, assignment, release: None };
             self.reports.push(PoolReport::Found(Box::new(found)));
-            return self.review_assigned(key);
+            return self.review_assigned(key, now);
         }
 
         // Whoever claimed it may still be assigning it, and its clock may be wrong.
@@ -360,6 +380,8 @@ impl PoolWatcher {
             .assigned_at
             .and_then(|at| Duration::try_from(Timestamp::now().duration_since(at)).ok());
         let left = limit.saturating_sub(age.unwrap_or_default().max(now - member.first_seen));
+        let left =
+            if was_assigned { UNREADY_GRACE.saturating_sub(now - member.first_seen) } else { left };
         if is_lost || left.is_zero() {
             warn!(
                 pool = member.observed.pool,

@@ -32,6 +32,7 @@ use crate::timer;
 use claim::{Chosen, ClaimResult};
 use member::PoolMember;
 use observed::PoolObject;
+pub use observed::{POOL, is_claimed_by};
 use pool::PoolState;
 
 /// A key is a pod's namespace and name.

@@ -72,6 +72,14 @@ pub struct PoolSet {
     pub sizing: Option<Result<(String, u32, u32), String>>,
 }
 
+/// Says whether a pod of a pool has a tenant, and is this installation's to delete.
+pub fn is_claimed_by(pod: &impl ResourceExt, installation: &str) -> bool {
+    let annotations = pod.annotations();
+    pod.labels().contains_key(TENANT)
+        && annotations.contains_key(ASSIGNED_AT)
+        && annotations.get(label::INSTALLATION).is_none_or(|claimant| claimant == installation)
+}
+
 impl PoolObject {
     pub fn of_pod(whole: core::Pod, installation: &str) -> Option<Self> {
         let labels = whole.labels();
@@ -80,11 +88,7 @@ impl PoolObject {
         let is_owned = pod::parent(&whole.metadata).is_some_and(|owner| owner.kind == "ReplicaSet");
         let claim_state = match (labels.get(TENANT), annotations.get(ASSIGNED_AT)) {
             (None, _) if is_owned => ClaimState::Unclaimed,
-            (Some(tenant), Some(at))
-                if annotations
-                    .get(label::INSTALLATION)
-                    .is_none_or(|claimant| claimant == installation) =>
-            {
+            (Some(tenant), Some(at)) if is_claimed_by(&whole, installation) => {
                 let function = annotations
                     .get(READY_AT)
                     .and(annotations.get(FUNCTION))
@@ -138,7 +142,12 @@ impl PoolObject {
 impl PoolPod {
     /// Returns the pod's container and address, while it is ready and not being deleted.
     pub fn server(&self) -> Option<(&Container, SocketAddr)> {
-        let pod = self.pod.as_ref().filter(|pod| pod.is_ready() && !pod.is_ending)?;
+        self.running_server().filter(|_| self.pod.as_ref().is_some_and(ObservedPod::is_ready))
+    }
+
+    /// Returns the same of a pod that may not be ready.
+    pub fn running_server(&self) -> Option<(&Container, SocketAddr)> {
+        let pod = self.pod.as_ref().filter(|pod| !pod.is_ending)?;
         let (container, port) = pod.server(self.port.as_ref())?;
         Some((container, SocketAddr::new(pod.ip?, port)))
     }

@@ -52,13 +52,22 @@ impl ReplicaCount {
         !self.unconfirmed.is_empty()
     }
 
+    pub fn is_surely_zero(&self) -> bool {
+        self.known() == Some(0) && !self.is_in_doubt()
+    }
+
     pub fn is_contested(&self) -> bool {
         self.overwrites >= OVERWRITES_TO_CONTEST
     }
 
     /// Takes in the workload, and says whether someone else has set the count, as they have when it
-    /// is first seen.
-    pub fn observe(&mut self, observed: Option<&ObservedWorkload>, now: Instant) -> bool {
+    /// is first seen. Where the size `is_owners`, only a change to or from zero undoes Rouse's work.
+    pub fn observe(
+        &mut self,
+        observed: Option<&ObservedWorkload>,
+        is_owners: bool,
+        now: Instant,
+    ) -> bool {
         if self.written_at.or(self.overwritten_at).is_some_and(|at| now >= at + CONTEST_MEMORY) {
             self.written_at = None;
             self.overwritten_at = None;
@@ -76,7 +85,8 @@ impl ReplicaCount {
         let before = self.known.replace((replicas, version)).map(|(replicas, _)| replicas);
         let is_foreign =
             before.is_none() || (before != Some(replicas) && !self.unconfirmed.contains(&replicas));
-        if is_foreign && (self.written_at.take().is_some() || self.is_writing) {
+        let is_resizing = is_owners && replicas > 0 && before != Some(0);
+        if is_foreign && !is_resizing && (self.written_at.take().is_some() || self.is_writing) {
             self.overwrites += 1;
             self.overwritten_at = Some(now);
             self.other_writer = observed.and_then(|observed| observed.other_writer.clone());

@@ -9,7 +9,7 @@ use rouse_shared::name::InstanceId;
 use crate::planner::InstanceState;
 use crate::planner::{Observation, Obstacle, Severity};
 use crate::platforms::kubernetes::identity::known_as;
-use crate::platforms::kubernetes::pod::{Container, ObservedPod};
+use crate::platforms::kubernetes::pod::{Container, NO_PORT, ObservedPod};
 
 pub struct Member {
     pub id: InstanceId,
@@ -24,6 +24,8 @@ pub struct Member {
     /// This comes from the events of a pod that is being created.
     pub hint: Option<Obstacle>,
     pub obstacle: Option<Obstacle>,
+    /// The pod has served, and no longer answers attempts to connect.
+    pub is_out_of_reach: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,6 +51,7 @@ impl Member {
             earlier_exits: 0,
             hint: None,
             obstacle: None,
+            is_out_of_reach: false,
         }
     }
 
@@ -56,6 +59,7 @@ impl Member {
     pub fn mark_up(&mut self, health: Health, port: Option<&Port>) {
         self.earlier_exits = self.server(port).map_or(0, |(container, _)| container.exits);
         self.health = health;
+        self.is_out_of_reach = false;
     }
 
     pub fn is_serving(&self) -> bool {
@@ -70,8 +74,17 @@ impl Member {
 
     pub fn server(&self, port: Option<&Port>) -> Option<(&Container, Option<SocketAddr>)> {
         let pod = self.pod.as_ref()?;
-        pod.server(port)
-            .map(|(container, port)| (container, pod.ip.map(|ip| SocketAddr::new(ip, port))))
+        let (container, port) = pod.server(port)?;
+        Some((container, pod.ip.filter(|_| port != NO_PORT).map(|ip| SocketAddr::new(ip, port))))
+    }
+
+    /// Says whether a new pod would be ready sooner than this one. A StatefulSet replaces no pod on a lost node, since
+    /// that may still be running.
+    pub fn is_stuck(&self) -> bool {
+        self.pod.as_ref().is_some_and(|pod| {
+            let has_lost_node = self.is_out_of_reach && !pod.is_ready() && self.ordinal.is_none();
+            !self.is_serving() && (pod.back_off.is_some() || has_lost_node)
+        })
     }
 
     pub fn identity(&self, port: Option<&Port>) -> Option<(InstanceId, Observation)> {

@@ -3,6 +3,7 @@
 mod count;
 mod member;
 mod problems;
+mod replace;
 mod roster;
 mod scale;
 #[cfg(test)]
@@ -12,7 +13,7 @@ mod write;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use rouse_shared::config::{ReleaseId, Workload, WorkloadKind};
+use rouse_shared::config::{Port, ReleaseId, Workload, WorkloadKind};
 use rouse_shared::name::{InstanceId, ServiceId};
 use tokio::time::Instant;
 use tracing::info;
@@ -20,14 +21,15 @@ use tracing::info;
 use super::api::ApiError;
 use super::cache::{Pods, WorkloadLookup};
 use super::monitor::{HealthReport, MonitorContext, PodMonitor, ProbeSpec};
-use super::notices::{Notice, Notices};
-use super::pod::ObservedPod;
+use super::notices::{Complaints, Notice, Notices};
+use super::pod::{NO_PORT, ObservedPod};
 use super::workload::Role;
 use super::{Handles, logs};
 use crate::planner::{Adopted, Event, Observation};
 use crate::planner::{Failure, InstanceState, Placement};
 use count::ReplicaCount;
 use member::Health;
+use replace::Replacements;
 use roster::Roster;
 use scale::ScaleWrite;
 
@@ -43,6 +45,11 @@ pub struct Target {
     pub is_retired: bool,
     /// This is recorded when the count next leaves or reaches zero.
     pub announcement: Option<Notice>,
+    pub rights: Rights,
+    /// This is the digest of the image that the first pod to serve has run.
+    pub proven_digest: Option<Box<str>>,
+    pub complaints: Complaints,
+    replacements: Replacements,
     monitor_context: Arc<MonitorContext>,
     roster: Roster,
     count: ReplicaCount,
@@ -52,6 +59,15 @@ pub struct Target {
     /// The workload has had fewer pods than its count since then, for no known reason.
     filling_since: Option<Instant>,
     pub deadline: Option<Instant>,
+}
+
+/// This says how far Rouse may change a workload's count.
+#[derive(Clone, Copy, Default)]
+pub struct Rights {
+    /// With this, the count is someone else's, and Rouse only goes between zero and so many.
+    pub owners_size: Option<u32>,
+    /// The count that was found has yet to be stored, and would be lost.
+    pub must_not_shrink: bool,
 }
 
 /// This is a wanted instance that has a pod, and what the planner has been told of that.
@@ -83,6 +99,10 @@ impl Target {
             is_owned,
             is_retired: false,
             announcement: None,
+            rights: Rights::default(),
+            proven_digest: None,
+            complaints: Complaints::default(),
+            replacements: Replacements::default(),
             roster: Roster { port: probe_spec.port.clone(), first_ordinal, ..Roster::default() },
             monitor_context: Arc::new(MonitorContext { workload, probe_spec, handles }),
             count: ReplicaCount::default(),
@@ -95,6 +115,14 @@ impl Target {
 
     pub fn is_empty(&self) -> bool {
         self.roster.members.is_empty()
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        self.is_empty() && self.count.is_surely_zero()
+    }
+
+    pub fn port(&self) -> Option<&Port> {
+        self.roster.port.as_ref()
     }
 
     pub fn pod_of(&self, instance: InstanceId) -> Option<&ObservedPod> {
@@ -110,7 +138,10 @@ impl Target {
         self.monitored.remove(&instance);
     }
 
-    pub fn check(&self, instance: InstanceId) {
+    pub fn check(&mut self, instance: InstanceId) {
+        if self.roster.member(instance).is_some_and(|member| member.obstacle.is_some()) {
+            self.replacements.hurry();
+        }
         if let Some(monitored) = self.monitored.get(&instance) {
             monitored.monitor.check();
         }
@@ -133,6 +164,7 @@ impl Target {
             HealthReport::Silent(time) => {
                 self.roster.pass_on(instance, Observation::Unresponsive(time))
             }
+            HealthReport::Unreachable => self.roster.lose_touch(instance),
             HealthReport::Serves => self.roster.pass(instance),
             HealthReport::Fails(failure) => self.roster.fail(instance, Failure::new(failure)),
             HealthReport::Hint(obstacle) => {
@@ -169,20 +201,31 @@ impl Target {
             .first_ordinal
             .map(|_| observed.map_or(0, |observed| observed.first_ordinal));
 
-        let was_set_by_another = self.count.observe(observed, now);
+        let was_set_by_another =
+            self.count.observe(observed, self.rights.owners_size.is_some(), now);
         if was_set_by_another || self.overdue_at().is_some_and(|at| at <= now) {
             self.forget_last_step();
         }
         self.roster.places = self.count.least();
         self.roster.settle(pods);
+        if self.rights.owners_size.is_some() && !self.count.is_in_doubt() {
+            self.roster.give_up_lost_places();
+        }
         if was_set_by_another {
             self.adopt(pods, events);
             self.expect_deletions(pods, now);
         }
         let without_pod = self.report(observed, &prerequisites, notices);
+        self.roster.has_pulled_in_vain = self.replacements.have_failed();
         self.roster.review_obstacles(without_pod.as_ref());
         self.report_observations(events);
         self.update_monitors(events);
+
+        if self.proven_digest.is_none() {
+            let serving = self.roster.wanted().filter(|member| member.is_serving());
+            self.proven_digest =
+                serving.filter_map(|member| member.pod.as_ref()?.image_digest.clone()).next();
+        }
 
         let is_filling = without_pod.is_none()
             && self.count.known().is_some_and(|known| scale::is_filling(pods, known));
@@ -191,7 +234,9 @@ impl Target {
             observed.filter(|observed| !observed.deletes_claims).and_then(|observed| {
                 self.write(observed, pods, matches!(prerequisites, Prerequisites::Done), now)
             });
-        let deadlines = [next_write, self.overdue_at(), self.count.contest_ends_at()];
+        let next_replacement = self.replace_stuck_pods(now);
+        let deadlines =
+            [next_write, next_replacement, self.overdue_at(), self.count.contest_ends_at()];
         self.deadline = deadlines.into_iter().flatten().filter(|deadline| *deadline > now).min();
     }
 
@@ -209,7 +254,8 @@ impl Target {
         let ProbeSpec { port, http2, .. } = &self.monitor_context.probe_spec;
         for member in self.roster.members.iter_mut().filter(|member| found.contains(&member.id)) {
             let address = member.server(port.as_ref()).and_then(|(_, address)| address);
-            if address.is_some() && member.pod.as_ref().is_some_and(|pod| pod.is_ready()) {
+            let is_reachable = address.is_some() || *port == Some(Port::Number(NO_PORT));
+            if is_reachable && member.pod.as_ref().is_some_and(|pod| pod.is_ready()) {
                 member.mark_up(Health::Serving, port.as_ref());
             }
             let pod = member.pod.as_ref().map(|pod| pod.name.as_str());

@@ -13,9 +13,10 @@ use rouse_shared::name::InstanceId;
 use super::member::{Health, Member};
 use crate::planner::Failure;
 use crate::planner::InstanceState;
-use crate::planner::{Observation, Obstacle};
+use crate::planner::{Observation, Obstacle, Severity};
+use crate::platform::probe::ProbeError;
 use crate::platforms::kubernetes::cache::Pods;
-use crate::platforms::kubernetes::pod::ObservedPod;
+use crate::platforms::kubernetes::pod::{BackOff, ObservedPod};
 
 #[derive(Default)]
 pub struct Roster {
@@ -26,6 +27,8 @@ pub struct Roster {
     /// deleted.
     pub places: Option<u32>,
     pub members: Vec<Member>,
+    /// Several pods in a row have been given up, so an image that cannot be pulled is no passing trouble.
+    pub has_pulled_in_vain: bool,
     /// No instance may have these pods, which are keyed by uid.
     pub excluded: HashMap<String, Exclusion>,
     /// These are for the planner, in order.
@@ -97,6 +100,34 @@ impl Roster {
         self.observations.push((id, Observation::Unhealthy(failure)));
     }
 
+    /// Takes note that an instance's pod does not answer attempts to connect.
+    pub fn lose_touch(&mut self, id: InstanceId) {
+        let Some(member) = self.member(id).filter(|member| member.is_wanted) else { return };
+        let cause = ProbeError::Unreachable.to_string();
+        member.is_out_of_reach = member.has_served();
+        let observation = if member.is_serving() {
+            member.health = Health::Failing;
+            Observation::Interrupted(cause)
+        } else {
+            Observation::Probed(cause)
+        };
+        self.observations.push((id, observation));
+    }
+
+    /// Ends the instances whose pods the count's owner has scaled away.
+    pub fn give_up_lost_places(&mut self) {
+        let Some(places) = self.places.filter(|places| *places > 0) else { return };
+        let mut excess = self.wanted().count().saturating_sub(places as usize);
+        let is_lost = |member: &mut Member| {
+            let is_beyond = member.ordinal.map_or(excess > 0, |ordinal| ordinal >= places);
+            let is_lost = is_beyond && member.is_wanted && member.pod.is_none();
+            excess = excess.saturating_sub(is_lost.into());
+            is_lost
+        };
+        let lost = self.members.extract_if(.., is_lost);
+        self.observations.extend(lost.map(|member| (member.id, Observation::Gone)));
+    }
+
     /// Returns the pods that are no instance's, and of which their parent has yet to delete some.
     pub fn excess(&self, pods: &Pods) -> Vec<Arc<ObservedPod>> {
         let crowded = self.crowded(pods);
@@ -136,6 +167,10 @@ impl Roster {
         for member in self.members.iter_mut().filter(|member| member.is_wanted) {
             let obstacle = match &member.pod {
                 _ if member.is_serving() => None,
+                Some(pod) if pod.back_off == Some(BackOff::Pull) && self.has_pulled_in_vain => {
+                    let obstacle = member.find_obstacle(pod, self.port.as_ref());
+                    obstacle.map(|obstacle| Obstacle { severity: Severity::Fatal, ..obstacle })
+                }
                 Some(pod) => member.find_obstacle(pod, self.port.as_ref()),
                 None => without_pod.cloned(),
             };

@@ -71,6 +71,23 @@ pub fn next(roster: &Roster, pods: &Pods, known: u32, is_in_doubt: bool) -> Opti
     }
 }
 
+/// Returns the next write for a workload that its owner sizes, which has `size` pods when it wakes.
+pub fn next_beside_owner(
+    roster: &Roster,
+    pods: &Pods,
+    known: u32,
+    is_in_doubt: bool,
+    size: u32,
+) -> Option<ScaleWrite> {
+    if known > 0 && roster.wanted().next().is_some() {
+        return is_in_doubt.then(|| ScaleWrite::Scale(known, Vec::new()));
+    }
+    Some(match next(roster, pods, known, is_in_doubt)? {
+        ScaleWrite::Scale(1.., _) => ScaleWrite::Scale(size, Vec::new()),
+        write => write,
+    })
+}
+
 /// Says whether the count has yet to produce all its pods. Lowering it now would remove one that is
 /// not known, and that could be in service by the time that it is deleted.
 pub fn is_filling(pods: &Pods, known: u32) -> bool {

@@ -36,7 +36,12 @@ impl Target {
     ) -> Option<Instant> {
         let known = self.count.known()?;
 
-        let Some(step) = scale::next(&self.roster, pods, known, self.count.is_in_doubt()) else {
+        let is_in_doubt = self.count.is_in_doubt();
+        let step = match self.rights.owners_size {
+            Some(size) => scale::next_beside_owner(&self.roster, pods, known, is_in_doubt, size),
+            None => scale::next(&self.roster, pods, known, is_in_doubt),
+        };
+        let Some(step) = step else {
             self.count.api_error = None;
             return None;
         };
@@ -48,6 +53,9 @@ impl Target {
             return None;
         }
         let is_lowering = matches!(step, ScaleWrite::Scale(replicas, _) if replicas < known);
+        if is_lowering && self.rights.must_not_shrink {
+            return None;
+        }
         let filled_by = self.filling_since.filter(|_| is_lowering).map(|at| at + EFFECT_TIMEOUT);
         let free_at = self.count.free_at(now)?.max(filled_by.unwrap_or(now));
         if free_at > now {
