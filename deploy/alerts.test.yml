@@ -21,3 +21,13 @@ tests:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 50m
         exp_samples: [{ labels: "{}", value: 8 }]
+  # A release may have any name, and so may its job.
+  - interval: 1m
+    input_series:
+      - { series: 'up{job="sleepy-metrics", instance="a"}', values: 1x30 0x30 }
+      - { series: 'rouse_link_up{job="sleepy-metrics", instance="a"}', values: 1x30 stale }
+      - { series: 'up{job="something-else", instance="c"}', values: 1x30 0x30 }
+    promql_expr_test:
+      - expr: count by (job) (ALERTS{alertname="RouseDown", alertstate="firing"})
+        eval_time: 50m
+        exp_samples: [{ labels: '{job="sleepy-metrics"}', value: 1 }]

@@ -2,9 +2,11 @@
 groups:
   - name: rouse
     rules:
+      # A job of any other name is known by the metrics that it has had.
       - alert: RouseDown
         expr: >-
           up{job=~"rouse.*"} == 0
+          or (up == 0 and on (job) (last_over_time(rouse_link_up[1d]) or last_over_time(rouse_owner[1d])))
         for: 2m
         labels: { severity: critical }
         annotations:

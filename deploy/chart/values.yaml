@@ -3,6 +3,8 @@ image:
   repository: rouse
   # By default the chart's appVersion.
   tag: ""
+  # Such as sha256:0123..., which then decides instead of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -12,15 +14,27 @@ gateway:
 # The text of rouse.toml: --set-file config=rouse.toml. A change is picked up without a restart.
 config: |
   schema_version = 1
-# Further files beside it, by name, for `source`, `apps` and `waiting_page`.
+# Further files beside it, by name, for `source`, `apps` and `waiting_page`. A name may have directories, such as
+# previews/a.toml. Once any has, adding or removing a file replaces the gateways, one at a time.
 files: {}
+# "app" for ordinary applications, or "function". Empty leaves that to the file.
+profile: ""
 
 # Every service answers at SERVICE.NAME.DOMAIN. Empty leaves that to the file.
 domain: ""
+# Each namespace that matches opts in as a whole, such as "rouse/enabled=true". The terms KEY=VALUE, KEY!=VALUE, KEY
+# and !KEY may be joined by commas. See docs/kubernetes.md for the rights that this takes.
+namespaceSelector: ""
+# Let `rouse logs` and `rouse status` show pods' output in those. That is a right to every pod's output in the cluster.
+readLogsEverywhere: false
 # Where workloads may opt in by label.
 watchNamespaces: []
 # Further namespaces that a `workload` in the file names.
 workloadNamespaces: []
+# `helm uninstall` first runs `rouse restore`, which gives every workload back and removes what Rouse has made.
+restoreOnUninstall: true
+# The cluster's pods have IPv6 addresses, alone or beside IPv4.
+ipv6: false
 
 # Ceilings from the room that is left, for which the controller reads every node and pod of the
 # cluster; see docs/capacity.md. Their other settings go under [capacity] in `config`.
@@ -28,6 +42,8 @@ ceilings:
   enabled: true
   # Give the services' pods the runtime PriorityClass below, so that they yield to all others.
   yield: false
+  # The cluster adds nodes for pods that are Pending, so a wake asks for its pod even when there is no room.
+  clusterAutoscaler: false
 
 # Warm pools; see docs/pools.md. Their other settings go under [pools] in `config`.
 pools:
@@ -61,7 +77,9 @@ tls:
   # Of services and pools.
   listeners: [services]
 
-# How long a gateway that is stopped waits for its requests.
+# How long a gateway that is stopped goes on accepting, until every node has seen it leave the Services.
+preStopSeconds: 3
+# How long it then waits for its requests.
 drainSeconds: 60
 # Further ROUSE_* variables for both containers, by name.
 env: {}
@@ -80,9 +98,21 @@ affinity: {}
 topologySpreadConstraints: []
 priorityClassName: ""
 podAnnotations: {}
+podLabels: {}
+# These two are laid over the chart's own, which meet the `restricted` Pod Security Standard. A key that is set to ""
+# is left out, as OpenShift needs for runAsUser, runAsGroup and fsGroup.
+podSecurityContext: {}
+securityContext: {}
+# For both containers.
+extraVolumes: []
+extraVolumeMounts: []
+
+serviceAccount:
+  annotations: {}
 
 service:
   type: ClusterIP
+  port: 8082
   annotations: {}
 
 networkPolicy:
@@ -132,6 +162,8 @@ controller:
   managedLabel: autoscaling.fission.io/cluster-capacity
   managedValue: "true"
   includeTaintedNodes: false
+  reservePending: false
+  runtimePriorityClass: ""
   logLevel: INFO
   model: autofission
   fairShare: false

@@ -40,7 +40,71 @@ labels:
 {{- end }}
 
 {{- define "rouse.image" -}}
-{{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $image := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
+{{ ternary $image (printf "%s@%s" $image .Values.image.digest) (empty .Values.image.digest) | quote }}
+{{- end }}
+
+{{/* The key in the ConfigMap of one of `files`. A key cannot have a slash. */}}
+{{- define "rouse.fileKey" -}}
+{{- ternary (printf "%s-%s" (sha256sum . | trunc 12) (base .)) . (contains "/" .) }}
+{{- end }}
+
+{{/* The first of two maps with the second laid over it, less the keys that are "" there. */}}
+{{- define "rouse.overlay" -}}
+{{- $merged := first . }}
+{{- range $key, $value := last . }}
+{{- $merged = ternary (omit $merged $key) (set $merged $key $value) (eq (toString $value) "") }}
+{{- end }}
+{{- toJson $merged }}
+{{- end }}
+
+{{- define "rouse.podSecurityContext" -}}
+{{- $own := dict "runAsNonRoot" true "runAsUser" 65532 "runAsGroup" 65532 "fsGroup" 65532 "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- include "rouse.overlay" (list $own .Values.podSecurityContext) }}
+{{- end }}
+
+{{- define "rouse.securityContext" -}}
+{{- $own := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) }}
+{{- include "rouse.overlay" (list $own .Values.securityContext) }}
+{{- end }}
+
+{{- define "rouse.ipFamilies" -}}
+{{- if .Values.ipv6 }}
+ipFamilyPolicy: PreferDualStack
+{{- end }}
+{{- end }}
+
+{{/* The volumes that `rouse.container` mounts, and the credentials. */}}
+{{- define "rouse.volumes" -}}
+- name: config
+  configMap:
+    name: {{ include "rouse.name" . | quote }}
+    {{- if contains "/" (keys .Values.files | join "") }}
+    items:
+      {{- range $path := append (keys .Values.files | sortAlpha) "rouse.toml" }}
+      - { key: {{ include "rouse.fileKey" $path | quote }}, path: {{ quote $path }} }
+      {{- end }}
+    {{- end }}
+# For the sockets. Everything that has to last is in the API server.
+- name: state
+  emptyDir: { medium: Memory, sizeLimit: 64Mi }
+{{- with .Values.tls.secret }}
+- name: tls
+  secret:
+    secretName: {{ quote . }}
+{{- end }}
+- name: credentials
+  projected:
+    sources:
+      - serviceAccountToken: { path: token }
+      - configMap:
+          name: kube-root-ca.crt
+          items: [{ key: ca.crt, path: ca.crt }]
+      - downwardAPI:
+          items: [{ path: namespace, fieldRef: { fieldPath: metadata.namespace } }]
+{{- range .Values.extraVolumes }}
+- {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{/* The keys of a pod's spec that say where it may run, and how its image is pulled. */}}
@@ -53,10 +117,12 @@ imagePullSecrets: [{{ range .Values.image.pullSecrets }}{ name: {{ quote . }} },
 {{- end }}
 {{- end }}
 
-{{/* What the two containers have in common. */}}
+{{/* What the gateway's containers have in common. */}}
 {{- define "rouse.container" -}}
 image: {{ include "rouse.image" . }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- $any := ternary "[::]" "0.0.0.0" (not (empty .Values.ipv6)) }}
+{{- $secrets := list (include "rouse.peerSecret" .) .Values.adminTokenSecret .Values.tls.secret .Values.pools.keySecret }}
 {{- $env := dict
   "ROUSE_CONFIG" "/etc/rouse/rouse.toml"
   "ROUSE_STATE_DIR" "/run/rouse"
@@ -65,13 +131,18 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   "ROUSE_INSTALLATION" (include "rouse.name" .)
   "ROUSE_GATEWAY_HOST" (printf "%s-ports.%s.svc" (include "rouse.name" .) .Release.Namespace)
   "ROUSE_WATCH_NAMESPACES" (join "," .Values.watchNamespaces)
+  "ROUSE_NAMESPACE_SELECTOR" (.Values.namespaceSelector | default "")
+  "ROUSE_PROFILE" (.Values.profile | default "")
+  "ROUSE_IPV6" (.Values.ipv6 | default "")
+  "ROUSE_RESERVED_SECRETS" (compact $secrets | join ",")
+  "ROUSE_CLUSTER_AUTOSCALER" (.Values.ceilings.clusterAutoscaler | default "")
   "ROUSE_CAPACITY_MODEL" (ternary "" "none" .Values.ceilings.enabled)
   "ROUSE_PRIORITY_CLASS" (ternary (include "rouse.runtimeClass" .) "" .Values.ceilings.yield)
   "ROUSE_DOMAIN" .Values.domain
   "ROUSE_DRAIN_SECONDS" (int .Values.drainSeconds)
-  "ROUSE_LISTEN" "0.0.0.0:8082"
-  "ROUSE_METRICS_LISTEN" "0.0.0.0:9082"
-  "ROUSE_ADMIN_LISTEN" "0.0.0.0:9083"
+  "ROUSE_LISTEN" (printf "%s:8082" $any)
+  "ROUSE_METRICS_LISTEN" (printf "%s:9082" $any)
+  "ROUSE_ADMIN_LISTEN" (printf "%s:9083" $any)
   "ROUSE_ADMIN_TOKEN_FILE" (ternary "" "/etc/rouse-admin/token" (empty .Values.adminTokenSecret))
   "ROUSE_PEER_LISTEN" "$(POD_IP):9084"
   "ROUSE_PEER_SECRET_FILE" "/etc/rouse-peers/secret"
@@ -85,7 +156,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 {{- if .Values.pools.enabled }}
 {{- $env = merge $env (dict
-  "ROUSE_POOLS_LISTEN" "0.0.0.0:8080"
+  "ROUSE_POOLS_LISTEN" (printf "%s:8080" $any)
   "ROUSE_PASETO_PRIVATE_KEY_FILE" "/etc/rouse-key/key.pem"
   "SKIPPER_FUNCTION_NAMESPACES" (join "," .Values.pools.namespaces)
 ) }}
@@ -100,15 +171,14 @@ env:
     value: {{ . | quote }}
   {{- end }}
   {{- end }}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities:
-    drop: [ALL]
+securityContext: {{ include "rouse.securityContext" . }}
 volumeMounts:
   - { name: config, mountPath: /etc/rouse, readOnly: true }
   - { name: state, mountPath: /run/rouse }
   {{- if .Values.tls.secret }}
   - { name: tls, mountPath: /etc/rouse-tls, readOnly: true }
+  {{- end }}
+  {{- range .Values.extraVolumeMounts }}
+  - {{ toJson . }}
   {{- end }}
 {{- end }}

@@ -62,17 +62,12 @@ spec:
   replicas: {{ .Values.capacity.replicaCount }}
   selector: { matchLabels: {{ $labels }} }
   template:
-    metadata: { labels: {{ $labels }} }
+    metadata: { labels: {{ merge (fromJson $labels) (.Values.podLabels | default dict) | toJson }} }
     spec:
       serviceAccountName: {{ $name }}
       priorityClassName: {{ include "rouse.controllerClass" . | quote }}
       enableServiceLinks: false
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        seccompProfile: { type: RuntimeDefault }
+      securityContext: {{ include "rouse.podSecurityContext" . }}
       containers:
         - name: capacity
           image: {{ include "rouse.image" . }}
@@ -92,10 +87,7 @@ spec:
             failureThreshold: {{ ternary 3 12 (eq $probe "readiness") }}
           {{- end }}
           resources: {{ toJson .Values.capacity.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: { drop: [ALL] }
+          securityContext: {{ include "rouse.securityContext" . }}
           volumeMounts:
             - { name: state, mountPath: /var/run/autofission }
       volumes:

@@ -4,5 +4,9 @@ kind: ConfigMap
 metadata:
   {{- include "rouse.metadata" . | nindent 2 }}
 data:
-  {{- toYaml (merge (dict "rouse.toml" .Values.config) .Values.files) | nindent 2 }}
+  {{- $data := dict "rouse.toml" .Values.config }}
+  {{- range $path, $text := .Values.files }}
+  {{- $data = set $data (include "rouse.fileKey" $path) $text }}
+  {{- end }}
+  {{- toYaml $data | nindent 2 }}
 {{- end }}

@@ -1,4 +1,5 @@
 {{- if .Values.gateway.enabled }}
+{{- $preStop := .Values.preStopSeconds | default 3 | int }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -13,7 +14,8 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "rouse.labels" . | nindent 8 }}
+        {{- $own := set (include "rouse.labels" . | fromYaml) "rouse/endpoint" "true" }}
+        {{- merge $own (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations:
         {{- toYaml (merge (dict "kubectl.kubernetes.io/default-container" "controller") .Values.podAnnotations) | nindent 8 }}
     spec:
@@ -21,14 +23,8 @@ spec:
       # The proxy faces the public and needs no credentials, so only the controller gets them.
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 20 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        seccompProfile:
-          type: RuntimeDefault
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds $preStop 17 }}
+      securityContext: {{ include "rouse.podSecurityContext" . }}
       containers:
         - name: proxy
           args: [proxy]
@@ -48,7 +44,7 @@ spec:
           # Connections go on arriving until every node has seen the pod leave its Service.
           lifecycle:
             preStop:
-              sleep: { seconds: 3 }
+              sleep: { seconds: {{ $preStop }} }
           resources:
             {{- toYaml .Values.resources.proxy | nindent 12 }}
         - name: controller
@@ -72,16 +68,11 @@ spec:
           # A controller that finds its proxy already draining stays for the requests that are held.
           lifecycle:
             preStop:
-              sleep: { seconds: 5 }
+              sleep: { seconds: {{ add $preStop 2 }} }
           resources:
             {{- toYaml .Values.resources.controller | nindent 12 }}
       volumes:
-        - name: config
-          configMap:
-            name: {{ include "rouse.name" . | quote }}
-        # For the sockets. Everything that has to last is in the API server.
-        - name: state
-          emptyDir: { medium: Memory, sizeLimit: 64Mi }
+        {{- include "rouse.volumes" . | nindent 8 }}
         {{- if .Values.pools.enabled }}
         - name: key
           secret:
@@ -95,20 +86,6 @@ spec:
           secret:
             secretName: {{ quote . }}
         {{- end }}
-        {{- with .Values.tls.secret }}
-        - name: tls
-          secret:
-            secretName: {{ quote . }}
-        {{- end }}
-        - name: credentials
-          projected:
-            sources:
-              - serviceAccountToken: { path: token }
-              - configMap:
-                  name: kube-root-ca.crt
-                  items: [{ key: ca.crt, path: ca.crt }]
-              - downwardAPI:
-                  items: [{ path: namespace, fieldRef: { fieldPath: metadata.namespace } }]
       topologySpreadConstraints:
         {{- with .Values.topologySpreadConstraints }}
         {{- toYaml . | nindent 8 }}

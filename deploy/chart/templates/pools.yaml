@@ -13,6 +13,7 @@ metadata:
   labels:
     {{- include "rouse.labels" . | nindent 4 }}
 spec:
+  {{- include "rouse.ipFamilies" . | indent 2 }}
   selector:
     {{- include "rouse.selector" . | nindent 4 }}
   ports:

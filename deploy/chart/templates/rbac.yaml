@@ -5,6 +5,9 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "rouse.metadata" . | nindent 2 }}
+  {{- with (.Values.serviceAccount).annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 automountServiceAccountToken: false
 {{- range $namespace := prepend $others .Release.Namespace | uniq }}
 {{- $role := printf "%s:%s" $.Release.Namespace $name }}
@@ -17,26 +20,16 @@ metadata:
   labels:
     {{- include "rouse.labels" $ | nindent 4 }}
 rules:
-  - apiGroups: [apps]
-    resources: [deployments{{ if has $namespace $others }}, statefulsets{{ end }}]
-    verbs: [list, watch]
-  - apiGroups: [apps]
-    resources: [deployments/scale{{ if has $namespace $others }}, statefulsets/scale{{ end }}]
-    verbs: [patch]
-  # The patch is the deletion cost, by which a drained pod is the one to go.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list, watch, patch]
-  - apiGroups: [""]
-    resources: [pods/log]
-    verbs: [get]
-  # Only a pod's events say why its volumes cannot be mounted.
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create, list]
-  - apiGroups: [metrics.k8s.io]
-    resources: [pods]
-    verbs: [list]
+  {{- if has $namespace $others }}
+  {{- include "rouse.scalingRules" (list "deployments" "statefulsets") | nindent 2 }}
+  {{- include "rouse.borrowingRules" . | nindent 2 }}
+  {{- else }}
+  {{- include "rouse.scalingRules" (list "deployments") | nindent 2 }}
+  {{- end }}
+  {{- if has $namespace $.Values.watchNamespaces }}
+  {{- include "rouse.serviceRules" . | nindent 2 }}
+  {{- end }}
+  {{- include "rouse.logRules" . | nindent 2 }}
   {{- if eq $namespace $.Release.Namespace }}
   - apiGroups: [apps]
     resources: [deployments]
@@ -53,7 +46,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [{{ $name | quote }}]
-    verbs: [get, update]
+    verbs: [get, update, patch, delete]
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -8,10 +8,11 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
+  {{- include "rouse.ipFamilies" . | indent 2 }}
   selector:
     {{- include "rouse.selector" . | nindent 4 }}
   ports:
-    - { name: http, port: 8082, targetPort: http }
+    - { name: http, port: {{ .Values.service.port | default 8082 | int }}, targetPort: http }
 ---
 # Apart, so that a load balancer in front of the other never exposes these.
 apiVersion: v1
@@ -41,6 +42,7 @@ metadata:
     {{- include "rouse.labels" . | nindent 4 }}
 spec:
   clusterIP: None
+  {{- include "rouse.ipFamilies" . | indent 2 }}
   selector:
     {{- include "rouse.selector" . | nindent 4 }}
 {{- end }}
