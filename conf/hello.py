@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
@@ -47,11 +48,14 @@ class Handler(BaseHTTPRequestHandler):
         return b"".join(chunks)
 
 
+address = (os.environ.get("HOST", "127.0.0.1"), int(os.environ.get("PORT", "8000")))
+
+
 class Server(ThreadingTCPServer):
+    address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 128
 
 
-address = (os.environ.get("HOST", "127.0.0.1"), int(os.environ.get("PORT", "8000")))
 Server(address, Handler).serve_forever()

@@ -296,6 +296,7 @@ class RawHandler(StreamRequestHandler):
 
 
 class Server(ThreadingTCPServer):
+    address_family = socket.AF_INET6 if ":" in os.environ["HOST"] else socket.AF_INET
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = int(setting("BACKLOG")) or 256

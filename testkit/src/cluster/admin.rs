@@ -4,7 +4,9 @@
 use std::sync::mpsc::channel;
 
 use kube::Resource;
-use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, PostParams};
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams,
+};
 use kube::core::Request;
 use kube::discovery::{Discovery, Scope};
 use serde_json::Value;
@@ -68,6 +70,15 @@ impl Cluster {
         self.call(request.unwrap()).unwrap();
     }
 
+    /// Merges a patch into the object that has this one's kind and name.
+    #[track_caller]
+    pub fn patch(&self, object: &Value, patch: &Value) {
+        let name = object["metadata"]["name"].as_str().unwrap();
+        let request =
+            self.request_for(object).patch(name, &PatchParams::default(), &Patch::Merge(patch));
+        self.call(request.unwrap()).unwrap();
+    }
+
     /// Deletes an object that [`Self::list`] has returned, unless it is gone already.
     pub(super) fn delete(&self, object: &Value, options: &DeleteParams) {
         let name = object["metadata"]["name"].as_str().unwrap();
@@ -75,7 +86,7 @@ impl Cluster {
     }
 
     /// Deletes a namespace's objects of one kind, without waiting for them to go.
-    pub(super) fn delete_all(&self, plural: &str, namespace: &str) {
+    pub fn delete_all(&self, plural: &str, namespace: &str) {
         let request = self.served_kind(plural).unwrap().request(Some(namespace));
         let request = request.delete_collection(&DeleteParams::default(), &ListParams::default());
         let _ = self.call(request.unwrap());

@@ -11,11 +11,25 @@ pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
 
 /// Runs `helm COMMAND rouse CHART` with these values.
 pub fn helm(command: &str, namespace: &str, values: &str, kubeconfig: &Path) -> Output {
+    helm_with(Path::new(CHART), command, namespace, values, kubeconfig)
+}
+
+/// Does the same with another copy of the chart. `uninstall` takes neither that nor values.
+pub fn helm_with(
+    chart: &Path,
+    command: &str,
+    namespace: &str,
+    values: &str,
+    kubeconfig: &Path,
+) -> Output {
     let home = tempfile::tempdir().unwrap();
     std::fs::write(home.path().join("values.json"), values).unwrap();
     let mut helm = Command::new("helm");
     helm.args(command.split_whitespace());
-    helm.args(["rouse", CHART, "--namespace", namespace, "--values", "values.json"]);
+    helm.args(["rouse", "--namespace", namespace]);
+    if !command.starts_with("uninstall") {
+        helm.arg(chart).args(["--values", "values.json"]);
+    }
     helm.current_dir(&home).env("HOME", home.path()).env("KUBECONFIG", kubeconfig);
     helm.output().unwrap()
 }

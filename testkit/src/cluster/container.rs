@@ -20,53 +20,54 @@ pub struct Process {
     group: Pid,
 }
 
-/// This says why a container is not running: the reason that a kubelet gives, and a message.
-pub type Waiting = (&'static str, String);
+pub enum StartFailure {
+    /// Something that the container's variables name is missing.
+    Settings(String),
+    Program(String),
+}
 
-/// All pods share one network here, so `HOST` is always the pod's own address, and so is 0.0.0.0 in
+/// `HOST` is always the pod's own address, and on loopback, which pods share, so is 0.0.0.0 in
 /// front of a port. A path in a volume is rewritten wherever it is a whole argument or value,
-/// except that /tmp is the machine's.
+/// except that /tmp is the machine's. `IMAGE_DIGEST` stands for the image's content.
 pub async fn start(
     node: &Node,
     running: &RunningPod,
     index: usize,
     start: u32,
-) -> Result<Process, Waiting> {
+    digest: &str,
+) -> Result<Process, StartFailure> {
     let container = &running.containers()[index];
-    let image = container.image.clone().unwrap_or_default();
-    let entry_point =
-        node.images.lock().unwrap().get(&image).map(|program| vec![program.display().to_string()]);
-    let command = container.command.clone().or(entry_point);
-    let command = command.ok_or((
-        "ErrImagePull",
-        format!("the loopback node has no image {image}; give a command"),
-    ))?;
+    let entry_point = node.registry.lock().unwrap().image(container).entry_point;
+    let command = container
+        .command
+        .clone()
+        .or(entry_point.map(|program| vec![program.display().to_string()]));
+    let command = command.unwrap_or_default();
     let is_mounted = |path: &str| {
         container.volume_mounts.iter().flatten().any(|mount| {
             mount.mount_path != "/tmp" && Path::new(path).starts_with(&mount.mount_path)
         })
     };
     let relocate = |word: String| match word.strip_prefix("0.0.0.0:") {
-        Some(port) => format!("{}:{port}", running.ip),
-        None if is_mounted(&word) => real_path(running, &word).display().to_string(),
-        None => word,
+        Some(port) if running.link.is_none() => format!("{}:{port}", running.ip()),
+        _ if is_mounted(&word) => real_path(running, &word).display().to_string(),
+        _ => word,
     };
 
-    let mut env = BTreeMap::from([("HOST".to_owned(), running.ip.to_string())]);
+    let mut env = BTreeMap::from([
+        ("HOST".to_owned(), running.ip().to_string()),
+        ("IMAGE_DIGEST".to_owned(), digest.into()),
+    ]);
     if is_mounted(CREDENTIALS) {
         env.insert("KUBECONFIG".into(), relocate(format!("{CREDENTIALS}/kubeconfig")));
     }
     for variable in container.env.iter().flatten().filter(|variable| variable.name != "HOST") {
         let value = value(node, running, variable, &env).await;
-        env.insert(
-            variable.name.clone(),
-            relocate(value.map_err(|cause| ("CreateContainerConfigError", cause))?),
-        );
+        env.insert(variable.name.clone(), relocate(value.map_err(StartFailure::Settings)?));
     }
-    let mut words = command
-        .iter()
-        .chain(container.args.iter().flatten())
-        .map(|word| relocate(expand(word, &env)));
+    let given = command.iter().chain(container.args.iter().flatten());
+    let mut words =
+        running.enter().into_iter().chain(given.map(|word| relocate(expand(word, &env))));
 
     fs::create_dir_all(&running.directory).unwrap();
     let log = File::create(running.log(index, start)).unwrap();
@@ -77,7 +78,9 @@ pub async fn start(
         .envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "HOME"))
         .envs(&env);
     let child = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn();
-    let child = child.map_err(|cause| ("RunContainerError", cause.to_string()))?;
+    let child = child.map_err(|cause| {
+        StartFailure::Program(format!("unable to start container process: exec: {cause}"))
+    })?;
     Ok(Process { group: Pid::from_raw(child.id().unwrap().cast_signed()).unwrap(), child })
 }
 
@@ -114,7 +117,7 @@ async fn value(
             let fields = [
                 ("metadata.name", running.pod.name_any()),
                 ("metadata.namespace", running.pod.namespace().unwrap()),
-                ("status.podIP", running.ip.to_string()),
+                ("status.podIP", running.ip().to_string()),
             ];
             (
                 fields.into_iter().map(|(path, value)| (path.into(), value.into())).collect(),

@@ -31,7 +31,7 @@ impl ControlPlane {
         let api_server = format!(
             "kube-apiserver --etcd-servers=http://{etcd} --bind-address={ip} --advertise-address={ip} \
              --secure-port={port} --endpoint-reconciler-type=none --cert-dir=. --token-auth-file=tokens.csv \
-             --authorization-mode=RBAC --service-cluster-ip-range=127.255.0.0/16 \
+             --authorization-mode=RBAC --service-cluster-ip-range=127.255.0.0/16,fd72:6f75:7365:ffff::/112 \
              --service-account-issuer=https://kubernetes.default.svc --service-account-key-file=accounts.key \
              --service-account-signing-key-file=accounts.key --audit-policy-file=audit.json --audit-log-path=audit.log \
              --audit-log-maxsize=10000"
@@ -129,6 +129,15 @@ pub fn kubeconfig_like(model: &Path, token: &str) -> Value {
     let mut kubeconfig: Value = serde_json::from_slice(&fs::read(model).unwrap()).unwrap();
     kubeconfig["users"][0]["user"]["token"] = token.into();
     kubeconfig
+}
+
+/// Has a kubeconfig reach its server by way of a relay.
+pub fn lead_through(kubeconfig: &mut Value, relay: SocketAddr) {
+    let cluster = &mut kubeconfig["clusters"][0]["cluster"];
+    let server: SocketAddr =
+        cluster["server"].as_str().unwrap().trim_start_matches("https://").parse().unwrap();
+    cluster["tls-server-name"] = server.ip().to_string().into();
+    cluster["server"] = format!("https://{relay}").into();
 }
 
 /// Starts a program in a session of its own, so that Ctrl-C leaves the order of ending to the owner.

@@ -95,9 +95,7 @@ impl Installation {
             &self.cluster.token(&self.namespace, account),
         );
         let api = self.cluster.address();
-        let cluster = &mut kubeconfig["clusters"][0]["cluster"];
-        cluster["server"] = format!("https://{}", listener.local_addr().unwrap()).into();
-        cluster["tls-server-name"] = api.ip().to_string().into();
+        control_plane::lead_through(&mut kubeconfig, listener.local_addr().unwrap());
         kubeconfig["contexts"][0]["context"]["namespace"] = self.namespace.as_str().into();
         let access = Access {
             kubeconfig: directory.join("kubeconfig"),

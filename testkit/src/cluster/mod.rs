@@ -1,9 +1,9 @@
 //! This is a Kubernetes cluster without containers.
 //!
 //! etcd, the API server, the controller manager and the scheduler are the real programs, on
-//! loopback. Only the kubelet is stood in for, by the loopback node, which runs each container's command
-//! as a local process on a loopback address of its own. Images, resource limits, security contexts
-//! and network policy are therefore not exercised.
+//! loopback. The loopback node stands in for the kubelet, and runs each container's command as a local
+//! process. A pod has a loopback address of its own, or a network namespace where a test asks for that.
+//! Resource limits, security contexts and network policy are not exercised.
 
 mod admin;
 mod audit;
@@ -12,12 +12,18 @@ mod container;
 mod control_plane;
 pub mod fission;
 mod installation;
+mod mishaps;
+mod network;
 mod node;
 mod pod;
+mod pod_network;
 mod probe;
+mod registry;
 mod relay;
 mod server;
+mod service_proxy;
 mod shared;
+mod status;
 mod volumes;
 
 use std::collections::HashMap;
@@ -43,6 +49,8 @@ use tokio::runtime::Runtime;
 pub use chart::CHART;
 pub use installation::{Access, Installation};
 pub use pod::HOLLOW;
+pub use pod_network::ServiceAddress;
+pub use registry::Image;
 
 use crate::eventually;
 use crate::process::program;
@@ -50,6 +58,7 @@ use admin::ServedKind;
 use audit::AuditLog;
 use control_plane::ControlPlane;
 use node::Node;
+use pod_network::SharedNetwork;
 
 const PROGRAMS: [&str; 6] =
     ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl", "openssl"];
@@ -61,6 +70,8 @@ pub struct Cluster {
     node_server: SocketAddr,
     served_kinds: Mutex<HashMap<String, ServedKind>>,
     audit_log: Mutex<AuditLog>,
+    /// This is made when a test first asks for it.
+    pod_network: Mutex<Option<SharedNetwork>>,
     control_plane: ControlPlane,
     _directory: TempDir,
 }
@@ -94,7 +105,9 @@ impl Cluster {
                 client,
                 directory: control_plane.file("pods"),
                 kubeconfig,
-                images: Default::default(),
+                registry: Default::default(),
+                networked: Default::default(),
+                lost: Default::default(),
                 lives: Default::default(),
             });
             tokio::spawn(server::serve(
@@ -111,6 +124,7 @@ impl Cluster {
             node_server,
             served_kinds: Mutex::default(),
             audit_log: Mutex::default(),
+            pod_network: Mutex::default(),
             control_plane,
             _directory: directory,
         };
@@ -146,6 +160,7 @@ impl Cluster {
         // what the controllers have made meanwhile.
         sweep();
         eventually("the cluster is empty", || sweep() == 0);
+        self.node.lost.lock().unwrap().clear();
         self.register_nodes(nodes);
     }
 
@@ -187,14 +202,25 @@ impl Cluster {
 
     /// Has containers of this image run this program.
     pub fn add_image(&self, image: &str, entry_point: &Path) {
-        self.node.images.lock().unwrap().insert(image.into(), entry_point.into());
+        self.change_image(image, |image| image.entry_point = Some(entry_point.into()));
     }
 
     /// Returns where a path in one of a pod's volumes is.
     pub fn path_in(&self, pod: &Value, path: &str) -> PathBuf {
+        volumes::real_path(&self.running(pod), path)
+    }
+
+    /// Returns what a container of a pod has printed since it last started.
+    pub fn output_of(&self, pod: &Value, container: usize) -> String {
+        let running = self.running(pod);
+        let starts = running.states.lock().unwrap()[container].starts;
+        std::fs::read_to_string(running.log(container, starts)).unwrap_or_default()
+    }
+
+    fn running(&self, pod: &Value) -> Arc<pod::RunningPod> {
         let [namespace, name] =
             ["namespace", "name"].map(|key| pod["metadata"][key].as_str().unwrap().to_owned());
-        volumes::real_path(&self.node.lives.lock().unwrap()[&(namespace, name)], path)
+        self.node.lives.lock().unwrap()[&(namespace, name)].clone()
     }
 
     /// Returns an administrator's kubeconfig.

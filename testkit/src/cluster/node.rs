@@ -15,7 +15,9 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use super::network::Network;
 use super::pod::{self, RunningPod};
+use super::registry::Registry;
 
 /// This stands in for the kubelets of all the Nodes.
 pub struct Node {
@@ -24,10 +26,22 @@ pub struct Node {
     pub directory: PathBuf,
     /// A pod with a service account's token is pointed to this kubeconfig's server.
     pub kubeconfig: PathBuf,
-    /// This says what each image starts. A pod with a `command` needs none.
-    pub images: Mutex<HashMap<String, PathBuf>>,
+    pub registry: Mutex<Registry>,
+    /// The pods of these namespaces are on the pod network, and all others on loopback.
+    pub networked: Mutex<HashMap<String, PodNetwork>>,
+    /// These Nodes have no kubelet any more.
+    pub lost: Mutex<HashSet<String>>,
     /// These are keyed by namespace and name.
     pub lives: Mutex<HashMap<(String, String), Arc<RunningPod>>>,
+}
+
+#[derive(Clone)]
+pub struct PodNetwork {
+    pub network: Arc<Network>,
+    /// A pod's first address is its IPv6 one.
+    pub prefers_ipv6: bool,
+    /// Pods reach the API server here.
+    pub api_server: SocketAddr,
 }
 
 /// Returns a Node whose kubelet answers at `server`.

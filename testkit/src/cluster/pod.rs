@@ -14,21 +14,29 @@ use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::container::{self, Process};
-use super::node::Node;
+use super::container::{self, Process, StartFailure};
+use super::network::PodLink;
+use super::node::{Node, PodNetwork};
+use super::status::{self, State};
 use super::{probe, volumes};
 use crate::process::{Signal, free_address};
 
 /// A pod with this annotation is reported ready, and runs nothing.
 pub const HOLLOW: &str = "loopback/hollow";
-/// A kubelet begins at ten seconds, and likewise doubles that with each exit.
-const BACK_OFF: Duration = Duration::from_millis(500);
+/// A kubelet tries a container again at once, and then after this long, doubling. A pull has no try at once.
+const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
+/// A container that has run for this long has no back-off.
+const FORGIVEN_AFTER: Duration = Duration::from_secs(600);
+const RETRY: Duration = Duration::from_millis(500);
 
 pub struct RunningPod {
     pub pod: Pod,
-    pub ip: IpAddr,
+    /// The first is the pod's primary address.
+    pub ips: Vec<IpAddr>,
+    pub link: Option<(PodLink, PodNetwork)>,
     pub directory: PathBuf,
     /// These are in the order of the containers.
     pub states: Mutex<Vec<State>>,
@@ -37,22 +45,19 @@ pub struct RunningPod {
     reporting: tokio::sync::Mutex<()>,
 }
 
-#[derive(Clone, Default)]
-pub struct State {
-    /// This is the group of the container's process, while that runs.
-    pub group: Option<i32>,
-    pub starts: u32,
-    started_at: Option<String>,
-    is_ready: bool,
-    waiting: Option<Value>,
-    last_exit: Option<Value>,
-}
-
 pub async fn run(node: Arc<Node>, changed: watch::Receiver<Pod>) {
     let pod = changed.borrow().clone();
     let key = (pod.namespace().unwrap(), pod.name_any());
+    let network = node.networked.lock().unwrap().get(&key.0).cloned();
+    let link =
+        tokio::task::spawn_blocking(|| network.map(|of| (of.network.add_pod(), of))).await.unwrap();
     let running = Arc::new(RunningPod {
-        ip: free_address().ip(),
+        ips: match &link {
+            Some((link, network)) if network.prefers_ipv6 => vec![link.ipv6, link.ipv4],
+            Some((link, _)) => vec![link.ipv4, link.ipv6],
+            None => vec![free_address().ip()],
+        },
+        link,
         directory: node.directory.join(pod.uid().unwrap()),
         states: Mutex::new(vec![State::default(); pod.spec.as_ref().unwrap().containers.len()]),
         reporting: Default::default(),
@@ -62,7 +67,7 @@ pub async fn run(node: Arc<Node>, changed: watch::Receiver<Pod>) {
     node.lives.lock().unwrap().insert(key.clone(), running.clone());
     let is_mounted = tokio::select! {
         biased;
-        _ = running.deletion() => false,
+        _ = running.deletion(&node) => false,
         () = running.mount(&node) => true,
     };
     if is_mounted {
@@ -79,11 +84,24 @@ pub async fn run(node: Arc<Node>, changed: watch::Receiver<Pod>) {
     while let Err(error) = running.api::<Pod>(&node).delete(&key.1, &at_once).await
         && is_transient(&error)
     {
-        sleep(BACK_OFF).await;
+        sleep(RETRY).await;
     }
 }
 
 impl RunningPod {
+    pub fn ip(&self) -> IpAddr {
+        self.ips[0]
+    }
+
+    pub fn node_name(&self) -> &str {
+        self.pod.spec.as_ref().unwrap().node_name.as_deref().unwrap()
+    }
+
+    /// Returns the words that run a program in the pod's network.
+    pub fn enter(&self) -> Vec<String> {
+        self.link.iter().flat_map(|(link, _)| link.enter()).collect()
+    }
+
     pub fn containers(&self) -> &[Container] {
         &self.pod.spec.as_ref().unwrap().containers
     }
@@ -105,12 +123,17 @@ impl RunningPod {
     }
 
     /// Waits for the pod's deletion and returns its grace, which is none if the pod is gone
-    /// already.
-    async fn deletion(&self) -> Duration {
+    /// already. A node that is lost hears of nothing less.
+    async fn deletion(&self, node: &Node) -> Duration {
         let mut changed = self.changed.clone();
-        let deleted = changed.wait_for(|pod| pod.metadata.deletion_timestamp.is_some()).await;
+        let is_heard = |pod: &Pod| pod.metadata.deletion_timestamp.is_some() && !self.is_lost(node);
+        let deleted = changed.wait_for(is_heard).await;
         let grace = deleted.ok().and_then(|pod| pod.metadata.deletion_grace_period_seconds);
         Duration::from_secs(grace.unwrap_or(0).unsigned_abs())
+    }
+
+    fn is_lost(&self, node: &Node) -> bool {
+        node.lost.lock().unwrap().contains(self.node_name())
     }
 
     /// As on a real node, what is missing is told only in an event, and the pod has no address yet.
@@ -118,18 +141,23 @@ impl RunningPod {
         let mut told = None;
         while let Err(message) = volumes::write(node, self).await {
             if told.replace(message.clone()).as_ref() != Some(&message) {
-                let event = json!({
-                    "metadata": { "generateName": "mount." },
-                    "involvedObject": { "kind": "Pod", "namespace": self.pod.namespace(), "name": self.pod.name_any(), "uid": self.pod.uid() },
-                    "type": "Warning",
-                    "reason": "FailedMount",
-                    "message": message,
-                });
-                let event: Event = serde_json::from_value(event).unwrap();
-                let _ = self.api(node).create(&PostParams::default(), &event).await;
+                self.record(node, "Warning", "FailedMount", &message).await;
             }
-            sleep(BACK_OFF).await;
+            sleep(RETRY).await;
         }
+    }
+
+    async fn record(&self, node: &Node, severity: &str, reason: &str, message: &str) {
+        let event = json!({
+            "metadata": { "generateName": "kubelet." },
+            "involvedObject": { "kind": "Pod", "namespace": self.pod.namespace(), "name": self.pod.name_any(), "uid": self.pod.uid() },
+            "type": severity,
+            "reason": reason,
+            "message": message,
+            "lastTimestamp": format!("{:.0}", jiff::Timestamp::now()),
+        });
+        let event: Event = serde_json::from_value(event).unwrap();
+        let _ = self.api(node).create(&PostParams::default(), &event).await;
     }
 
     /// Returns when the pod has been deleted, and the container has ended.
@@ -137,7 +165,7 @@ impl RunningPod {
         let mut process = None;
         let grace = tokio::select! {
             biased;
-            grace = self.deletion() => grace,
+            grace = self.deletion(node) => grace,
             never = self.keep_running(node, index, &mut process) => match never {},
         };
         if let Some(mut process) = process {
@@ -173,103 +201,138 @@ impl RunningPod {
             .await;
             return pending().await;
         }
+        let mut failures: u32 = 0;
         loop {
+            let digest = self.pull(node, index).await;
             let start = self.states.lock().unwrap()[index].starts + 1;
-            match container::start(node, self, index, start).await {
-                Ok(started) => {
-                    let exit = self.follow_readiness(node, index, process.insert(started)).await;
-                    *process = None;
-                    let waiting = json!({ "reason": "CrashLoopBackOff", "message": "back-off restarting the failed container" });
-                    let ended = State {
-                        starts: start,
-                        waiting: Some(waiting),
-                        last_exit: Some(exit),
-                        ..State::default()
-                    };
-                    self.report(node, index, |state| *state = ended).await;
+            let began = Instant::now();
+            let exit = match container::start(node, self, index, start, &digest).await {
+                Ok(started) => self.follow(node, index, process.insert(started), &digest).await,
+                Err(StartFailure::Program(cause)) => {
+                    json!({ "exitCode": 128, "reason": "StartError", "message": cause })
                 }
-                Err((reason, message)) => {
-                    self.report(node, index, |state| {
-                        state.waiting = Some(json!({ "reason": reason, "message": message }))
-                    })
-                    .await;
+                Err(StartFailure::Settings(cause)) => {
+                    self.report_waiting(node, index, "CreateContainerConfigError", &cause).await;
+                    sleep(FIRST_BACK_OFF).await;
+                    continue;
                 }
+            };
+            *process = None;
+            self.report(node, index, |state| state.end(start, exit)).await;
+            if self.pod.spec.as_ref().unwrap().restart_policy.as_deref() == Some("Never") {
+                return pending().await;
             }
-            sleep(BACK_OFF * (1 << (start - 1).min(4))).await;
+            failures = if began.elapsed() < FORGIVEN_AFTER { failures + 1 } else { 1 };
+            if failures > 1 {
+                let pause = back_off(failures - 1);
+                let message = format!("back-off {pause:?} restarting failed container");
+                self.report_waiting(node, index, "CrashLoopBackOff", &message).await;
+                sleep(pause).await;
+            }
         }
     }
 
-    /// Reports readiness until the process exits, and says how it did.
-    async fn follow_readiness(&self, node: &Node, index: usize, process: &mut Process) -> Value {
+    /// Returns the digest of the container's image, once the node has that.
+    async fn pull(&self, node: &Node, index: usize) -> String {
         let container = &self.containers()[index];
-        let group = Some(process.id());
-        let is_ready = container.readiness_probe.is_none();
-        self.report(node, index, |state| {
-            *state = State {
-                group,
-                starts: state.starts + 1,
-                started_at: Some(format!("{:.0}", jiff::Timestamp::now())),
-                is_ready,
-                waiting: None,
-                ..state.clone()
+        let registry = || node.registry.lock().unwrap();
+        let image = container.image.as_deref().unwrap_or_default();
+        let mut failures = 0;
+        loop {
+            if let Some(digest) = registry().present(container) {
+                return digest;
             }
-        })
-        .await;
-        let probe = async {
+            if registry().image(container).is_slow {
+                self.report_waiting(node, index, "ContainerCreating", "").await;
+                self.record(node, "Normal", "Pulling", &format!("Pulling image {image:?}")).await;
+            }
+            while registry().image(container).is_slow {
+                sleep(RETRY / 10).await;
+            }
+            let pulled = registry().pull(container);
+            let cause = match pulled {
+                Ok(digest) => return digest,
+                Err(cause) => cause,
+            };
+            failures += 1;
+            self.report_waiting(node, index, "ErrImagePull", &cause).await;
+            sleep(2 * RETRY).await;
+            let message = format!("Back-off pulling image {image:?}: ErrImagePull: {cause}");
+            self.report_waiting(node, index, "ImagePullBackOff", &message).await;
+            sleep(back_off(failures)).await;
+        }
+    }
+
+    /// Probes the container until its process exits, and says how it did.
+    async fn follow(
+        &self,
+        node: &Node,
+        index: usize,
+        process: &mut Process,
+        digest: &str,
+    ) -> Value {
+        let container = &self.containers()[index];
+        let is_unprobed = container.readiness_probe.is_none();
+        let is_ready = is_unprobed && container.startup_probe.is_none();
+        self.report(node, index, |state| state.begin(process.id(), digest, is_ready)).await;
+        let readiness = async {
             let mut is_ready = is_ready;
             loop {
-                probe::until_not(is_ready, container, self.ip).await;
+                if is_ready || !is_unprobed {
+                    probe::until_not(is_ready, container.readiness_probe.as_ref(), self, container)
+                        .await;
+                }
                 is_ready = !is_ready;
                 self.report(node, index, |state| state.is_ready = is_ready).await;
             }
         };
-        let status = tokio::select! {
-            status = process.child.wait() => status.unwrap(),
-            never = probe => never,
+        let until_dead = async {
+            if probe::has_started(self, container).await {
+                tokio::select! {
+                    () = probe::until_not(true, container.liveness_probe.as_ref(), self, container) => {}
+                    () = readiness => {}
+                }
+            }
         };
+        let has_failed_probe = tokio::select! {
+            _ = process.child.wait() => false,
+            () = until_dead => true,
+        };
+        if has_failed_probe {
+            process.signal(Signal::KILL);
+        }
+        let status = process.child.wait().await.unwrap();
         let code = status.code().or(status.signal().map(|signal| 128 + signal));
         json!({ "exitCode": code, "reason": if status.success() { "Completed" } else { "Error" } })
     }
 
-    async fn report(&self, node: &Node, index: usize, change: impl FnOnce(&mut State)) {
+    async fn report_waiting(&self, node: &Node, index: usize, reason: &str, message: &str) {
+        self.report(node, index, |state| {
+            state.waiting = Some(json!({ "reason": reason, "message": message }))
+        })
+        .await;
+    }
+
+    pub async fn report(&self, node: &Node, index: usize, change: impl FnOnce(&mut State)) {
         change(&mut self.states.lock().unwrap()[index]);
         let _in_turn = self.reporting.lock().await;
         let patch = Patch::Strategic(
-            json!({ "metadata": { "uid": self.pod.uid() }, "status": self.status() }),
+            json!({ "metadata": { "uid": self.pod.uid() }, "status": status::of(self) }),
         );
-        while let Err(error) = self
-            .api::<Pod>(node)
-            .patch_status(&self.pod.name_any(), &PatchParams::default(), &patch)
-            .await
+        while !self.is_lost(node)
+            && let Err(error) = self
+                .api::<Pod>(node)
+                .patch_status(&self.pod.name_any(), &PatchParams::default(), &patch)
+                .await
             && is_transient(&error)
         {
-            sleep(BACK_OFF).await;
+            sleep(RETRY).await;
         }
     }
+}
 
-    fn status(&self) -> Value {
-        let states = self.states.lock().unwrap().clone();
-        let is_ready = if states.iter().all(|state| state.is_ready) { "True" } else { "False" };
-        let of_container = |(container, state): (&Container, &State)| {
-            let creating = (state.starts == 0).then(|| json!({ "reason": "ContainerCreating" }));
-            json!({
-                "name": container.name,
-                "image": container.image,
-                "imageID": "",
-                "ready": state.is_ready,
-                "restartCount": state.starts.saturating_sub(1),
-                "state": state.waiting.clone().or(creating).map_or(json!({ "running": { "startedAt": state.started_at } }), |waiting| json!({ "waiting": waiting })),
-                "lastState": { "terminated": state.last_exit },
-            })
-        };
-        json!({
-            "phase": if states.iter().all(|state| state.starts > 0) { "Running" } else { "Pending" },
-            "podIP": self.ip,
-            "podIPs": [{ "ip": self.ip }],
-            "conditions": [{ "type": "ContainersReady", "status": is_ready }, { "type": "Ready", "status": is_ready }],
-            "containerStatuses": self.containers().iter().zip(&states).map(of_container).collect::<Vec<_>>(),
-        })
-    }
+fn back_off(failures: u32) -> Duration {
+    (FIRST_BACK_OFF * (1 << (failures - 1).min(8))).min(LONGEST_BACK_OFF)
 }
 
 /// Says whether an error is temporary. Anything else means that the pod is gone.

@@ -1,44 +1,69 @@
-//! This is a container's readiness probe, asked as a kubelet asks it.
+//! These are a container's probes, asked as a kubelet asks them.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Container, Probe};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use tokio::net::TcpStream;
 use tokio::process::Command;
 use tokio::time::{sleep, timeout};
 
-use crate::http::{self, Connection};
+use super::pod::RunningPod;
+use crate::http;
 
-/// Returns when the container's readiness is no longer this. Without a probe it never changes.
-pub async fn until_not(is_ready: bool, container: &Container, ip: IpAddr) {
-    let Some(probe) = &container.readiness_probe else { return std::future::pending().await };
-    // The API server has filled in the defaults.
-    let seconds =
-        |field: Option<i32>| Duration::from_secs(field.unwrap_or(0).unsigned_abs().into());
-    let needed = if is_ready { probe.failure_threshold } else { probe.success_threshold };
+const MOST_REDIRECTS: usize = 10;
+
+/// Returns when a probe's verdict is no longer this. Without a probe it never changes.
+pub async fn until_not(
+    verdict: bool,
+    probe: Option<&Probe>,
+    pod: &RunningPod,
+    container: &Container,
+) {
+    let Some(probe) = probe else { return std::future::pending().await };
+    let needed = if verdict { probe.failure_threshold } else { probe.success_threshold };
     let mut in_a_row = 0;
-    let mut pause =
-        seconds(if is_ready { probe.period_seconds } else { probe.initial_delay_seconds });
+    let mut pause = seconds(probe.initial_delay_seconds);
+    if verdict {
+        pause = pause.max(seconds(probe.period_seconds));
+    }
     while in_a_row < needed.unwrap_or(1) {
         sleep(pause).await;
-        let passes =
-            timeout(seconds(probe.timeout_seconds), ask(probe, container, ip)).await == Ok(true);
-        in_a_row = if passes == is_ready { 0 } else { in_a_row + 1 };
+        in_a_row = if passes(probe, pod, container).await == verdict { 0 } else { in_a_row + 1 };
         pause = seconds(probe.period_seconds);
     }
 }
 
+/// Says whether the startup probe passes before it has used up its failures. No other probe is asked until then.
+pub async fn has_started(pod: &RunningPod, container: &Container) -> bool {
+    let Some(probe) = &container.startup_probe else { return true };
+    sleep(seconds(probe.initial_delay_seconds)).await;
+    for _ in 0..probe.failure_threshold.unwrap_or(1) {
+        if passes(probe, pod, container).await {
+            return true;
+        }
+        sleep(seconds(probe.period_seconds)).await;
+    }
+    false
+}
+
+/// The API server has filled in the defaults.
+fn seconds(field: Option<i32>) -> Duration {
+    Duration::from_secs(field.unwrap_or(0).unsigned_abs().into())
+}
+
+async fn passes(probe: &Probe, pod: &RunningPod, container: &Container) -> bool {
+    timeout(seconds(probe.timeout_seconds), ask(probe, pod, container)).await == Ok(true)
+}
+
 /// A gRPC probe only connects.
-async fn ask(probe: &Probe, container: &Container, ip: IpAddr) -> bool {
+async fn ask(probe: &Probe, pod: &RunningPod, container: &Container) -> bool {
     let Probe { exec, http_get, tcp_socket, grpc, .. } = probe.clone();
     if let Some(words) = exec.and_then(|exec| exec.command) {
-        return Command::new(&words[0])
-            .args(&words[1..])
-            .kill_on_drop(true)
-            .status()
-            .await
-            .is_ok_and(|status| status.success());
+        let words = [pod.enter(), words].concat();
+        let status = Command::new(&words[0]).args(&words[1..]).kill_on_drop(true).status();
+        return status.await.is_ok_and(|status| status.success());
     }
     let mut headers = http_get.iter().flat_map(|get| get.http_headers.iter().flatten());
     let host = headers.find(|header| header.name == "Host").map(|header| header.value.clone());
@@ -53,14 +78,27 @@ async fn ask(probe: &Probe, container: &Container, ip: IpAddr) -> bool {
             .map(|port| port.container_port),
         None => grpc.map(|grpc| grpc.port),
     };
-    let Some(address) = port.map(|port| SocketAddr::from((ip, port as u16))) else { return false };
-    let ask = tokio::task::spawn_blocking(move || match path {
-        Some(path) => {
-            let host = host.unwrap_or(address.to_string());
-            http::get_from(address, &host, &path)
-                .is_some_and(|response| (200..400).contains(&response.status))
+    let Some(address) = port.map(|port| SocketAddr::from((pod.ip(), port as u16))) else {
+        return false;
+    };
+    let Some(path) = path else { return TcpStream::connect(address).await.is_ok() };
+    let get = move || get(address, &host.unwrap_or(address.to_string()), path);
+    tokio::task::spawn_blocking(get).await.unwrap_or(false)
+}
+
+/// A redirect is followed unless it leads to another host, and then it counts as a pass.
+fn get(address: SocketAddr, host: &str, mut path: String) -> bool {
+    for _ in 0..MOST_REDIRECTS {
+        let Some(response) = http::get_from(address, host, &path) else { return false };
+        let location = response
+            .header("location")
+            .map(|url| url.trim_start_matches(&format!("http://{address}")));
+        match location
+            .filter(|location| location.starts_with('/') && (300..400).contains(&response.status))
+        {
+            Some(location) => path = location.into(),
+            None => return (200..400).contains(&response.status),
         }
-        None => Connection::try_open(address).is_ok(),
-    });
-    ask.await.unwrap_or(false)
+    }
+    false
 }

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use k8s_openapi::api::authentication::v1::TokenRequest;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret, ServiceAccount, Volume};
+use k8s_openapi::api::core::v1::{ConfigMap, KeyToPath, Secret, ServiceAccount, Volume};
 use kube::ResourceExt;
 use kube::api::PostParams;
 use serde_json::json;
@@ -79,7 +79,15 @@ async fn read(node: &Node, running: &RunningPod, volume: &Volume) -> Result<Data
     let mut projected =
         volume.projected.iter().flat_map(|projection| projection.sources.iter().flatten());
     match (&volume.config_map, &volume.secret) {
-        (Some(source), _) => config_map(node, running, &source.name).await,
+        (Some(source), _) => {
+            let data = config_map(node, running, &source.name).await?;
+            let Some(items) = &source.items else { return Ok(data) };
+            let at_its_path = |item: &KeyToPath| match data.get(&item.key) {
+                Some(bytes) => Ok((item.path.clone(), bytes.clone())),
+                None => Err(format!("configmap references non-existent config key: {}", item.key)),
+            };
+            items.iter().map(at_its_path).collect()
+        }
         (_, Some(source)) => {
             secret(node, running, source.secret_name.as_deref().unwrap_or_default()).await
         }
@@ -102,5 +110,8 @@ async fn credentials(node: &Node, running: &RunningPod) -> Result<Data, String> 
     let token = json!(granted.map_err(|cause| cause.to_string())?)["status"]["token"].take();
     let mut kubeconfig = control_plane::kubeconfig_like(&node.kubeconfig, token.as_str().unwrap());
     kubeconfig["contexts"][0]["context"]["namespace"] = running.pod.namespace().into();
+    if let Some((_, network)) = &running.link {
+        control_plane::lead_through(&mut kubeconfig, network.api_server);
+    }
     Ok(Data::from([("kubeconfig".into(), kubeconfig.to_string().into())]))
 }
