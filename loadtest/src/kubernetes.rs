@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::report::{self, Sample};
 use crate::{machine, program};
 
-const STILLNESS: Duration = Duration::from_secs(30);
+pub const STILLNESS: Duration = Duration::from_secs(30);
 const WORKLOADS: usize = 50;
 const PODS_EACH: usize = 100;
 
@@ -97,8 +97,14 @@ fn first_scaling_after(time: Timestamp, calls: &[Value]) -> Result<Timestamp> {
 /// The pods are real to the control plane, but the node runs nothing for them.
 fn many_pods(site: &Site) -> Result<()> {
     let installation = site.installation();
-    let deployments =
-        (0..WORKLOADS).map(|number| deployment(&installation.shop, &format!("w{number}")));
+    let count = PODS_EACH.to_string();
+    let deployments = (0..WORKLOADS).map(|number| {
+        let mut deployment = deployment(&installation.shop, &format!("w{number}"), PODS_EACH);
+        deployment["metadata"]["labels"] = json!({ "rouse/enabled": "true" });
+        deployment["metadata"]["annotations"] =
+            json!({ "rouse/min-replicas": count, "rouse/max-replicas": count });
+        deployment
+    });
     installation.cluster.apply(
         &json!({ "apiVersion": "v1", "kind": "List", "items": deployments.collect::<Vec<_>>() }),
     );
@@ -118,7 +124,7 @@ fn many_pods(site: &Site) -> Result<()> {
     eventually("every pod is an instance", || {
         site.metric("rouse_instances", &["ready"]) == pods as f64
     });
-    std::thread::sleep(Duration::from_secs(3));
+    std::thread::sleep(Duration::from_secs(5));
     let writes = installation.writes().len();
     let calls = installation.calls().len();
     let cpu = machine::cpu_time(&[controller])?;
@@ -127,9 +133,7 @@ fn many_pods(site: &Site) -> Result<()> {
     let calls = installation.calls().len() - calls;
     let percent =
         100.0 * (machine::cpu_time(&[controller])? - cpu).as_secs_f64() / STILLNESS.as_secs_f64();
-    let peak = procfs::process::Process::new(controller)?.status()?.vmhwm.unwrap_or_default()
-        as f64
-        / 1024.0;
+    let peak = peak_mib(controller)?;
     let rows = [
         ("Memory, MiB", format!("{:.1}", machine::resident_mib(&[controller]))),
         ("Memory at its peak, MiB", format!("{peak:.1}")),
@@ -147,8 +151,12 @@ fn many_pods(site: &Site) -> Result<()> {
     Ok(())
 }
 
+pub fn peak_mib(pid: i32) -> Result<f64> {
+    Ok(procfs::process::Process::new(pid)?.status()?.vmhwm.unwrap_or_default() as f64 / 1024.0)
+}
+
 /// Returns a Deployment with about as much in its pods as an ordinary one has.
-fn deployment(namespace: &str, name: &str) -> Value {
+pub fn deployment(namespace: &str, name: &str, replicas: usize) -> Value {
     let labels = json!({ "app.kubernetes.io/name": name, "app.kubernetes.io/part-of": "bench" });
     let env: Vec<Value> = (0..20)
         .map(|number| json!({ "name": format!("SETTING_{number}"), "value": "x".repeat(40) }))
@@ -161,18 +169,12 @@ fn deployment(namespace: &str, name: &str) -> Value {
         "readinessProbe": { "httpGet": { "path": "/healthz", "port": "http" } },
         "resources": { "requests": { "cpu": "10m", "memory": "16Mi" } },
     });
-    let count = PODS_EACH.to_string();
     json!({
         "apiVersion": "apps/v1",
         "kind": "Deployment",
-        "metadata": {
-            "name": name,
-            "namespace": namespace,
-            "labels": { "rouse/enabled": "true" },
-            "annotations": { "rouse/min-replicas": count, "rouse/max-replicas": count },
-        },
+        "metadata": { "name": name, "namespace": namespace },
         "spec": {
-            "replicas": PODS_EACH,
+            "replicas": replicas,
             "selector": { "matchLabels": labels },
             "template": {
                 "metadata": { "labels": labels, "annotations": { HOLLOW: "true" } },

@@ -14,6 +14,7 @@ mod kubernetes;
 mod latency;
 mod load;
 mod machine;
+mod namespaces;
 mod peers;
 mod pools;
 mod prewarm;
@@ -114,6 +115,8 @@ enum Benchmark {
     Docker,
     /// A wake split between Rouse and Kubernetes, and the controller with 5,000 pods
     Kubernetes,
+    /// Two gateways with 1,000 workloads in 300 namespaces that have opted in
+    Namespaces,
     /// Losing the owner of two gateways
     Takeover,
     /// A tenant's first response, warm pool traffic, and 10,000 functions
@@ -155,6 +158,7 @@ fn main() -> Result<()> {
             Benchmark::Prewarm => prewarm::run()?,
             Benchmark::Docker => docker::run(effort.wakes)?,
             Benchmark::Kubernetes => kubernetes::run(effort.wakes)?,
+            Benchmark::Namespaces => namespaces::run()?,
             Benchmark::Takeover => takeover::run()?,
             Benchmark::Pools => pools::run(effort)?,
             Benchmark::Capacity => capacity::run()?,
@@ -169,5 +173,9 @@ fn or_all<T: ValueEnum>(chosen: &[T]) -> &[T] {
 
 /// Returns an installation of the `rouse` that was built beside this program.
 fn site() -> Result<rouse_testkit::Site> {
-    Ok(rouse_testkit::Site::new(std::env::current_exe()?.with_file_name("rouse")))
+    Ok(rouse_testkit::Site::new(binary()?))
+}
+
+fn binary() -> Result<std::path::PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name("rouse"))
 }

@@ -93,8 +93,9 @@ class Handler(BaseHTTPRequestHandler):
             Handler.in_flight += 1
             note("request", method=self.command, path=self.path, in_flight=Handler.in_flight)
         self.is_counted = True
+        usual = self.run_command if "ANSWER_WITH" in os.environ else self.describe
         try:
-            getattr(self, "serve_" + url.path.strip("/"), self.describe)()
+            getattr(self, "serve_" + url.path.strip("/"), usual)()
         except (EOFError, ConnectionError):
             note("broken_off", path=self.path)
             self.close_connection = True
@@ -261,6 +262,18 @@ class Handler(BaseHTTPRequestHandler):
         body = response.read()
         self.begin(response.status, {"Content-Length": str(len(body))})
         self.wfile.write(body)
+
+    def run_command(self) -> None:
+        """Answers with the output of the command in ANSWER_WITH, which is a list in JSON."""
+        import subprocess  # It would slow down every other instance's start.
+
+        done = subprocess.run(json.loads(os.environ["ANSWER_WITH"]), capture_output=True)
+        body = done.stdout + done.stderr
+        self.begin(500 if done.returncode else 200, {"Content-Length": str(len(body))})
+        self.wfile.write(body)
+
+    def serve_redirect(self) -> None:
+        self.begin(302, {"Location": self.query["to"], "Content-Length": "0"})
 
     def serve_hoard(self) -> None:
         HOARD.append(b"x" * (int(self.query["mib"]) << 20))

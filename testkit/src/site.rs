@@ -64,6 +64,13 @@ impl Site {
         self
     }
 
+    /// Has Rouse's commands use Kubernetes as an administrator, for an installation whose gateways are pods.
+    pub fn beside(mut self, installation: Arc<Installation>) -> Self {
+        let access = Access::through(installation.cluster.kubeconfig());
+        self.cluster = Some((installation, access));
+        self
+    }
+
     /// Has Rouse use Docker, as the sandbox's installation.
     pub fn on_docker(mut self, sandbox: Arc<Sandbox>) -> Self {
         self.sandbox = Some(sandbox);

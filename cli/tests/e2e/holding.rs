@@ -187,6 +187,8 @@ fn a_service_that_crashes_on_every_start_backs_off_and_does_not_hold_up_another(
     broken.set("fail");
     let proxy = up.child("proxy").unwrap();
 
+    // A kubelet tries each pod's container a second time at once.
+    let starts_per_try = if matches!(platform, Platform::Kubernetes(_)) { 2 } else { 1 };
     let request = || {
         std::thread::sleep(std::time::Duration::from_millis(100));
         site.get(&broken, "/").header("x-rouse-reason").unwrap().to_owned()
@@ -195,12 +197,13 @@ fn a_service_that_crashes_on_every_start_backs_off_and_does_not_hold_up_another(
         broken.await_count("start", 3);
         let settled = resident_kib(proxy);
         assert_eq!(site.get(&healthy, "/").status, 200);
-        broken.await_count("start", 5);
+        broken.await_count("start", 2 + 3 * starts_per_try);
         assert!(resident_kib(proxy) < settled + 16 * 1024);
     });
     assert!(reasons.iter().all(|reason| reason == "start_failed" || reason == "service_busy"));
-    let starts = broken.times("start");
-    for (pair, pause) in starts[1..].windows(2).zip([0.5, 1.0, 2.0]) {
+    let starts: Vec<f64> =
+        broken.times("start").into_iter().skip(1).step_by(starts_per_try).collect();
+    for (pair, pause) in starts.windows(2).zip([0.5, 1.0, 2.0]) {
         assert!(pair[1] - pair[0] >= pause, "{starts:?}");
     }
 }

@@ -76,7 +76,9 @@ spec:
           env:
             - { name: AUTOFISSION_STATE_DIRECTORY, value: /var/run/autofission }
             {{- range $key, $value := .Values.controller }}
-            - { name: AUTOFISSION_{{ snakecase $key | upper }}, value: {{ toString $value | quote }} }
+            {{- with toString $value }}
+            - { name: AUTOFISSION_{{ snakecase $key | upper }}, value: {{ quote . }} }
+            {{- end }}
             {{- end }}
           {{- range $probe := list "readiness" "liveness" }}
           {{ $probe }}Probe:

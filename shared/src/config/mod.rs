@@ -7,6 +7,8 @@ mod annotations;
 mod app;
 mod awake_hours;
 mod capacity;
+#[cfg(test)]
+mod cluster_tests;
 mod defaults;
 mod description;
 mod docker;

@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::Output;
 use std::sync::Arc;
 
 use k8s_openapi::ByteString;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -23,6 +24,7 @@ pub struct Installation {
     pub shop: String,
     pub has_pools: bool,
     pub has_ceilings: bool,
+    added_namespaces: Mutex<Vec<String>>,
 }
 
 /// These are the credentials of one of the chart's service accounts, for a Rouse outside the
@@ -56,6 +58,31 @@ impl Installation {
         Arc::new(installation)
     }
 
+    /// Makes the namespaces for a release whose gateways run in the cluster, and installs nothing yet. Returns `None`
+    /// if there can be no pod network.
+    pub fn on_pod_network(
+        cluster: Arc<Cluster>,
+        namespace: String,
+        prefers_ipv6: bool,
+    ) -> Option<Arc<Self>> {
+        let installation = Self::prepare(cluster, namespace, &mut json!({}));
+        for namespace in [&installation.namespace, &installation.shop] {
+            installation.cluster.connect_namespace(namespace, prefers_ipv6)?;
+        }
+        Some(Arc::new(installation))
+    }
+
+    /// Makes a namespace on the pod network that the chart is not told of, and returns its name.
+    pub fn add_namespace(&self, suffix: &str) -> String {
+        let name = format!("{}-{suffix}", self.namespace);
+        self.cluster.create(
+            &json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name } }),
+        );
+        self.cluster.connect_namespace(&name, false);
+        self.added_namespaces.lock().push(name.clone());
+        name
+    }
+
     /// Makes the namespaces, and adds them to the values.
     fn prepare(cluster: Arc<Cluster>, namespace: String, values: &mut Value) -> Self {
         let shop = format!("{namespace}-shop");
@@ -69,7 +96,14 @@ impl Installation {
         }
         values["replicaCount"] = values["replicaCount"].as_u64().unwrap_or(0).into();
         let has_ceilings = values["ceilings"]["enabled"] != false;
-        Self { cluster, namespace, shop, has_pools, has_ceilings }
+        Self {
+            cluster,
+            namespace,
+            shop,
+            has_pools,
+            has_ceilings,
+            added_namespaces: Mutex::default(),
+        }
     }
 
     /// Runs `helm COMMAND rouse CHART` with these values.
@@ -78,12 +112,7 @@ impl Installation {
     }
 
     pub fn uninstall(&self) {
-        let mut helm = Command::new("helm");
-        let output = helm
-            .args(["uninstall", "rouse", "--namespace", &self.namespace])
-            .env("KUBECONFIG", self.cluster.kubeconfig())
-            .output()
-            .unwrap();
+        let output = self.helm("uninstall", &Value::Null);
         assert!(output.status.success(), "{output:?}");
     }
 
@@ -97,11 +126,7 @@ impl Installation {
         let api = self.cluster.address();
         control_plane::lead_through(&mut kubeconfig, listener.local_addr().unwrap());
         kubeconfig["contexts"][0]["context"]["namespace"] = self.namespace.as_str().into();
-        let access = Access {
-            kubeconfig: directory.join("kubeconfig"),
-            is_open: watch::Sender::new(true),
-            is_delayed: watch::Sender::new(false),
-        };
+        let access = Access::through(directory.join("kubeconfig"));
         fs::write(&access.kubeconfig, kubeconfig.to_string()).unwrap();
         self.cluster.runtime.spawn(relay::run(
             listener,
@@ -200,14 +225,15 @@ impl Installation {
     }
 }
 
-fn fresh_name() -> String {
+pub fn fresh_name() -> String {
     format!("n{:08x}", fastrand::u32(..))
 }
 
 impl Drop for Installation {
     fn drop(&mut self) {
         // The namespaces stay, since deleting one costs the control plane hundreds of calls.
-        for namespace in [&self.namespace, &self.shop] {
+        let added = self.added_namespaces.lock();
+        for namespace in [&self.namespace, &self.shop].into_iter().chain(added.iter()) {
             for plural in ["deployments", "statefulsets", "replicasets", "pods"] {
                 self.cluster.delete_all(plural, namespace);
             }
@@ -216,6 +242,10 @@ impl Drop for Installation {
 }
 
 impl Access {
+    pub(crate) fn through(kubeconfig: PathBuf) -> Self {
+        Self { kubeconfig, is_open: watch::Sender::new(true), is_delayed: watch::Sender::new(false) }
+    }
+
     /// Bypasses the relay, which a benchmark should not measure. The way can then not be cut.
     pub fn make_direct(&self, cluster: &Cluster) {
         let mut kubeconfig: Value =

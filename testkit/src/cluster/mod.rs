@@ -46,8 +46,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
-pub use chart::CHART;
-pub use installation::{Access, Installation};
+pub use chart::{CHART, helm_with};
+pub use installation::{Access, Installation, fresh_name};
 pub use pod::HOLLOW;
 pub use pod_network::ServiceAddress;
 pub use registry::Image;
@@ -215,6 +215,11 @@ impl Cluster {
         let running = self.running(pod);
         let starts = running.states.lock().unwrap()[container].starts;
         std::fs::read_to_string(running.log(container, starts)).unwrap_or_default()
+    }
+
+    /// Returns the first process of a container that is running.
+    pub fn process_of(&self, pod: &Value, container: usize) -> Option<i32> {
+        self.running(pod).states.lock().unwrap()[container].group
     }
 
     fn running(&self, pod: &Value) -> Arc<pod::RunningPod> {

@@ -5,9 +5,10 @@ use std::os::unix::fs::PermissionsExt;
 
 use rouse_testkit::cluster::{CHART, Installation};
 use rouse_testkit::docker::{Sandbox, docker};
-use rouse_testkit::http;
+use rouse_testkit::{eventually, http};
 use serde_json::{Value, json};
 
+use super::installed::{IMAGE, Release};
 use crate::Platform;
 use crate::docker::image::build_image;
 
@@ -135,6 +136,58 @@ fn every_option_gives_objects_that_the_server_accepts_and_a_wrong_value_is_refus
 }
 
 #[test]
+fn the_usual_values_reach_the_gateways_pod_and_its_files_may_be_in_directories() {
+    let Some(release) = Release::uninstalled(false) else { return };
+    let app = release.site.app("api");
+    let digest = format!("sha256:{}", "a".repeat(64));
+    release.helm(
+        "install",
+        json!({
+            "config": "apps = [\"previews/*.toml\"]",
+            "files": { "previews/one.toml": format!("name = \"test\"\n{}", app.service("", "")) },
+            "image": { "repository": IMAGE, "tag": "test", "digest": digest },
+            "service": { "port": 80 },
+            "podLabels": { "team": "platform" },
+            "serviceAccount": { "annotations": { "example.com/role": "a" } },
+            "podSecurityContext": { "runAsUser": 1234, "fsGroup": "" },
+            "extraVolumes": [{ "name": "more", "emptyDir": {} }],
+            "extraVolumeMounts": [{ "name": "more", "mountPath": "/more" }],
+        }),
+    );
+    let installation = release.installation();
+    let service =
+        release.cluster().service_address(&installation.namespace, "rouse", "http", false);
+    eventually("the file's service answers", || {
+        http::get_from(service.address, &app.host(), "/").is_some_and(|answer| answer.status == 200)
+    });
+    let named = |kinds| {
+        installation.list(&format!("{kinds} --field-selector metadata.name=rouse")).remove(0)
+    };
+    assert_eq!(named("services")["spec"]["ports"][0]["port"], 80);
+    assert_eq!(named("serviceaccounts")["metadata"]["annotations"]["example.com/role"], "a");
+    let pod = release.gateways().remove(0);
+    let (context, proxy) = (&pod["spec"]["securityContext"], &pod["spec"]["containers"][0]);
+    assert!(
+        pod["metadata"]["labels"]["team"] == "platform"
+            && context["runAsUser"] == 1234
+            && context["fsGroup"].is_null()
+    );
+    assert!(
+        proxy["image"].as_str().unwrap().ends_with(&digest)
+            && proxy["volumeMounts"].to_string().contains("/more")
+    );
+
+    // Under the app profile a pod outlives its eviction for a moment, so that it has left routing first.
+    let own = installation.list("pods --selector rouse/installation").remove(0);
+    assert_eq!(own["spec"]["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"], 1);
+    // Whoever only renders the chart and applies that would have the Job run at once.
+    assert!(
+        !String::from_utf8_lossy(&installation.helm("template", &json!({})).stdout)
+            .contains("kind: Job")
+    );
+}
+
+#[test]
 fn the_dockerfile_agrees_with_the_chart_and_with_the_version_of_rust() {
     let after = |instruction: &str| {
         DOCKERFILE.lines().find_map(|line| line.strip_prefix(instruction)).unwrap()
@@ -143,15 +196,14 @@ fn the_dockerfile_agrees_with_the_chart_and_with_the_version_of_rust() {
     assert!(after("ARG BUILD_IMAGE=rust:").starts_with(env!("CARGO_PKG_RUST_VERSION")));
     assert!(chart("Chart.yaml").contains(concat!("appVersion: ", env!("CARGO_PKG_VERSION"))));
     let (user, group) = after("USER ").split_once(':').unwrap();
-    let settings = [format!("runAsUser: {user}"), format!("runAsGroup: {group}")];
-    let ports = after("EXPOSE ").split(' ').map(|port| format!("containerPort: {port}"));
     assert!(
         user != "0"
-            && settings
-                .into_iter()
-                .chain(ports)
-                .all(|text| chart("templates/deployment.yaml").contains(&text))
+            && chart("templates/_helpers.tpl")
+                .contains(&format!("\"runAsUser\" {user} \"runAsGroup\" {group}"))
     );
+    for port in after("EXPOSE ").split(' ') {
+        assert!(chart("templates/deployment.yaml").contains(&format!("containerPort: {port}")));
+    }
 }
 
 /// The loopback node hands the chart's arguments and variables to a script, which runs the image with them on Docker.

@@ -90,9 +90,13 @@ fn every_key_reaches_a_pod_that_the_restricted_standard_admits_and_render_prints
             && !json!(installation.list(OWNED)).to_string().contains("hush")
     );
 
-    // With the count at zero again, the YAML is exactly what is in the cluster.
+    // With the count at zero again, the YAML is exactly what is in the cluster, but for the image's digest.
     site.rouse("sleep api");
-    let yaml = site.rouse("render");
+    let pinned = format!("unused@{}", seen["env"]["IMAGE_DIGEST"].as_str().unwrap());
+    eventually("the digest is pinned", || {
+        json!(installation.list(OWNED)).to_string().contains(&pinned)
+    });
+    let yaml = site.rouse("render").replace("unused", &pinned);
     assert_eq!((yaml.matches("\nkind: ").count(), live.len()), (3, 3));
     assert_eq!(
         installation.cluster.kubectl(

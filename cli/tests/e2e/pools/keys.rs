@@ -158,3 +158,17 @@ fn the_example_runs_with_a_key_of_its_own_that_lasts_and_its_program_refuses_a_f
     let function = json!({ "namespace": "default", "deployment": "echo", "tenant": "alice", "scale": { "max_instances": 1 } });
     assert_eq!(site.call(&function, "GET", "/").response().json()["hello"], "alice");
 }
+
+#[test]
+fn skippers_flags_and_variables_without_effect_are_each_named_with_what_to_use() {
+    let site = crate::site();
+    site.configure("");
+    let mut command = site.command("check --shutdown-timeout 5s --pprof");
+    let output =
+        command.env("SKIPPER_KUBECONFIG_QPS", "50").env("SKIPPER_NO_SUCH", "1").output().unwrap();
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && said.contains("--drain-seconds"), "{said}");
+    for name in ["--shutdown-timeout", "--pprof", "SKIPPER_KUBECONFIG_QPS", "SKIPPER_NO_SUCH"] {
+        assert!(said.contains(&format!("Skipper's {name} has no effect")), "{said}");
+    }
+}

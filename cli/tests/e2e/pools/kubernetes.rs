@@ -212,3 +212,33 @@ fn the_charts_gateway_serves_the_example_pool_and_only_its_controller_has_the_ke
         |container: usize| gateway["spec"]["containers"][container]["volumeMounts"].to_string();
     assert!(!mounts(0).contains("key") && mounts(1).contains("key"));
 }
+
+#[test]
+fn a_tenants_pod_that_is_not_ready_for_a_moment_leaves_routing_and_is_kept() {
+    let Some(platform) = Platform::kubernetes() else { return };
+    let (pool, _up) = Pool::up(&platform, 1, "");
+    let pid = pool.pid_of("a");
+    let pod = pool.pods("skipper/tenant=a").remove(0);
+    let cluster = &pool.site.installation().cluster;
+    cluster.set_blipping(&pod, true);
+    eventually("it has left routing", || pool.site.metric("rouse_instances", &["ready"]) == 0.0);
+    let mut held = pool.begin("a", "/");
+    pool.site.await_held(1);
+    cluster.set_blipping(&pod, false);
+    assert_eq!(checked("a", &held.response())["pid"], pid);
+
+    cluster.set_blipping(&pod, true);
+    eventually("a pod that stays so is deleted", || !is_alive(pid));
+}
+
+#[test]
+fn restoring_deletes_the_pods_that_have_tenants_and_leaves_the_pool() {
+    let Some(platform) = Platform::kubernetes() else { return };
+    let (pool, up) = Pool::up(&platform, 1, "");
+    let pid = pool.pid_of("a");
+    pool.await_unassigned(1);
+    up.stop();
+    pool.site.rouse("restore");
+    eventually("the tenant's pod has gone", || pool.pods("skipper/tenant").is_empty());
+    assert!(!is_alive(pid) && pool.pods("skipper/deployment").len() == 1);
+}

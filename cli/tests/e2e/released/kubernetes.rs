@@ -22,6 +22,19 @@ fn install(release: &Path) -> Option<Arc<Installation>> {
     Some(Installation::in_namespace(cluster, namespace, json!({})))
 }
 
+/// Returns what Rouse has made, in a form that can be created again.
+pub fn owned_objects(installation: &Installation) -> Vec<Value> {
+    installation.list(&format!("{OWNED} --show-managed-fields")).into_iter().map(as_new).collect()
+}
+
+fn as_new(mut object: Value) -> Value {
+    object.as_object_mut().unwrap().remove("status");
+    for key in ["uid", "resourceVersion", "creationTimestamp", "generation"] {
+        object["metadata"].as_object_mut().unwrap().remove(key);
+    }
+    object
+}
+
 #[test]
 #[ignore = "it records a release"]
 fn record() {
@@ -33,14 +46,8 @@ fn record() {
     let release_ids = arrange_services(&site);
     up.stop();
 
-    let mut objects = installation.list(&format!("{OWNED} --show-managed-fields"));
-    objects.extend(installation.list("leases"));
-    for object in &mut objects {
-        object.as_object_mut().unwrap().remove("status");
-        for key in ["uid", "resourceVersion", "creationTimestamp", "generation"] {
-            object["metadata"].as_object_mut().unwrap().remove(key);
-        }
-    }
+    let mut objects = owned_objects(&installation);
+    objects.extend(installation.list("leases").into_iter().map(as_new));
     let recording = json!({ "settings": settings, "release_ids": release_ids, "objects": objects });
     save_recording("kubernetes.json", &format!("{recording:#}"));
 }

@@ -6,6 +6,7 @@
 
 mod interface;
 mod kubernetes;
+mod kubernetes_chart;
 mod local;
 
 use std::fs;

@@ -12,6 +12,7 @@ use rouse_testkit::docker::own_user;
 use rouse_testkit::process::{Signal, program, signal};
 use rustix::process::geteuid;
 
+#[derive(Clone)]
 pub struct Database {
     pub name: String,
     pub data: PathBuf,
@@ -52,6 +53,12 @@ impl Database {
             .current_dir(site.path(""));
         assert!(shell.output().unwrap().status.success());
         Some(database)
+    }
+
+    /// Returns a second cluster with the same contents, which is quicker than making one.
+    pub fn copy(&self, data: PathBuf) -> Self {
+        assert!(Command::new("cp").arg("-a").args([&self.data, &data]).status().unwrap().success());
+        Self { data, ..self.clone() }
     }
 
     /// Returns the service's tables, with more keys for its own and for `serverless`.
@@ -125,6 +132,16 @@ impl Database {
         let output = self.psql(address, options).args(["--command", sql]).output().unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
         if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+    }
+
+    /// Returns the words of a command that prints a query's answer.
+    pub fn query_command(&self, address: SocketAddr, sql: &str) -> Vec<String> {
+        let psql = self.psql(address, "");
+        let words = [psql.get_program()]
+            .into_iter()
+            .chain(psql.get_args())
+            .map(|word| word.display().to_string());
+        words.chain(["--command".into(), sql.into()]).collect()
     }
 
     pub fn session(&self, address: SocketAddr, options: &str) -> Session {

@@ -81,7 +81,9 @@ fn a_pod_that_cannot_run_says_why_as_it_would_on_a_real_node_and_access_is_contr
         json!([{ "name": "A", "valueFrom": { "secretKeyRef": { "name": "absent", "key": "a" } } }]);
     let cases = [
         ("crash", json!({ "command": ["sh", "-c", "exit 3"] }), "\"exitCode\":3"),
-        ("image", json!({}), "ErrImagePull"),
+        ("loop", json!({ "command": ["false"] }), "back-off 10s restarting failed container"),
+        ("command", json!({ "command": ["/no/such/program"] }), "StartError"),
+        ("image", json!({}), "ImagePullBackOff"),
         ("secret", json!({ "command": ["true"], "env": secret }), "CreateContainerConfigError"),
         (
             "huge",

@@ -5,6 +5,7 @@ mod ceilings;
 mod fission;
 mod loopback_node;
 mod outages;
+mod previews;
 mod scheduler;
 
 use std::sync::Arc;

@@ -4,7 +4,10 @@ use rouse_testkit::cluster::Installation;
 use rouse_testkit::{Site, eventually};
 use serde_json::json;
 
+use rouse_testkit::http::head;
+
 use super::empty_cluster;
+use crate::kubernetes::Workload;
 use crate::kubernetes::await_status;
 use crate::{now, under_load};
 
@@ -74,4 +77,27 @@ fn without_the_metrics_api_status_says_so_and_requests_still_scale_a_service_bot
         let explanation = site.rouse("explain api");
         explanation.contains("CPU averages") && !explanation.contains("metrics-server")
     });
+}
+
+#[test]
+fn a_pod_on_a_lost_node_leaves_routing_at_once_and_is_replaced_when_the_loss_is_noticed() {
+    let Some(cluster) = empty_cluster(&["one", "two"]) else { return };
+    let site = crate::site().on(Installation::new(cluster.clone(), json!({})));
+    let Some(()) = cluster.connect_namespace(&site.installation().shop, false) else { return };
+    let mut api = Workload::new(&site, "Deployment", "api", 1)
+        .opting_in(json!({ "rouse/hosts": "api.test" }));
+    api.set_variable("HTTP_10", "1");
+    api.apply();
+    api.await_ready(1);
+    let _up = site.up();
+    site.await_ready(&api.id(), 1);
+    let first = site.get_host("api.test").pid();
+
+    let node = api.pods()[0]["spec"]["nodeName"].as_str().unwrap().to_owned();
+    cluster.lose_node(&node);
+    let mut client = site.connect();
+    client.send(head("POST", "api.test", "/", "Content-Length: 0\r\n"));
+    await_status(&site, "its node may be lost");
+    cluster.notice_lost_node(&node);
+    assert_ne!(client.response().pid(), first);
 }

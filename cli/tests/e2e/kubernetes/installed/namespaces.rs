@@ -1,0 +1,133 @@
+//! These tests cover namespaces that opt in by a label.
+
+use rouse_testkit::cluster::Installation;
+use rouse_testkit::{eventually, http};
+use serde_json::json;
+
+use super::{Release, Workload, await_gateways, await_pods, call, http_port};
+
+#[test]
+fn each_labelled_namespace_is_a_group_of_its_own_and_is_as_it_was_found_once_the_label_goes() {
+    let Some(release) = Release::new(json!({})) else { return };
+    let namespaces = ["a", "b"].map(|name| release.installation().add_namespace(name));
+    let [[web, worker, kept], [other_web, ..]] = namespaces.each_ref().map(|namespace| {
+        let [web, mut worker, mut kept] =
+            [("web", 2), ("worker", 1), ("kept", 1)].map(|(name, count)| {
+                Workload::in_namespace(&release.site, namespace, "Deployment", name, count)
+            });
+        web.create_with_service(http_port());
+        worker.container()["ports"].take();
+        worker.container()["readinessProbe"].take();
+        kept.manifest["metadata"]["labels"] = json!({ "rouse/enabled": "false" });
+        for workload in [&worker, &kept] {
+            release.cluster().create(&workload.manifest);
+            workload.await_ready(1);
+        }
+        web.await_ready(2);
+        [web, worker, kept]
+    });
+    let found = release.contents(&namespaces[0]);
+    let [service, other_service] = [&web, &other_web].map(|web| web.address("http"));
+    for namespace in &namespaces {
+        release.select(namespace, Some(3));
+    }
+    for workload in [&web, &worker, &other_web] {
+        workload.await_sleep();
+    }
+    assert_eq!(web.annotation("rouse/found-replicas"), "2");
+
+    // The gateway's own port may be open to the world, and these workloads were not.
+    let host = format!("web.{}.localhost", namespaces[0]);
+    assert_eq!(http::get_from(release.gateway(8082), &host, "/").unwrap().status, 404);
+
+    await_gateways(&service, 1);
+    assert!(web.app.runs_as(call(&service, "/").pid()));
+    web.app.await_count("start", 4);
+    worker.app.await_count("start", 2);
+    assert_eq!((other_web.app.count("start"), kept.app.count("term")), (2, 0));
+    assert!(other_web.app.runs_as(call(&other_service, "/").pid()));
+
+    web.await_sleep();
+    release.select(&namespaces[0], None);
+    await_pods(&service, 2);
+    eventually("everything is given back", || release.contents(&namespaces[0]) == found);
+
+    // A namespace that is deleted leaves nothing in Rouse's own.
+    release.cluster().kubectl(&format!("delete namespace {} --wait=false", namespaces[1]), "");
+    eventually("no state is left", || {
+        release
+            .installation()
+            .list("configmaps,networkpolicies --selector rouse/installation")
+            .is_empty()
+    });
+}
+
+#[test]
+fn the_account_reads_no_secret_and_changes_only_what_sleeping_needs_and_only_where_selected() {
+    let Some(release) = Release::new(json!({ "replicaCount": 0 })) else { return };
+    let [selected, other] = ["selected", "other"].map(|name| {
+        let namespace = release.installation().add_namespace(name);
+        let web = Workload::in_namespace(&release.site, &namespace, "Deployment", "web", 1);
+        web.create_with_service(http_port());
+        web.await_ready(1);
+        namespace
+    });
+    release.select(&selected, Some(1));
+    let may = |namespace: &str, command: &str| {
+        let user = release.installation().user();
+        let dry_run = if command.starts_with("get") { "" } else { "--dry-run=server" };
+        let mut kubectl = release
+            .cluster()
+            .kubectl_command(&format!("--as {user} --namespace {namespace} {command} {dry_run}"));
+        let output = kubectl.output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.success() || said.contains("forbidden") || said.contains("denied"),
+            "{said}"
+        );
+        output.status.success()
+    };
+    // kubectl reads an object before it patches it, which Rouse itself does not.
+    let Installation { namespace: home, .. } = release.installation();
+    let kinds = "deployments,deployments/scale,deployments/status,services,pods,endpointslices";
+    for namespace in [&selected, &other] {
+        for command in [
+            format!("create role reading --verb get --resource {kinds}"),
+            format!("create rolebinding reading --role reading --serviceaccount {home}:rouse"),
+        ] {
+            release.cluster().kubectl(&format!("--namespace {namespace} {command}"), "");
+        }
+    }
+    let patch = |what: &str, patch| format!("patch {what} --type merge --patch {patch}");
+    let needed = [
+        patch("deployment/web --subresource scale", json!({ "spec": { "replicas": 0 } })),
+        patch("service/web", json!({ "spec": { "selector": { "rouse/via": "gateway" } } })),
+        patch(
+            "deployment/web --subresource status",
+            json!({ "metadata": { "annotations": { "rouse/status": "a" } } }),
+        ),
+    ];
+    for command in &needed {
+        eventually(command, || may(&selected, command) && !may(&other, command));
+    }
+    let pod = release.cluster().list(&format!("pods --namespace {selected}")).remove(0);
+    let pod = format!("pod/{}", pod["metadata"]["name"].as_str().unwrap());
+    let slice = release.cluster().list(&format!("endpointslices --namespace {selected}")).remove(0);
+    let slice = format!("endpointslice/{}", slice["metadata"]["name"].as_str().unwrap());
+    for command in [
+        "get secrets".into(),
+        "get configmaps".into(),
+        patch("deployment/web", json!({ "spec": { "paused": true } })),
+        patch(
+            "deployment/web --subresource status",
+            json!({ "metadata": { "annotations": { "a": "b" } } }),
+        ),
+        patch("service/web", json!({ "spec": { "type": "NodePort" } })),
+        patch("service/web", json!({ "spec": { "selector": { "app": "other" } } })),
+        patch(&pod, json!({ "metadata": { "labels": { "app": "other" } } })),
+        patch(&pod, json!({ "spec": { "activeDeadlineSeconds": 1 } })),
+        patch(&slice, json!({ "endpoints": [] })),
+    ] {
+        assert!(!may(&selected, &command), "{command}");
+    }
+}
