@@ -243,7 +243,11 @@ impl Drop for Installation {
 
 impl Access {
     pub(crate) fn through(kubeconfig: PathBuf) -> Self {
-        Self { kubeconfig, is_open: watch::Sender::new(true), is_delayed: watch::Sender::new(false) }
+        Self {
+            kubeconfig,
+            is_open: watch::Sender::new(true),
+            is_delayed: watch::Sender::new(false),
+        }
     }
 
     /// Bypasses the relay, which a benchmark should not measure. The way can then not be cut.

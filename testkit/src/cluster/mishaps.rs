@@ -42,11 +42,25 @@ impl Cluster {
         }
     }
 
-    /// Marks a Node as the control plane does when it has missed its heartbeats for 50 s. The real controller then
-    /// taints it, and marks its pods as not ready.
+    /// Marks a Node and its pods as the control plane does when it has missed its heartbeats for 50 s. The real
+    /// controller then taints it.
     pub fn notice_lost_node(&self, name: &str) {
         let status =
             json!({ "status": { "conditions": [{ "type": "Ready", "status": "Unknown" }] } });
         self.kubectl(&format!("patch node {name} --subresource status --patch {status}"), "");
+        let status =
+            json!({ "status": { "conditions": [{ "type": "Ready", "status": "False" }] } });
+        for pod in
+            self.list(&format!("pods --all-namespaces --field-selector spec.nodeName={name}"))
+        {
+            let [namespace, name] =
+                ["namespace", "name"].map(|key| pod["metadata"][key].as_str().unwrap());
+            self.kubectl(
+                &format!(
+                    "--namespace {namespace} patch pod {name} --subresource status --patch {status}"
+                ),
+                "",
+            );
+        }
     }
 }

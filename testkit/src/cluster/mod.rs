@@ -292,7 +292,7 @@ impl Cluster {
         assert!(
             output.status.success(),
             "kubectl {arguments}: {}",
-            String::from_utf8_lossy(&output.stderr)
+            String::from_utf8_lossy(&[output.stderr, output.stdout].concat())
         );
         String::from_utf8(output.stdout).unwrap()
     }

@@ -139,6 +139,7 @@ fn a_ready_pod_that_answers_no_packet_leaves_routing_is_named_and_comes_back() {
     };
     let mut api = sleeper(&site, "api");
     api.manifest["spec"]["replicas"] = 2.into();
+    api.manifest["metadata"]["annotations"]["rouse/startup-timeout-seconds"] = "10".into();
     api.container()["readinessProbe"].take();
     api.set_variable("HTTP_10", "1");
     api.apply();
@@ -151,8 +152,14 @@ fn a_ready_pod_that_answers_no_packet_leaves_routing_is_named_and_comes_back() {
     let statuses =
         under_load(2, || site.get_host("api.test").status, || site.await_ready(&api.id(), 1));
     assert!(statuses.iter().all(|status| *status == 200), "{statuses:?}");
-    api.await_event("WakeDelayed", "a network policy may keep the gateway out");
-    installation.cluster.set_cut_off(&pods[0], false);
+
+    installation.cluster.set_cut_off(&pods[1], true);
+    assert_eq!(site.get_host("api.test").status, 504);
+    await_status(&site, "a network policy may keep the gateway out");
+    api.await_event("WakeFailed", "a network policy may keep the gateway out");
+    for pod in &pods {
+        installation.cluster.set_cut_off(pod, false);
+    }
     site.await_ready(&api.id(), 2);
     let uids =
         |pods: &[Value]| pods.iter().map(|pod| pod["metadata"]["uid"].clone()).collect::<Vec<_>>();

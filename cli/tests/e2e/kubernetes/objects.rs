@@ -17,7 +17,9 @@ fn rendered(site: &Site) -> Vec<Value> {
 #[test]
 fn every_key_reaches_a_pod_that_the_restricted_standard_admits_and_render_prints_the_same() {
     let Some(site) = site() else { return };
-    let app = site.app("api");
+    let mut app = site.app("api");
+    // Only a tag is pinned, which `rouse render` cannot know of.
+    app.platform_keys = format!("image = \"unused@sha256:{}\"\n", "0".repeat(64));
     let installation = site.installation();
     installation
         .kubectl("create secret generic db --from-literal value=hush --from-literal tls.key=pem");
@@ -90,13 +92,9 @@ fn every_key_reaches_a_pod_that_the_restricted_standard_admits_and_render_prints
             && !json!(installation.list(OWNED)).to_string().contains("hush")
     );
 
-    // With the count at zero again, the YAML is exactly what is in the cluster, but for the image's digest.
+    // With the count at zero again, the YAML is exactly what is in the cluster.
     site.rouse("sleep api");
-    let pinned = format!("unused@{}", seen["env"]["IMAGE_DIGEST"].as_str().unwrap());
-    eventually("the digest is pinned", || {
-        json!(installation.list(OWNED)).to_string().contains(&pinned)
-    });
-    let yaml = site.rouse("render").replace("unused", &pinned);
+    let yaml = site.rouse("render");
     assert_eq!((yaml.matches("\nkind: ").count(), live.len()), (3, 3));
     assert_eq!(
         installation.cluster.kubectl(

@@ -112,9 +112,9 @@ fn an_upgrade_from_a_released_chart_restarts_no_workload_and_leaves_its_settings
         pids(&release);
         web.await_status("Running");
         assert_eq!((pods(), web.namesake("services")), (before, service));
-        let is_harmless =
-            |write: &String| write == "patch deployments/status" || write == "create events";
+        // These are its state, and what kubectl shows of it.
+        let harmless = ["patch configmaps", "patch deployments/status", "create events"];
         let writes = release.installation().writes();
-        assert!(writes.iter().all(is_harmless), "{writes:?}");
+        assert!(writes.iter().all(|write| harmless.contains(&write.as_str())), "{writes:?}");
     }
 }

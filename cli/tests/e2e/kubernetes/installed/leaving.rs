@@ -47,7 +47,8 @@ fn rouse_restore_gives_everything_back_when_no_gateway_is_left() {
     release.installation().kubectl("scale deployment/rouse --replicas 0");
     eventually("the gateway has gone", || release.gateways().is_empty());
 
-    let said = release.site.rouse(&format!("restore --namespace {}", release.installation().namespace));
+    let said =
+        release.site.rouse(&format!("restore --namespace {}", release.installation().namespace));
     assert!(said.contains("deployment/web"), "{said}");
     await_pods(&web.address("http"), 2);
     eventually("everything is given back", || release.contents(web.namespace()) == found);

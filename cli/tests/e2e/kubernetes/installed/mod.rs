@@ -42,7 +42,11 @@ impl Release {
     pub fn on(cluster: Arc<Cluster>, namespace: String, prefers_ipv6: bool) -> Option<Self> {
         cluster.add_image(&format!("{IMAGE}:test"), Path::new(env!("CARGO_BIN_EXE_rouse")));
         Some(Self {
-            site: crate::site().beside(Installation::on_pod_network(cluster, namespace, prefers_ipv6)?),
+            site: crate::site().beside(Installation::on_pod_network(
+                cluster,
+                namespace,
+                prefers_ipv6,
+            )?),
         })
     }
 

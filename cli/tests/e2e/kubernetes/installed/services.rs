@@ -5,7 +5,7 @@ use std::process::Command;
 use rouse_testkit::http::{self, Connection};
 use rouse_testkit::process::{free_address, program};
 use rouse_testkit::{App, eventually};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Release, Workload, await_gateways, await_pods, call, http_port};
 use crate::{now, under_load};
@@ -117,11 +117,16 @@ fn a_reverted_selector_keeps_the_workload_awake_with_an_event_and_one_declared_i
     let web = release.deployment("web", 1);
     let service = web.address("http");
     let mut in_git = web.kubernetes_service(http_port());
-    web.create_with_service(http_port());
+    // This is how Helm 4 applies, and it fails at a field that anyone else manages.
+    let deploy = |service: &Value| {
+        release.cluster().kubectl("apply --server-side --filename -", &service.to_string())
+    };
+    deploy(&in_git);
+    web.apply();
     web.app.await_count("start", 1);
     web.await_sleep();
 
-    release.cluster().patch(&in_git, &json!({ "spec": { "selector": { "rouse/via": null } } }));
+    deploy(&in_git);
     web.await_event("KeptAwake", "add `rouse/via: gateway` to the selector");
     web.await_ready(1);
     let woken = now();
@@ -132,12 +137,12 @@ fn a_reverted_selector_keeps_the_workload_awake_with_an_event_and_one_declared_i
     let writes = || {
         release.installation().writes().iter().filter(|write| *write == "patch services").count()
     };
-    assert_eq!(writes(), 1);
+    let before = writes();
     in_git["spec"]["selector"]["rouse/via"] = "gateway".into();
-    release.cluster().kubectl("apply --server-side --filename -", &in_git.to_string());
+    deploy(&in_git);
     web.await_sleep();
     assert!(call(&service, "/").was_held());
-    assert_eq!(writes(), 1);
+    assert_eq!(writes(), before);
 }
 
 #[test]

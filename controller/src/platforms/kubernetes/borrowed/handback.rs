@@ -12,7 +12,7 @@ use rouse_shared::config::{Workload, WorkloadKind};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-pub use super::writes::release;
+pub use super::selector::release;
 
 use super::writes::{self, annotate};
 use super::{BorrowRecord, SPREADING};

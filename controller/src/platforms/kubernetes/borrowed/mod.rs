@@ -3,11 +3,12 @@
 //!
 //! A Service is led through the gateway in three steps. Each of its ports gets one of the gateway's, which is stored
 //! and opened (`stand_in`). An EndpointSlice then lists those, and last the Service's selector gets a label that no pod
-//! has (`writes`). Giving it back goes the other way (`handback`).
+//! has (`writes`, `selector`). Giving it back goes the other way (`handback`).
 
 mod gateway_ports;
 pub mod handback;
 mod network_policy;
+mod selector;
 mod stand_in;
 mod survey;
 mod writes;

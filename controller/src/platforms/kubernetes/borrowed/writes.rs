@@ -8,11 +8,10 @@ use rouse_shared::config::Workload;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
-use tracing::info;
 
 use super::stand_in::{StandIns, key_of};
 use super::survey::{RoutableService, Scene};
-use super::{BorrowRecord, Bypass};
+use super::{BorrowRecord, Bypass, selector};
 use crate::platforms::kubernetes::api::{Api, ApiError, Kind, Scope};
 use crate::platforms::kubernetes::operator::OperatorInput;
 use crate::platforms::kubernetes::render::label;
@@ -26,6 +25,8 @@ const STATUS_DELAY: Duration = Duration::from_secs(1);
 const WATCH_LAG: Duration = Duration::from_secs(2);
 /// A selector that someone has put back is changed again only after this long, and then twice as long each time.
 const FIRST_TRUCE: Duration = Duration::from_secs(600);
+/// A selector that had been left alone for this long was put back by a deploy, and not by a tool that fights for it.
+const FORGIVEN_AFTER: Duration = Duration::from_secs(3600);
 const LONGEST_REFUSAL_PAUSE: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
@@ -46,6 +47,7 @@ pub struct Writer {
 struct SelectorHistory {
     /// Any later version of the Service that is not redirected has been changed back by someone else.
     redirected_after: Option<u64>,
+    redirected_since: Option<Instant>,
     reverts: u32,
     left_alone_until: Option<Instant>,
 }
@@ -191,10 +193,14 @@ impl Writer {
         let version = service.observed.version;
         if service.observed.is_redirected {
             history.redirected_after = Some(version);
+            history.redirected_since.get_or_insert(now);
             history.left_alone_until = None;
             return false;
         }
         if history.redirected_after.take_if(|after| version > *after).is_some() {
+            if history.redirected_since.take().is_some_and(|since| now >= since + FORGIVEN_AFTER) {
+                history.reverts = 0;
+            }
             history.left_alone_until = Some(now + FIRST_TRUCE * (1 << history.reverts.min(7)));
             history.reverts += 1;
         }
@@ -310,15 +316,9 @@ impl Write {
                 api.apply(slices, &slice.name(), &slice.manifest(installation)).await.map(drop)
             }
             Self::Redirect { service, version, .. } => {
-                let patch = json!({
-                    "metadata": { "resourceVersion": version.to_string() },
-                    "spec": { "selector": { label::VIA: "gateway" } },
-                });
-                api.merge(Scope::of(Kind::Service, namespace), service, &patch).await?;
-                info!(%workload, service, "the Service leads through the gateway");
-                Ok(())
+                selector::redirect(api, namespace, service, *version).await
             }
-            Self::Release { service } => release(api, namespace, service).await,
+            Self::Release { service } => selector::release(api, namespace, service).await,
             Self::DeleteSlice { name, uid } => api.delete(slices, name, uid).await,
             Self::Annotate(annotations) => {
                 annotate(
@@ -331,14 +331,6 @@ impl Write {
             }
         }
     }
-}
-
-/// Lets a Service select its pods again.
-pub async fn release(api: &Api, namespace: &str, service: &str) -> Result<(), ApiError> {
-    let patch = json!({ "spec": { "selector": { label::VIA: null } } });
-    api.merge(Scope::of(Kind::Service, namespace), service, &patch).await?;
-    info!(namespace, service, "the Service leads to its pods again");
-    Ok(())
 }
 
 /// The status subresource takes annotations too. With the right to patch the object itself, Rouse could run anything.
