@@ -146,7 +146,8 @@ fn the_usual_values_reach_the_gateways_pod_and_its_files_may_be_in_directories()
             "config": "apps = [\"previews/*.toml\"]",
             "files": { "previews/one.toml": format!("name = \"test\"\n{}", app.service("", "")) },
             "image": { "repository": IMAGE, "tag": "test", "digest": digest },
-            "service": { "port": 80 },
+            "ceilings": { "clusterAutoscaler": true },
+        "service": { "port": 80 },
             "podLabels": { "team": "platform" },
             "serviceAccount": { "annotations": { "example.com/role": "a" } },
             "podSecurityContext": { "runAsUser": 1234, "fsGroup": "" },
@@ -176,6 +177,9 @@ fn the_usual_values_reach_the_gateways_pod_and_its_files_may_be_in_directories()
         proxy["image"].as_str().unwrap().ends_with(&digest)
             && proxy["volumeMounts"].to_string().contains("/more")
     );
+
+    let hopeful = json!({ "name": "ROUSE_CLUSTER_AUTOSCALER", "value": "true" });
+    assert!(proxy["env"].as_array().unwrap().contains(&hopeful));
 
     // Under the app profile a pod outlives its eviction for a moment, so that it has left routing first.
     let own = installation.list("pods --selector rouse/installation").remove(0);

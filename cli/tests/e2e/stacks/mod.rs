@@ -1,6 +1,7 @@
 //! These tests cover services that are not HTTP, that need each other, or that something else runs.
 
 mod busy;
+mod calls;
 pub mod database;
 mod dependencies;
 mod external;

@@ -3,7 +3,7 @@
 use rouse_testkit::eventually;
 use serde_json::{Value, json};
 
-use super::{Release, await_gateways, http_port};
+use super::{Release, Workload, await_gateways, http_port};
 
 fn namespace_named(name: &str) -> Value {
     json!({ "matchLabels": { "kubernetes.io/metadata.name": name } })
@@ -65,4 +65,32 @@ fn a_gateway_port_admits_only_those_whom_the_workloads_own_policy_admits() {
     eventually("the Service leads to its pod", || {
         service.endpoints().iter().map(|own| own.port()).eq([3000])
     });
+}
+
+#[test]
+fn a_workload_is_refused_while_a_callers_egress_policy_would_cut_it_off() {
+    let Some(release) = Release::new(json!({})) else { return };
+    let api = release.deployment("api", 1);
+    let frontend = Workload::new(&release.site, "Deployment", "frontend", 0);
+    let allow = |egress: Value| {
+        let selector = json!({ "matchLabels": { "app": "frontend" } });
+        release.cluster().apply(&json!({
+            "apiVersion": "networking.k8s.io/v1",
+            "kind": "NetworkPolicy",
+            "metadata": { "name": "frontend", "namespace": api.namespace() },
+            "spec": { "podSelector": selector, "policyTypes": ["Egress"], "egress": egress },
+        }));
+    };
+    let to_api = json!({ "to": [{ "podSelector": { "matchLabels": { "app": "api" } } }], "ports": [{ "port": "web" }] });
+    allow(json!([to_api]));
+    frontend.apply();
+    api.create_with_service(http_port());
+    api.await_event("SettingsRefused", "would be out of reach for frontend");
+
+    let to_gateway = json!({
+        "to": [{ "namespaceSelector": namespace_named(&release.installation().namespace) }],
+        "ports": [{ "port": 10000, "endPort": 19999 }],
+    });
+    allow(json!([to_api, to_gateway]));
+    await_gateways(&api.address("http"), 1);
 }
