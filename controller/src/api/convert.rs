@@ -78,7 +78,7 @@ impl From<&planner::Instance> for InstanceStatus {
             spare: instance.is_ready() && instance.is_spare,
             release: instance.release.to_string(),
             pid: instance.pid,
-            address: instance.address,
+            address: instance.listens_at(),
             container: instance.container.as_deref().map(String::from),
             placement: instance.placement.as_deref().cloned().map(Placement::from),
             obstacle: instance.obstacle.as_ref().map(|obstacle| obstacle.failure.message.clone()),

@@ -4,11 +4,10 @@
 //! then a [`Slot`] on one instance, waiting in the service's queue if none is free. Both are given
 //! back on drop. With a slot free, all of this is a few atomic operations and takes no lock.
 //! A request that turns into a WebSocket or an event stream trades both for a [`StreamPermit`].
-//! A TCP connection keeps both, with its permit in a [`ConnectionPermit`].
+//! A TCP connection keeps both, and its permit follows whether it is in use.
 //!
 //! Nothing here knows HTTP.
 
-mod connection;
 mod gateway_load;
 mod instance;
 mod load;
@@ -22,6 +21,7 @@ mod service;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod view;
 
 /// Threads meet at these types. The model check puts its own in their place.
@@ -32,7 +32,6 @@ mod sync {
     pub use parking_lot::Mutex;
 }
 
-pub use connection::ConnectionPermit;
 pub use gateway_load::GatewayLoad;
 pub use permit::{Permit, Slot, Target};
 pub use rejection::Rejection;

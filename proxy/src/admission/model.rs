@@ -18,6 +18,8 @@ mod queue;
 mod report;
 #[path = "service.rs"]
 mod service;
+#[path = "usage.rs"]
+mod usage;
 #[path = "view.rs"]
 mod view;
 

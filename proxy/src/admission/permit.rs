@@ -17,6 +17,7 @@ use super::instance::Instance;
 use super::queue::{AffinityKey, Ticket};
 use super::report::ReportTrigger;
 use super::service::Service;
+use super::usage::Usage;
 use super::view::View;
 use crate::admission::Rejection;
 use crate::clock;
@@ -33,8 +34,8 @@ pub struct Permit {
     pub(super) gateway_load: Arc<GatewayLoad>,
     /// The request is in the service's load, and so keeps the service awake.
     pub(super) counts: bool,
-    /// Its end starts the service's idle period. That of a TCP connection does not, since its bytes have.
-    pub(super) is_end_activity: bool,
+    /// With this, it is the permit's use that keeps the service awake, and not that it exists or has ended.
+    pub usage: Option<Usage>,
     pub key: AffinityKey,
     pub target: Target,
     failures_on_side_port: u8,
@@ -89,7 +90,7 @@ impl Permit {
             service: service.clone(),
             gateway_load: gateway_load.clone(),
             counts,
-            is_end_activity: true,
+            usage: None,
             key: None,
             target: Target::default(),
             failures_on_side_port: 0,
@@ -102,6 +103,12 @@ impl Permit {
 
     pub fn service(&self) -> &Arc<Service> {
         &self.service
+    }
+
+    pub fn follow_usage(&mut self, is_within_group: bool) {
+        if self.counts && self.usage.is_none() {
+            self.usage = Some(Usage::new(self.service.clone(), is_within_group));
+        }
     }
 
     /// Returns how long the request waited for its slot, if it had to.
@@ -181,8 +188,9 @@ impl Drop for Permit {
         }
         let now = clock::now();
         let Service { load, unreported, .. } = &*self.service;
-        if self.is_end_activity {
-            unreported.ended.store(now, SeqCst);
+        match &mut self.usage {
+            Some(usage) => usage.set_working(false),
+            None => unreported.ended.store(now, SeqCst),
         }
         unreported.ended_count.fetch_add(1, SeqCst);
         if load.leave(now) && unreported.owes_all_clear.swap(false, SeqCst) {

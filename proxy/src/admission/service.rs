@@ -20,6 +20,7 @@ use super::permit::{Permit, Slot};
 use super::queue::Queue;
 use super::report::{ReportRequests, ReportTrigger, Unreported};
 use super::sync::{ArcSwap, AtomicU32, Mutex};
+use super::usage::UsageCounts;
 use super::view::View;
 use crate::admission::Rejection;
 use crate::clock;
@@ -37,10 +38,7 @@ pub struct Service {
     /// This many streams are open, and this many of those are not a monitor's.
     pub(super) streams: AtomicU32,
     pub(super) waking_streams: AtomicU32,
-    /// This many of the requests are TCP connections.
-    pub(super) connections: AtomicU32,
-    /// This many of those are not merely open: they are held, or in a transaction.
-    pub(super) working: AtomicU32,
+    pub(super) usage: UsageCounts,
     /// TCP connections hear here that they may be in the way, as when their instance has left the snapshot.
     pub dismissals: Notify,
     port_error: ArcSwapOption<String>,
@@ -66,8 +64,7 @@ impl Service {
             load: Load::default(),
             streams: AtomicU32::new(0),
             waking_streams: AtomicU32::new(0),
-            connections: AtomicU32::new(0),
-            working: AtomicU32::new(0),
+            usage: UsageCounts::default(),
             dismissals: Notify::new(),
             port_error: ArcSwapOption::empty(),
             queue: Queue::new(),
@@ -203,10 +200,9 @@ impl Service {
         let now = clock::now();
         let held = self.queue.len();
         // A request stamps its end before it leaves the count, so it is in one or the other.
-        let connections_before = self.connections.load(SeqCst);
+        let open_before = self.usage.open();
         let (requests, integral) = self.load.read(now);
-        let connections = connections_before.max(self.connections.load(SeqCst));
-        let working_connections = self.working.load(SeqCst);
+        let resting = open_before.max(self.usage.open()).saturating_sub(self.usage.working(now));
         let ended = unreported.ended.swap(0, SeqCst);
         if requests > 0 || self.streams.load(SeqCst) > 0 {
             self.request_report(ReportTrigger::Soon);
@@ -243,9 +239,7 @@ impl Service {
                 .iter()
                 .filter_map(|(id, instance)| Some((*id, instance.take_outcomes()?)))
                 .collect(),
-            resting: connections
-                .saturating_sub(working_connections)
-                .min(requests.saturating_sub(held)),
+            resting: resting.min(requests.saturating_sub(held)),
             port_error: self.port_error.load().as_deref().cloned(),
         }
     }

@@ -47,6 +47,7 @@ pub fn snapshot(instances: &[u64]) -> Snapshot {
         takes_tls: None,
         dependency: None,
         needs_ports: false,
+        quiet_group: None,
     }
 }
 

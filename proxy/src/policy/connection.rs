@@ -1,6 +1,6 @@
 //! This is one TCP connection's way through the gateway. It is admitted, held and counted as one request.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use super::ids::RequestIds;
 use super::record::RequestRecord;
 use super::streams::OpenStream;
 use super::{Answer, Gateway, Peer, Refusal};
-use crate::admission::{ConnectionPermit, Service, Slot};
+use crate::admission::{Permit, Service, Slot};
 use crate::clock;
 use crate::telemetry::access_log::RequestSummary;
 
@@ -23,7 +23,9 @@ pub struct ConnectionContext {
     pub service: Arc<Service>,
     record: Option<RequestRecord>,
     slot: Option<Slot>,
-    place: ConnectionPermit,
+    permit: Permit,
+    /// This is the client's address, while the connection may yet turn out to be a call within a group.
+    caller: Option<IpAddr>,
     _open: OpenStream,
 }
 
@@ -42,10 +44,12 @@ impl ConnectionContext {
         let mut permit =
             permit.map_err(|refusal| Self::turn_down(gateway, Some(service), peer, refusal))?;
         permit.target.port = peer.stand_in().and_then(|stand_in| stand_in.target);
+        permit.follow_usage(gateway.group_members.is_call_within(peer.address, service));
         Ok(Self {
             gateway,
             service: service.clone(),
-            place: ConnectionPermit::new(permit),
+            permit,
+            caller: peer.address.filter(|_| service.view().snapshot.quiet_group.is_some()),
             record: Some(begin_record(gateway, Some(service), peer)),
             slot: None,
             _open: OpenStream::new(gateway, None),
@@ -67,9 +71,9 @@ impl ConnectionContext {
 
     /// Waits for a slot, and returns its instance's address.
     pub async fn hold(&mut self) -> Result<SocketAddr, Refusal> {
-        let slot = self.place.permit.slot().await;
+        let slot = self.permit.slot().await;
         if let Some(record) = &mut self.record {
-            record.note_hold(&self.place.permit);
+            record.note_hold(&self.permit);
         }
         Ok(self.slot.insert(slot?).endpoint().address)
     }
@@ -77,11 +81,11 @@ impl ConnectionContext {
     /// Nothing has been delivered, so the connection may go on waiting. The error is why it does not.
     pub fn connect_failed(&mut self, was_refused: bool) -> Result<(), Refusal> {
         if let Some(slot) = self.slot.take()
-            && !self.place.permit.connect_failed(slot, was_refused)
+            && !self.permit.connect_failed(slot, was_refused)
         {
             return Err(Refusal::UpstreamFailed);
         }
-        let has_time = Instant::now() < self.place.permit.hold_deadline();
+        let has_time = Instant::now() < self.permit.hold_deadline();
         has_time.then_some(()).ok_or(Refusal::StartTimeout)
     }
 
@@ -99,13 +103,24 @@ impl ConnectionContext {
         }
     }
 
-    pub fn note_activity(&self, at: Instant) {
-        self.place.note_activity(clock::micros(at));
+    pub fn note_activity(&mut self, at: Instant) {
+        let Some(usage) = &mut self.permit.usage else { return };
+        let members = &self.gateway.group_members;
+        if self
+            .caller
+            .take_if(|caller| members.is_call_within(Some(*caller), &self.service))
+            .is_some()
+        {
+            usage.mark_within_group();
+        }
+        usage.note_activity(clock::micros(at));
     }
 
     /// A connection that is working keeps its service awake, however long it is silent.
     pub fn set_working(&mut self, is_working: bool) {
-        self.place.set_working(is_working);
+        if let Some(usage) = &mut self.permit.usage {
+            usage.set_working(is_working);
+        }
     }
 
     /// Says whether an instance or the gateway is waiting for the connection to end.

@@ -199,6 +199,7 @@ impl Functions {
             takes_tls: None,
             dependency: None,
             needs_ports: false,
+            quiet_group: None,
         }
     }
 

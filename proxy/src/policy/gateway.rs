@@ -13,6 +13,7 @@ use rouse_shared::name::ServiceId;
 use tokio::sync::{Notify, SetOnce};
 
 use super::functions::Functions;
+use super::groups::GroupMembers;
 use super::memory::MemoryBudgets;
 use super::routes::Routes;
 use super::streams::OpenStreams;
@@ -40,6 +41,7 @@ pub struct Gateway {
     pub functions: Option<Functions>,
     services: DashMap<ServiceId, Arc<Service>>,
     routes: Routes<Service>,
+    pub(super) group_members: GroupMembers,
     limits: ArcSwap<Limits>,
     pub limits_changed: Notify,
     gateway_load: Arc<GatewayLoad>,
@@ -77,6 +79,7 @@ impl Gateway {
             memory: MemoryBudgets::new(),
             services: DashMap::new(),
             routes: Routes::new(),
+            group_members: GroupMembers::default(),
             limits: ArcSwap::default(),
             limits_changed: Notify::new(),
             gateway_load: Arc::default(),
@@ -210,11 +213,17 @@ impl Gateway {
         let (service, old_routes) = match self.service(&snapshot.service) {
             Some(service) => {
                 let old_routes = service.view().snapshot.routes.clone();
+                self.group_members.change(
+                    &service.id,
+                    service.view().snapshot.quiet_group.as_ref(),
+                    snapshot.quiet_group.as_ref(),
+                );
                 service.apply(snapshot);
                 (service, old_routes)
             }
             None => {
                 let id = snapshot.service.clone();
+                self.group_members.change(&id, None, snapshot.quiet_group.as_ref());
                 let service = Service::new(
                     snapshot,
                     Arc::new(self.metrics.of(id.label())),
@@ -233,6 +242,7 @@ impl Gateway {
             functions.remove(id);
         } else if let Some((_, service)) = self.services.remove(id) {
             self.routes.change(&service, &service.view().snapshot.routes, &[]);
+            self.group_members.change(id, service.view().snapshot.quiet_group.as_ref(), None);
             service.close();
             service.metrics.forget();
         }

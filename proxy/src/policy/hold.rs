@@ -59,6 +59,9 @@ impl Admitted {
         };
         let mut permit =
             gateway.admit(service, peer, !matches!(hold_policy, HoldPolicy::None(_)))?;
+        if gateway.group_members.is_call_within(peer.address, service) {
+            permit.follow_usage(true);
+        }
         if let Some(stand_in) = peer.stand_in() {
             let needs_http2 = request.version == Version::HTTP_2;
             permit.target = Target { port: stand_in.target, needs_http2 };

@@ -9,6 +9,7 @@ pub mod deadlines;
 mod forwarding;
 mod functions;
 mod gateway;
+mod groups;
 pub mod headers;
 mod hold;
 mod ids;

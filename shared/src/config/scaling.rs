@@ -56,6 +56,7 @@ pub struct Scaling {
     /// The service does not sleep while an instance uses more than this, or says at this path that it is busy.
     pub busy_cpu_milli: Option<u32>,
     pub busy_check: Option<String>,
+    pub group_calls_count: bool,
 
     /// Scaling aims for this many requests per instance, which is above 0 and at most
     /// `max_concurrency`. A function may have no target.
@@ -95,6 +96,8 @@ settings! {
         busy_cpu_milli: Option<u32> = positive(1_000_000),
         /// Before the service sleeps, each instance is asked at this path. Status 200 with the body `true` means not now.
         busy_check: Option<String> = text("PATH", health_check::path).matching("^/"),
+        /// With `false` on both ends, calls between pods of one group keep it awake only while they last for over a second.
+        group_calls_count: bool = switch().or(true),
         /// If a new release dies or only fails this soon after it is ready, the last good one comes back.
         /// With 0 a release is trusted as soon as it is ready.
         probation_seconds: Duration = real_seconds(3600.0).or(Duration::from_secs(10)),
@@ -163,6 +166,7 @@ impl Scaling {
             awake_hours: windows.map(|windows| AwakeHours { windows, zone: zone() }),
             busy_cpu_milli: settings.busy_cpu_milli,
             busy_check: settings.busy_check,
+            group_calls_count: settings.group_calls_count,
             target_concurrency: Some(settings.target_concurrency.unwrap_or(usual_target)),
             stable_window: settings.stable_window_seconds,
             scale_down_delay: settings.scale_down_delay_seconds,

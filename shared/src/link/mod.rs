@@ -6,7 +6,7 @@
 mod frame;
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -139,6 +139,16 @@ pub struct Snapshot {
     /// The gateway is shutting down, and the service may call its dependencies until its last instance has exited.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_ports: bool,
+    /// This is the service's group, if brief calls within that keep nothing awake.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quiet_group: Option<QuietGroup>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct QuietGroup {
+    pub id: ServiceId,
+    /// The service's own instances call from these addresses.
+    pub callers: Vec<IpAddr>,
 }
 
 impl Snapshot {

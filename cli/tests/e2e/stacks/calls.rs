@@ -30,7 +30,11 @@ fn a_service_that_a_running_request_waits_for_starts_before_those_that_would_beg
     site.write("rouse.toml", "apps = [\"*.app\"]\nlimits.max_starts = 1");
     let [first, second, third] = ["first", "second", "third"].map(|name| site.app(name));
     let (api, address) = (site.app("api"), free_address());
-    let calling = format!("env = {{ API_SERVICE_HOST = \"{}\", API_SERVICE_PORT = \"{}\" }}", address.ip(), address.port());
+    let calling = format!(
+        "env = {{ API_SERVICE_HOST = \"{}\", API_SERVICE_PORT = \"{}\" }}",
+        address.ip(),
+        address.port()
+    );
     let called = api.service(&format!("listen = \"{address}\""), "");
     site.write("a.app", format!("name = \"a\"\n{}{called}", first.service(&calling, "")));
     site.write("b.app", format!("name = \"b\"\n{}", second.service("", "")));

@@ -157,7 +157,13 @@ impl Instance {
     }
 
     pub fn endpoint(&self) -> Option<Endpoint> {
-        let address = self.address.filter(|_| self.is_in_service() && self.pause == Pause::None)?;
+        let address =
+            self.listens_at().filter(|_| self.is_in_service() && self.pause == Pause::None)?;
         Some(Endpoint { instance: self.known_as, address, http2: self.http2 })
+    }
+
+    /// An instance that nothing connects to, such as a queue's worker, has port 0.
+    pub fn listens_at(&self) -> Option<SocketAddr> {
+        self.address.filter(|address| address.port() != 0)
     }
 }

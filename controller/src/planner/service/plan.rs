@@ -205,6 +205,7 @@ impl Lifecycle {
                 && !self.spec.depends_on.is_empty()
                 && !self.instances.is_empty(),
             dependency: self.dependency_to_blame(),
+            quiet_group: self.quiet_group(),
         };
         self.outbox.publish(snapshot, context.last_generation);
         division::record_snapshot(&mut self.instances, self.outbox.generation());

@@ -1,6 +1,8 @@
 //! This is a service's side of dependencies and groups: what it makes of its directives, and what it tells the
 //! coordinator.
 
+use rouse_shared::link::QuietGroup;
+
 use super::scaling::Reason;
 use super::{Instance, Lifecycle};
 use crate::planner::alarm::Alarm;
@@ -39,6 +41,16 @@ impl Lifecycle {
     /// Says whether the service is awake only for the sake of others.
     pub(super) fn is_only_kept(&self) -> bool {
         self.directives.keeper.is_some() && self.idleness.active_at().is_none()
+    }
+
+    /// On loopback an address tells nobody apart.
+    pub(super) fn quiet_group(&self) -> Option<QuietGroup> {
+        let id = self.spec.group.as_ref().filter(|_| !self.spec.scaling.group_calls_count)?.clone();
+        let addresses = self.instances.iter().filter_map(|instance| Some(instance.address?.ip()));
+        Some(QuietGroup {
+            id,
+            callers: addresses.filter(|address| !address.is_loopback()).collect(),
+        })
     }
 
     /// This is the last step of a plan. The turn, the rank and the wakefulness have been stated along the way.

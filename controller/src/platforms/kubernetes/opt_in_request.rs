@@ -52,6 +52,8 @@ pub fn request(
     }
     if is_with_namespace {
         set_default(&mut settings, "rouse/group", NAMESPACES_GROUP);
+        // A readiness probe that asks the database would otherwise keep the namespace awake for ever.
+        set_default(&mut settings, "rouse/group-calls-count", "false");
         set_default(&mut settings, "rouse/profile", "app");
     } else if standing.is_inherited {
         return Some(Ok(settings));

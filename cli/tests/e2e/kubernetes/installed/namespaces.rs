@@ -1,10 +1,12 @@
 //! These tests cover namespaces that opt in by a label.
 
 use rouse_testkit::cluster::Installation;
-use rouse_testkit::{eventually, http};
+use rouse_testkit::process::PYTHON;
+use rouse_testkit::{App, eventually, http};
 use serde_json::json;
 
 use super::{Release, Workload, await_gateways, await_pods, call, http_port};
+use crate::now;
 
 #[test]
 fn each_labelled_namespace_is_a_group_of_its_own_and_is_as_it_was_found_once_the_label_goes() {
@@ -60,6 +62,41 @@ fn each_labelled_namespace_is_a_group_of_its_own_and_is_as_it_was_found_once_the
             .list("configmaps,networkpolicies --selector rouse/installation")
             .is_empty()
     });
+}
+
+/// The test cluster's Services hide who calls, as real ones do not, so the members call the gateway's ports themselves.
+#[test]
+fn members_that_poll_each_other_let_their_namespace_sleep_but_a_lasting_call_keeps_it_awake() {
+    let Some(release) = Release::new(json!({})) else { return };
+    let namespace = release.installation().add_namespace("preview");
+    release.select(&namespace, Some(3));
+    let [api, mut cache, mut worker] = ["api", "cache", "worker"]
+        .map(|name| Workload::in_namespace(&release.site, &namespace, "Deployment", name, 1));
+    cache.set_variable("RAW", "1");
+    cache.container()["readinessProbe"].take();
+    api.create_with_service(http_port());
+    cache.create_with_service(json!([{ "name": "cache", "port": 6379, "targetPort": 3000 }]));
+    let services = [api.address("http"), cache.address("cache")];
+    let targets = services.each_ref().map(|service| {
+        await_gateways(service, 1);
+        service.endpoints()[0].to_string()
+    });
+    worker.container()["command"] =
+        json!([*PYTHON, App::script("poll.py"), targets[0], targets[1]]);
+    worker.container()["ports"].take();
+    worker.container()["readinessProbe"].take();
+    api.app.set("busy");
+    release.cluster().create(&worker.manifest);
+
+    api.app.await_count("request", 1);
+    let (began, stops) = (now(), api.app.count("term"));
+    eventually("the idle period has long passed", || now() > began + 7.0);
+    assert_eq!(api.app.count("term"), stops);
+    api.app.clear("busy");
+    api.app.await_count("request", 10);
+    for workload in [&worker, &api, &cache] {
+        workload.await_sleep();
+    }
 }
 
 #[test]

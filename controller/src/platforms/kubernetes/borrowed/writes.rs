@@ -24,7 +24,7 @@ const STATUS_DELAY: Duration = Duration::from_secs(1);
 /// A write is not made again for this long, which the watch may take to show it.
 const WATCH_LAG: Duration = Duration::from_secs(2);
 /// A selector that someone has put back is changed again only after this long, and then twice as long each time.
-const FIRST_TRUCE: Duration = Duration::from_secs(600);
+const FIRST_TRUCE: Duration = Duration::from_secs(60);
 /// A selector that had been left alone for this long was put back by a deploy, and not by a tool that fights for it.
 const FORGIVEN_AFTER: Duration = Duration::from_secs(3600);
 const LONGEST_REFUSAL_PAUSE: Duration = Duration::from_secs(300);
@@ -201,7 +201,7 @@ impl Writer {
             if history.redirected_since.take().is_some_and(|since| now >= since + FORGIVEN_AFTER) {
                 history.reverts = 0;
             }
-            history.left_alone_until = Some(now + FIRST_TRUCE * (1 << history.reverts.min(7)));
+            history.left_alone_until = Some(now + FIRST_TRUCE * (1 << history.reverts.min(10)));
             history.reverts += 1;
         }
         history.left_alone_until.take_if(|until| now >= *until);

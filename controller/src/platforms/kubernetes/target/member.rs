@@ -9,7 +9,7 @@ use rouse_shared::name::InstanceId;
 use crate::planner::InstanceState;
 use crate::planner::{Observation, Obstacle, Severity};
 use crate::platforms::kubernetes::identity::known_as;
-use crate::platforms::kubernetes::pod::{Container, NO_PORT, ObservedPod};
+use crate::platforms::kubernetes::pod::{Container, ObservedPod};
 
 pub struct Member {
     pub id: InstanceId,
@@ -75,7 +75,7 @@ impl Member {
     pub fn server(&self, port: Option<&Port>) -> Option<(&Container, Option<SocketAddr>)> {
         let pod = self.pod.as_ref()?;
         let (container, port) = pod.server(port)?;
-        Some((container, pod.ip.filter(|_| port != NO_PORT).map(|ip| SocketAddr::new(ip, port))))
+        Some((container, pod.ip.map(|ip| SocketAddr::new(ip, port))))
     }
 
     /// Says whether a new pod would be ready sooner than this one. A StatefulSet replaces no pod on a lost node, since

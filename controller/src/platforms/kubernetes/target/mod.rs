@@ -22,7 +22,7 @@ use super::api::ApiError;
 use super::cache::{Pods, WorkloadLookup};
 use super::monitor::{HealthReport, MonitorContext, PodMonitor, ProbeSpec};
 use super::notices::{Complaints, Notice, Notices};
-use super::pod::{NO_PORT, ObservedPod};
+use super::pod::ObservedPod;
 use super::workload::Role;
 use super::{Handles, logs};
 use crate::planner::{Adopted, Event, Observation};
@@ -254,8 +254,7 @@ impl Target {
         let ProbeSpec { port, http2, .. } = &self.monitor_context.probe_spec;
         for member in self.roster.members.iter_mut().filter(|member| found.contains(&member.id)) {
             let address = member.server(port.as_ref()).and_then(|(_, address)| address);
-            let is_reachable = address.is_some() || *port == Some(Port::Number(NO_PORT));
-            if is_reachable && member.pod.as_ref().is_some_and(|pod| pod.is_ready()) {
+            if address.is_some() && member.pod.as_ref().is_some_and(|pod| pod.is_ready()) {
                 member.mark_up(Health::Serving, port.as_ref());
             }
             let pod = member.pod.as_ref().map(|pod| pod.name.as_str());
