@@ -46,7 +46,7 @@ test-binaries: lint-rust
 
 test-programs: lint-others
 	@scripts/need --optional haproxy chromium curl git gitea pg_ctl redis-server prometheus promtool openssl kubernetes helm \
-		traefik docker compose docker-registry
+		traefik ip docker compose docker-registry
 
 # These share one control plane. They run as a process of their own, so that the other tests go on while
 # one of these waits to have the cluster to itself.
@@ -74,7 +74,7 @@ lint-others:
 
 ## Measure Rouse beside its peers. BENCH="--help" lists the options.
 bench: build
-	@scripts/need python3 node nginx haproxy traefik h2load openssl kubernetes helm autofission docker
+	@scripts/need python3 node nginx haproxy traefik h2load openssl kubernetes helm ip autofission docker
 	cargo build --release --locked --package rouse-loadtest
 	target/release/rouse-loadtest $(BENCH)
 
@@ -96,5 +96,6 @@ fuzz-%:
 
 ## Run a Kubernetes control plane without containers until Ctrl-C, and print its kubeconfig.
 cluster:
-	@scripts/need cargo cc openssl kubernetes helm
-	@cargo run --locked --package rouse-testkit --bin rouse-cluster
+	@scripts/need cargo cc openssl kubernetes helm && scripts/need --optional ip
+	cargo build --locked --workspace --bin rouse --bin rouse-cluster
+	@target/debug/rouse-cluster

@@ -48,7 +48,7 @@ use tokio::runtime::Runtime;
 
 pub use chart::{CHART, helm_with};
 pub use installation::{Access, Installation, fresh_name};
-pub use pod::HOLLOW;
+pub use pod::{EVERY_NAMESPACE, HOLLOW};
 pub use pod_network::ServiceAddress;
 pub use registry::Image;
 

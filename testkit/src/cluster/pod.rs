@@ -25,6 +25,8 @@ use crate::process::{Signal, free_address};
 
 /// A pod with this annotation is reported ready, and runs nothing.
 pub const HOLLOW: &str = "loopback/hollow";
+/// This stands for all namespaces where one is put on the pod network.
+pub const EVERY_NAMESPACE: &str = "*";
 /// A kubelet tries a container again at once, and then after this long, doubling. A pull has no try at once.
 const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
@@ -48,7 +50,8 @@ pub struct RunningPod {
 pub async fn run(node: Arc<Node>, changed: watch::Receiver<Pod>) {
     let pod = changed.borrow().clone();
     let key = (pod.namespace().unwrap(), pod.name_any());
-    let network = node.networked.lock().unwrap().get(&key.0).cloned();
+    let network_of = |namespace: &str| node.networked.lock().unwrap().get(namespace).cloned();
+    let network = network_of(&key.0).or_else(|| network_of(EVERY_NAMESPACE));
     let link =
         tokio::task::spawn_blocking(|| network.map(|of| (of.network.add_pod(), of))).await.unwrap();
     let running = Arc::new(RunningPod {
