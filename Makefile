@@ -15,7 +15,7 @@ SEED_configuration = awk '/^```/ { keep = /toml/; n++; next } keep { print > "fu
 FUZZ_TARGETS := $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 
 .PHONY: run build dist bench soak fuzz cluster
-.PHONY: test test-binaries test-programs test-kubernetes test-others lint lint-rust lint-others
+.PHONY: test test-binaries test-programs test-kubernetes test-previews test-others lint lint-rust lint-others
 
 ## Build the binary with the quick profile, and serve the example.
 run:
@@ -37,7 +37,8 @@ dist: build
 test:
 	@scripts/need cargo cc
 	@$(MAKE) --no-print-directory --jobs 2 test-binaries test-programs
-	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-kubernetes test-others 2>&1 | tee target/test.log \
+	@{ $(MAKE) --no-print-directory --keep-going --jobs 2 test-kubernetes test-others \
+		&& $(MAKE) --no-print-directory test-previews; } 2>&1 | tee target/test.log \
 		|| { grep -E -A2 'panicked at|^[0-9]+ violations' target/test.log; false; }
 
 # One of these two compiles while the other downloads.
@@ -51,7 +52,11 @@ test-programs: lint-others
 # These share one control plane. They run as a process of their own, so that the other tests go on while
 # one of these waits to have the cluster to itself.
 test-kubernetes:
-	$(TEST) -- --test-threads $(TEST_THREADS) kubernetes
+	$(TEST) -- --test-threads $(TEST_THREADS) kubernetes --skip whole_cluster::previews
+
+# This starts 90 pods at once, which takes all of a small machine.
+test-previews:
+	$(TEST) -- whole_cluster::previews
 
 test-others:
 	$(TEST) -- --test-threads $(TEST_THREADS) --skip kubernetes

@@ -11,4 +11,4 @@ mod wait;
 
 pub use app::App;
 pub use site::{CommandOutput, Site};
-pub use wait::{TIMEOUT, eventually};
+pub use wait::{TIMEOUT, eventually, eventually_after};

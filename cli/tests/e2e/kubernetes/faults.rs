@@ -74,6 +74,7 @@ fn a_second_controller_waits_and_the_first_writes_nothing_once_its_lease_has_run
     let [mut owner, _proxy] =
         ["controller", "proxy"].map(|role| first.spawn(&mut first.command(role)));
     first.put_to_sleep("api");
+    super::await_pinned_image(&first);
     let up = second.spawn(&mut second.command("up"));
     await_status(&second, "holds the Lease");
     assert_eq!(http::get(second.admin_listen, "/readyz").unwrap().status, 503);

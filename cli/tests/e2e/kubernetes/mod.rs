@@ -39,3 +39,12 @@ fn await_status(site: &Site, words: &str) {
         (status.stdout + &status.stderr).contains(words)
     });
 }
+
+/// Waits for the writes that follow a release's first sleep.
+#[track_caller]
+fn await_pinned_image(site: &Site) {
+    for kinds in ["configmaps", "deployments"] {
+        let owned = || site.installation().list(&format!("{kinds} --selector rouse/installation"));
+        eventually("the image is pinned", || json!(owned()).to_string().contains("sha256:"));
+    }
+}

@@ -116,6 +116,7 @@ fn a_wake_is_one_write_and_an_event_and_a_restart_writes_nothing() {
         });
     };
     await_events("HTTPIdleSleep", 1);
+    super::await_pinned_image(&site);
     let before = installation.writes().len();
     assert!(site.get(&app, "/").was_held());
     await_events("HTTPIdleWake", 2);

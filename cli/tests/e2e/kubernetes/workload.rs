@@ -1,7 +1,8 @@
 //! This is someone else's Deployment or StatefulSet, which runs the test application.
 
+use rouse_shared::link::ABSENCE;
 use rouse_testkit::cluster::{Cluster, ServiceAddress};
-use rouse_testkit::{App, Site, eventually};
+use rouse_testkit::{App, Site, eventually, eventually_after};
 use serde_json::{Value, json};
 
 pub struct Workload<'a> {
@@ -177,9 +178,10 @@ impl<'a> Workload<'a> {
         });
     }
 
+    /// The first of several gateways lets nothing sleep until any other would have reached it.
     #[track_caller]
     pub fn await_sleep(&self) {
-        eventually(&format!("{} sleeps", self.id()), || {
+        eventually_after(ABSENCE, &format!("{} sleeps", self.id()), || {
             self.spec()["replicas"] == 0 && self.pods().is_empty()
         });
     }

@@ -85,6 +85,7 @@ fn members_that_poll_each_other_let_their_namespace_sleep_but_a_lasting_call_kee
         json!([*PYTHON, App::script("poll.py"), targets[0], targets[1]]);
     worker.container()["ports"].take();
     worker.container()["readinessProbe"].take();
+    api.await_sleep();
     api.app.set("busy");
     release.cluster().create(&worker.manifest);
 

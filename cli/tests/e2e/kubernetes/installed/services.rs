@@ -175,7 +175,8 @@ fn what_cannot_be_done_safely_is_refused_with_an_event_and_left_as_it_is() {
     }
     release.assert_as_found(&namespace, &found);
     fine.create_with_service(http_port());
-    fine.app.await_count("term", 1);
+    fine.app.await_count("start", 1);
+    fine.await_sleep();
     assert!(workloads.iter().all(|workload| workload.app.count("term") == 0));
 
     // Its owner knows that no caller uses the second Service.

@@ -24,6 +24,7 @@ fn the_ceiling_follows_the_nodes_and_their_pods_and_a_partial_view_turns_nobody_
     site.get(&app, "/");
     assert_eq!(installation.list("pods")[0]["spec"]["priority"], -10);
     site.put_to_sleep("api");
+    crate::kubernetes::await_pinned_image(&site);
 
     cluster.kubectl("taint node one special=yes:NoSchedule", "");
     await_ceiling(&site, "api", 2);

@@ -1,16 +1,21 @@
 //! This test covers a platform team's whole use of Rouse, from `helm install` to `helm uninstall`.
 
+use std::time::Duration;
+
 use rouse_testkit::cluster::{ServiceAddress, fresh_name};
 use rouse_testkit::eventually;
+use rouse_testkit::http::{Connection, head};
 use serde_json::json;
 
 use super::empty_cluster;
 use crate::kubernetes::Workload;
-use crate::kubernetes::installed::{Release, await_gateways, await_pods, call, http_port};
+use crate::kubernetes::installed::{Release, await_gateways, await_pods, http_port};
 use crate::stacks::database::Database;
 
 const PREVIEWS: usize = 30;
 const START_SECONDS: &str = "5";
+/// Under the `app` profile a request is held for this long, and its client has to be as patient.
+const LONGEST_HOLD: Duration = Duration::from_secs(120);
 
 struct Preview<'a> {
     namespace: String,
@@ -51,7 +56,9 @@ fn assert_all_answer(previews: &[Preview<'_>]) {
     std::thread::scope(|scope| {
         for Preview { namespace, services, .. } in previews {
             scope.spawn(move || {
-                let answer = call(&services[0], "/call?to=API");
+                let mut client = Connection::open(services[0].address);
+                client.socket().set_read_timeout(Some(LONGEST_HOLD)).unwrap();
+                let answer = client.send(head("GET", "frontend", "/call?to=API", "")).response();
                 assert!(
                     answer.status == 200 && answer.text().trim().ends_with(namespace),
                     "{}",
