@@ -4,8 +4,8 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use rouse_testkit::docker::{docker, inspect, state};
-use rouse_testkit::process::{PYTHON, Signal, signal};
+use rouse_testkit::docker::{docker, engine_socket, inspect, output_of, state};
+use rouse_testkit::process::{PYTHON, Signal, signal, skip};
 use rouse_testkit::{Site, eventually};
 use serde_json::{Value, json};
 
@@ -221,6 +221,38 @@ fn a_network_that_the_engine_keeps_is_warned_of_and_used_again() {
     let _up = site.up();
     assert_eq!(site.get(&app, "/").status, 200);
     assert_eq!((sandbox(&site).list("network"), state(&guest)), (networks, "running".into()));
+}
+
+#[test]
+fn of_two_networks_that_the_engine_has_made_under_one_name_the_one_in_use_is_kept() {
+    let Some(site) = docker_site() else { return };
+    let (api, web) = (site.app("api"), site.app("web"));
+    site.configure(&(api.service("", "") + &web.service("", "")));
+    let _up = site.up();
+    assert_eq!(site.get(&web, "/").status, 200);
+    site.put_to_sleep("web");
+    container_of(&site, "api");
+    let networks = sandbox(&site).list("network");
+
+    // This is what becomes of a request that is repeated while the engine is still at the first. The `docker` command
+    // would ask for a check of the name.
+    let first = docker(["network", "inspect", "--format={{json .}}", &networks[0]]);
+    let first: Value = serde_json::from_str(&first).unwrap();
+    let request = json!({ "Name": first["Name"], "Labels": first["Labels"] });
+    let answer = output_of(
+        Command::new("curl")
+            .args(["--silent", "--header", "Content-Type: application/json", "--unix-socket"])
+            .arg(engine_socket())
+            .args(["--write-out", "%{http_code}"])
+            .args(["--data", &request.to_string(), "http://localhost/networks/create"]),
+    );
+    if answer.ends_with("409") {
+        return skip("this engine makes no two networks of one name");
+    }
+    assert_eq!(sandbox(&site).list("network").len(), 2, "{answer}");
+
+    assert_eq!(site.get(&web, "/").status, 200);
+    assert_eq!(sandbox(&site).list("network"), networks);
 }
 
 #[test]

@@ -8,7 +8,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use bollard::Docker as Client;
-use bollard::models::NetworkCreateRequest;
+use bollard::errors::Error;
+use bollard::models::{Network as ListedNetwork, NetworkCreateRequest};
 use bollard::query_parameters::ListNetworksOptions;
 use ipnet::IpNet;
 use rouse_shared::config::Docker;
@@ -18,6 +19,11 @@ use tracing::warn;
 use super::Owner;
 use crate::platforms::docker::engine::{Engine, EngineError, unless_missing};
 use crate::platforms::docker::vantage::Vantage;
+
+// The engine answers with these statuses about a network's name.
+const AMBIGUOUS: u16 = 400;
+const MISSING: u16 = 404;
+const TAKEN: u16 = 409;
 
 pub struct Networks {
     settings: Docker,
@@ -41,7 +47,7 @@ pub struct Network {
     pub gateway_address: Option<IpAddr>,
     /// A container has to publish its port at this address of the engine's machine.
     pub publishes_at: Option<IpAddr>,
-    /// The network has only just been made.
+    /// The network has only just been made, or has been chosen from several of its name.
     pub is_new: bool,
 }
 
@@ -61,17 +67,21 @@ impl Networks {
         let name = &given.clone().unwrap_or_else(|| own_name(&self.owner, purpose));
         let inspect = |client: Client| async move { client.inspect_network(name, None).await };
         let _making = self.making.lock().await;
-        let (found, is_new) = match unless_missing(engine.call(inspect).await)? {
-            Some(found) => (found, false),
-            None if given.is_some() => {
+        let (found, is_new) = match engine.call(inspect).await {
+            Ok(found) => (found, false),
+            Err(error)
+                if given.is_none() && matches!(error.status(), Some(MISSING | AMBIGUOUS)) =>
+            {
+                self.make(engine, name).await?;
+                self.remove_duplicates(engine, name).await?;
+                (engine.call(inspect).await?, true)
+            }
+            Err(error) if error.status() == Some(MISSING) => {
                 return Err(format!(
                     "there is no network {name}; make it, or correct `network` in [docker]"
                 ));
             }
-            None => {
-                self.make(engine, name).await?;
-                (engine.call(inspect).await?, true)
-            }
+            Err(error) => return Err(error.into()),
         };
         let ranges = found.ipam.and_then(|ipam| ipam.config).into_iter().flatten();
         let mut subnets = ranges.filter_map(|range| range.subnet?.parse::<IpNet>().ok());
@@ -91,15 +101,8 @@ impl Networks {
     /// Removes the networks of Rouse's making. The engine keeps one that a container is still on, and now and then loses
     /// count of those until it is restarted.
     pub async fn remove_own(engine: &Engine, owner: &Owner) {
-        let options =
-            &ListNetworksOptions { filters: Some([("label".into(), vec![owner.filter()])].into()) };
-        let list =
-            |client: Client| async move { client.list_networks(Some(options.clone())).await };
-        let own = engine.call(list).await.unwrap_or_default();
-        for network in &own {
-            let Some(id) = &network.id else { continue };
-            let remove = |client: Client| async move { client.remove_network(id).await };
-            if let Err(cause) = unless_missing(engine.call(remove).await) {
+        for network in list_own(engine, owner).await.unwrap_or_default() {
+            if let Err(cause) = remove(engine, &network).await {
                 warn!(network = network.name, %cause, "cannot remove a network; the next start uses it again");
             }
         }
@@ -136,12 +139,43 @@ impl Networks {
         // The engine is asked first at each try, since an earlier one may have got through.
         let make = |client: Client| async move {
             match client.inspect_network(name, None).await {
-                Ok(_) => Ok(()),
-                Err(_) => client.create_network(request.clone()).await.map(drop),
+                Err(Error::DockerResponseServerError { status_code: MISSING, .. }) => {
+                    client.create_network(request.clone()).await.map(drop)
+                }
+                outcome => outcome.map(drop),
             }
         };
-        engine.call(make).await
+        match engine.call(make).await {
+            Err(refusal) if matches!(refusal.status(), Some(AMBIGUOUS | TAKEN)) => Ok(()),
+            outcome => outcome,
+        }
     }
+
+    /// A request whose answer was lost may still be under way when it is repeated. An engine before 25 then makes the
+    /// network twice, and starts nothing on either. It refuses to remove the one that containers are on.
+    async fn remove_duplicates(&self, engine: &Engine, name: &str) -> Result<(), EngineError> {
+        let mut networks = list_own(engine, &self.owner).await?;
+        networks.retain(|network| network.name.as_deref() == Some(name));
+        let mut left = networks.len();
+        for network in &networks {
+            if left > 1 && remove(engine, network).await.is_ok() {
+                left -= 1;
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn list_own(engine: &Engine, owner: &Owner) -> Result<Vec<ListedNetwork>, EngineError> {
+    let options =
+        &ListNetworksOptions { filters: Some([("label".into(), vec![owner.filter()])].into()) };
+    engine.call(|client| async move { client.list_networks(Some(options.clone())).await }).await
+}
+
+async fn remove(engine: &Engine, network: &ListedNetwork) -> Result<(), EngineError> {
+    let Some(id) = &network.id else { return Ok(()) };
+    let removal = engine.call(|client| async move { client.remove_network(id).await });
+    unless_missing(removal.await).map(drop)
 }
 
 fn own_name(owner: &Owner, purpose: Purpose) -> String {
