@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use anyhow::{Result, anyhow, ensure};
 use rouse_controller::platform::Restored;
 use rouse_controller::{Lock, LockRole, platforms};
-use rouse_shared::config::{Overrides, locate_state_dir};
+use rouse_shared::config::{Overrides, Platform, locate_state_dir};
 use rouse_shared::state_dir::StateDir;
 
 use crate::terminal::{self, count, plain};
@@ -37,10 +37,13 @@ pub async fn run(path: &Path, overrides: &Overrides) -> Result<()> {
         .map_err(|error| anyhow!(error))?;
     let [restored, failed] = [restored, failed].map(AtomicUsize::into_inner);
     if restored + failed == 0 {
-        terminal::say(&format!(
-            "Nothing that the gateway of {} has stopped is asleep.",
-            server.state_dir.path().display()
-        ));
+        terminal::say(&match &server.platform {
+            Platform::Kubernetes(_) => "Nothing was left to give back.".into(),
+            Platform::Docker(_) | Platform::Local => format!(
+                "Nothing that the gateway of {} has stopped is asleep.",
+                server.state_dir.path().display()
+            ),
+        });
     }
     if let Some(notice) = restoration.notice {
         terminal::report_notice(&notice);
