@@ -10,6 +10,7 @@ use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::container::Container;
+use super::engine::CONFLICT;
 use super::labels::{Borrowed, Catalog, Condition, Prerequisite};
 use super::monitor::{Ending, Monitor, Readiness};
 use super::prerequisites::Waiter;
@@ -168,7 +169,7 @@ async fn start_container(monitor: &Monitor, id: &str) -> Result<Option<Container
             engine.set_paused(id, false).await?;
             Ok(engine.inspect(id).await?)
         }
-        (Err(refusal), _) if refusal.status() != Some(409) => Err(refusal.into()),
+        (Err(refusal), _) if refusal.status() != Some(CONFLICT) => Err(refusal.into()),
         _ => Ok(None),
     }
 }

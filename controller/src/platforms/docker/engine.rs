@@ -18,6 +18,10 @@ const RETRY_PERIOD: Duration = Duration::from_millis(250);
 /// The engine answers a stop only when the container has ended, and may take this long beyond its grace period.
 const STOP_MARGIN: Duration = Duration::from_secs(120);
 
+// The engine refuses a call with these statuses.
+pub const NOT_FOUND: u16 = 404;
+pub const CONFLICT: u16 = 409;
+
 #[derive(Clone)]
 pub struct Engine {
     host: Option<Arc<str>>,
@@ -215,7 +219,7 @@ impl From<EngineError> for String {
 
 pub fn unless_missing<T>(outcome: Result<T, EngineError>) -> Result<Option<T>, EngineError> {
     match outcome {
-        Err(error) if error.status() == Some(404) => Ok(None),
+        Err(error) if error.status() == Some(NOT_FOUND) => Ok(None),
         outcome => outcome.map(Some),
     }
 }

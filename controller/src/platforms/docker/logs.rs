@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use super::engine::Engine;
+use super::engine::{CONFLICT, Engine, NOT_FOUND};
 use super::shared::Shared;
 use crate::api::LogQuery;
 use crate::platform::environment::LAST_LINES;
@@ -123,7 +123,7 @@ fn lines(
             _ if *has_failed => None,
             Ok(frame) => Some(without_time(&frame.into_bytes())),
             Err(bollard::errors::Error::DockerResponseServerError { status_code, message })
-                if ![404, 409].contains(&status_code) =>
+                if ![NOT_FOUND, CONFLICT].contains(&status_code) =>
             {
                 *has_failed = true;
                 Some((None, format!("rouse: no output of a container: {message}\n").into()))

@@ -23,7 +23,7 @@ pub use owner::Owner;
 pub use strays::end_stray;
 
 use super::container::Container;
-use super::engine::{Engine, EngineError, unless_missing};
+use super::engine::{CONFLICT, Engine, EngineError, unless_missing};
 use super::ledger::Pin;
 use super::logs;
 use super::monitor::{Ending, Monitor, Readiness};
@@ -94,7 +94,7 @@ pub async fn remove(engine: &Engine, container: &str) -> Result<(), EngineError>
     };
     match unless_missing(engine.call(remove).await) {
         // It is being removed already.
-        Err(refusal) if refusal.status() == Some(409) => Ok(()),
+        Err(refusal) if refusal.status() == Some(CONFLICT) => Ok(()),
         outcome => outcome.map(drop),
     }
 }
@@ -180,7 +180,7 @@ async fn create(
     };
     match engine.call(create).await {
         // The name is this instance's alone, so an earlier try has got through.
-        Err(refusal) if refusal.status() == Some(409) => Ok(()),
+        Err(refusal) if refusal.status() == Some(CONFLICT) => Ok(()),
         outcome => outcome.map(drop),
     }
 }

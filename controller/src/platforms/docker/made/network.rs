@@ -17,13 +17,11 @@ use tokio::sync::Mutex;
 use tracing::warn;
 
 use super::Owner;
-use crate::platforms::docker::engine::{Engine, EngineError, unless_missing};
+use crate::platforms::docker::engine::{CONFLICT, Engine, EngineError, NOT_FOUND, unless_missing};
 use crate::platforms::docker::vantage::Vantage;
 
-// The engine answers with these statuses about a network's name.
+/// The engine answers with this status when several networks have the name that it was asked for.
 const AMBIGUOUS: u16 = 400;
-const MISSING: u16 = 404;
-const TAKEN: u16 = 409;
 
 pub struct Networks {
     settings: Docker,
@@ -70,13 +68,13 @@ impl Networks {
         let (found, is_new) = match engine.call(inspect).await {
             Ok(found) => (found, false),
             Err(error)
-                if given.is_none() && matches!(error.status(), Some(MISSING | AMBIGUOUS)) =>
+                if given.is_none() && matches!(error.status(), Some(NOT_FOUND | AMBIGUOUS)) =>
             {
                 self.make(engine, name).await?;
                 self.remove_duplicates(engine, name).await?;
                 (engine.call(inspect).await?, true)
             }
-            Err(error) if error.status() == Some(MISSING) => {
+            Err(error) if error.status() == Some(NOT_FOUND) => {
                 return Err(format!(
                     "there is no network {name}; make it, or correct `network` in [docker]"
                 ));
@@ -139,14 +137,14 @@ impl Networks {
         // The engine is asked first at each try, since an earlier one may have got through.
         let make = |client: Client| async move {
             match client.inspect_network(name, None).await {
-                Err(Error::DockerResponseServerError { status_code: MISSING, .. }) => {
+                Err(Error::DockerResponseServerError { status_code: NOT_FOUND, .. }) => {
                     client.create_network(request.clone()).await.map(drop)
                 }
                 outcome => outcome.map(drop),
             }
         };
         match engine.call(make).await {
-            Err(refusal) if matches!(refusal.status(), Some(AMBIGUOUS | TAKEN)) => Ok(()),
+            Err(refusal) if matches!(refusal.status(), Some(AMBIGUOUS | CONFLICT)) => Ok(()),
             outcome => outcome,
         }
     }
