@@ -47,7 +47,7 @@ test-binaries: lint-rust
 
 test-programs: lint-others
 	@scripts/need --optional haproxy chromium curl git gitea pg_ctl redis-server prometheus promtool openssl kubernetes helm \
-		traefik ip docker compose docker-registry
+		caddy traefik ip docker compose docker-registry
 
 # These share one control plane. They run as a process of their own, so that the other tests go on while
 # one of these waits to have the cluster to itself.

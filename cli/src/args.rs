@@ -59,16 +59,11 @@ pub enum Command {
     /// Print a link to the dashboard, with the admin token in it
     #[command(after_help = "Examples:\n  rouse dashboard")]
     Dashboard(GatewayArgs),
-    /// Say why a service has as many instances as it does
-    #[command(after_help = "Examples:\n  rouse explain api")]
-    Explain {
-        /// SERVICE, or APP/SERVICE
-        name: String,
-        #[command(flatten)]
-        gateway: GatewayArgs,
-        #[command(flatten)]
-        format: Format,
-    },
+    /// Say why a service has as many instances as it does, or which route and service a URL leads to
+    #[command(
+        after_help = "Examples:\n  rouse explain api\n  rouse explain http://shop.example.com/api --header X-Canary:1"
+    )]
+    Explain(Explain),
     /// Print what a service's instances have written
     #[command(after_help = "Examples:\n  rouse logs api --follow --tail 20")]
     Logs(Logs),
@@ -144,6 +139,22 @@ pub struct GatewayArgs {
     /// The gateway's state directory, if it is not the file's
     #[arg(long, env = "ROUSE_STATE_DIR", value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Explain {
+    /// SERVICE, APP/SERVICE, or a URL
+    pub name: String,
+    /// The method of the request for that URL; GET by default
+    #[arg(long, short = 'X')]
+    pub method: Option<String>,
+    /// A header of that request; may be repeated
+    #[arg(long = "header", short = 'H', value_name = "NAME: VALUE")]
+    pub headers: Vec<String>,
+    #[command(flatten)]
+    pub gateway: GatewayArgs,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(clap::Args)]

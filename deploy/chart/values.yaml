@@ -74,8 +74,14 @@ adminTokenSecret: ""
 tls:
   # A kubernetes.io/tls Secret of this namespace.
   secret: ""
+  # Further such Secrets. A client gets the certificate that has the name it asks for, and otherwise that of `secret`.
+  moreSecrets: []
   # Of services and pools.
   listeners: [services]
+  # With a port here, the Service also takes plain HTTP on it.
+  plainPort: null
+  # Plain requests are redirected to HTTPS, on service.port.
+  redirect: false
 
 # How long a gateway that is stopped goes on accepting, until every node has seen it leave the Services.
 preStopSeconds: 3

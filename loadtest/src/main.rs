@@ -20,6 +20,7 @@ mod pools;
 mod prewarm;
 mod program;
 mod report;
+mod routes;
 mod stack;
 mod step;
 mod streams;
@@ -50,6 +51,9 @@ struct Args {
     /// Draw the warm benchmark's results into this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+    /// Compare with this other build of Rouse in the routes benchmark
+    #[arg(long, value_name = "BINARY")]
+    earlier: Option<PathBuf>,
     #[command(flatten)]
     role: Role,
 }
@@ -99,6 +103,8 @@ enum Benchmark {
     Crowd,
     /// 10,000 services beside 10, and wakes per second
     Fleet,
+    /// 10,000 routes beside none
+    Routes,
     /// A cold start, beside starting the same program directly
     Wake,
     /// The wake of a group and of a chain of dependencies, beside their slowest member's
@@ -126,7 +132,7 @@ enum Benchmark {
 }
 
 fn main() -> Result<()> {
-    let Args { benchmarks, effort, traffic, chart, role } = Args::parse();
+    let Args { benchmarks, effort, traffic, chart, earlier, role } = Args::parse();
     if role.serve {
         return program::serve();
     } else if let Some(address) = role.streams {
@@ -151,6 +157,7 @@ fn main() -> Result<()> {
             Benchmark::Latency => latency::run(effort)?,
             Benchmark::Crowd => crowd::run()?,
             Benchmark::Fleet => fleet::run(effort)?,
+            Benchmark::Routes => routes::run(effort, earlier.as_deref())?,
             Benchmark::Wake => wake::run(effort.wakes)?,
             Benchmark::Idle => idle::run()?,
             Benchmark::Step => step::run()?,

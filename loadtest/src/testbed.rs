@@ -1,6 +1,7 @@
 //! Rouse and its peers, each on the same one core, in front of one backend on the other.
 
 use std::net::{SocketAddr, TcpListener};
+use std::process::Command;
 
 use anyhow::Result;
 use rouse_testkit::http::{Connection, head};
@@ -138,6 +139,17 @@ impl Round {
     pub fn cpu_micros(&self) -> f64 {
         self.cpu_seconds * 1e6 / self.load.requests
     }
+}
+
+/// Starts nginx by itself, on the core that the load has.
+pub fn start_backend() -> Result<(SocketAddr, Running, Site)> {
+    let site = crate::site()?;
+    let backend = write_backend(&site)?;
+    let mut nginx = Command::new("nginx");
+    nginx.args(["-p", ".", "-e", "stderr", "-c", "backend.conf"]).current_dir(site.path(""));
+    let running = machine::on_core(machine::two_cores()?[1], || site.spawn(&mut nginx))?;
+    eventually("the backend answers", || rouse_testkit::http::get(backend, "/").is_some());
+    Ok((backend, running, site))
 }
 
 /// Writes backend.conf for nginx, and returns where that will listen.

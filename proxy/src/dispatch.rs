@@ -4,6 +4,7 @@
 use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::pin::Pin;
+use std::sync::Arc;
 
 use tokio::time::Sleep;
 
@@ -56,7 +57,7 @@ impl Dispatcher {
     pub fn admit(
         &self,
         head: Result<Box<RequestHead>, Refusal>,
-        peer: &Peer,
+        peer: &Arc<Peer>,
         client: &mut impl Downstream,
     ) -> Result<AdmittedRequest, Reply> {
         let mut context = Box::new(RequestContext::new(self.gateway, self.listener));
@@ -70,7 +71,13 @@ impl Dispatcher {
         }
     }
 
-    /// Holds a request until it has a slot and forwards it, again if it was not processed.
+    /// Answers a connection that has not got as far as a request.
+    pub fn refuse(&self, refusal: Refusal, client: &mut impl Downstream) -> Reply {
+        Reply::queue(refusal.into(), &mut RequestContext::new(self.gateway, self.listener), client)
+    }
+
+    /// Holds a request until it has a slot and forwards it, again if it was not processed. Another service may step
+    /// in until something has been sent.
     pub async fn forward(
         &self,
         mut request: AdmittedRequest,
@@ -83,7 +90,10 @@ impl Dispatcher {
             let disconnect = poll_fn(|cx| client.poll_disconnect(cx, Phase::Held));
             match context.hold(disconnect).await {
                 Some(Ok(())) => {}
-                Some(Err(answer)) => break answer,
+                Some(Err(answer)) => match context.reroute(answer, head) {
+                    Ok(()) => continue,
+                    Err(answer) => break answer,
+                },
                 None => return Dispatched::Finished,
             }
             let attempt = self.attempt(context, head, client, &mut upload, timer.as_mut()).await;
@@ -97,8 +107,9 @@ impl Dispatcher {
                 Err(Failure::NotConnected { was_refused }) => context.connect_failed(was_refused),
                 Err(Failure::NotProcessed) => context.left_unprocessed(),
             };
-            if let Err(refusal) = may_go_on {
-                break refusal.into();
+            if let Err(answer) = may_go_on.or_else(|refusal| context.reroute(refusal.into(), head))
+            {
+                break answer;
             }
         };
         if client.has_responded() {

@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
 use http::{Method, Version};
-use rouse_shared::config::{FrontProxy, Pools};
+use rouse_shared::config::Pools;
 use rouse_shared::function;
 use rouse_shared::name::ProxyId;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -111,7 +112,7 @@ impl Proxy {
             RequestHead::new(Method::GET, "/".into(), Version::HTTP_11, fields, BodyLength::None)
                 .map_err(|cause| Refusal::Malformed(cause).into())
                 .and_then(|mut head| {
-                    request.0.admit(&mut head, &Peer::new(None, &FrontProxy::default()))
+                    request.0.admit(&mut head, &Arc::new(Peer::new(None, &Arc::default())))
                 });
         admitted.map_err(|answer| request.refuse(answer))?;
         Ok(request)

@@ -143,7 +143,7 @@ impl Link {
                         if let (Down::Snapshot(snapshot), Some(current)) = (&message, &mut syncing) {
                             current.insert(snapshot.service.clone());
                         }
-                        self.apply(message);
+                        self.apply(message, is_synced);
                     }
                     None => return Ok(()),
                 },
@@ -152,7 +152,7 @@ impl Link {
         }
     }
 
-    fn apply(&mut self, message: Down) {
+    fn apply(&mut self, message: Down, is_synced: bool) {
         match message {
             Down::Roster(roster) => self.gateway.peer_proxies.set_roster(roster),
             Down::Limits(terms) => {
@@ -166,7 +166,8 @@ impl Link {
             }
             Down::Snapshot(snapshot) => {
                 let service = snapshot.service.clone();
-                self.gateway.apply(*snapshot);
+                let ends_change = is_synced && !snapshot.is_followed;
+                self.gateway.apply(*snapshot, ends_change);
                 self.follow_port(&service);
             }
             Down::Removed(service) => {

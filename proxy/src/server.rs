@@ -3,12 +3,13 @@
 //! Pingora's own `Server` is not used, because on SIGTERM it sleeps out its whole grace period.
 
 use std::io;
+use std::net::TcpListener;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rouse_shared::config::{self, FrontProxy, Listener, Server};
+use rouse_shared::config::{self, FrontProxy, Listener, Server, Tls};
 use rouse_shared::handover::{self, InheritedListeners};
 use rouse_shared::listen::ListenError;
 use rouse_shared::management;
@@ -20,6 +21,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_rustls::rustls::ServerConfig;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -119,21 +121,7 @@ async fn serve(server: &Server, mut inherited: InheritedListeners) -> Result<(),
     let (stop_accepting, accepting_stopped) = watch::channel(false);
     let replaced = CancellationToken::new();
 
-    let context = |kind, listener, front| -> Result<ListenerContext, TlsError> {
-        let dispatcher = Dispatcher::new(gateway, kind, server.fast_lane);
-        let tls = tls::for_listener(server, listener)?.map(Into::into);
-        Ok(ListenerContext { dispatcher, front, tls })
-    };
-    let mut listeners = vec![(
-        inherited.listener("server.listen", server.listen)?,
-        context(ListenerKind::Services, Listener::Services, server.front.clone())?,
-    )];
-    if let Some(pools) = &server.pools {
-        listeners.push((
-            inherited.listener("pools.listen", pools.listen)?,
-            context(ListenerKind::Pools, Listener::Pools, FrontProxy::default())?,
-        ));
-    }
+    let listeners = request_listeners(server, gateway, &mut inherited)?;
     let metrics_port = inherited.listener("server.metrics_listen", server.metrics_listen)?;
     let metrics_tls = tls::for_listener(server, Listener::Metrics)?;
     let ports = services_ports(server, gateway, inherited.has_predecessor())?;
@@ -200,6 +188,44 @@ async fn serve(server: &Server, mut inherited: InheritedListeners) -> Result<(),
     Ok(())
 }
 
+fn request_listeners(
+    server: &Server,
+    gateway: &'static Gateway,
+    inherited: &mut InheritedListeners,
+) -> Result<Vec<(TcpListener, ListenerContext)>, Error> {
+    let context = |kind, front: &FrontProxy, tls: Option<Arc<ServerConfig>>| ListenerContext {
+        dispatcher: Dispatcher::new(gateway, kind, server.fast_lane),
+        front: Arc::new(front.clone()),
+        tls: tls.map(Into::into),
+    };
+    let mut listeners = vec![(
+        inherited.listener("server.listen", server.listen)?,
+        context(
+            ListenerKind::Services,
+            &server.front,
+            tls::for_listener(server, Listener::Services)?,
+        ),
+    )];
+    if let Some(Tls { plain_listen: Some(address), redirect_port, .. }) = server.tls {
+        let kind = redirect_port.map_or(ListenerKind::Services, ListenerKind::Redirect);
+        listeners.push((
+            inherited.listener("tls.plain_listen", address)?,
+            context(kind, &server.front, None),
+        ));
+    }
+    if let Some(pools) = &server.pools {
+        listeners.push((
+            inherited.listener("pools.listen", pools.listen)?,
+            context(
+                ListenerKind::Pools,
+                &FrontProxy::default(),
+                tls::for_listener(server, Listener::Pools)?,
+            ),
+        ));
+    }
+    Ok(listeners)
+}
+
 fn services_ports(
     server: &Server,
     gateway: &'static Gateway,
@@ -210,7 +236,7 @@ fn services_ports(
     // Services call each other on these, so there is neither TLS nor a PROXY header.
     let listener = ListenerContext {
         dispatcher: Dispatcher::new(gateway, ListenerKind::Services, server.fast_lane),
-        front: FrontProxy { proxy_protocol: false, ..server.front.clone() },
+        front: Arc::new(FrontProxy { proxy_protocol: false, ..server.front.clone() }),
         tls: None,
     };
     Ok(Ports::new(listener, inherited))

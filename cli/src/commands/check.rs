@@ -57,7 +57,7 @@ pub fn credentials(config: &Config) -> Result<()> {
         Token::read(path)?;
     }
     if let Some(settings) = &config.server.tls {
-        tls::read(settings)?;
+        tls::check(settings)?;
     }
     if let Some(peering) = config.server.peering() {
         Peers::read(&peering.secret_file)?;

@@ -9,6 +9,7 @@ use rouse_controller::api::{
     ErrorBody, Failure, InstanceState, PoolStatus, Refusals, ServiceStatus, State, Status,
 };
 use rouse_shared::name::ServiceId;
+use rouse_shared::route::Route;
 
 use crate::args::{self, Output};
 use crate::client::{Client, resolve};
@@ -194,6 +195,9 @@ fn detail(service: &ServiceStatus, status: &Status) -> String {
     for url in status.urls(service) {
         add("URL", url);
     }
+    for route in service.routes.iter().filter(|route| !route.is_short()) {
+        add("Route", plain(&describe_route(route)));
+    }
     for (label, names) in relations(service) {
         add(label, names);
     }
@@ -229,12 +233,20 @@ fn detail(service: &ServiceStatus, status: &Status) -> String {
     terminal::table(&rows)
 }
 
+fn describe_route(route: &Route) -> String {
+    let weights = route.services.iter().map(|(name, weight)| format!(", {name} = {weight}"));
+    let stripped = if route.strip_prefix { ", prefix stripped" } else { "" };
+    let origin = route.origin.as_ref().map(|origin| format!(" ({origin})"));
+    format!("{route}{stripped}{}{}", weights.collect::<String>(), origin.unwrap_or_default())
+}
+
 /// Returns a label and some names for each way in which the service is related to others.
 pub fn relations(service: &ServiceStatus) -> impl Iterator<Item = (&'static str, String)> {
     let list = |names: &[ServiceId]| Vec::from_iter(names.iter().map(ServiceId::as_str)).join(", ");
     let all = [
         ("Depends on", list(&service.depends_on)),
         ("Group", plain(service.group.as_deref().unwrap_or_default())),
+        ("Falls back on", list(service.fallback.as_slice())),
         ("Kept awake by", list(&service.kept_awake_by)),
     ];
     all.into_iter().filter(|(_, names)| !names.is_empty())

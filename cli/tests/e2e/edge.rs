@@ -20,12 +20,17 @@ const TLS: &str = "[tls]\ncertificate_file = \"cert.pem\"\nkey_file = \"key.pem\
 /// Writes NAME.crt and NAME.key, for every service and for the gateway's own addresses.
 pub fn issue(site: &Site, name: &str) {
     let names = format!(
-        "subjectAltName=DNS:*.test.localhost,IP:{},IP:{}",
+        "DNS:*.test.localhost,IP:{},IP:{}",
         site.metrics_listen.ip(),
         site.admin_listen.ip()
     );
+    issue_for(site, name, &names);
+}
+
+/// The `names` are written as OpenSSL has them in `subjectAltName`.
+pub fn issue_for(site: &Site, name: &str, names: &str) {
     let arguments = format!(
-        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -addext {names} -out {name}.crt -keyout {name}.key"
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -addext subjectAltName={names} -out {name}.crt -keyout {name}.key"
     );
     assert!(
         Command::new("openssl")
@@ -56,7 +61,7 @@ fn secure(more: &str) -> Option<(Site, App, Running)> {
 }
 
 /// Runs curl, which trusts only the certificate `trusted`.
-fn curl(site: &Site, trusted: &str, arguments: &str) -> Output {
+pub fn curl(site: &Site, trusted: &str, arguments: &str) -> Output {
     let options = format!(
         "--silent --show-error --max-time 40 --noproxy * --cacert {trusted}.crt --connect-to api.test.localhost:443:{} {arguments}",
         site.listen
@@ -158,30 +163,6 @@ fn haproxy_names_the_client_and_its_tls_in_either_version_of_the_proxy_protocol(
         assert_eq!(forwarding(&answer), json!(["127.0.0.9", scheme]), "{option}");
     }
     site.get(&app, "/").assert_refusal(400, "bad_request");
-}
-
-#[test]
-fn the_example_haproxy_drops_whatever_a_client_claims_about_itself() {
-    let Some(haproxy) = program("haproxy") else { return };
-    let (site, app, _up) = warm("", "");
-    let (_haproxy, public) = crate::acceptance::start_haproxy(&site, &haproxy);
-    let claims = [
-        "X-Forwarded-For",
-        "X-Forwarded-Proto",
-        "X-Forwarded-Host",
-        "X-Forwarded-Port",
-        "x-forwarded-PREFIX",
-        "X_Forwarded_For",
-        "Forwarded",
-        "X-Real-IP",
-        "X_Real_IP",
-        "X-Client-IP",
-        "True-Client-IP",
-    ];
-    let claims = claims.map(|name| format!("{name}: 192.0.2.1\r\n")).concat();
-    let response = Connection::open(public).send(head("GET", &app.host(), "/", &claims)).response();
-    let headers = response.json()["headers"].to_string();
-    assert!(headers.contains("x-forwarded-for") && !headers.contains("192.0.2.1"), "{headers}");
 }
 
 fn only_a_trusted_proxy_is_believed_about_the_client() {

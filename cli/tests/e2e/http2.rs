@@ -14,7 +14,7 @@ use rouse_testkit::{App, Site, eventually};
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
-use crate::acceptance::start_haproxy;
+use crate::front::EXAMPLES;
 use crate::{cold, site, warm};
 
 on_both_engines!(
@@ -234,12 +234,15 @@ fn a_two_way_grpc_stream_wakes_a_service_and_statuses_and_trailers_come_through(
 }
 
 #[test]
-fn grpc_wakes_a_service_through_the_example_haproxy() {
-    let (Some(haproxy), Some(mut grpc)) = (program("haproxy"), Grpc::start("")) else { return };
-    let _haproxy;
-    (_haproxy, grpc.address) = start_haproxy(&grpc.site, &haproxy);
-    assert_eq!(grpc.call("chat"), "ONE 3\nTWO 3\nTHREE 5\n[] OK bye\n");
-    assert_eq!(grpc.call("fail"), "FAILED_PRECONDITION not today\n");
+fn grpc_wakes_a_service_through_each_example_of_a_proxy_in_front() {
+    let Some(mut grpc) = Grpc::start("") else { return };
+    for example in EXAMPLES {
+        let Some(front) = example.start(&grpc.site) else { continue };
+        grpc.site.put_to_sleep("api");
+        grpc.address = front.plain;
+        assert_eq!(grpc.call("chat"), "ONE 3\nTWO 3\nTHREE 5\n[] OK bye\n", "{example:?}");
+        assert_eq!(grpc.call("fail"), "FAILED_PRECONDITION not today\n", "{example:?}");
+    }
 }
 
 fn a_long_grpc_stream_is_cut_by_either_limit_unless_that_is_lifted() {

@@ -45,7 +45,9 @@ fn every_configuration_that_is_shown_or_shipped_passes_check_and_the_schema() {
     // The recipes name these files of the reader's own, and `check` reads them.
     site.write(".env", "SECRET_KEY=example\n");
     site.write("gitea.env", "GITEA_WORK_DIR=/srv/gitea\n");
-    edge::issue(&site, "site");
+    for name in ["site", "shop", "blog"] {
+        edge::issue(&site, name);
+    }
     let mut examples =
         [files(&in_project("conf"), "toml"), files(&in_project("deploy"), "toml")].concat();
     for (_, page) in pages() {

@@ -34,14 +34,17 @@ fn prometheus_scrapes_both_processes_and_every_metric_that_is_documented_or_quer
     let read = |path| fs::read_to_string(in_project(path)).unwrap();
     let app = site.app("api");
     let pool = site.app("pool");
+    let closed = site.app("closed");
     site.configure(&format!(
-        "{}[pools.local.echo]\ncommand = {:?}",
+        "{}{}[pools.local.echo]\ncommand = {:?}",
         app.service("", ""),
+        closed.service("suspended = true\nfallback = \"api\"", ""),
         pool.command()
     ));
     let _up = site.up();
     site.put_to_sleep("api");
     assert_eq!([site.get(&app, "/").status, site.get_host("nobody.test").status], [200, 404]);
+    assert_eq!(site.get(&closed, "/").status, 200);
 
     let check = |command: &mut Command| {
         let output = command.current_dir(in_project("deploy")).output().unwrap();

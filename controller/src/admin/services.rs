@@ -12,6 +12,7 @@ use futures_util::StreamExt;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use rouse_shared::name::{InstanceId, ServiceId};
+use rouse_shared::route;
 use serde::Deserialize;
 use tokio::sync::oneshot;
 use utoipa::IntoParams;
@@ -127,8 +128,7 @@ pub async fn activity(
     let read = move |driver: &Driver, id: &ServiceId, now| {
         let spec = driver.planner().spec(id)?;
         let own_ports = spec.ports.iter().map(|port| port.protocol.url(port.address));
-        let urls =
-            spec.routes.iter().map(|route| route.url(has_tls, port)).chain(own_ports).collect();
+        let urls = route::urls(&spec.routes, has_tls, port).chain(own_ports).collect();
         Some(driver.history().activity(id, Runtime::of(spec), urls, now))
     };
     admin.look_up(&name, read).await.map(Json)

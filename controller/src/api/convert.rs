@@ -16,6 +16,7 @@ impl From<planner::ServiceStatus<'_>> for ServiceStatus {
             reason: status.reason,
             hosts: routes.iter().map(|route| route.host.clone()).collect(),
             routes: routes.clone(),
+            fallback: status.spec.policy.fallback.clone(),
             protocol: status.spec.release.protocol,
             listen: status.spec.ports.first().map(|port| port.address),
             depends_on: status.spec.depends_on.clone(),

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 
 use rouse_shared::config::{Problem, Protocol};
 use rouse_shared::name::ServiceId;
-use rouse_shared::route::Route;
+use rouse_shared::route::{self, Route};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -49,15 +49,10 @@ pub struct Status {
 }
 
 impl Status {
-    /// Returns the URL of each of a service's routes, and then that of its own port.
+    /// Returns the URLs at which a service takes an ordinary request, and then that of its own port.
     pub fn urls(&self, service: &ServiceStatus) -> Vec<String> {
         let own_port = service.listen.map(|address| service.protocol.url(address));
-        service
-            .routes
-            .iter()
-            .map(|route| route.url(self.has_tls, self.port))
-            .chain(own_port)
-            .collect()
+        route::urls(&service.routes, self.has_tls, self.port).chain(own_port).collect()
     }
 
     /// Returns the names of the services and the functions.
@@ -89,6 +84,9 @@ pub struct ServiceStatus {
     /// These are the hosts of `routes`.
     pub hosts: Vec<String>,
     pub routes: Vec<Route>,
+    /// This service answers instead while this one is stopped or has failed.
+    #[serde(default)]
+    pub fallback: Option<ServiceId>,
     #[serde(default)]
     pub protocol: Protocol,
     /// The gateway listens here for this service alone.

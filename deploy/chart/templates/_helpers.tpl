@@ -93,6 +93,11 @@ ipFamilyPolicy: PreferDualStack
   secret:
     secretName: {{ quote . }}
 {{- end }}
+{{- range $index, $name := .Values.tls.moreSecrets }}
+- name: tls-{{ $index }}
+  secret:
+    secretName: {{ quote $name }}
+{{- end }}
 - name: credentials
   projected:
     sources:
@@ -123,6 +128,7 @@ image: {{ include "rouse.image" . }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $any := ternary "[::]" "0.0.0.0" (not (empty .Values.ipv6)) }}
 {{- $secrets := list (include "rouse.peerSecret" .) .Values.adminTokenSecret .Values.tls.secret .Values.pools.keySecret }}
+{{- $secrets = concat $secrets (.Values.tls.moreSecrets | default list) }}
 {{- $env := dict
   "ROUSE_CONFIG" "/etc/rouse/rouse.toml"
   "ROUSE_STATE_DIR" "/run/rouse"
@@ -148,11 +154,24 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   "ROUSE_PEER_SECRET_FILE" "/etc/rouse-peers/secret"
 }}
 {{- if .Values.tls.secret }}
+{{- $certificates := list }}
+{{- range $index, $_ := .Values.tls.moreSecrets }}
+{{- $certificates = append $certificates (printf "/etc/rouse-tls-%d/tls.crt:/etc/rouse-tls-%d/tls.key" $index $index) }}
+{{- end }}
+{{- if and .Values.tls.redirect (not .Values.tls.plainPort) }}
+{{- fail "tls.redirect has no plain port to redirect from; set tls.plainPort, such as 80" }}
+{{- end }}
 {{- $env = merge $env (dict
   "ROUSE_TLS_CERTIFICATE_FILE" "/etc/rouse-tls/tls.crt"
   "ROUSE_TLS_KEY_FILE" "/etc/rouse-tls/tls.key"
+  "ROUSE_TLS_CERTIFICATES" (join "," $certificates)
   "ROUSE_TLS_LISTENERS" (join "," .Values.tls.listeners)
+  "ROUSE_TLS_PLAIN_LISTEN" (ternary "" (printf "%s:8081" $any) (empty .Values.tls.plainPort))
+  "ROUSE_TLS_REDIRECT" (.Values.tls.redirect | default "")
+  "ROUSE_TLS_REDIRECT_PORT" (ternary "" (.Values.service.port | default 8082) (empty .Values.tls.redirect))
 ) }}
+{{- else if or .Values.tls.moreSecrets .Values.tls.plainPort .Values.tls.redirect }}
+{{- fail "tls.moreSecrets, tls.plainPort and tls.redirect need a first certificate; set tls.secret" }}
 {{- end }}
 {{- if .Values.pools.enabled }}
 {{- $env = merge $env (dict
@@ -177,6 +196,9 @@ volumeMounts:
   - { name: state, mountPath: /run/rouse }
   {{- if .Values.tls.secret }}
   - { name: tls, mountPath: /etc/rouse-tls, readOnly: true }
+  {{- end }}
+  {{- range $index, $_ := .Values.tls.moreSecrets }}
+  - { name: tls-{{ $index }}, mountPath: /etc/rouse-tls-{{ $index }}, readOnly: true }
   {{- end }}
   {{- range .Values.extraVolumeMounts }}
   - {{ toJson . }}

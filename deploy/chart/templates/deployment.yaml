@@ -32,6 +32,9 @@ spec:
           ports:
             - { name: http, containerPort: 8082 }
             - { name: metrics, containerPort: 9082 }
+            {{- if .Values.tls.plainPort }}
+            - { name: plain, containerPort: 8081 }
+            {{- end }}
             {{- if .Values.pools.enabled }}
             - { name: pools, containerPort: 8080 }
             {{- end }}

@@ -9,7 +9,7 @@ spec:
       {{- include "rouse.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{ port: http }]
+    - ports: [{ port: http }{{ if .Values.tls.plainPort }}, { port: plain }{{ end }}]
       {{- with .Values.networkPolicy.from }}
       from: {{ toJson . }}
       {{- end }}

@@ -13,6 +13,9 @@ spec:
     {{- include "rouse.selector" . | nindent 4 }}
   ports:
     - { name: http, port: {{ .Values.service.port | default 8082 | int }}, targetPort: http }
+    {{- with .Values.tls.plainPort }}
+    - { name: plain, port: {{ int . }}, targetPort: plain }
+    {{- end }}
 ---
 # Apart, so that a load balancer in front of the other never exposes these.
 apiVersion: v1

@@ -45,7 +45,7 @@ pub fn serve((services, are_sleepy, backend): (u32, bool, SocketAddr)) -> Result
     let Config { limits, services: models, .. } = Config::check(&documents, &Overrides::default())?;
     let model = models.first().context("no service")?;
     let service = |number| {
-        let routes = vec![Route { host: host(number), prefix: String::new() }];
+        let routes = vec![Route::of_host(host(number))];
         Ok(Service { id: format!("fleet/s{number}").parse()?, routes, ..model.clone() })
     };
     let services: Vec<Service> = (0..services).map(service).collect::<Result<_>>()?;

@@ -58,12 +58,7 @@ impl Fleet {
 }
 
 pub fn run(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
-    let site = crate::site()?;
-    let backend = testbed::write_backend(&site)?;
-    let mut nginx = Command::new("nginx");
-    nginx.args(["-p", ".", "-e", "stderr", "-c", "backend.conf"]).current_dir(site.path(""));
-    let _backend = machine::on_core(machine::two_cores()?[1], || site.spawn(&mut nginx))?;
-    eventually("the backend answers", || rouse_testkit::http::get(backend, "/").is_some());
+    let (backend, _nginx, _directory) = testbed::start_backend()?;
 
     let few = Fleet::start(FEW, ALWAYS_AWAKE, backend)?;
     let many = Fleet::start(MANY, ALWAYS_AWAKE, backend)?;

@@ -82,6 +82,11 @@ impl Service {
         self.view.load()
     }
 
+    /// Says whether the service has left the configuration, and is only draining.
+    pub fn is_removed(&self) -> bool {
+        self.view().snapshot.gate == Gate::Removed
+    }
+
     /// Returns how many requests are in flight, and how many are held.
     pub fn requests(&self) -> (u32, u32) {
         let held = self.queue.len();

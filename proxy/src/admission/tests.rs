@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::{FutureExt, poll};
 use rouse_shared::config::Limits;
 use rouse_shared::config::{Affinity, Policy};
-use rouse_shared::link::{Endpoint, Gate, Share, Snapshot};
+use rouse_shared::link::{Endpoint, Gate, RouteList, Share, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId};
 use tokio::sync::mpsc;
 
@@ -34,7 +34,8 @@ pub fn snapshot(instances: &[u64]) -> Snapshot {
         is_oneshot: false,
         service: "demo/api".parse().unwrap(),
         generation: 1,
-        routes: vec![],
+        routes: RouteList::default(),
+        is_followed: false,
         policy: Policy { max_concurrency: 2, queue_depth: 10, ..Policy::default() },
         ceiling: 2,
         gate: Gate::Open,

@@ -25,9 +25,10 @@ pub async fn serve(mut wire: Wire, mut peer: Peer, listener: &Arc<ListenerContex
         let has_chosen_http2;
         Established { wire, has_chosen_http2, memory: _tls_memory } = established;
         if has_chosen_http2 {
-            return Box::pin(serve_http2(wire, &peer, listener, deadline)).await;
+            return Box::pin(serve_http2(wire, &Arc::new(peer), listener, deadline)).await;
         }
     }
+    let peer = Arc::new(peer);
     let mut client = Http1Client::new(wire, &peer, gateway, deadline);
     let mut timer = pin!(sleep_until(deadline));
     loop {
@@ -50,7 +51,12 @@ pub async fn serve(mut wire: Wire, mut peer: Peer, listener: &Arc<ListenerContex
 }
 
 /// Each stream that may have to wait gets a task of its own.
-async fn serve_http2(wire: Wire, peer: &Peer, listener: &Arc<ListenerContext>, deadline: Instant) {
+async fn serve_http2(
+    wire: Wire,
+    peer: &Arc<Peer>,
+    listener: &Arc<ListenerContext>,
+    deadline: Instant,
+) {
     let gateway = listener.dispatcher.gateway;
     let Some(memory) = Http2Connection::reserve(gateway) else {
         return gateway.count_refusal(None, Refusal::TooManyConnections);
@@ -93,8 +99,6 @@ async fn finish_request(
 /// Answers in HTTP/1 a connection that has not got as far as a request, and closes it.
 pub async fn refuse(wire: Wire, refusal: Refusal, peer: &Peer, listener: &ListenerContext) {
     let mut client = Http1Client::new(wire, peer, listener.dispatcher.gateway, Instant::now());
-    if let Err(reply) = listener.dispatcher.admit(Err(refusal), peer, &mut client) {
-        reply.send(&mut client).await;
-    }
+    listener.dispatcher.refuse(refusal, &mut client).send(&mut client).await;
     client.close().await;
 }

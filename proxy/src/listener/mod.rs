@@ -35,7 +35,7 @@ const MAX_BEING_REFUSED: u64 = 256;
 /// All of a listener's connections share this.
 pub struct ListenerContext {
     pub dispatcher: Dispatcher,
-    pub front: FrontProxy,
+    pub front: Arc<FrontProxy>,
     pub tls: Option<TlsAcceptor>,
 }
 

@@ -1,6 +1,7 @@
 //! This is the head of a request.
 
 use http::{Method, Version};
+use rouse_shared::route;
 
 use super::{Fields, Malformed};
 
@@ -78,6 +79,27 @@ impl RequestHead {
 
     /// Returns the target without its query.
     pub fn path(&self) -> &[u8] {
-        self.target.split(|&byte| byte == b'?').next().unwrap_or_default()
+        &self.target[..memchr::memchr(b'?', &self.target).unwrap_or(self.target.len())]
+    }
+
+    /// Keeps the query, and returns the path that the request had.
+    pub fn replace_path(&mut self, mut path: Vec<u8>) -> Vec<u8> {
+        let length = self.path().len();
+        path.extend(self.target.drain(length..));
+        std::mem::replace(&mut self.target, path)
+    }
+}
+
+impl route::Request for RequestHead {
+    fn method(&self) -> &str {
+        self.method.as_str()
+    }
+
+    fn path(&self) -> &[u8] {
+        self.path()
+    }
+
+    fn header_values<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a [u8]> {
+        self.fields.values(name)
     }
 }

@@ -2,8 +2,10 @@
 //! service does.
 
 use http::Method;
-use rouse_shared::config::{Affinity, Monitor, Policy};
+use rouse_shared::config::{Monitor, Policy};
+use rouse_shared::route::Request;
 
+use super::{Peer, forwarding};
 use crate::message::RequestHead;
 
 /// The waiting page sends this header to learn when the service is ready.
@@ -22,9 +24,9 @@ pub enum Caller<'a> {
 }
 
 impl<'a> Caller<'a> {
-    pub fn of(request: &RequestHead, policy: &'a Policy) -> Self {
+    pub fn of(request: &RequestHead, policy: &'a Policy, peer: &Peer) -> Self {
         let has_page = policy.waiting_page.is_some() && request.method == Method::GET;
-        match policy.monitors.iter().find(|rule| matches(rule, request)) {
+        match policy.monitor_rules().find(|rule| matches(rule, request, peer)) {
             Some(rule) => Self::Monitor(rule),
             None if has_page && request.fields.value(WAITING).is_some() => Self::WaitingPage,
             None if has_page && is_navigation(request) => Self::Browser,
@@ -33,21 +35,28 @@ impl<'a> Caller<'a> {
     }
 }
 
-fn matches(rule: &Monitor, request: &RequestHead) -> bool {
-    let is_path = |wanted: &String| match wanted.strip_suffix('*') {
-        Some(start) => request.path().starts_with(start.as_bytes()),
-        None => request.path() == wanted.as_bytes(),
+fn matches(rule: &Monitor, request: &RequestHead, peer: &Peer) -> bool {
+    let is_path = |wanted: &String| match (wanted.strip_prefix('*'), wanted.strip_suffix('*')) {
+        (Some(end), _) => request.path().ends_with(end.as_bytes()),
+        (None, Some(start)) => request.path().starts_with(start.as_bytes()),
+        (None, None) => request.path() == wanted.as_bytes(),
+    };
+    let is_agent =
+        |part: &String| request.fields.values("user-agent").any(|agent| contains(agent, part));
+    let is_header = |(name, wanted): &(String, Option<String>)| match wanted {
+        Some(wanted) => request.has_header(name, wanted),
+        None => request.fields.value(name).is_some(),
+    };
+    let is_in_networks = || {
+        let client = forwarding::client_address(&request.fields, peer);
+        client.is_some_and(|client| rule.networks.iter().any(|network| network.contains(&client)))
     };
     rule.path.as_ref().is_none_or(is_path)
-        && rule.user_agent.as_ref().is_none_or(|part| {
-            request.fields.values("user-agent").any(|agent| contains(agent, part))
-        })
-        && rule.header.as_ref().is_none_or(|(name, wanted)| {
-            request
-                .fields
-                .values(name)
-                .any(|value| wanted.as_ref().is_none_or(|wanted| value == wanted.as_bytes()))
-        })
+        && (rule.methods.is_empty()
+            || rule.methods.iter().any(|own| own == request.method.as_str()))
+        && rule.user_agent.as_ref().is_none_or(is_agent)
+        && rule.header.as_ref().is_none_or(is_header)
+        && (rule.networks.is_empty() || is_in_networks())
 }
 
 /// Browsers say so outright only to HTTPS and localhost. Elsewhere, only a navigation asks for HTML.
@@ -60,18 +69,4 @@ fn is_navigation(request: &RequestHead) -> bool {
 
 fn contains(text: &[u8], part: &str) -> bool {
     text.windows(part.len().max(1)).any(|window| window.eq_ignore_ascii_case(part.as_bytes()))
-}
-
-/// Returns the value that chooses the request's instance, if it has one.
-pub fn affinity_key<'h>(request: &'h RequestHead, affinity: &Affinity) -> Option<&'h [u8]> {
-    match affinity {
-        Affinity::Header(name) => request.fields.values(name).next(),
-        Affinity::Cookie(name) => request
-            .fields
-            .values("cookie")
-            .flat_map(|line| line.split(|&byte| byte == b';'))
-            .find_map(|cookie| {
-                cookie.trim_ascii().strip_prefix(name.as_bytes())?.strip_prefix(b"=")
-            }),
-    }
 }

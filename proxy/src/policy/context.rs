@@ -7,11 +7,13 @@ use std::time::Duration;
 use http::{Method, StatusCode};
 use tokio::time::Instant;
 
+use super::functions::Functions;
 use super::hold::Admitted;
 use super::ids::RequestIds;
 use super::record::RequestRecord;
+use super::rerouting::Rerouting;
 use super::streams::{self, OpenStream};
-use super::{Answer, Gateway, ListenerKind, Peer, Refusal, headers, reserved};
+use super::{Answer, Gateway, ListenerKind, Peer, Refusal, forwarding, headers, reserved};
 use crate::admission::{Service, Slot, StreamPermit};
 use crate::message::{Malformed, RequestHead, ResponseHead};
 use crate::telemetry::access_log::RequestSummary;
@@ -32,6 +34,7 @@ pub struct RequestContext {
     record: Option<RequestRecord>,
     slot: Option<Slot>,
     admitted: Option<Admitted>,
+    rerouting: Rerouting,
     stream: Option<OpenStream>,
     failed_connections: u8,
     unprocessed_attempts: u8,
@@ -46,6 +49,7 @@ impl RequestContext {
             record: Some(RequestRecord::begin()),
             slot: None,
             admitted: None,
+            rerouting: Rerouting::default(),
             stream: None,
             failed_connections: 0,
             unprocessed_attempts: 0,
@@ -53,48 +57,83 @@ impl RequestContext {
     }
 
     /// Routes and admits a request, and rewrites its head for the instance. The error is what to answer instead.
-    pub fn admit(&mut self, request: &mut RequestHead, peer: &Peer) -> Result<(), Answer> {
+    pub fn admit(&mut self, request: &mut RequestHead, peer: &Arc<Peer>) -> Result<(), Answer> {
         self.ids = RequestIds::of(&request.fields, peer, self.gateway.tracer.as_ref());
         let mut service = None;
         let admitted = self.route(request, peer, &mut service);
         if let Some(record) = &mut self.record {
             let summary = || {
+                let path = self.rerouting.effects.sent_path.as_deref().unwrap_or(request.path());
                 RequestSummary::new(
                     peer.address,
                     request.method.as_str(),
                     request.authority(),
-                    request.path(),
+                    path,
                 )
             };
             record.describe(service, summary, &self.ids, self.gateway);
         }
-        self.admitted = Some(admitted?);
+        match admitted {
+            Ok(admitted) => self.admitted = Some(admitted),
+            Err(answer) => self.reroute(answer, request)?,
+        }
         headers::rewrite_request(request, self, peer);
+        self.rerouting.effects.announce_prefix(request);
+        Ok(())
+    }
+
+    /// Admits a request of which nothing has been sent to another service, if one steps in for this answer. The error is
+    /// the same answer.
+    pub fn reroute(&mut self, answer: Answer, request: &mut RequestHead) -> Result<(), Answer> {
+        let refusal = answer.refusal.filter(|refusal| Rerouting::may_follow(*refusal));
+        let Some((refusal, record)) = refusal.zip(self.record.as_mut()) else { return Err(answer) };
+        // The old permit goes first, or a full gateway would have no room for the new one.
+        self.admitted = None;
+        let elsewhere = |service| self.rerouting.admit(self.gateway, request, service, refusal);
+        let admitted = record.service().and_then(elsewhere).ok_or(answer)?;
+        record.move_to(admitted.permit.service());
+        self.admitted = Some(admitted);
         Ok(())
     }
 
     /// Sets `service` as soon as that is known, so that a refusal is counted against it.
     fn route(
-        &self,
-        request: &RequestHead,
-        peer: &Peer,
+        &mut self,
+        request: &mut RequestHead,
+        peer: &Arc<Peer>,
         service: &mut Option<Arc<Service>>,
     ) -> Result<Admitted, Answer> {
         headers::check_request(request).map_err(Refusal::Malformed)?;
         let gateway = self.gateway;
-        let path = request.path();
-        let functions = gateway.functions.as_ref().filter(|_| self.listener == ListenerKind::Pools);
-        let Some(functions) = functions else {
-            let service = service.insert(match &peer.own_port {
-                Some(port) => gateway.service(&port.service).ok_or(Refusal::UnknownHost)?,
-                None => gateway.route(request.authority(), path)?,
-            });
-            if peer.own_port.is_some() && !peer.may_use_port_of(service) {
-                return Err(Refusal::NetworkNotAllowed.into());
+        match (self.listener, &gateway.functions) {
+            (ListenerKind::Pools, Some(functions)) => {
+                return self.route_function(functions, request, peer, service);
             }
-            let admitted = Admitted::new(gateway, service, request, peer);
-            return admitted.map_err(|refusal| Admitted::turn_down(service, request, refusal));
-        };
+            (ListenerKind::Redirect(port), _) if !forwarding::is_secure(&request.fields, peer) => {
+                return Err(Answer::redirect(request, port));
+            }
+            _ => self.rerouting.peer = Some(peer.clone()),
+        }
+        let service = service.insert(match &peer.own_port {
+            Some(port) => gateway.service(&port.service).ok_or(Refusal::UnknownHost)?,
+            None => gateway.route(request, peer, &mut self.rerouting.effects)?,
+        });
+        if peer.own_port.is_some() && !peer.may_use_port_of(service) {
+            return Err(Refusal::NetworkNotAllowed.into());
+        }
+        let admitted = Admitted::new(gateway, service, request, peer);
+        admitted.map_err(|refusal| Admitted::turn_down(service, request, peer, refusal))
+    }
+
+    fn route_function(
+        &self,
+        functions: &Functions,
+        request: &RequestHead,
+        peer: &Peer,
+        service: &mut Option<Arc<Service>>,
+    ) -> Result<Admitted, Answer> {
+        let gateway = self.gateway;
+        let path = request.path();
         let described = functions.describe(request).map_err(|refusal| match refusal {
             Refusal::BadFunction(_) if request.method == Method::GET && path == b"/healthz" => {
                 Answer::healthy()
@@ -145,6 +184,11 @@ impl RequestContext {
 
     pub fn slot(&self) -> Option<&Slot> {
         self.slot.as_ref()
+    }
+
+    /// Returns the cookie with which the response is to keep its client on this side of its route.
+    pub(super) fn set_cookie(&self) -> Option<&str> {
+        self.rerouting.effects.set_cookie.as_deref()
     }
 
     pub fn is_first_attempt(&self) -> bool {

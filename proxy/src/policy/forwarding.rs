@@ -9,18 +9,22 @@ const FORWARDED: &str = "Forwarded";
 pub const FORWARDED_FOR: &str = "X-Forwarded-For";
 pub const FORWARDED_HOST: &str = "X-Forwarded-Host";
 pub const FORWARDED_PROTO: &str = "X-Forwarded-Proto";
+pub const FORWARDED_PREFIX: &str = "X-Forwarded-Prefix";
 /// A proxy writes this for a client that has no address, as on a Unix socket.
 const UNKNOWN: &str = "unknown";
 const MAX_CHAIN_ENTRIES: usize = 8;
 const MAX_CHAIN_BYTES: usize = 512;
 
-/// Says whether a header claims something about the client. CGI and its descendants read `_` as `-`.
+/// Says whether a header claims something about the client.
 pub fn describes_client(name: &[u8]) -> bool {
     const PREFIX: &str = "x-forwarded-";
-    let usual =
-        || name.iter().map(|byte| if *byte == b'_' { b'-' } else { byte.to_ascii_lowercase() });
-    usual().take(PREFIX.len()).eq(PREFIX.bytes())
-        || ["forwarded", "x-real-ip"].iter().any(|known| usual().eq(known.bytes()))
+    as_cgi_reads(name).take(PREFIX.len()).eq(PREFIX.bytes())
+        || ["forwarded", "x-real-ip"].iter().any(|known| as_cgi_reads(name).eq(known.bytes()))
+}
+
+/// CGI and its descendants read `_` as `-`.
+fn as_cgi_reads(name: &[u8]) -> impl Iterator<Item = u8> {
+    name.iter().map(|byte| if *byte == b'_' { b'-' } else { byte.to_ascii_lowercase() })
 }
 
 pub fn rewrite(fields: &mut Fields, peer: &Peer, listener: ListenerKind) {
@@ -28,11 +32,37 @@ pub fn rewrite(fields: &mut Fields, peer: &Peer, listener: ListenerKind) {
         fields.remove_if(describes_client);
     }
     match listener {
-        // Applications count the proxies in front of them, and were set up without this one.
-        ListenerKind::Services if peer.stand_in().is_some() => {}
-        ListenerKind::Services => append_peer(fields, peer),
         ListenerKind::Pools => fill_in(fields, peer),
+        // Applications count the proxies in front of them, and were set up without this one.
+        _ if peer.stand_in().is_some() => {}
+        ListenerKind::Services | ListenerKind::Redirect(_) => append_peer(fields, peer),
     }
+}
+
+/// Applications build links and redirects from this header, so nothing that a client has put there may stay.
+pub fn set_prefix(fields: &mut Fields, prefix: &str) {
+    fields.remove_if(|name| as_cgi_reads(name).eq(as_cgi_reads(FORWARDED_PREFIX.as_bytes())));
+    fields.push(FORWARDED_PREFIX, prefix);
+}
+
+/// Says whether the client used TLS, here or as far as a trusted proxy.
+#[inline]
+pub fn is_secure(fields: &Fields, peer: &Peer) -> bool {
+    // Traefik writes `wss` for a WebSocket. Some proxies append, and then the client's comes first.
+    let claimed = fields.list(FORWARDED_PROTO).next().filter(|_| peer.is_trusted);
+    peer.is_secure || claimed.is_some_and(|proto| is_any(proto, &["https", "wss"]))
+}
+
+/// Returns the address that the last of the trusted proxies saw, going back from the peer.
+pub fn client_address(fields: &Fields, peer: &Peer) -> Option<IpAddr> {
+    let mut chain = plausible_chain(fields);
+    let mut client = peer.address;
+    while peer.front.trusts(client)
+        && let Some(earlier) = chain.pop()
+    {
+        client = earlier.parse().ok().map(|address: IpAddr| address.to_canonical());
+    }
+    client
 }
 
 fn scheme(is_secure: bool) -> &'static str {
@@ -40,9 +70,7 @@ fn scheme(is_secure: bool) -> &'static str {
 }
 
 fn append_peer(fields: &mut Fields, peer: &Peer) {
-    // Traefik writes `wss` for a WebSocket. Some proxies append, and then the client's comes first.
-    let claimed = fields.list(FORWARDED_PROTO).next();
-    let is_secure = peer.is_secure || claimed.is_some_and(|proto| is_any(proto, &["https", "wss"]));
+    let is_secure = is_secure(fields, peer);
     let mut chain = plausible_chain(fields);
     fields.remove(&[FORWARDED_FOR, FORWARDED_PROTO]);
     if chain.is_empty() {
@@ -59,6 +87,7 @@ fn append_peer(fields: &mut Fields, peer: &Peer) {
 /// Applications count trusted proxies from the right, so no entry may move relative to that end.
 /// Text that is no address therefore takes all that is before it along, and `unknown` keeps its
 /// place unless it comes first.
+#[inline]
 fn plausible_chain(fields: &Fields) -> Vec<String> {
     let bytes: usize = fields.values(FORWARDED_FOR).map(<[u8]>::len).sum();
     let mut chain = Vec::new();

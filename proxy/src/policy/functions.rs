@@ -9,7 +9,7 @@ use dashmap::{DashMap, Entry};
 use foldhash::fast::RandomState;
 use rouse_shared::config::Pools;
 use rouse_shared::function::{self, BadFunction, Function};
-use rouse_shared::link::{Gate, Snapshot};
+use rouse_shared::link::{Gate, RouteList, Snapshot};
 use rouse_shared::name::{ProxyId, ServiceId};
 
 use super::Refusal;
@@ -189,7 +189,8 @@ impl Functions {
             is_oneshot: spec.is_oneshot(),
             service: spec.id,
             generation: 0,
-            routes: Vec::new(),
+            routes: RouteList::default(),
+            is_followed: false,
             policy: spec.policy,
             ceiling: spec.scaling.max_replicas,
             gate: Gate::Open,

@@ -7,8 +7,7 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, Guard};
 use dashmap::DashMap;
 use rouse_shared::config::{Limits, Pools};
-use rouse_shared::host;
-use rouse_shared::link::Snapshot;
+use rouse_shared::link::{RouteList, Snapshot};
 use rouse_shared::name::ServiceId;
 use tokio::sync::{Notify, SetOnce};
 
@@ -19,7 +18,6 @@ use super::routes::Routes;
 use super::streams::OpenStreams;
 use super::{OwnPort, Peer, PeerProxies, Refusal};
 use crate::admission::{GatewayLoad, Permit, Rejection, ReportRequests, Service};
-use crate::message::Malformed;
 use crate::telemetry::access_log::AccessLog;
 use crate::telemetry::metrics::{Metrics, ServiceMetrics};
 use crate::telemetry::recent::RecentRequests;
@@ -39,8 +37,8 @@ pub struct Gateway {
     pub memory: MemoryBudgets,
     /// Functions exist if there is a pool listener.
     pub functions: Option<Functions>,
-    services: DashMap<ServiceId, Arc<Service>>,
-    routes: Routes<Service>,
+    services: DashMap<ServiceId, Arc<Service>, foldhash::fast::RandomState>,
+    pub(super) routes: Routes,
     pub(super) group_members: GroupMembers,
     limits: ArcSwap<Limits>,
     pub limits_changed: Notify,
@@ -77,8 +75,8 @@ impl Gateway {
             open_streams: OpenStreams::default(),
             peer_proxies,
             memory: MemoryBudgets::new(),
-            services: DashMap::new(),
-            routes: Routes::new(),
+            services: DashMap::default(),
+            routes: Routes::default(),
             group_members: GroupMembers::default(),
             limits: ArcSwap::default(),
             limits_changed: Notify::new(),
@@ -140,14 +138,6 @@ impl Gateway {
         known.is_some_and(|known| Arc::ptr_eq(&known, service))
     }
 
-    /// Returns the service for a `Host` header or an authority, and a path.
-    pub fn route(&self, authority: &[u8], path: &[u8]) -> Result<Arc<Service>, Refusal> {
-        let host = host::of_authority(authority).ok_or(Refusal::Malformed(Malformed::Host))?;
-        // Read first: once it is set, the table is known to be whole.
-        let missing = if self.is_synced() { Refusal::UnknownHost } else { Refusal::NoSnapshot };
-        self.routes.find(&host, path).ok_or(missing)
-    }
-
     /// A request that `counts` keeps the service awake, and is held against its limit too.
     pub fn admit(
         &self,
@@ -206,42 +196,41 @@ impl Gateway {
         self.limits_changed.notify_waiters();
     }
 
-    pub fn apply(&self, snapshot: Snapshot) {
-        if let Some(functions) = self.functions_with(&snapshot.service) {
-            return functions.apply(snapshot);
-        }
-        let (service, old_routes) = match self.service(&snapshot.service) {
-            Some(service) => {
-                let old_routes = service.view().snapshot.routes.clone();
-                self.group_members.change(
-                    &service.id,
-                    service.view().snapshot.quiet_group.as_ref(),
-                    snapshot.quiet_group.as_ref(),
-                );
-                service.apply(snapshot);
-                (service, old_routes)
-            }
-            None => {
-                let id = snapshot.service.clone();
-                self.group_members.change(&id, None, snapshot.quiet_group.as_ref());
-                let service = Service::new(
-                    snapshot,
-                    Arc::new(self.metrics.of(id.label())),
-                    self.peer_proxies.own,
-                    &self.report_requests,
-                );
-                self.services.insert(id, service.clone());
-                (service, Vec::new())
+    /// Routes stay as they are unless the snapshot `ends_change`, and then take in those of the snapshots before it too.
+    pub fn apply(&self, snapshot: Snapshot, ends_change: bool) {
+        let commit_routes = || {
+            if ends_change {
+                self.routes.commit();
             }
         };
-        self.routes.change(&service, &old_routes, &service.view().snapshot.routes);
+        if let Some(functions) = self.functions_with(&snapshot.service) {
+            commit_routes();
+            return functions.apply(snapshot);
+        }
+        let id = snapshot.service.clone();
+        let Some(service) = self.service(&id) else {
+            self.group_members.change(&id, None, snapshot.quiet_group.as_ref());
+            let metrics = Arc::new(self.metrics.of(id.label()));
+            let service =
+                Service::new(snapshot, metrics, self.peer_proxies.own, &self.report_requests);
+            self.services.insert(id, service.clone());
+            self.routes.change(&service, &RouteList::default(), &service.view().snapshot.routes);
+            return commit_routes();
+        };
+        let old = &service.view().snapshot;
+        self.group_members.change(&id, old.quiet_group.as_ref(), snapshot.quiet_group.as_ref());
+        // The routes go first, so that none leads to a service that has been removed.
+        self.routes.change(&service, &old.routes, &snapshot.routes);
+        commit_routes();
+        service.apply(snapshot);
     }
 
     pub fn remove(&self, id: &ServiceId) {
         if let Some(functions) = self.functions_with(id) {
             functions.remove(id);
         } else if let Some((_, service)) = self.services.remove(id) {
-            self.routes.change(&service, &service.view().snapshot.routes, &[]);
+            self.routes.change(&service, &service.view().snapshot.routes, &RouteList::default());
+            self.routes.commit();
             self.group_members.change(id, service.view().snapshot.quiet_group.as_ref(), None);
             service.close();
             service.metrics.forget();
@@ -254,6 +243,7 @@ impl Gateway {
         for gone in known.filter(|id| !current.contains(id)).collect::<BTreeSet<_>>() {
             self.remove(&gone);
         }
+        self.routes.commit();
         let _ = self.synced.set(());
     }
 

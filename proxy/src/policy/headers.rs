@@ -102,9 +102,12 @@ pub fn rewrite_response(
     Ok(())
 }
 
-/// Tells the client its request's id, and how long that was held.
+/// Tells the client its request's id and how long that was held, and gives it the cookie that keeps it on its side.
 fn add_report(fields: &mut Fields, context: &RequestContext) {
     fields.push(REQUEST_ID, &context.ids.request_id);
+    if let Some(cookie) = context.set_cookie() {
+        fields.push("Set-Cookie", cookie);
+    }
     let held = context.held();
     if let Some(held) = held {
         fields.push("Server-Timing", format!("wake;dur={:.1}", held.as_secs_f64() * 1000.0));

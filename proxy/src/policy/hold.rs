@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Version;
+use rouse_shared::route::Request;
 use tokio::time::timeout;
 
-use super::caller::{self, Caller};
+use super::caller::Caller;
 use super::{Answer, Gateway, Peer, Refusal, streams};
 use crate::admission::{Permit, Service, Slot, Target};
 use crate::message::{BodyLength, RequestHead};
@@ -51,7 +52,7 @@ impl Admitted {
         if policy.max_streams > 0 && streams::is_asked_for(request) {
             gateway.check_stream(service)?;
         }
-        let hold_policy = match Caller::of(request, policy) {
+        let hold_policy = match Caller::of(request, policy, peer) {
             Caller::Monitor(rule) => HoldPolicy::None(Box::new(Answer::for_monitor(rule))),
             Caller::Browser => HoldPolicy::UntilWaitingPage { is_cold: view.is_cold() },
             Caller::Client => HoldPolicy::Full,
@@ -69,14 +70,19 @@ impl Admitted {
         permit.key = policy
             .affinity
             .as_ref()
-            .and_then(|affinity| caller::affinity_key(request, affinity))
+            .and_then(|affinity| request.affinity_key(affinity))
             .map(Arc::from);
         Ok(Self { permit, max_body_bytes, hold_policy })
     }
 
     /// Returns the answer to a request that is not let in.
-    pub fn turn_down(service: &Service, request: &RequestHead, refusal: Refusal) -> Answer {
-        match Caller::of(request, &service.view().snapshot.policy) {
+    pub fn turn_down(
+        service: &Service,
+        request: &RequestHead,
+        peer: &Peer,
+        refusal: Refusal,
+    ) -> Answer {
+        match Caller::of(request, &service.view().snapshot.policy, peer) {
             Caller::Browser => refuse_browser(service, refusal),
             _ => Answer::refusing(service, refusal),
         }

@@ -18,6 +18,7 @@ mod peer;
 mod peer_proxies;
 mod record;
 mod refusal;
+mod rerouting;
 mod reserved;
 mod routes;
 pub mod streams;

@@ -1,6 +1,7 @@
 //! This says where a request comes from.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -20,6 +21,8 @@ const IDLE_GRACE_OF_CLOSING_PORT: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, PartialEq)]
 pub enum ListenerKind {
     Services,
+    /// This plain listener sends the services' clients to HTTPS at this port.
+    Redirect(u16),
     Pools,
 }
 
@@ -30,6 +33,8 @@ pub struct Peer {
     pub text: String,
     /// What the peer's headers say of the client is believed.
     pub is_trusted: bool,
+    /// This says which further proxies are believed, of those that the peer names.
+    pub front: Arc<FrontProxy>,
     /// The peer came by TLS.
     pub is_secure: bool,
     /// A peer that has connected to a service's own port needs no routing.
@@ -46,10 +51,16 @@ pub struct OwnPort {
 }
 
 impl Peer {
-    pub fn new(address: Option<IpAddr>, front: &FrontProxy) -> Self {
+    pub fn new(address: Option<IpAddr>, front: &Arc<FrontProxy>) -> Self {
         let address = address.map(|address| address.to_canonical());
         let text = address.map_or_else(|| "unknown".into(), |address| address.to_string());
-        Self { address, text, is_trusted: front.trusts(address), is_secure: false, own_port: None }
+        let is_trusted = front.trusts(address);
+        Self { address, text, is_trusted, front: front.clone(), is_secure: false, own_port: None }
+    }
+
+    /// Returns the same caller, as it is to a service whose port it has not connected to.
+    pub fn without_port(&self) -> Self {
+        Self { text: self.text.clone(), front: self.front.clone(), own_port: None, ..*self }
     }
 
     /// An instance would have believed its direct caller or not by its own rules, so a stand-in passes on all that

@@ -64,6 +64,15 @@ impl RequestRecord {
         }
     }
 
+    pub fn service(&self) -> Option<&Arc<Service>> {
+        self.service.as_ref()
+    }
+
+    /// The request has gone to another service, and counts as that one's.
+    pub fn move_to(&mut self, service: &Arc<Service>) {
+        self.service = Some(service.clone());
+    }
+
     pub fn note_hold(&mut self, permit: &Permit) {
         self.held = permit.held();
         if let Some(trace) = &mut self.trace {

@@ -69,7 +69,7 @@ impl Refusal {
             Self::NetworkNotAllowed => (403, "network_not_allowed", "This address is not in the service's allowed_networks.\n"),
             Self::UnknownDatabase => (404, "unknown_host", "No service on this port has this database or host; each lists its own in `databases` and `hosts`.\n"),
             Self::UnknownPool => (404, "unknown_pool", "No pool of this namespace and deployment is served; `rouse status` lists the ones that are.\n"),
-            Self::UnknownHost => (404, "unknown_host", "No service has this host and path; `rouse status` lists the ones that do.\n"),
+            Self::UnknownHost => (404, "unknown_host", "No route matches this request; `rouse explain URL` says why.\n"),
             Self::HeadTimeout => (408, "head_timeout", "The request's headers took longer than head_timeout_seconds.\n"),
             Self::BodyTimeout => (408, "body_timeout", "Nothing more of the request's body came within stall_timeout_seconds.\n"),
             Self::BodyTooLarge => (413, "body_too_large", "The request's body is larger than max_body_bytes.\n"),
@@ -139,6 +139,19 @@ impl Refusal {
     /// Says whether the instance that had the request is to blame.
     pub fn is_failure_of_instance(self) -> bool {
         matches!(self, Self::UpstreamFailed | Self::RequestTimeout | Self::SilenceTimeout)
+    }
+
+    /// Says whether the service had no instance to offer, so that nothing of the request has been sent.
+    pub fn is_for_want_of_instance(self) -> bool {
+        matches!(
+            self,
+            Self::Stopped
+                | Self::NoCapacity
+                | Self::NoGoodRelease
+                | Self::StartFailed
+                | Self::DependencyFailed
+                | Self::StartTimeout
+        )
     }
 
     /// Says whether the same request may well be served in a few seconds.

@@ -4,6 +4,8 @@
 //! that one: in any case, escaped any number of times, with dots, backslashes, parameters, a file
 //! extension, or more after it.
 
+use rouse_shared::route::bare_segment;
+
 /// More layers of escapes than this are refused unseen.
 const MOST_DECODINGS: usize = 4;
 
@@ -36,8 +38,7 @@ fn passes_through(path: &[u8], wanted: &[&[u8]]) -> bool {
     let may_name_host = path.get(..2).is_some_and(|start| start.iter().all(is_slash));
     let mut walked: Vec<&[u8]> = Vec::new();
     path.split(is_slash).any(|segment| {
-        match segment.split(|byte| b";?#\0".contains(byte)).next().unwrap_or_default().trim_ascii()
-        {
+        match bare_segment(segment) {
             b"" | b"." => {}
             b".." => {
                 walked.pop();

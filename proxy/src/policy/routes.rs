@@ -1,148 +1,122 @@
-//! This decides which service answers for a host and a path.
+//! This decides which service answers a request, and what its route changes in it.
 
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use rouse_shared::route::{MAX_PREFIX_BYTES, Route};
-use rpds::HashTrieMap;
+use compact_str::CompactString;
+use parking_lot::Mutex;
+use rouse_shared::config::Affinity;
+use rouse_shared::host;
+use rouse_shared::link::RouteList;
+use rouse_shared::name::ServiceId;
+use rouse_shared::route::{Draw, Found, RouteEditor, RouteTable, Rule, Split};
 
-/// This is a persistent map: a changed copy shares nearly all of the old one, so changing one
-/// service's routes costs the same however many services there are.
-type Map<V> = HashTrieMap<Box<[u8]>, V, archery::ArcTK, foldhash::fast::RandomState>;
+use super::forwarding::{self, FORWARDED_PREFIX};
+use super::{Gateway, Peer, Refusal};
+use crate::admission::Service;
+use crate::message::{Malformed, RequestHead};
 
-pub struct Routes<S>(ArcSwap<Map<Host<S>>>);
-
-/// A host is keyed by its name, or for a wildcard by what follows the `*`, which begins with a dot.
-struct Host<S> {
-    every_path: Option<Arc<S>>,
-    prefixes: Map<Arc<S>>,
+#[derive(Default)]
+pub struct Routes {
+    in_force: ArcSwap<RouteTable<Arc<Service>>>,
+    editor: Mutex<RouteEditor<Arc<Service>>>,
 }
 
-impl<S> Routes<S> {
-    pub fn new() -> Self {
-        Self(ArcSwap::default())
+/// This is what a route does to a request besides choosing its service.
+#[derive(Default)]
+pub struct RouteEffects {
+    /// The client sent this path, and the service gets another.
+    pub sent_path: Option<Vec<u8>>,
+    stripped_prefix: Option<CompactString>,
+    /// The response has this value in a `Set-Cookie` header.
+    pub set_cookie: Option<String>,
+}
+
+impl RouteEffects {
+    /// This comes after the other header rules, which could take the header away again.
+    pub fn announce_prefix(&self, request: &mut RequestHead) {
+        if let Some(prefix) = &self.stripped_prefix {
+            forwarding::set_prefix(&mut request.fields, prefix);
+        }
     }
 
-    /// The most specific host that has a matching prefix wins, and then its longest prefix.
-    /// `host` is normalized, and `path` has no query.
-    pub fn find(&self, host: &str, path: &[u8]) -> Option<Arc<S>> {
-        let table = self.0.load();
-        let wildcards = host.match_indices('.').map(|(dot, _)| &host[dot..]);
-        std::iter::once(host)
-            .chain(wildcards)
-            .find_map(|key| table.get(key.as_bytes())?.find(path))
-            .cloned()
+    /// Makes the request fit to be routed again.
+    pub fn undo(self, request: &mut RequestHead) {
+        if let Some(path) = self.sent_path {
+            request.replace_path(path);
+        }
+        if self.stripped_prefix.is_some() {
+            request.fields.remove(&[FORWARDED_PREFIX]);
+        }
+    }
+}
+
+impl Routes {
+    /// The change takes effect with the next [`Self::commit`].
+    pub fn change(&self, service: &Arc<Service>, old: &RouteList, new: &RouteList) {
+        if old != new {
+            self.editor.lock().change(&service.id, service, old.iter(), new.iter());
+        }
     }
 
     /// Only the link calls this, so no change can overtake another.
-    pub fn change(&self, service: &Arc<S>, old: &[Route], new: &[Route]) {
-        if old == new {
-            return;
-        }
-        let mut table = Map::clone(&self.0.load());
-        let changes =
-            old.iter().map(|route| (route, false)).chain(new.iter().map(|route| (route, true)));
-        for (route, is_added) in changes {
-            let key = route.host.trim_start_matches('*').as_bytes();
-            let mut host = table.get(key).map_or_else(Host::empty, Host::copy);
-            let prefix = route.prefix.as_bytes();
-            if is_added {
-                host.set(prefix, Some(service.clone()));
-            } else if host.get(prefix).is_some_and(|owner| Arc::ptr_eq(owner, service)) {
-                // Otherwise the route has moved, and already belongs to its next service.
-                host.set(prefix, None);
-            }
-            if host.every_path.is_none() && host.prefixes.is_empty() {
-                table.remove_mut(key);
-            } else {
-                table.insert_mut(key.into(), host);
-            }
-        }
-        self.0.store(Arc::new(table));
-    }
-}
-
-impl<S> Host<S> {
-    fn empty() -> Self {
-        Self { every_path: None, prefixes: Map::default() }
-    }
-
-    fn copy(&self) -> Self {
-        Self { every_path: self.every_path.clone(), prefixes: self.prefixes.clone() }
-    }
-
-    fn find(&self, path: &[u8]) -> Option<&Arc<S>> {
-        let longest = if self.prefixes.is_empty() { 0 } else { path.len().min(MAX_PREFIX_BYTES) };
-        let ends_segment =
-            |&end: &usize| end == 0 || path.get(end).is_none_or(|&next| next == b'/');
-        (0..=longest).rev().filter(ends_segment).find_map(|end| self.get(&path[..end]))
-    }
-
-    fn get(&self, prefix: &[u8]) -> Option<&Arc<S>> {
-        if prefix.is_empty() { self.every_path.as_ref() } else { self.prefixes.get(prefix) }
-    }
-
-    fn set(&mut self, prefix: &[u8], service: Option<Arc<S>>) {
-        match service {
-            service if prefix.is_empty() => self.every_path = service,
-            Some(service) => self.prefixes.insert_mut(prefix.into(), service),
-            None => {
-                self.prefixes.remove_mut(prefix);
-            }
+    pub fn commit(&self) {
+        if let Some(table) = self.editor.lock().commit() {
+            self.in_force.store(Arc::new(table));
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn route(text: &str) -> [Route; 1] {
-        let (host, prefix) = text.split_at(text.find('/').unwrap_or(text.len()));
-        [Route { host: host.into(), prefix: prefix.into() }]
+impl Gateway {
+    /// Returns the request's service, and gives the request the path that this is to get.
+    pub(super) fn route(
+        &self,
+        request: &mut RequestHead,
+        peer: &Peer,
+        effects: &mut RouteEffects,
+    ) -> Result<Arc<Service>, Refusal> {
+        let host =
+            host::of_authority(request.authority()).ok_or(Refusal::Malformed(Malformed::Host))?;
+        // Read first: once it is set, the table is known to be whole.
+        let missing = if self.is_synced() { Refusal::UnknownHost } else { Refusal::NoSnapshot };
+        let table = self.routes.in_force.load();
+        let found = table.find(&host, &*request).or(Err(Refusal::Malformed(Malformed::Path)))?;
+        let Found { rule, path } = found.ok_or(missing)?;
+        let service = match &rule.split {
+            Some(split) => self.choose_side(rule, split, request, peer, effects).ok_or(missing)?,
+            None => rule.service.clone(),
+        };
+        effects.stripped_prefix.clone_from(&rule.stripped_prefix);
+        if let Some(path) = path {
+            effects.sent_path = Some(request.replace_path(path));
+        }
+        Ok(service)
     }
 
-    #[test]
-    fn the_most_specific_host_and_then_the_longest_whole_prefix_win() {
-        let routes = Routes::new();
-        for text in
-            ["a.test", "a.test/api", "a.test/api/v2", "*.test", "*.b.test/x", "c.b.test/only"]
-        {
-            routes.change(&Arc::new(text), &[], &route(text));
-        }
-        let cases = [
-            ("a.test", "/", Some("a.test")),
-            ("a.test", "*", Some("a.test")),
-            ("a.test", "/api", Some("a.test/api")),
-            ("a.test", "/api/", Some("a.test/api")),
-            ("a.test", "/apiary", Some("a.test")),
-            ("a.test", "/api/v2/x", Some("a.test/api/v2")),
-            ("a.test", "/api/v22", Some("a.test/api")),
-            ("p.q.b.test", "/x/y", Some("*.b.test/x")),
-            ("c.b.test", "/x", Some("*.b.test/x")),
-            ("c.b.test", "/z", Some("*.test")),
-            ("b.test", "/x", Some("*.test")),
-            ("test", "/", None),
-        ];
-        for (host, path, expected) in cases {
-            assert_eq!(
-                routes.find(host, path.as_bytes()).as_deref().copied(),
-                expected,
-                "{host}{path}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_route_that_has_moved_is_not_taken_away_by_its_previous_owner() {
-        let routes = Routes::new();
-        let old = Arc::new("old");
-        let new = Arc::new("new");
-        routes.change(&old, &[], &route("a.test/x"));
-        routes.change(&new, &[], &route("a.test/x"));
-        routes.change(&old, &route("a.test/x"), &[]);
-        assert_eq!(routes.find("a.test", b"/x"), Some(new.clone()));
-        routes.change(&new, &route("a.test/x"), &[]);
-        assert!(routes.0.load().is_empty());
+    fn choose_side(
+        &self,
+        rule: &Rule<Arc<Service>>,
+        split: &Split,
+        request: &RequestHead,
+        peer: &Peer,
+        effects: &mut RouteEffects,
+    ) -> Option<Arc<Service>> {
+        let issued;
+        let draw = match (split.client_of(request), &split.affinity) {
+            (Some(key), _) => Draw::Client(key),
+            (None, Some(Affinity::Cookie(name))) if split.set_cookie => {
+                issued = format!("{:032x}", fastrand::u128(..));
+                let secure =
+                    if forwarding::is_secure(&request.fields, peer) { "; Secure" } else { "" };
+                effects.set_cookie =
+                    Some(format!("{name}={issued}; Path=/; HttpOnly; SameSite=Lax{secure}"));
+                Draw::Client(issued.as_bytes())
+            }
+            _ => rule.next_turn(),
+        };
+        // Nearly always every side exists, and then only the chosen one need be looked up.
+        let exists = |id: &ServiceId| self.service(id).is_some_and(|side| !side.is_removed());
+        let side = self.service(split.choose(draw, |_| true)?).filter(|side| !side.is_removed());
+        side.or_else(|| self.service(split.choose(draw, exists)?))
     }
 }

@@ -19,6 +19,7 @@ pub struct Metrics {
     registry: Registry,
     requests: IntCounterVec,
     refusals: IntCounterVec,
+    fallbacks: IntCounterVec,
     request_duration: HistogramVec,
     wake_duration: HistogramVec,
     in_flight: IntGaugeVec,
@@ -60,6 +61,14 @@ impl Metrics {
                 counters(
                     "rouse_refusals_total",
                     "Requests that the gateway refused or cut.",
+                    "reason",
+                )?,
+            )?,
+            fallbacks: add(
+                &all,
+                counters(
+                    "rouse_fallbacks_total",
+                    "Requests that were given to the service's fallback.",
                     "reason",
                 )?,
             )?,
@@ -117,12 +126,13 @@ impl Metrics {
 
     /// `service` is empty for requests that belong to none.
     pub fn of(self: &Arc<Self>, service: &str) -> ServiceMetrics {
-        let (requests, refusals, duration, wakes) = Default::default();
+        let (requests, refusals, fallbacks, duration, wakes) = Default::default();
         ServiceMetrics {
             all: self.clone(),
             service: service.into(),
             requests,
             refusals,
+            fallbacks,
             duration,
             wakes,
         }
@@ -155,6 +165,7 @@ pub struct ServiceMetrics {
     service: String,
     requests: Counters<u16>,
     refusals: Counters<&'static str>,
+    fallbacks: Counters<&'static str>,
     duration: OnceLock<Histogram>,
     wakes: OnceLock<Histogram>,
 }
@@ -172,6 +183,10 @@ impl ServiceMetrics {
         self.refusals.count(reason, &self.all.refusals, &self.service);
     }
 
+    pub fn record_fallback(&self, reason: &'static str) {
+        self.fallbacks.count(reason, &self.all.fallbacks, &self.service);
+    }
+
     pub fn record_wake(&self, held: Duration) {
         self.wakes
             .get_or_init(|| self.all.wake_duration.with_label_values(&[&self.service]))
@@ -183,6 +198,7 @@ impl ServiceMetrics {
         let Self { all, service, .. } = self;
         self.requests.forget(&all.requests, service);
         self.refusals.forget(&all.refusals, service);
+        self.fallbacks.forget(&all.fallbacks, service);
         for histograms in [&all.request_duration, &all.wake_duration] {
             let _ = histograms.remove_label_values(&[service]);
         }

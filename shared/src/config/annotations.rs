@@ -24,8 +24,6 @@ const LAYOUT: Layout = Layout {
     kind: "an annotation",
     program_key: "workload",
     service_keys: &[
-        "hosts",
-        "path_prefix",
         "port",
         "healthcheck",
         "backend_http2",
@@ -33,6 +31,7 @@ const LAYOUT: Layout = Layout {
         "update_strategy",
         "protocol",
     ],
+    name_of: as_name,
 };
 
 /// These keys name things in the cluster, which no file could. The rest are read as a file's.
@@ -78,8 +77,12 @@ impl Annotated {
             let text = protocol.to_possible_value().map(|value| value.get_name().into());
             settings.push(GivenSetting { text: text.unwrap_or_default(), ..setting.clone() });
         }
-        let description =
-            Description { id: id(&workload.name)?, runs: workload.to_string(), settings };
+        let description = Description {
+            id: id(&workload.name)?,
+            runs: workload.to_string(),
+            settings,
+            may_name_unknown: true,
+        };
         let (mut service, profile) = read_description(&description, server, main)?;
 
         // It is reached through its Services, whose ports the controller chooses.
@@ -167,7 +170,7 @@ fn read_description(
             ..LimitsSettings::read(None, &Overrides::default())
         };
         let mut catalog = Catalog::new(server, limits, defaults.profile);
-        catalog.add_app(&file.root(), &defaults);
+        catalog.add_app(&file.root(), &defaults, description.author());
         let profile = catalog.profile();
         let (_, mut services, _) = catalog.finish();
         Some((services.pop()?, profile))

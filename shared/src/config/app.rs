@@ -9,8 +9,10 @@ use super::defaults::{Defaults, DefaultsTable, Profile, TopProfileSetting};
 use super::environment::{Environment, EnvironmentKeys};
 use super::limits::{Limits, LimitsSettings};
 use super::pools::{Pools, PoolsSettings};
-use super::reader::{Entry, Position, Table};
+use super::reader::{Entry, Table};
 use super::release::ServiceProgramSettings;
+use super::routes::{self, PrefixSettings};
+use super::routing::{Author, Routing};
 use super::secret_scope::SecretScopes;
 use super::server::Server;
 use super::service::{self, Service, ServiceContext, ServiceSettings};
@@ -21,13 +23,6 @@ use super::stacks::{Declaration, Stacks};
 use super::workload::Workload;
 use crate::host;
 use crate::name::{NAME_RULE, ServiceId, is_name};
-use crate::route::{MAX_PREFIX_BYTES, Route};
-
-const HOST_FIX: &str = "use a bare host name such as api.example.com or *.example.com: \
-                        no scheme, port or path, and international names as xn--";
-
-const PREFIX_FIX: &str =
-    "use whole path segments of at most 256 bytes, as clients send them, such as \"/api/v1\"";
 
 /// These keys are for the rest of Hakopod's platform.
 const WITHOUT_EFFECT: [&str; 3] = ["networks", "volumes", "recovery"];
@@ -44,6 +39,8 @@ settings! {
         name: shape(json!({ "type": "string", "pattern": "^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$" })),
         /// These are the services, by name.
         services: Shape::Map(Box::new(Shape::Shared("service", Box::new(Shape::Table(service::keys()))))),
+        /// Each route leads some requests to one service, or divides them between several. See [Routes](routes.md).
+        routes: Shape::List(Box::new(Shape::Table(routes::keys()))),
         /// These host names each lead to a service: `"www.example.com" = "web"`.
         domains: Shape::Map(Box::new(shape(json!({ "type": "string" })))),
     }
@@ -72,7 +69,7 @@ pub(super) struct Catalog<'a> {
     apps: Option<HashSet<String>>,
     /// These were read earlier, and are only here to be named and to be in the way.
     settled: &'a [Service],
-    routes: HashMap<Route, ServiceId>,
+    routing: Routing<'a>,
     local_ports: HashMap<u16, ServiceId>,
     workloads: HashMap<Workload, ServiceId>,
     containers: HashMap<String, ServiceId>,
@@ -94,7 +91,7 @@ impl<'a> Catalog<'a> {
             profile,
             apps: Some(HashSet::new()),
             settled: &[],
-            routes: HashMap::new(),
+            routing: Routing::default(),
             local_ports: HashMap::new(),
             workloads: HashMap::new(),
             containers: HashMap::new(),
@@ -108,10 +105,7 @@ impl<'a> Catalog<'a> {
 
     /// Makes this a catalog of labelled containers, which come after the services of the files.
     pub fn beside(self, settled: &'a [Service]) -> Self {
-        let routes = settled.iter().flat_map(|service| {
-            service.routes.iter().map(|route| (route.clone(), service.id.clone()))
-        });
-        Self { apps: None, settled, routes: routes.collect(), ..self }
+        Self { apps: None, settled, routing: Routing::beside(settled), ..self }
     }
 
     /// Returns `app` as soon as anything has that profile.
@@ -126,9 +120,11 @@ impl<'a> Catalog<'a> {
     /// Holds the services to each other and to the installation's limits. Returns the limits, the services, and which
     /// of those are faulty.
     pub fn finish(mut self) -> (Limits, Vec<Service>, HashSet<ServiceId>) {
+        let routing = std::mem::take(&mut self.routing);
         let Self { server, services, declarations, settled, skipped, faulty, .. } = &mut self;
         let services = &mut services[..declarations.len()];
         Stacks { services, declarations, settled, skipped, faulty }.resolve(server);
+        routing.resolve(services, settled, skipped);
 
         let limits = self.limits.under(self.profile);
         let Limits { max_services, max_requests, .. } = limits;
@@ -156,7 +152,7 @@ impl<'a> Catalog<'a> {
         (limits, self.services, self.faulty)
     }
 
-    pub fn add_app(&mut self, root: &Table<'a>, defaults: &Defaults<'a>) {
+    pub fn add_app(&mut self, root: &Table<'a>, defaults: &Defaults<'a>, author: Author<'a>) {
         if let Some(entry) = AppSettings::schema_version(root)
             && entry.raw().as_integer().is_none_or(|version| version.as_str() != "1")
         {
@@ -204,15 +200,21 @@ impl<'a> Catalog<'a> {
                 continue;
             };
             let port = PortSettings::of(&table);
-            let (routes, server_names) = match port.protocol {
-                Protocol::Http => (self.claim_routes(&id, &table, domains), Vec::new()),
-                protocol => (Vec::new(), self.server_names(&id, protocol, &table, domains)),
-            };
+            let hosts = listed_hosts(&table, domains);
+            let own_host = self.own_host(&id);
+            let (mut routes, mut fallback, mut server_names) = Default::default();
+            if port.protocol.is_http() {
+                routes = self.routing.read_short_form(&id, own_host, &hosts, &table, author);
+                fallback = self.routing.read_fallback(&id, &table, author);
+            } else {
+                server_names = read_server_names(own_host, &hosts, port.protocol, &table);
+            }
             if let Some(serverless) = serverless.table() {
                 let protocol = port.protocol;
                 self.declarations.push(Declaration::read(&table, id.app(), port, server_names));
-                let (service, profile) =
+                let (mut service, profile) =
                     Service::read(id.clone(), routes, protocol, &table, serverless, &context);
+                service.policy.fallback = fallback;
                 if profile == Profile::App {
                     self.profile = profile;
                 }
@@ -224,6 +226,9 @@ impl<'a> Catalog<'a> {
         }
         for (_, entry) in domains.into_values().flatten() {
             entry.refuse("names a service that is not in this file", "use a key of [services]");
+        }
+        if let Some(entry) = AppSettings::routes(root) {
+            self.routing.read_long_form(&entry, app.unwrap_or("unnamed"), author);
         }
         root.finish();
     }
@@ -280,81 +285,8 @@ impl<'a> Catalog<'a> {
         Some(name)
     }
 
-    /// Claims the service's own host, for every path; then its `hosts` and its entries in
-    /// `[domains]`, each for its `path_prefix`.
-    fn claim_routes(
-        &mut self,
-        id: &ServiceId,
-        table: &Table<'a>,
-        domains: Vec<(&'a str, Entry<'a>)>,
-    ) -> Vec<Route> {
-        let own = self.own_host(id);
-        let hosts = listed_hosts(table, domains);
-        let prefix = ServiceSettings::path_prefix(table).and_then(|entry| {
-            if hosts.is_empty() {
-                entry.warn(
-                    "has no effect on the service's own host",
-                    "add the `hosts` that it shares",
-                );
-            }
-            entry.parsed(path_prefix, PREFIX_FIX)
-        });
-        let mut routes = Vec::from_iter(self.claim_route(id, &own, "", table));
-        for (host, entry) in &hosts {
-            routes.extend(self.claim_route(id, host, prefix.unwrap_or_default(), entry));
-        }
-        routes
-    }
-
     fn own_host(&self, id: &ServiceId) -> String {
         format!("{}.{}.{}", id.service(), id.app(), self.server.domain)
-    }
-
-    /// A service that does not speak HTTP has no routes. A database's hosts are what its clients may ask for in TLS.
-    fn server_names(
-        &self,
-        id: &ServiceId,
-        protocol: Protocol,
-        table: &Table<'a>,
-        domains: Vec<(&'a str, Entry<'a>)>,
-    ) -> Vec<String> {
-        if let Some(entry) = ServiceSettings::path_prefix(table) {
-            entry.refuse("is only for HTTP", "remove it");
-        }
-        let server_name = |(host, entry): (&str, Entry<'_>)| match protocol {
-            Protocol::Postgres => host::normalize(host).map(String::from).or_else(|| {
-                entry.error("not a valid host name", "use a bare host name such as db.example.com")
-            }),
-            _ => entry
-                .error("a TCP connection names no host", "remove it; clients connect to `listen`"),
-        };
-        let listed = listed_hosts(table, domains).into_iter().filter_map(server_name);
-        [self.own_host(id)].into_iter().chain(listed).collect()
-    }
-
-    fn claim_route(
-        &mut self,
-        id: &ServiceId,
-        host: &str,
-        prefix: &str,
-        position: &Position<'_>,
-    ) -> Option<Route> {
-        let (wildcard, name) = host.split_at(if host.starts_with("*.") { 2 } else { 0 });
-        let Some(name) = host::normalize(name) else {
-            return position.error("not a valid host name", HOST_FIX);
-        };
-        let route = Route { host: format!("{wildcard}{name}"), prefix: prefix.into() };
-        match self.routes.get(&route) {
-            Some(owner) if owner == id => None,
-            Some(owner) => position.error(
-                format!("{route} already belongs to {owner}"),
-                "give each host to one service, or share it with different path_prefix settings",
-            ),
-            None => {
-                self.routes.insert(route.clone(), id.clone());
-                Some(route)
-            }
-        }
     }
 
     fn add(&mut self, mut service: Service, table: &Table<'a>) {
@@ -396,17 +328,27 @@ fn listed_hosts<'a>(
     listed.into_iter().filter_map(|entry| Some((entry.text()?, entry))).chain(domains).collect()
 }
 
-/// Returns a prefix without its final slash, so that "/" is every path.
-fn path_prefix(text: &str) -> Option<&str> {
-    let prefix = text.strip_suffix('/').unwrap_or(text);
-    let is_segment = |segment: &str| {
-        !matches!(segment, "" | "." | "..")
-            && segment.bytes().all(|byte| byte.is_ascii_graphic() && !b"?#*".contains(&byte))
+/// A service that does not speak HTTP has no routes. A database's hosts are what its clients may ask for in TLS.
+fn read_server_names(
+    own_host: String,
+    listed: &[(&str, Entry<'_>)],
+    protocol: Protocol,
+    table: &Table<'_>,
+) -> Vec<String> {
+    let for_http =
+        [PrefixSettings::path_prefix, PrefixSettings::strip_prefix, ServiceSettings::fallback];
+    for entry in for_http.iter().filter_map(|key| key(table)) {
+        entry.refuse("is only for HTTP", "remove it");
+    }
+    let server_name = |(host, entry): &(&str, Entry<'_>)| match protocol {
+        Protocol::Postgres => host::normalize(host).map(String::from).or_else(|| {
+            entry.error("not a valid host name", "use a bare host name such as db.example.com")
+        }),
+        _ => {
+            entry.error("a TCP connection names no host", "remove it; clients connect to `listen`")
+        }
     };
-    (text.starts_with('/')
-        && prefix.len() <= MAX_PREFIX_BYTES
-        && prefix.split('/').skip(1).all(is_segment))
-    .then_some(prefix)
+    [own_host].into_iter().chain(listed.iter().filter_map(server_name)).collect()
 }
 
 /// Returns the top-level `env` and `secrets`, if services inherit them.

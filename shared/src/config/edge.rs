@@ -1,23 +1,44 @@
 //! This says how clients reach the listeners: `[tls]`, and what is believed of proxies in front.
 
-use std::net::IpAddr;
-use std::path::PathBuf;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{PathBuf, absolute};
 
 use clap::ValueEnum;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::reader::Table;
-use super::setting::kinds::{choice, list, path, shown_by_name, switch, text};
-use super::setting::settings;
-use super::values::network;
+use super::reader::{Entry, Position, Table};
+use super::setting::kinds::{
+    Optional, choice, custom, list, path, shown_by_name, switch, text, whole,
+};
+use super::setting::{Shape, settings};
+use super::values::{address, network};
 use super::{InstallationTables, Overrides, Profile};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tls {
+    /// This certificate is for every name that none of the others has.
+    #[serde(flatten)]
+    pub first: CertificateFiles,
+    #[serde(default)]
+    pub others: Vec<CertificateFiles>,
+    pub listeners: Vec<Listener>,
+    /// The services also answer here, without TLS.
+    #[serde(default)]
+    pub plain_listen: Option<SocketAddr>,
+    /// Requests that come there are redirected to HTTPS on this port.
+    #[serde(default)]
+    pub redirect_port: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CertificateFiles {
     pub certificate_file: PathBuf,
     pub key_file: PathBuf,
-    pub listeners: Vec<Listener>,
+    /// This is the pair's place in `tls.certificates`, if that is where it stands.
+    #[serde(default)]
+    pub index: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
@@ -36,13 +57,35 @@ settings! {
         certificate_file: Option<PathBuf> = path("FILE").flag_named("tls-certificate-file"),
         /// This file has the certificate's private key, as unencrypted PEM. By default it is the same file.
         key_file: Option<PathBuf> = path("FILE").flag_named("tls-key-file"),
+        /// These are further certificates. A client gets the one that has the name it asks for, and otherwise the
+        /// first of all. As a flag, each is `CERTIFICATE` or `CERTIFICATE:KEY`.
+        certificates: Option<Vec<CertificateFiles>> =
+            list(CertificateFiles::setting()).flag_named("tls-certificates"),
         /// These listeners speak TLS.
         listeners: Option<Vec<Listener>> =
             list(choice()).showing(&DEFAULT_LISTENERS.to_vec()).flag_named("tls-listeners"),
+        /// The services also answer here, without TLS.
+        plain_listen: Option<SocketAddr> = text("ADDRESS", address).flag_named("tls-plain-listen"),
+        /// Requests to `plain_listen` are redirected to HTTPS.
+        redirect: bool = switch().or(false).flag_named("tls-redirect"),
+        /// Clients reach HTTPS at this port. By default it is that of `listen`.
+        redirect_port: Option<u16> = whole(1..=u16::MAX).flag_named("tls-redirect-port"),
+    }
+}
+
+settings! {
+    struct CertificateSettings {
+        /// This file has the certificate and then its chain, as PEM.
+        certificate_file: Option<PathBuf> = path("FILE"),
+        /// This file has its private key, as unencrypted PEM. By default it is the same file.
+        key_file: Option<PathBuf> = path("FILE"),
     }
 }
 
 const DEFAULT_LISTENERS: [Listener; 1] = [Listener::Services];
+/// A handshake is compared with every certificate's names, and all the files are looked at once a second.
+const MOST_CERTIFICATES: usize = 256;
+const NO_CERTIFICATE_FIX: &str = "set tls.certificate_file";
 
 settings! {
     /// This describes whatever is in front of the services' listener.
@@ -57,23 +100,99 @@ settings! {
 }
 
 impl Tls {
-    pub(super) fn read(root: &Table<'_>, flags: &Overrides) -> Option<Self> {
+    /// `https_port` is that at which clients reach the services' listener.
+    pub(super) fn read(root: &Table<'_>, flags: &Overrides, https_port: u16) -> Option<Self> {
         Table::with(InstallationTables::tls(root), |table| {
-            let TlsSettings { certificate_file, key_file, listeners } =
-                TlsSettings::read(table, flags);
-            match certificate_file {
-                // One file may hold both, as HAProxy's do.
-                Some(file) => Some(Self {
-                    key_file: key_file.unwrap_or_else(|| file.clone()),
-                    certificate_file: file,
-                    listeners: listeners.unwrap_or(DEFAULT_LISTENERS.into()),
-                }),
-                None if table.is_none() && key_file.is_none() && listeners.is_none() => None,
-                None => table
-                    .unwrap_or(root)
-                    .error("TLS needs a certificate", "set tls.certificate_file"),
+            let settings = TlsSettings::read(table, flags);
+            let position = table.unwrap_or(root);
+            let is_asked_for = table.is_some()
+                || settings.listeners.is_some()
+                || settings.plain_listen.is_some()
+                || settings.redirect;
+            let own = match (settings.certificate_file, settings.key_file) {
+                (Some(certificate), key) => Some(CertificateFiles::new(certificate, key)),
+                (None, Some(_)) => {
+                    return position
+                        .error("TLS needs a certificate for tls.key_file", NO_CERTIFICATE_FIX);
+                }
+                (None, None) => None,
+            };
+            let listed = settings.certificates.into_iter().flatten().enumerate();
+            let listed =
+                listed.map(|(index, files)| CertificateFiles { index: Some(index), ..files });
+            let mut certificates = own.into_iter().chain(listed);
+            let Some(first) = certificates.next() else {
+                if is_asked_for {
+                    position.refuse("TLS needs a certificate", NO_CERTIFICATE_FIX);
+                }
+                return None;
+            };
+            let tls = Self {
+                first,
+                others: certificates.collect(),
+                listeners: settings.listeners.unwrap_or(DEFAULT_LISTENERS.into()),
+                plain_listen: settings.plain_listen,
+                redirect_port: settings
+                    .redirect
+                    .then(|| settings.redirect_port.unwrap_or(https_port)),
+            };
+            if settings.redirect_port.is_some() && !settings.redirect {
+                position.warn("tls.redirect_port has no effect", "set tls.redirect = true");
             }
+            tls.check(position);
+            Some(tls)
         })
+    }
+
+    pub fn certificates(&self) -> impl Iterator<Item = &CertificateFiles> {
+        std::iter::once(&self.first).chain(&self.others)
+    }
+
+    fn check(&self, position: &Position<'_>) {
+        if self.others.len() >= MOST_CERTIFICATES {
+            let message = format!("there are more than {MOST_CERTIFICATES} certificates");
+            position.refuse(message, "use wildcards, or end TLS in the proxy in front");
+        }
+        if self.plain_listen.is_none() && self.redirect_port.is_some() {
+            let fix = "set tls.plain_listen, such as \"0.0.0.0:80\"";
+            position.refuse("tls.redirect has no plain listener to redirect from", fix);
+        }
+        if self.plain_listen.is_some() && !self.listeners.contains(&Listener::Services) {
+            let fix = "add \"services\" to tls.listeners, or remove tls.plain_listen";
+            position.refuse("tls.plain_listen is beside a listener that is plain itself", fix);
+        }
+    }
+}
+
+impl CertificateFiles {
+    /// One file may hold both, as HAProxy's do.
+    fn new(certificate_file: PathBuf, key_file: Option<PathBuf>) -> Self {
+        let key_file = key_file.unwrap_or_else(|| certificate_file.clone());
+        Self { certificate_file, key_file, index: None }
+    }
+
+    fn setting() -> Optional<Self> {
+        let read = |entry: &Entry<'_>| {
+            let table = entry.table()?;
+            let settings = CertificateSettings::read(Some(&table), &Overrides::default());
+            table.finish();
+            if CertificateSettings::certificate_file(&table).is_none() {
+                return table.missing("certificate_file", "name the PEM file with the certificate");
+            }
+            Some(Self::new(settings.certificate_file?, settings.key_file))
+        };
+        custom(Shape::Table(CertificateSettings::keys()), read).parsed_by("FILES", |text| {
+            let (certificate, key) = text.split_once(':').unwrap_or((text, text));
+            io::Result::Ok(Self::new(absolute(certificate)?, Some(absolute(key)?)))
+        })
+    }
+
+    /// Returns the full name of the setting that has this pair's `certificate_file` or `key_file`.
+    pub fn setting_name(&self, key: &str) -> String {
+        match self.index {
+            Some(index) => format!("tls.certificates[{index}].{key}"),
+            None => format!("tls.{key}"),
+        }
     }
 }
 

@@ -6,18 +6,17 @@ use std::path::PathBuf;
 use super::Config;
 use super::app::Catalog;
 use super::defaults::{Defaults, Profile};
-use super::description::{Description, Layout};
+use super::description::{Description, Layout, plain_name};
 use super::limits::Limits;
 use super::problem::{Findings, Problem};
 use super::reader::File;
+use super::routing::Author;
 use super::service::Service;
 
 const LAYOUT: Layout = Layout {
     kind: "a label",
     program_key: "container",
     service_keys: &[
-        "hosts",
-        "path_prefix",
         "port",
         "healthcheck",
         "backend_http2",
@@ -29,6 +28,7 @@ const LAYOUT: Layout = Layout {
         "databases",
         "depends_on",
     ],
+    name_of: plain_name,
 };
 
 pub struct LabelledServices {
@@ -53,7 +53,7 @@ impl Config {
         let mut documents = Vec::new();
         for (index, description) in descriptions.iter().enumerate() {
             match description.as_document(path_of(index), &LAYOUT) {
-                Ok(document) => documents.push(document),
+                Ok(document) => documents.push((document, description.author())),
                 Err(mistake) => {
                     mistakes.insert(index, mistake);
                 }
@@ -66,12 +66,14 @@ impl Config {
         let new_catalog =
             || Catalog::new(&self.server, self.defaults.limits.clone(), Profile::Function);
         let findings = Findings::default();
-        let files: Vec<File<'_>> =
-            documents.iter().filter_map(|document| File::parse(document, &findings)).collect();
+        let files: Vec<(File<'_>, Author<'_>)> = documents
+            .iter()
+            .filter_map(|(document, author)| Some((File::parse(document, &findings)?, *author)))
+            .collect();
 
         // Each is first read alone, so that one which is wrong in itself is in nobody's way.
-        for file in &files {
-            new_catalog().add_app(&file.root(), &defaults);
+        for (file, author) in &files {
+            new_catalog().add_app(&file.root(), &defaults, *author);
         }
         mistakes.extend(explain(descriptions, &findings.finish().0));
         if !mistakes.is_empty() {
@@ -79,8 +81,8 @@ impl Config {
         }
 
         let mut catalog = new_catalog().beside(&self.services);
-        for file in &files {
-            catalog.add_app(&file.root(), &defaults);
+        for (file, author) in &files {
+            catalog.add_app(&file.root(), &defaults, *author);
         }
         let (limits, services, _) = catalog.finish();
         let mistakes = explain(descriptions, &findings.finish().0);

@@ -43,14 +43,20 @@ impl Loaded {
     ) -> Result<Self, Invalid> {
         let main = read_main(path, overrides)?;
         let apps = main.read_apps()?;
-        let mut loaded =
-            Self::settle(main.clone(), apps.clone(), overrides, &Fallback::new(None, &[]))?;
+        // The main file is judged last, since what it names may be in the last good text of another.
+        let settle = |documents: Option<&Documents>| {
+            let mut fallback = Fallback::new(documents, &[]);
+            fallback.documents.insert(&main.path, &main);
+            Self::settle(main.clone(), apps.clone(), overrides, &fallback)
+        };
+        let mut loaded = settle(None)?;
         if !loaded.errors.is_empty()
             && let Some(documents) = last_good(&loaded.config)
         {
-            let mut fallback = Fallback::new(Some(&documents), &[]);
-            fallback.documents.insert(&main.path, &main);
-            loaded = Self::settle(main.clone(), apps, overrides, &fallback)?;
+            loaded = settle(Some(&documents))?;
+        }
+        if loaded.errors.iter().any(|error| error.file == main.path) {
+            return Err(Invalid(loaded.errors));
         }
         Ok(loaded)
     }

@@ -41,6 +41,10 @@ mod program;
 mod reader;
 mod relations;
 mod release;
+#[cfg(test)]
+mod route_tests;
+mod routes;
+mod routing;
 mod run_options;
 mod scaling;
 #[cfg(test)]
@@ -68,10 +72,10 @@ pub use annotations::{Annotated, Annotations, PREFIX, ServiceChoice};
 pub use awake_hours::AwakeHours;
 pub use capacity::{Capacity, CapacityModel, Footprint};
 pub use defaults::{MainDefaults, Profile};
-pub use description::{Description, GivenSetting, as_name};
+pub use description::{Description, GivenSetting, as_name, plain_name};
 pub use docker::{ConnectTo, Docker};
 pub use document::{Document, Documents};
-pub use edge::{FrontProxy, Listener, Tls};
+pub use edge::{CertificateFiles, FrontProxy, Listener, Tls};
 pub use environment::Secret;
 pub use external::External;
 pub use files::{FileContent, MountedFile};
@@ -107,6 +111,7 @@ use defaults::Defaults;
 use limits::LimitsSettings;
 use problem::Findings;
 use reader::{File, Table};
+use routing::Author;
 use setting::kinds::texts_shape;
 use setting::{Key, Shape, settings};
 
@@ -203,10 +208,10 @@ impl Reading {
         let mut file_numbers = Vec::new();
         for (number, _) in order {
             if number == 0 {
-                catalog.add_app(&root, &main_defaults);
+                catalog.add_app(&root, &main_defaults, Author::File);
             } else if let Some(file) = &apps[number - 1] {
                 let root = file.root();
-                catalog.add_app(&root, &Defaults::read(&root, &main_defaults));
+                catalog.add_app(&root, &Defaults::read(&root, &main_defaults), Author::File);
             }
             file_numbers.resize(catalog.count(), number);
         }

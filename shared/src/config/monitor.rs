@@ -1,13 +1,14 @@
 //! This reads `[[services.NAME.serverless.monitors]]`: requests that neither wake a service nor
 //! keep it awake.
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Overrides;
 use super::reader::{Entry, Table};
-use super::setting::kinds::{text, token, whole};
+use super::setting::kinds::{list, text, token, whole};
 use super::setting::settings;
-use super::values::accept;
+use super::values::{accept, method, network};
 
 /// The rules are limited because each request is compared with every one.
 const MOST_RULES: usize = 32;
@@ -16,8 +17,14 @@ const MAX_BODY_BYTES: usize = 2048;
 /// A request matches if it meets every condition that is given. At least one is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Monitor {
-    /// This is the whole path, or with a final `*` its beginning.
+    /// This is the whole path. A `*` at its end stands for any ending, and one at its start for any beginning.
     pub path: Option<String>,
+    /// The request has one of these methods, unless there are none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub methods: Vec<String>,
+    /// The client is in one of these networks, unless there are none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub networks: Vec<IpNet>,
     /// This matches part of `User-Agent`, in any case.
     pub user_agent: Option<String>,
     /// This names a header that must be present, in lower case, and any value that it must have.
@@ -31,8 +38,12 @@ pub struct Monitor {
 
 settings! {
     pub(super) struct MonitorSettings {
-        /// The request has this path, or with a final `*` one that begins so.
+        /// The request has this path. `"/status/*"` is any path that begins so, and `"*.ico"` any that ends so.
         path: Option<String> = text("PATH", path),
+        /// It has one of these methods.
+        methods: Option<Vec<String>> = list(method()),
+        /// Its client is at one of these addresses, or in one of these networks.
+        networks: Option<Vec<IpNet>> = list(text("NETWORK", network)),
         /// Its `User-Agent` contains this, in any case.
         user_agent: Option<String> = text("TEXT", one_line),
         /// It has this header.
@@ -64,10 +75,14 @@ impl Monitor {
     }
 
     fn read(table: &Table<'_>) -> Self {
-        let MonitorSettings { path, user_agent, header, header_value, status, content_type, body } =
-            MonitorSettings::read(Some(table), &Overrides::default());
-        let conditions =
-            [MonitorSettings::path, MonitorSettings::user_agent, MonitorSettings::header];
+        let settings = MonitorSettings::read(Some(table), &Overrides::default());
+        let conditions = [
+            MonitorSettings::path,
+            MonitorSettings::methods,
+            MonitorSettings::networks,
+            MonitorSettings::user_agent,
+            MonitorSettings::header,
+        ];
         if MonitorSettings::header_value(table).is_some()
             && MonitorSettings::header(table).is_none()
         {
@@ -75,22 +90,38 @@ impl Monitor {
         } else if conditions.iter().all(|condition| condition(table).is_none()) {
             table.refuse(
                 "would match every request, so the service could never wake",
-                "give a path, user_agent or header",
+                "give a path, methods, networks, user_agent or header",
             );
         }
+        let lists = [MonitorSettings::methods(table), MonitorSettings::networks(table)];
+        for entry in lists.into_iter().flatten().filter(Entry::is_empty) {
+            entry.refuse("is empty", "list at least one, or remove it");
+        }
         table.finish();
-        let header = header.map(|name| (name.to_ascii_lowercase(), header_value));
-        Self { path, user_agent, header, status, content_type, body }
+        Self {
+            path: settings.path,
+            methods: settings.methods.unwrap_or_default(),
+            networks: settings.networks.unwrap_or_default(),
+            user_agent: settings.user_agent,
+            header: settings.header.map(|name| (name.to_ascii_lowercase(), settings.header_value)),
+            status: settings.status,
+            content_type: settings.content_type,
+            body: settings.body,
+        }
     }
 }
 
 fn path(text: &str) -> Result<String, &'static str> {
     let is_path = |text: &str| {
-        text.len() <= MAX_BODY_BYTES
-            && text.starts_with('/')
-            && !text.trim_end_matches('*').contains(['*', '?', '#', ' '])
+        let literal = match text.strip_prefix('*') {
+            Some(suffix) => suffix,
+            None if text.starts_with('/') => text.trim_end_matches('*'),
+            None => "",
+        };
+        (1..=MAX_BODY_BYTES).contains(&literal.len()) && !literal.contains(['*', '?', '#', ' '])
     };
-    accept(text, is_path, "use a path without a query, such as \"/healthz\" or \"/.well-known/*\"")
+    let fix = "use a path without a query, such as \"/healthz\", \"/.well-known/*\" or \"*.ico\"";
+    accept(text, is_path, fix)
 }
 
 fn one_line(text: &str) -> Result<String, &'static str> {

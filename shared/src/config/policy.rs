@@ -4,14 +4,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use utoipa::ToSchema;
 
 use super::monitor::{Monitor, MonitorSettings};
 use super::reader::{Entry, Table};
 use super::setting::kinds::{
-    ByProfile, Limit, bytes, custom, positive, real_seconds, seconds, shape, token, whole,
+    ByProfile, Limit, Optional, bytes, custom, positive, real_seconds, seconds, shape, token, whole,
 };
 use super::setting::{Key, Shape, settings};
 use super::{Overrides, Profile};
+use crate::name::ServiceId;
 use crate::text::{decode, read_limited};
 
 pub(super) const MOST_REQUESTS: u32 = 1_000_000;
@@ -38,12 +40,20 @@ pub struct Policy {
     /// An idle connection to an instance may be used again for this long.
     pub upstream_idle: Duration,
     pub affinity: Option<Affinity>,
+    /// These are the monitor rules up to the first that has a method or a network.
     pub monitors: Vec<Monitor>,
+    /// These are the rest. They travel apart, because a proxy that ignored those conditions would take every request for
+    /// a monitor's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later_monitors: Vec<Monitor>,
     pub waiting_page: Option<WaitingPage>,
+    /// This service answers while no instance can be had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<ServiceId>,
 }
 
-/// This names the part of a request whose value chooses its instance.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// This names the part of a request whose value chooses its instance, or its service on a route.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Affinity {
     Header(String),
@@ -94,7 +104,7 @@ settings! {
         waiting_page: Option<WaitingPage> =
             custom(shape(json!({ "type": ["boolean", "string"] })), WaitingPage::read).showing(&false),
         /// Requests with the same value of one header or cookie go to the same instance.
-        affinity: Option<Affinity> = custom(Shape::Table(AffinitySettings::keys()), Affinity::read),
+        affinity: Option<Affinity> = Affinity::setting(),
         /// A request that meets every condition of one of these rules neither wakes the service nor keeps it awake.
         monitors: Option<Vec<Monitor>> =
             custom(Shape::List(Box::new(Shape::Table(MonitorSettings::keys()))), Monitor::read_all),
@@ -103,9 +113,9 @@ settings! {
 
 settings! {
     struct AffinitySettings {
-        /// This header's value chooses the instance.
+        /// This header's value tells clients apart.
         header: Option<String> = token(),
-        /// This cookie's value chooses it instead.
+        /// This cookie's value does instead.
         cookie: Option<String> = token(),
     }
 }
@@ -132,9 +142,18 @@ impl Policy {
         self.max_concurrency.saturating_mul(ceiling.max(1)).saturating_add(self.queue_depth)
     }
 
+    /// Returns the monitor rules, in the order of their file.
+    pub fn monitor_rules(&self) -> impl Iterator<Item = &Monitor> {
+        self.monitors.iter().chain(&self.later_monitors)
+    }
+
     pub(super) fn read(table: Option<&Table<'_>>, profile: Profile) -> Self {
         let settings = PolicySettings::read(table, &Overrides::default());
         let hold = HoldSettings::read(table, &Overrides::default());
+        let mut monitors = settings.monitors.unwrap_or_default();
+        let is_later = |rule: &Monitor| !rule.methods.is_empty() || !rule.networks.is_empty();
+        let later_monitors =
+            monitors.split_off(monitors.iter().position(is_later).unwrap_or(monitors.len()));
         Self {
             max_concurrency: settings.max_concurrency.under(profile),
             queue_depth: hold.queue_depth.under(profile),
@@ -147,8 +166,10 @@ impl Policy {
                 .map(|limit| limit.into_option().unwrap_or(u64::MAX)),
             upstream_idle: hold.upstream_idle_seconds,
             affinity: settings.affinity,
-            monitors: settings.monitors.unwrap_or_default(),
+            monitors,
+            later_monitors,
             waiting_page: settings.waiting_page,
+            fallback: None,
         }
     }
 
@@ -163,6 +184,10 @@ impl Policy {
 }
 
 impl Affinity {
+    pub(super) fn setting() -> Optional<Self> {
+        custom(Shape::Table(AffinitySettings::keys()), Self::read)
+    }
+
     fn read(entry: &Entry<'_>) -> Option<Self> {
         let fix = "write { header = \"X-User\" } or { cookie = \"session\" }";
         let table = if entry.raw().is_table() {

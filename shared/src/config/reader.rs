@@ -4,7 +4,7 @@
 //! walked by hand instead. A getter returns `None` only for an absent key or after reporting why.
 
 use std::cell::RefCell;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::ops::{Deref, RangeInclusive};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -99,6 +99,10 @@ impl Position<'_> {
         self.directory.into()
     }
 
+    pub fn file_name(&self) -> String {
+        self.document.path.file_name().unwrap_or_default().display().to_string()
+    }
+
     /// Notes that the configuration depends on this file too, whether or not it exists.
     pub fn note_dependency(&self, path: &Path) {
         self.findings.dependencies.borrow_mut().insert(path.into());
@@ -126,6 +130,15 @@ impl Position<'_> {
         let dot = if self.key.is_empty() { "" } else { "." };
         let name = if is_bare(name) { name.into() } else { format!("{name:?}") };
         Self { key: format!("{}{dot}{name}", self.key), offset, ..*self }
+    }
+}
+
+/// Shows the key and its line, for a problem elsewhere that concerns it too.
+impl Display for Position<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let before = self.document.text.get(..self.offset).unwrap_or_default();
+        let line = before.matches('\n').count() + 1;
+        write!(f, "{} at {}:{line}", self.key, self.document.path.display())
     }
 }
 

@@ -1,10 +1,12 @@
-//! This reads `depends_on` and `group`, as one service's table has them.
+//! This reads the names by which a file refers to services, and `depends_on` and `group`, which hold such names.
 
 use serde_json::json;
 
 use super::reader::{Entry, Position, Table};
+use super::service::Service;
 use super::setting::kinds::{shape, texts_shape};
 use super::setting::settings;
+use super::suggest;
 use crate::name::{NAME_RULE, ServiceId};
 
 /// A service may have this many dependencies, and a group this many members. Each gets variables for all the others.
@@ -22,20 +24,46 @@ settings! {
     }
 }
 
-/// Each name comes with its place in the file. Whether it names anything is not known until all files are read.
+/// A name comes with its place in the file. Whether it names anything is not known until all files are read.
+pub(super) struct Named<'a> {
+    pub id: ServiceId,
+    pub position: Position<'a>,
+}
+
 pub(super) struct Relations<'a> {
-    pub dependencies: Vec<(ServiceId, Position<'a>)>,
-    pub group: Option<(ServiceId, Position<'a>)>,
+    pub dependencies: Vec<Named<'a>>,
+    pub group: Option<Named<'a>>,
+}
+
+impl<'a> Named<'a> {
+    /// Takes a full name, or the short name of a service of `app`.
+    pub fn new(name: &str, position: &Position<'a>, app: &str) -> Option<Self> {
+        let id: Option<ServiceId> = name.parse().or_else(|_| ServiceId::new(app, name)).ok();
+        match id.filter(|id| !id.is_function()) {
+            Some(id) => Some(Self { id, position: position.clone() }),
+            None => position
+                .error("not a valid value", format!("use NAME or APP/NAME, each part {NAME_RULE}")),
+        }
+    }
+
+    pub fn read(entry: &Entry<'a>, app: &str) -> Option<Self> {
+        Self::new(entry.text()?, entry, app)
+    }
+
+    /// Returns the fix for a name that none of the services has. It is the `usual` one unless a name comes close.
+    pub fn fix_for(unknown: &ServiceId, services: &[Service], usual: &str) -> String {
+        let neighbours = services.iter().filter(|service| service.id.app() == unknown.app());
+        let names: Vec<&str> = neighbours.map(|service| service.id.service()).collect();
+        match suggest::nearest(unknown.service(), &names) {
+            Some(name) => format!("did you mean {name:?}?"),
+            None => usual.into(),
+        }
+    }
 }
 
 impl<'a> Relations<'a> {
     pub fn read(table: &Table<'a>, app: &str) -> Self {
-        let named = |entry: Entry<'a>| {
-            let full_name = |name: &str| name.parse().or_else(|_| ServiceId::new(app, name)).ok();
-            let fix = format!("use NAME or APP/NAME, each part {NAME_RULE}");
-            let name = entry.parsed(|name| full_name(name).filter(|id| !id.is_function()), &fix)?;
-            Some((name, Position::clone(&entry)))
-        };
+        let named = |entry: Entry<'a>| Named::read(&entry, app);
         let listed = RelationSettings::depends_on(table).and_then(|entry| items(&entry));
         Self {
             dependencies: listed.into_iter().flatten().filter_map(named).collect(),

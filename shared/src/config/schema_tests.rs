@@ -9,12 +9,15 @@ use serde_json::Value;
 use super::{Config, Document, Documents, Overrides, reference, schema};
 
 /// These are one of every table.
-const TABLES: [&str; 20] = [
+const TABLES: [&str; 23] = [
     "",
     "defaults",
     "server",
     "limits",
     "tls",
+    "tls.certificates[0]",
+    "routes[0]",
+    "routes[0].affinity",
     "tracing",
     "docker",
     "kubernetes",
@@ -46,7 +49,7 @@ fn is_out_of_range(table: &str, line: &str) -> bool {
         let heading = match name.strip_suffix("[0]") {
             Some(list) => format!("[[{list}]]"),
             None if name.is_empty() => "name = \"a\"".into(),
-            None => format!("[{name}]"),
+            None => format!("[{}]", name.replace("[0]", "")),
         };
         // An empty table of a service would count as absent.
         let filler = if name.matches('.').count() > 1 { "unknown = 1\n" } else { "" };

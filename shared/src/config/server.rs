@@ -164,17 +164,18 @@ impl Server {
                 advertised,
             ];
             let listen = choices.into_iter().flatten().next().unwrap_or(loopback(SERVICES_PORT));
+            let advertised = advertised.unwrap_or(listen);
             let settings = ServerSettings::read(table, flags);
             let platform = Platform::read(settings.platform, root, flags);
             Self {
                 listen,
-                advertised: advertised.unwrap_or(listen),
+                advertised,
                 metrics_listen: settings.metrics_listen,
                 admin_listen: settings.admin_listen,
                 admin_token_file: settings.admin_token_file,
                 domain: settings.domain,
                 tracing: Tracing::read(root, flags),
-                tls: Tls::read(root, flags),
+                tls: Tls::read(root, flags, advertised.port()),
                 front: FrontProxy::read(table, flags).under(profile),
                 pools: Pools::read(root, flags, &platform, profile),
                 capacity: Capacity::read(root, flags, &platform),
@@ -208,7 +209,8 @@ impl Server {
     /// Returns the listeners that take requests, each by its setting.
     pub fn request_listeners(&self) -> Vec<(&'static str, SocketAddr)> {
         let pools = self.pools.as_ref().map(|pools| ("pools.listen", pools.listen));
-        [("server.listen", self.listen)].into_iter().chain(pools).collect()
+        let plain = self.tls.as_ref().and_then(|tls| Some(("tls.plain_listen", tls.plain_listen?)));
+        [("server.listen", self.listen)].into_iter().chain(plain).chain(pools).collect()
     }
 
     pub fn proxy_listeners(&self) -> Vec<(&'static str, SocketAddr)> {

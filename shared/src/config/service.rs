@@ -1,5 +1,6 @@
 //! This is one `[services.NAME]` table.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use serde_json::json;
@@ -15,6 +16,7 @@ use super::policy::{self, Policy};
 use super::reader::{Entry, Table};
 use super::relations::RelationSettings;
 use super::release::{ProtocolSettings, Release, ServiceProgramSettings, program_keys};
+use super::routes::PrefixSettings;
 use super::scaling::{MOST_REPLICAS, MOST_WEIGHT, Scaling, ScalingSettings};
 use super::service_port::{PortSettings, Protocol, ServicePort};
 use super::setting::kinds::{Limit, custom, positive, shape, switch, texts_shape, whole};
@@ -55,7 +57,7 @@ pub struct Service {
     pub id: ServiceId,
     /// The instances of a pool are there to be claimed by functions.
     pub is_pool: bool,
-    /// `SERVICE.NAME.DOMAIN` comes first.
+    /// `SERVICE.NAME.DOMAIN` comes first, and the routes of `[[routes]]` that name the service come last.
     pub routes: Vec<Route>,
     /// A file gives a service at most one.
     pub ports: Vec<ServicePort>,
@@ -108,8 +110,9 @@ settings! {
         serverless: Shape::Shared("serverless", Box::new(Shape::Table(serverless_keys()))),
         /// The service also answers at these host names. `*.example.com` is a wildcard.
         hosts: texts_shape(),
-        /// Only this part of those hosts is the service's.
-        path_prefix: shape(json!({ "type": "string", "pattern": "^/" })),
+        /// This service answers instead while this one is stopped or has failed. One of another application is
+        /// `APP/SERVICE`.
+        fallback: shape(json!({ "type": "string" })),
         /// This key of Hakopod's must be `true`, or absent.
         public: shape(json!({ "const": true })),
         /// This key of Hakopod's must be 1 or 0, or absent.
@@ -135,6 +138,7 @@ pub(super) fn keys() -> Vec<Key> {
     let refused = REFUSED.map(|(name, fix)| Key::new(name, fix, Shape::Refused));
     let applied = [
         ServiceSettings::keys(),
+        PrefixSettings::keys(),
         PortSettings::keys(),
         RelationSettings::keys(),
         program_keys(),
@@ -207,8 +211,10 @@ impl Service {
     /// Returns the hosts that the program may expect to be called by, with those that its file lists first.
     pub fn probe_hosts(&self) -> Vec<String> {
         let (own, listed) = self.routes.split_at(self.routes.len().min(1));
+        let mut seen = HashSet::new();
         listed
             .iter()
+            .filter(|route| seen.insert(&route.host))
             .take(MOST_PROBE_HOSTS)
             .chain(own)
             .map(|route| route.host.replacen('*', "www", 1))
@@ -336,6 +342,12 @@ impl Service {
         serverless.finish();
         table.finish();
         (service, profile)
+    }
+
+    /// Returns the other services that may get requests which come by this one's routes or are meant for it.
+    pub fn alternatives(&self) -> impl Iterator<Item = &ServiceId> {
+        let sides = self.routes.iter().flat_map(|route| route.services.keys());
+        sides.chain(&self.policy.fallback).filter(|id| **id != self.id)
     }
 
     /// Applies those of the profile's defaults that depend on more than one key.

@@ -10,11 +10,10 @@ use super::docker::Docker;
 use super::platform::Platform;
 use super::port_map::PortMap;
 use super::reader::{Position, Table};
-use super::relations::{MOST_RELATED, Relations};
+use super::relations::{MOST_RELATED, Named, Relations};
 use super::server::Server;
 use super::service::Service;
 use super::service_port::{Listen, PortSettings, ServicePort, local_address};
-use super::suggest;
 use crate::name::ServiceId;
 
 /// This is what a service's table says that can be judged only beside the others.
@@ -104,7 +103,7 @@ impl Stacks<'_, '_> {
             self.services.iter().map(|service| service.id.clone()).zip(0..).collect();
         let mut dependencies = vec![Vec::new(); self.services.len()];
         for (index, declaration) in self.declarations.iter().enumerate() {
-            for (name, position) in &declaration.relations.dependencies {
+            for Named { id: name, position } in &declaration.relations.dependencies {
                 match index_of.get(name) {
                     Some(found) if dependencies[index].contains(found) => {}
                     Some(found) => {
@@ -123,22 +122,16 @@ impl Stacks<'_, '_> {
                         "it can stay, for Hakopod",
                     ),
                     None => {
-                        position.refuse(format!("there is no service {name}"), self.fix_for(name));
+                        let usual =
+                            "name a key of [services], or APP/SERVICE for one in another file";
+                        let fix = Named::fix_for(name, self.services, usual);
+                        position.refuse(format!("there is no service {name}"), fix);
                         self.blame(index);
                     }
                 }
             }
         }
         dependencies
-    }
-
-    fn fix_for(&self, unknown: &ServiceId) -> String {
-        let neighbours = self.services.iter().filter(|service| service.id.app() == unknown.app());
-        let names: Vec<&str> = neighbours.map(|service| service.id.service()).collect();
-        match suggest::nearest(unknown.service(), &names) {
-            Some(name) => format!("did you mean {name:?}?"),
-            None => "name a key of [services], or APP/SERVICE for one in another file".into(),
-        }
     }
 
     /// This is a depth-first search, which keeps its own stack because a chain may be thousands of services long.
@@ -178,8 +171,8 @@ impl Stacks<'_, '_> {
         let names: Vec<&str> =
             cycle.iter().map(|index| self.services[*index].id.as_str()).collect();
         let listed = &self.declarations[latest].relations.dependencies;
-        if let Some((_, position)) = listed.iter().find(|(name, _)| name.as_str() == names[1]) {
-            position.refuse(
+        if let Some(named) = listed.iter().find(|named| named.id.as_str() == names[1]) {
+            named.position.refuse(
                 format!("these depend on each other, so none could start first: {}", names.join(" -> ")),
                 "remove one of the dependencies; services that call each other can share a `group` instead",
             );
@@ -191,12 +184,12 @@ impl Stacks<'_, '_> {
     fn find_groups(&mut self) -> HashMap<ServiceId, Vec<usize>> {
         let named = |index: usize| self.declarations[index].relations.group.as_ref();
         let is_at_home = |(index, service): (usize, &Service)| {
-            named(index).map(|(group, _)| group).filter(|group| group.app() == service.id.app())
+            named(index).map(|group| &group.id).filter(|group| group.app() == service.id.app())
         };
         let known: HashSet<_> = self.services.iter().enumerate().filter_map(is_at_home).collect();
         let mut groups: HashMap<ServiceId, Vec<usize>> = HashMap::new();
         for (index, service) in self.services.iter_mut().enumerate() {
-            let Some((group, position)) = named(index) else { continue };
+            let Some(Named { id: group, position }) = named(index) else { continue };
             let members = groups.entry(group.clone()).or_default();
             if !known.contains(group) {
                 let message = format!("no service of {} is in the group {group}", group.app());

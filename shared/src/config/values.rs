@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 
+use super::setting::kinds::{Optional, text};
 use crate::name::{is_dns_label, is_label_value, is_object_name};
 
 pub(super) const COUNTS: RangeInclusive<u32> = 1..=1_000_000;
@@ -29,6 +30,14 @@ pub(super) fn network(text: &str) -> Result<IpNet, &'static str> {
     let single = || text.parse::<IpAddr>().ok().map(IpNet::from);
     let network = text.parse::<IpNet>().ok().map(|network| network.trunc());
     network.or_else(single).ok_or("use an address or a network, such as 10.0.0.10 or 10.0.0.0/24")
+}
+
+/// Methods are case-sensitive, but every one in use is in capitals.
+pub(super) fn method() -> Optional<String> {
+    text("METHOD", |text| match http::Method::try_from(text.to_ascii_uppercase().as_str()) {
+        Ok(method) if text.len() <= 32 && text != "*" => Ok(method.to_string()),
+        _ => Err("name one method, such as \"GET\""),
+    })
 }
 
 pub(super) fn namespace(text: &str) -> Result<String, &'static str> {

@@ -116,7 +116,12 @@ pub struct Snapshot {
     pub service: ServiceId,
     /// This grows with each snapshot from this controller.
     pub generation: u64,
-    pub routes: Vec<Route>,
+    #[serde(flatten)]
+    pub routes: RouteList,
+    /// Another snapshot of the same change follows at once. Routes take effect only with the last, so that none is ever
+    /// missing between two services, or leads to one that has yet to arrive.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_followed: bool,
     pub policy: Policy,
     /// This is the most instances that the service may have.
     pub ceiling: u32,
@@ -142,6 +147,31 @@ pub struct Snapshot {
     /// This is the service's group, if brief calls within that keep nothing awake.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quiet_group: Option<QuietGroup>,
+}
+
+/// These are a service's routes. Copying and comparing them costs nothing while they stay the same.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RouteList {
+    /// These are no more than a host and a prefix.
+    routes: Arc<Vec<Route>>,
+    /// The others travel apart, because a proxy that ignored their conditions would give them every request.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    long_routes: Arc<Vec<Route>>,
+}
+
+impl RouteList {
+    pub fn new(routes: &[Route]) -> Self {
+        let (short, long) = routes.iter().cloned().partition(Route::is_short);
+        Self { routes: Arc::new(short), long_routes: Arc::new(long) }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Route> {
+        self.routes.iter().chain(self.long_routes.iter())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.iter().next().is_none()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,8 +8,9 @@ use rouse_testkit::process::program;
 use rouse_testkit::{App, Site, eventually};
 use serde_json::{Value, json};
 
-use super::{await_container, changes, docker_site, sandbox};
+use super::{await_container, await_warning, changes, docker_site, sandbox};
 use crate::recipes::run;
+use crate::routes::{HOST, is_from};
 use crate::stacks::database::Database;
 use crate::under_load;
 
@@ -211,6 +212,37 @@ fn a_project_is_one_group_which_is_followed_through_up_replacement_and_down() {
     under_load(1, knock, || drop(project.run("down")));
     assert_eq!(sandbox(&site).list("container"), [""; 0]);
     eventually("its hosts are unknown", || visit().status == 404);
+}
+
+#[test]
+fn a_changed_label_moves_the_weights_and_a_wrong_one_leaves_them_though_compose_replaces_the_container()
+ {
+    let Some(site) = docker_site() else { return };
+    let Some(project) = Project::new(&site) else { return };
+    let [web, next] = ["web", "next"].map(|name| site.app(name));
+    let deploy = |weights: &str| {
+        let routes = format!("{{ hosts = [{HOST:?}], services = {{ {weights} }} }}");
+        project.define(json!({
+            "web": labelled(&web, json!({ "labels": { "rouse.routes": routes } })),
+            "next": labelled(&next, json!({ "labels": { "rouse.group": "none" } })),
+        }));
+        project.run("up --detach");
+    };
+    let canaries = || (0..10).filter(|_| is_from(&site.get_host(HOST), &next)).count();
+    deploy("web = 1, next = 0");
+    let _up = site.up();
+    assert_eq!(canaries(), 0);
+
+    deploy("web = 0, next = 1");
+    eventually("the canary has all", || canaries() == 10);
+    under_load(
+        1,
+        || assert_eq!(canaries(), 10),
+        || {
+            deploy("web = 0, next = 0");
+            await_warning(&site, "Its last good routes stay in force");
+        },
+    );
 }
 
 #[test]

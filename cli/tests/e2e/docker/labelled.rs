@@ -9,6 +9,7 @@ use rouse_testkit::process::{Signal, signal};
 use super::{
     await_container, await_warning, changes, create, create_labelled, docker_site, sandbox,
 };
+use crate::routes::{HOST, is_from};
 use crate::under_load;
 
 #[test]
@@ -241,4 +242,23 @@ fn a_file_can_name_a_container_that_has_no_labels_and_its_own_services_can_depen
     site.put_to_sleep("web");
     site.put_to_sleep("db");
     assert_eq!(state(&name), "exited");
+}
+
+#[test]
+fn labels_split_a_host_and_the_rest_is_served_when_one_side_is_stopped_or_removed() {
+    let Some(site) = docker_site() else { return };
+    let [web, next] = ["web", "next"].map(|name| site.app(name));
+    let routes =
+        format!("rouse.routes={{ hosts = [{HOST:?}], services = {{ web = 1, next = 1 }} }}");
+    create_labelled(&site, &web, &[&routes], &[]);
+    let canary = create_labelled(&site, &next, &["rouse.fallback=web"], &[]);
+    let _up = site.up();
+    let canaries = || (0..10).filter(|_| is_from(&site.get_host(HOST), &next)).count();
+    assert!((4..=6).contains(&canaries()));
+
+    site.rouse("stop next");
+    assert_eq!(canaries(), 0);
+    docker(["rm", "--force", &canary]);
+    await_warning(&site, "rouse.routes[0].services.next: there is no service test/next");
+    assert_eq!(canaries(), 0);
 }

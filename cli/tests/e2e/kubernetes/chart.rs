@@ -68,7 +68,7 @@ fn every_option_gives_objects_that_the_server_accepts_and_a_wrong_value_is_refus
         "env": { "ROUSE_MAX_BODY_BYTES": 100_000_000 },
         "image": { "pullSecrets": ["pull"] },
         "nodeSelector": { "pool": "edge" },
-        "tls": { "secret": "certificate", "listeners": ["services", "pools"] },
+        "tls": { "secret": "certificate", "listeners": ["services", "pools"], "moreSecrets": ["second"], "plainPort": 80, "redirect": true },
         "adminTokenSecret": "token",
         "podDisruptionBudget": { "maxUnavailable": "50%" },
         "tolerations": [{ "operator": "Exists" }],
@@ -100,13 +100,18 @@ fn every_option_gives_objects_that_the_server_accepts_and_a_wrong_value_is_refus
     );
 
     let variables = pod["containers"][1]["env"].as_array().unwrap();
-    let gateway_host = variables
-        .iter()
-        .find(|variable| variable["name"] == "ROUSE_GATEWAY_HOST")
-        .unwrap()["value"]
-        .as_str()
-        .unwrap();
-    let (name, namespace) = gateway_host.split_once('.').unwrap();
+    let variable = |name: &str| {
+        variables.iter().find(|variable| variable["name"] == name).unwrap()["value"]
+            .as_str()
+            .unwrap()
+    };
+    assert_eq!(
+        ["CERTIFICATES", "PLAIN_LISTEN", "REDIRECT", "REDIRECT_PORT"]
+            .map(|name| variable(&format!("ROUSE_TLS_{name}"))),
+        ["/etc/rouse-tls-0/tls.crt:/etc/rouse-tls-0/tls.key", "0.0.0.0:8081", "true", "8082"]
+    );
+    assert!(variable("ROUSE_RESERVED_SECRETS").ends_with(",second"));
+    let (name, namespace) = variable("ROUSE_GATEWAY_HOST").split_once('.').unwrap();
     let named = installation.list(&format!("services --field-selector metadata.name={name}"));
     assert_eq!(
         (named[0]["spec"]["clusterIP"].as_str(), namespace),
@@ -126,6 +131,8 @@ fn every_option_gives_objects_that_the_server_accepts_and_a_wrong_value_is_refus
         (json!({ "watchNamespace": ["a"] }), "watchNamespace"),
         (json!({ "replicaCount": -1 }), "replicaCount"),
         (json!({ "ingress": { "enabled": true } }), "ingress.hosts"),
+        (json!({ "tls": { "plainPort": 80 } }), "set tls.secret"),
+        (json!({ "tls": { "secret": "a", "redirect": true } }), "set tls.plainPort"),
     ] {
         let refused = installation.helm("template", &values);
         assert!(

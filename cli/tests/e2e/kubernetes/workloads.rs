@@ -7,6 +7,7 @@ use rouse_testkit::process::is_alive;
 use serde_json::json;
 
 use super::{Workload, await_status, site};
+use crate::routes::{HOST, is_from};
 use crate::stacks::database::Database;
 use crate::stacks::port_of;
 use crate::{Platform, now, under_load};
@@ -273,4 +274,47 @@ fn a_deployment_wakes_after_the_postgresql_statefulset_that_it_depends_on_and_bo
     db.await_replicas(0);
     assert!(web.pods().is_empty());
     eventually("it has shut down", || database.was_shut_down_cleanly());
+}
+
+#[test]
+fn annotations_split_a_host_and_name_a_fallback_and_a_mistake_leaves_the_last_good_routes() {
+    let Some(site) = site() else { return };
+    let routed = |services: &str| {
+        let routes = format!("[{{ hosts = [{HOST:?}], services = {{ {services} }} }}]");
+        let web = Workload::new(&site, "Deployment", "web", 1)
+            .opting_in(json!({ "rouse/routes": routes }));
+        web.apply();
+        web
+    };
+    let next =
+        Workload::new(&site, "Deployment", "next", 1).opting_in(json!({ "rouse/fallback": "web" }));
+    next.apply();
+    Workload::new(&site, "Deployment", "private", 0).apply();
+    let web = routed("web = 1, next = 1");
+    let _up = site.up();
+    site.await_state(&next.id(), "Running");
+    let canaries = || (0..10).filter(|_| is_from(&site.get_host(HOST), &next.app)).count();
+    assert!((4..=6).contains(&canaries()));
+
+    let mistakes = [
+        ("web = 0, next = 0", "rouse/routes[0].services: the weights of"),
+        ("web = 1, private = 1", "no Deployment or StatefulSet private that has opted in"),
+        ("web = 1, \"other/web\" = 1", "cannot name a service of another application"),
+    ];
+    for (services, words) in mistakes {
+        routed(services).await_event("SettingsRefused", words);
+        assert!((4..=6).contains(&canaries()));
+    }
+    let statuses = under_load(
+        2,
+        || site.get_host(HOST).status,
+        || {
+            routed("web = 0, next = 1");
+            eventually("the canary has all", || canaries() == 10);
+        },
+    );
+    assert!(statuses.iter().all(|status| *status == 200));
+
+    site.rouse(&format!("stop {}", next.id()));
+    assert!(is_from(&site.get_host(HOST), &web.app));
 }

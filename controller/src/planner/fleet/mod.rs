@@ -208,7 +208,12 @@ impl Planner {
             let changed = std::mem::take(&mut self.changed).into_iter();
             let (removed, others): (Vec<_>, Vec<_>) = changed
                 .partition(|id| self.services.get(id).is_some_and(|service| service.is_removed()));
-            for id in others.iter().chain(&removed) {
+            let earlier = actions.len();
+            for id in &others {
+                self.plan_service(id, now, actions);
+            }
+            join_snapshots(&mut actions[earlier..]);
+            for id in &removed {
                 self.plan_service(id, now, actions);
             }
         }
@@ -410,5 +415,16 @@ impl Planner {
             self.services.shrink_to_fit();
             self.deadline_of.shrink_to_fit();
         }
+    }
+}
+
+/// Marks the snapshots among these actions as one change, whose routes a proxy puts into force together.
+fn join_snapshots(actions: &mut [Action]) {
+    let snapshots = actions.iter_mut().filter_map(|action| match action {
+        Action::Publish(snapshot) => Some(snapshot),
+        _ => None,
+    });
+    for snapshot in snapshots.rev().skip(1) {
+        snapshot.is_followed = true;
     }
 }

@@ -32,7 +32,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rouse_shared::config::{Pools, Service};
-use rouse_shared::link::{Demand, Hello, Holding, Snapshot};
+use rouse_shared::link::{Demand, Hello, Holding, RouteList, Snapshot};
 use rouse_shared::name::{InstanceId, ProxyId};
 
 pub use instance::Instance;
@@ -54,6 +54,8 @@ use traffic::Traffic;
 
 pub struct Lifecycle {
     spec: Service,
+    /// These are the routes of `spec`, as each snapshot has them.
+    routes: RouteList,
     is_removed: bool,
     is_stopped: bool,
     is_shutting_down: bool,
@@ -114,6 +116,7 @@ impl Lifecycle {
             empty_runs: 0,
             needs: Needs::default(),
             outbox: Outbox::new(spec.id.clone()),
+            routes: RouteList::new(&spec.routes),
             spec,
         };
         lifecycle.begin_rollout();
@@ -156,6 +159,7 @@ impl Lifecycle {
     pub fn configure(&mut self, spec: Service) {
         let is_new_release = spec.release != self.spec.release;
         let is_new_strategy = spec.update_strategy != self.spec.update_strategy;
+        self.routes = RouteList::new(&spec.routes);
         self.spec = spec;
         self.is_removed = false;
         self.bidder.bid_again();
@@ -170,6 +174,8 @@ impl Lifecycle {
     /// The service stays until its instances have drained.
     pub fn remove(&mut self) {
         self.is_removed = true;
+        self.spec.routes.clear();
+        self.routes = RouteList::default();
         self.bypass = None;
     }
 

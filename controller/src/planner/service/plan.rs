@@ -192,7 +192,8 @@ impl Lifecycle {
         let snapshot = Snapshot {
             service: self.spec.id.clone(),
             generation: 0,
-            routes: if self.is_removed { Vec::new() } else { self.spec.routes.clone() },
+            routes: self.routes.clone(),
+            is_followed: false,
             policy: self.spec.policy.clone(),
             ceiling: self.ceiling(),
             gate: self.gate(&mut context.alarm),

@@ -168,7 +168,8 @@ impl Discovery {
         let earlier = self.shared.catalog();
         let containers: Vec<Arc<Container>> = self.inventory.values().cloned().collect();
         let (shared, config) = (self.shared.clone(), self.config.clone());
-        let incumbents = earlier.borrowed.keys().cloned().collect();
+        let incumbents =
+            earlier.borrowed.iter().map(|(id, own)| (id.clone(), own.routing.clone())).collect();
         let mut catalog = unblock(move || {
             let surroundings = Surroundings {
                 config: &config,

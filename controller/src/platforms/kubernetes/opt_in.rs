@@ -11,6 +11,7 @@ use rouse_shared::config::{
     WorkloadKind,
 };
 use rouse_shared::name::ServiceId;
+use rouse_shared::route::Route;
 
 pub struct OptIns {
     server: Server,
@@ -36,7 +37,7 @@ struct ClaimOwner {
     /// This is `None` for a service of the files.
     opted_in: Option<Workload>,
     /// The service has this part of a host.
-    prefix: String,
+    route: Option<Route>,
 }
 
 pub enum Change {
@@ -134,25 +135,7 @@ impl OptIns {
     ) -> Result<Annotated, String> {
         let annotated = Annotated::read(workload, annotations, &self.server, &self.defaults)?;
         let service = &annotated.service;
-        for (claim, prefix) in claims(service) {
-            // A prefix of another namespace's host would take some of its requests.
-            let is_in_the_way = |holder: &&ClaimOwner| match &holder.opted_in {
-                Some(other) => {
-                    other != workload
-                        && (holder.prefix == prefix || other.namespace != workload.namespace)
-                }
-                None => true,
-            };
-            if let Some(holder) = self.claims.get(&claim).into_iter().flatten().find(is_in_the_way)
-            {
-                return Err(format!(
-                    "{claim}{} already belongs to {}; {}",
-                    holder.prefix,
-                    holder.service,
-                    claim.fix()
-                ));
-            }
-        }
+        self.refuse_conflicts(workload, service)?;
         self.refuse_cycle(workload, &annotated)?;
         vet(&annotated)?;
         let limits = if annotated.profile == Profile::App {
@@ -172,6 +155,44 @@ impl OptIns {
         self.grant(service, Some(workload));
         self.accepted.insert(workload.clone(), (annotations.clone(), annotated.clone()));
         Ok(annotated)
+    }
+
+    fn refuse_conflicts(&self, workload: &Workload, service: &Service) -> Result<(), String> {
+        for (claim, route) in claims(service) {
+            // A route on another namespace's host would take some of its requests.
+            let is_in_the_way =
+                |holder: &&ClaimOwner| match (&holder.opted_in, holder.route.as_ref().zip(route)) {
+                    (Some(other), _) if other == workload => false,
+                    (Some(other), Some((theirs, ours)))
+                        if other.namespace == workload.namespace =>
+                    {
+                        theirs.claims().any(|taken| ours.claims().any(|wanted| wanted == taken))
+                    }
+                    _ => true,
+                };
+            if let Some(holder) = self.claims.get(&claim).into_iter().flatten().find(is_in_the_way)
+            {
+                let origin = |route: Option<&Route>| Some(route?.origin.as_ref()?.to_string());
+                let wanted = origin(route).map_or(String::new(), |origin| format!("{origin}: "));
+                let what = holder
+                    .route
+                    .as_ref()
+                    .map_or(claim.to_string(), |route| format!("the host {route}"));
+                let owner =
+                    origin(holder.route.as_ref()).unwrap_or_else(|| holder.service.to_string());
+                return Err(format!("{wanted}{what} already belongs to {owner}; {}", claim.fix()));
+            }
+        }
+        let is_in_file = |id: &&ServiceId| {
+            let holders = self.claims.get(&Exclusive::Name((*id).clone()));
+            holders.into_iter().flatten().any(|holder| holder.opted_in.is_none())
+        };
+        match service.alternatives().find(is_in_file) {
+            Some(id) => Err(format!(
+                "{id} is a service of a file, to which an annotation cannot lead; put the route or the fallback in that file"
+            )),
+            None => Ok(()),
+        }
     }
 
     fn refuse_cycle(&self, workload: &Workload, annotated: &Annotated) -> Result<(), String> {
@@ -200,11 +221,11 @@ impl OptIns {
     }
 
     fn grant(&mut self, service: &Service, opted_in: Option<&Workload>) {
-        for (claim, prefix) in claims(service) {
+        for (claim, route) in claims(service) {
             let holder = ClaimOwner {
                 service: service.id.clone(),
                 opted_in: opted_in.cloned(),
-                prefix: prefix.into(),
+                route: route.cloned(),
             };
             self.claims.entry(claim).or_default().push(holder);
         }
@@ -223,18 +244,13 @@ impl OptIns {
     }
 }
 
-/// Returns what a service claims, each with the part of it that is claimed. An empty part stands
-/// for the whole.
-fn claims(service: &Service) -> impl Iterator<Item = (Exclusive, &str)> {
+/// Returns what a service claims. A host comes with the route that claims a part of it.
+fn claims(service: &Service) -> impl Iterator<Item = (Exclusive, Option<&Route>)> {
     let workload = service.release.workload().cloned().map(Exclusive::Workload);
-    let whole =
-        workload.into_iter().chain([Exclusive::Name(service.id.clone())]).map(|claim| (claim, ""));
-    whole.chain(
-        service
-            .routes
-            .iter()
-            .map(|route| (Exclusive::Host(route.host.clone()), route.prefix.as_str())),
-    )
+    let whole = workload.into_iter().chain([Exclusive::Name(service.id.clone())]);
+    let hosts =
+        service.routes.iter().map(|route| (Exclusive::Host(route.host.clone()), Some(route)));
+    whole.map(|claim| (claim, None)).chain(hosts)
 }
 
 impl Exclusive {
@@ -243,7 +259,7 @@ impl Exclusive {
             Self::Name(_) => "rename one of the two",
             Self::Workload(_) => "remove the label, or the service from its file",
             Self::Host(_) => {
-                "choose another; workloads of one namespace can share a host by rouse/path-prefix"
+                "choose another; workloads of one namespace can share a host by rouse/path-prefix or rouse/routes"
             }
         }
     }
@@ -265,27 +281,65 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_host_is_shared_by_prefix_within_a_namespace_only_and_the_limit_on_services_holds() {
-        let text = "server.platform = \"kubernetes\"\nlimits.max_services = 2".into();
+    fn beside(file: &str) -> OptIns {
+        let text = format!("server.platform = \"kubernetes\"\n{file}");
         let documents =
             Documents { main: Document { path: "/rouse.toml".into(), text }, apps: vec![] };
         let config = Config::check(&documents, &Overrides::default()).unwrap();
-        let mut opt_ins = OptIns::new(&config, &config.server, []);
+        OptIns::new(&config, &config.server, [])
+    }
+
+    /// Returns why the workload is refused, or nothing.
+    fn refusal(
+        opt_ins: &mut OptIns,
+        namespace: &str,
+        name: &str,
+        annotations: &[(&str, &str)],
+    ) -> String {
+        let workload = Workload {
+            namespace: namespace.into(),
+            kind: WorkloadKind::Deployment,
+            name: name.into(),
+        };
+        let annotations = annotations.iter().map(|&(key, text)| (key.into(), text.into()));
+        opt_ins.admit(&workload, &annotations.collect(), |_| Ok(())).err().unwrap_or_default()
+    }
+
+    #[test]
+    fn a_host_is_shared_by_prefix_within_a_namespace_only_and_the_limit_on_services_holds() {
+        let mut opt_ins = beside("limits.max_services = 2");
         let mut claim = |namespace: &str, name: &str, prefix: &str| {
-            let workload = Workload {
-                namespace: namespace.into(),
-                kind: WorkloadKind::Deployment,
-                name: name.into(),
-            };
-            let annotations = [("rouse/hosts", "a.test"), ("rouse/path-prefix", prefix)]
-                .map(|(key, text)| (key.into(), text.into()));
-            opt_ins.admit(&workload, &annotations.into(), |_| Ok(())).err().unwrap_or_default()
+            refusal(
+                &mut opt_ins,
+                namespace,
+                name,
+                &[("rouse/hosts", "a.test"), ("rouse/path-prefix", prefix)],
+            )
         };
         assert_eq!(claim("shop", "web", "/"), "");
         assert!(claim("other", "api", "/login").contains("a.test already belongs to shop/web"));
         assert!(claim("shop", "api", "/").contains("a.test already belongs to shop/web"));
         assert_eq!(claim("shop", "api", "/api"), "");
         assert!(claim("shop", "more", "/more").contains("max_services"));
+    }
+
+    #[test]
+    fn a_route_takes_no_requests_of_another_route_or_namespace_and_leads_to_no_service_of_a_file() {
+        let mut opt_ins =
+            beside("name = \"shop\"\nservices.admin = { image = \"a\", serverless = {} }");
+        let mut route = |namespace: &str, name: &str, keys: &str| {
+            let routes = format!("{{ hosts = ['a.test'], {keys} }}");
+            refusal(&mut opt_ins, namespace, name, &[("rouse/routes", &routes)])
+        };
+        assert_eq!(route("shop", "web", "headers.a = '1'"), "");
+        assert_eq!(route("shop", "next", "headers.a = '2'"), "");
+        assert!(route("shop", "next", "headers.A = '1'").starts_with(
+            "routes[0] of shop/next: the host a.test with a already belongs to routes[0] of shop/web;"
+        ));
+        assert!(route("other", "web", "headers.a = '3'").contains("already belongs to"));
+        assert!(
+            route("shop", "next", "services = { next = 0, admin = 1 }")
+                .contains("a service of a file")
+        );
     }
 }

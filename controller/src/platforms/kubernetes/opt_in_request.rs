@@ -1,7 +1,8 @@
 //! This says whether a workload opts in and with which settings, from its own label and annotations and those of its
 //! namespace. It does no I/O.
 
-use rouse_shared::config::{Annotated, Annotations, MainDefaults, Port, Program};
+use rouse_shared::config::{Annotated, Annotations, MainDefaults, Port, Program, Service, as_name};
+use rouse_shared::name::ServiceId;
 
 use super::borrowed::Scene;
 use super::render::label;
@@ -90,6 +91,7 @@ pub fn vet(scene: Scene<'_>, standing: Standing, annotated: &Annotated) -> Resul
             "rouse/depends-on: this namespace has no Deployment or StatefulSet {name}; create it, or correct the name"
         ));
     }
+    vet_alternatives(scene, &annotated.service)?;
     // One that has routes, or a Service that counts on the gateway, is served though it cannot sleep.
     let is_needed = standing.is_accepted
         || !annotated.service.routes.is_empty()
@@ -98,6 +100,26 @@ pub fn vet(scene: Scene<'_>, standing: Standing, annotated: &Annotated) -> Resul
         Some(problem) if !is_needed => Err(problem),
         _ => Ok(()),
     }
+}
+
+/// The others need only ask to be services, since two may name each other and one has to be accepted first.
+fn vet_alternatives(scene: Scene<'_>, service: &Service) -> Result<(), String> {
+    let asks_to_opt_in = |id: &ServiceId| {
+        scene.cache.workloads_in(&scene.workload.namespace).any(|(workload, observed)| {
+            let label = observed.marks().map(|marks| marks.enabled.as_deref());
+            as_name(&workload.name) == id.service()
+                && (label == Some(Some("true"))
+                    || (label == Some(None) && scene.surroundings().opts_in_all()))
+        })
+    };
+    let Some(id) = service.alternatives().find(|id| !asks_to_opt_in(id)) else { return Ok(()) };
+    let annotation =
+        if service.policy.fallback.as_ref() == Some(id) { "fallback" } else { "routes" };
+    Err(format!(
+        "rouse/{annotation}: this namespace has no Deployment or StatefulSet {} that has opted in; label it {}=true, or correct the name",
+        id.service(),
+        label::ENABLED
+    ))
 }
 
 /// A key may be spelled with hyphens or with underscores.

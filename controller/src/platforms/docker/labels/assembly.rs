@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use rouse_shared::config::{Description, Limits, Program, Service};
+use rouse_shared::config::{Description, Limits, Program, Service, plain_name};
 use rouse_shared::name::ServiceId;
 
-use super::draft::{Draft, GroupChoice, UnitLabels, guess_port, plain_name};
+use super::draft::{Draft, GroupChoice, UnitLabels, guess_port};
 use super::relations::{Relations, sablier_groups};
 use super::traefik::Middlewares;
 use super::units::{Condition, Units};
@@ -27,6 +27,8 @@ pub struct Assembly<'a> {
     drafts: BTreeMap<usize, Draft>,
     /// These have asked to be services, and are left alone for this reason.
     refused: BTreeMap<usize, String>,
+    /// These drafts have this mistake, and are being tried with their last good routing.
+    retried: BTreeMap<usize, String>,
 }
 
 type Services = BTreeMap<ServiceId, Service>;
@@ -50,6 +52,7 @@ impl<'a> Assembly<'a> {
             named: named.collect(),
             drafts: BTreeMap::new(),
             refused: BTreeMap::new(),
+            retried: BTreeMap::new(),
         };
         let jobs = assembly.relations.jobs();
         for (index, labels) in labels.iter().enumerate() {
@@ -76,15 +79,35 @@ impl<'a> Assembly<'a> {
         assembly
     }
 
-    /// Each round that finds a mistake leaves fewer drafts.
+    /// A draft is retried after its first mistake and refused after its second, so the rounds come to an end.
     pub fn finish(mut self) -> Catalog {
         loop {
             match self.make_services() {
                 Ok((limits, services)) => return self.into_catalog(limits, services),
                 Err(mistakes) => {
-                    self.drafts.retain(|index, _| !mistakes.contains_key(index));
-                    self.refused.extend(mistakes);
+                    for (unit, mistake) in mistakes {
+                        self.retry_or_refuse(unit, mistake);
+                    }
                 }
+            }
+        }
+    }
+
+    fn retry_or_refuse(&mut self, unit: usize, mistake: String) {
+        match self.drafts.get_mut(&unit) {
+            Some(draft) if !self.retried.contains_key(&unit) => {
+                let last_good = self.surroundings.incumbents.get(&draft.description.id);
+                let outcome = match last_good.filter(|routing| **routing != draft.routing()) {
+                    Some(_) => "Its last good routes stay in force",
+                    None => "It is served without that one",
+                };
+                draft.fall_back_on(last_good);
+                self.retried.insert(unit, format!("{mistake}. {outcome}"));
+            }
+            _ => {
+                self.drafts.remove(&unit);
+                self.retried.remove(&unit);
+                self.refused.insert(unit, mistake);
             }
         }
     }
@@ -141,7 +164,7 @@ impl<'a> Assembly<'a> {
             self.drafts.iter().map(|(unit, draft)| (*unit, draft)).collect();
         in_order.sort_by_key(|(unit, draft)| {
             (
-                !incumbents.contains(&draft.description.id),
+                !incumbents.contains_key(&draft.description.id),
                 self.units.all[*unit].newest.definition.created_at,
             )
         });
@@ -164,7 +187,16 @@ impl<'a> Assembly<'a> {
         let mut labelled = config.read_labelled(&descriptions).map_err(|mistakes| {
             BTreeMap::from_iter(mistakes.into_iter().map(|(at, mistake)| (in_order[at].0, mistake)))
         })?;
+        let is_hidden = |id: &&ServiceId| {
+            in_order.iter().any(|(_, draft)| draft.is_hidden && draft.description.id == **id)
+        };
         for (service, (unit, draft)) in labelled.services.iter_mut().zip(&in_order) {
+            if let Some(id) = service.alternatives().find(is_hidden).filter(|_| !draft.is_hidden) {
+                let mistake = format!(
+                    "its routes or its fallback lead to {id}, which takes no requests; give that the labels rouse.enabled=true and rouse.port"
+                );
+                return Err(BTreeMap::from([(*unit, mistake)]));
+            }
             if draft.is_hidden {
                 service.routes.clear();
                 service.ports.clear();
@@ -321,8 +353,11 @@ impl<'a> Assembly<'a> {
                     .containers
                     .extend(labels.unit.containers.iter().map(|container| container.id.clone()));
                 borrowed.ready_after = draft.map(|draft| draft.ready_after).unwrap_or_default();
+                borrowed.routing = draft.map(Draft::routing).unwrap_or_default();
                 let unread = labels.sablier.unread();
-                if !unread.is_empty() {
+                if let Some(mistake) = self.retried.get(&unit) {
+                    warn(mistake.clone());
+                } else if !unread.is_empty() {
                     warn(format!("these labels have no effect in Rouse: {}", unread.join(", ")));
                 }
             }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use rouse_shared::config::{Description, Docker, GivenSetting, Protocol, as_name};
+use rouse_shared::config::{Description, Docker, GivenSetting, Protocol, plain_name};
 use rouse_shared::name::{NAME_RULE, ServiceId};
 
 use super::sablier::{self, SablierLabels};
@@ -115,7 +115,7 @@ impl<'a> UnitLabels<'a> {
     pub fn is_exposed(&self) -> bool {
         self.is_set("enabled")
             || self.traefik.has_routers()
-            || self.get("hosts").or(self.get("listen")).is_some()
+            || ["hosts", "routes", "listen"].into_iter().any(|key| self.get(key).is_some())
     }
 
     pub fn is_in_sablier_groups(&self) -> bool {
@@ -149,7 +149,7 @@ impl<'a> UnitLabels<'a> {
         }
         self.suggest_routes(&mut settings, middlewares)?;
         let has_port = self.suggest_port(&mut settings)?;
-        if !has_port && (settings.has("hosts") || settings.has("listen")) {
+        if !has_port && (settings.has_hosts() || settings.has("listen")) {
             return Err("its port is not known; give it in the label rouse.port".into());
         }
 
@@ -176,7 +176,7 @@ impl<'a> UnitLabels<'a> {
         };
         let runs = Vec::from_iter(self.unit.project.into_iter().chain([self.unit.name])).join("-");
         Ok(Draft {
-            description: Description { id, runs, settings: settings.0 },
+            description: Description { id, runs, settings: settings.0, may_name_unknown: false },
             is_hidden: !has_port || !self.is_exposed(),
             group,
             ready_after: self.sablier.ready_after()?,
@@ -188,7 +188,7 @@ impl<'a> UnitLabels<'a> {
         settings: &mut Settings,
         middlewares: &Middlewares,
     ) -> Result<(), String> {
-        let is_said = settings.has("hosts") || settings.has("listen");
+        let is_said = settings.has_hosts() || settings.has("listen");
         if self.traefik.has_routers() && !is_said {
             let routes = self.traefik.routes(middlewares, &self.list("skip_middlewares"))?;
             settings.suggest(&routes.origin, "hosts", serde_json::json!(routes.hosts).to_string());
@@ -213,7 +213,7 @@ impl<'a> UnitLabels<'a> {
             return Ok(false);
         }
         let container = self.unit.newest;
-        let is_routed = settings.has("hosts") || settings.has("healthcheck");
+        let is_routed = settings.has_hosts() || settings.has("healthcheck");
         if !settings.has("port") {
             match self.traefik.port()? {
                 Some((label, port)) => settings.suggest(label, "port", port.into()),
@@ -239,6 +239,23 @@ impl<'a> UnitLabels<'a> {
     }
 }
 
+impl Draft {
+    pub fn routing(&self) -> Vec<GivenSetting> {
+        self.description.settings.iter().filter(|setting| setting.is_routing()).cloned().collect()
+    }
+
+    /// Gives the draft another try after a mistake, with the routing that was last in force if there is any. A side that
+    /// is missing no longer counts as a mistake, since removing a canary's container must not take the rest along.
+    pub fn fall_back_on(&mut self, last_good: Option<&Vec<GivenSetting>>) {
+        let description = &mut self.description;
+        description.may_name_unknown = true;
+        if let Some(last_good) = last_good {
+            description.settings.retain(|setting| !setting.is_routing());
+            description.settings.extend_from_slice(last_good);
+        }
+    }
+}
+
 struct Settings(Vec<GivenSetting>);
 
 impl Settings {
@@ -248,6 +265,10 @@ impl Settings {
 
     fn has(&self, key: &str) -> bool {
         self.get(key).is_some()
+    }
+
+    fn has_hosts(&self) -> bool {
+        self.has("hosts") || self.has("routes")
     }
 
     /// Adds a setting, unless it is empty or the key has one already.
@@ -279,11 +300,6 @@ fn guess_protocol(container: &Container, port: u16) -> Protocol {
         None if DATA_PORTS.contains(&port) => Protocol::Tcp,
         None => Protocol::Http,
     }
-}
-
-/// Docker's names may have capitals, dots and underscores.
-pub fn plain_name(name: &str) -> String {
-    as_name(&name.to_ascii_lowercase().replace(['_', '.'], "-"))
 }
 
 fn named(app: &str, name: &str) -> Option<ServiceId> {

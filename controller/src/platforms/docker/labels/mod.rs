@@ -14,10 +14,10 @@ mod tests;
 mod traefik;
 mod units;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use rouse_shared::config::{Config, Limits, Service};
+use rouse_shared::config::{Config, GivenSetting, Limits, Service};
 use rouse_shared::name::ServiceId;
 
 use super::container::Container;
@@ -54,6 +54,8 @@ pub struct Borrowed {
     pub must_be_healthy: bool,
     pub ready_after: Duration,
     pub prerequisites: Vec<Prerequisite>,
+    /// These labels for routing are in force.
+    pub routing: Vec<GivenSetting>,
 }
 
 /// A prerequisite is a dependency that is no service. It is started when it is needed, and never stopped.
@@ -72,8 +74,9 @@ pub struct Surroundings<'a> {
     pub installation: &'a str,
     /// Rouse runs in the container with this id.
     pub own_container: Option<&'a str>,
-    /// These are services already, and keep what they have from any newcomer.
-    pub incumbents: &'a HashSet<ServiceId>,
+    /// These are services already, and keep what they have from any newcomer. Each comes with its
+    /// [`Borrowed::routing`].
+    pub incumbents: &'a HashMap<ServiceId, Vec<GivenSetting>>,
 }
 
 impl Catalog {

@@ -1,11 +1,13 @@
 //! These tests cover what is made of containers' labels.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use proptest::prelude::*;
-use rouse_shared::config::{Config, Document, Documents, Overrides, Protocol, Service};
+use rouse_shared::config::{
+    Config, Document, Documents, GivenSetting, Overrides, Protocol, Service,
+};
 use rouse_shared::name::ServiceId;
 
 use super::{Borrowed, Catalog, Condition, Surroundings};
@@ -38,8 +40,17 @@ fn composed(service: &str, ports: &[u16], depends_on: &str, labels: &[&str]) -> 
     lone(service, ports, &[&composes, labels].concat())
 }
 
-/// The containers were made in their order.
 fn read_beside(file: &str, incumbents: &[&str], containers: &[Container]) -> Catalog {
+    let incumbents = incumbents.iter().map(|name| (name.parse().unwrap(), Vec::new()));
+    read_after(file, &incumbents.collect(), containers)
+}
+
+/// The containers were made in their order.
+fn read_after(
+    file: &str,
+    incumbents: &HashMap<ServiceId, Vec<GivenSetting>>,
+    containers: &[Container],
+) -> Catalog {
     let text = format!("name = \"file\"\nserver.platform = \"docker\"\n{file}");
     let documents = Documents { main: Document { path: "/rouse.toml".into(), text }, apps: vec![] };
     let config = Config::check(&documents, &Overrides::default()).unwrap();
@@ -47,13 +58,11 @@ fn read_beside(file: &str, incumbents: &[&str], containers: &[Container]) -> Cat
     for (second, container) in (0..).zip(&mut containers) {
         container.definition.created_at = Timestamp::from_second(second).unwrap();
     }
-    let incumbents: HashSet<ServiceId> =
-        incumbents.iter().map(|name| name.parse().unwrap()).collect();
     let surroundings = Surroundings {
         config: &config,
         installation: "rouse",
         own_container: Some("gateway"),
-        incumbents: &incumbents,
+        incumbents,
     };
     Catalog::read(&Vec::from_iter(&containers), &surroundings)
 }
@@ -115,6 +124,53 @@ fn a_label_beats_the_files_defaults_and_an_empty_one_is_not_set() {
         [120, 7]
     );
     assert_eq!(catalog.routes("docker/a"), "a.docker.localhost a.test b.test");
+}
+
+#[test]
+fn a_route_in_a_label_reaches_each_side_and_a_later_mistake_in_it_leaves_the_last_good_one() {
+    let project = |routes: &str| {
+        [
+            composed("old", &[80], "", &[ENABLED, "rouse.hosts=old.test"]),
+            composed("web_next", &[80], "", &[ENABLED, "rouse.fallback=web"]),
+            composed("worker", &[], "", &[ENABLED]),
+            composed("web", &[80], "", &[ENABLED, &format!("rouse.routes={routes}")]),
+        ]
+    };
+    let to = |services: &str| format!("{{ hosts = ['a.test'], services = {{ {services} }} }}");
+    let good =
+        read(&project(&format!("[{}, {{ hosts = ['b.test'] }}]", to("web = 9, web_next = 1"))));
+    assert_eq!(good.routes("shop/web"), "web.shop.localhost a.test b.test");
+    assert_eq!(
+        (good.routes("shop/web-next"), good.all_warnings()),
+        ("web-next.shop.localhost a.test".into(), "".into())
+    );
+
+    let incumbents =
+        good.borrowed.iter().map(|(id, own)| (id.clone(), own.routing.clone())).collect();
+    let mistakes = [
+        (to("web = 0"), "rouse.routes[0].services: the weights of shop/web sum to zero"),
+        (to("web = 1, nxt = 1"), "rouse.routes[0].services.nxt: there is no service shop/nxt"),
+        (
+            to("web = 1, 'file/admin' = 1"),
+            "rouse.routes: a label cannot name a service of another application",
+        ),
+        (to("web = 1, worker = 1"), "lead to shop/worker, which takes no requests"),
+        (to("old = 1"), "rouse.routes[0]: shop/web is not among its `services`"),
+        (
+            "{ hosts = ['old.test'] }".into(),
+            "rouse.routes[0].hosts[0]: old.test already belongs to shop/old",
+        ),
+        ("web=90".into(), "rouse.routes: not a list of routes"),
+    ];
+    for (routes, expected) in mistakes {
+        let catalog = read_after("", &incumbents, &project(&routes));
+        let warnings = catalog.all_warnings();
+        assert!(
+            warnings.contains(expected) && warnings.ends_with("last good routes stay in force"),
+            "{warnings}"
+        );
+        assert_eq!(catalog.services, good.services);
+    }
 }
 
 #[test]

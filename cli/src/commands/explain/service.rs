@@ -1,21 +1,18 @@
-//! This implements `rouse explain`.
-
-use std::path::Path;
+//! This says why a service has as many instances as it does.
 
 use anyhow::Result;
 use rouse_controller::api::{
     Advice, Explanation, InstanceStatus, NodeReport, RoomReport, StackWake, StackWakeStep,
 };
 
-use super::status;
-use crate::args::{GatewayArgs, Output};
+use crate::args::Output;
 use crate::client::Client;
+use crate::commands::status;
 use crate::terminal::{self, count, plain};
 
 const TIMELINE_COLUMNS: f64 = 40.0;
 
-pub async fn run(config: &Path, gateway: &GatewayArgs, name: &str, output: Output) -> Result<()> {
-    let client = Client::locate(config, gateway)?;
+pub async fn run(client: &Client, name: &str, output: Output) -> Result<()> {
     let explanation = client.explain(&client.find(name).await?).await?;
     if output == Output::Json {
         return terminal::say_json(&explanation);
