@@ -259,7 +259,7 @@ impl Access {
         fs::write(&self.kubeconfig, kubeconfig.to_string()).unwrap();
     }
 
-    /// Holds back what the API server sends on the connections that are open, watches included.
+    /// Holds back what the API server sends on the watches that are open. Other calls are answered as usual.
     pub fn set_delayed(&self, is_delayed: bool) {
         self.is_delayed.send_replace(is_delayed);
     }

@@ -87,6 +87,8 @@ fn a_policy_that_changes_to_delete_stops_the_scaling_even_before_the_watch_has_s
     workload.apply();
     let _up = site.up();
     site.await_ready(&workload.id(), 1);
+    // Rouse lowers no count that it has not stored.
+    eventually("the count is recorded", || workload.annotation("rouse/found-replicas") == "1");
     let before = claims(&site);
 
     site.access().set_delayed(true);
