@@ -9,6 +9,7 @@ Its one argument is a directory, in which these files steer it:
     refuse, refuse-PID  an assignment is answered 500
     ponder  an assignment is not answered while this exists
     working  /busy answers true
+    linger  it does not exit on SIGTERM while this exists
 With RAW=1 it speaks no HTTP: it greets, echoes until its client has closed, and says how much came.
 It appends what happens to it to journal.jsonl there.
 """
@@ -321,6 +322,7 @@ class Server(ThreadingTCPServer):
 
 
 def exit_in_good_order() -> None:
+    wait_while("linger")
     if "CALL_AT_EXIT" in os.environ:
         with contextlib.suppress(OSError):
             call(os.environ["CALL_AT_EXIT"], "/last-words")

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
@@ -323,6 +324,17 @@ impl Site {
     pub fn await_forwarding(&self, app: &App, path: &str) {
         eventually(&format!("the proxy forwards to {}", app.name), || {
             self.get(app, path).header("x-rouse-reason").is_none()
+        });
+    }
+
+    /// Waits likewise until the proxy has learnt that no instance serves. One that it still forwards to may never
+    /// answer, so each request is soon given up for another.
+    #[track_caller]
+    pub fn await_not_forwarding(&self, app: &App, path: &str) {
+        eventually(&format!("the proxy no longer forwards to {}", app.name), || {
+            let mut monitor = self.begin(app, path);
+            monitor.socket().set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+            monitor.try_response().is_ok_and(|answer| answer.header("x-rouse-reason").is_some())
         });
     }
 

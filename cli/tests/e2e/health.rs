@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 
 use rouse_testkit::process::{PYTHON, is_alive, skip};
-use rouse_testkit::{Site, eventually};
+use rouse_testkit::{App, Site, eventually};
 
 use crate::{Platform, cold, now, site};
 
@@ -50,15 +50,20 @@ fn an_instance_whose_only_worker_is_busy_is_not_replaced(platform: &Platform) {
     assert_eq!(app.count("start"), 1);
 }
 
+/// Keeps the only worker on a request whose client has left, until the flag `stuck` is cleared.
+pub fn fall_silent(site: &Site, app: &App) {
+    app.set("stuck");
+    let requests = app.count("request");
+    let _leaver = site.begin(app, "/?while=stuck");
+    app.await_count("request", requests + 1);
+}
+
 #[test]
 fn an_instance_that_is_silent_with_nothing_to_do_is_replaced() {
     let keys = "healthcheck = { path = \"/healthz\", interval_seconds = 1, timeout_seconds = 1, failures = 1 }\n\
                 env.ONE_WORKER = \"1\"";
     let (site, app, _up) = crate::warm(keys, "min_replicas = 1");
-    app.set("stuck");
-    let leaver = site.begin(&app, "/?while=stuck");
-    app.await_count("request", 1);
-    drop(leaver);
+    fall_silent(&site, &app);
     eventually("it is gone", || !is_alive(app.pids()[0]));
 }
 

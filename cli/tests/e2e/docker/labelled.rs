@@ -68,9 +68,18 @@ fn a_container_is_followed_as_its_owner_makes_starts_stops_and_removes_it() {
     docker(["stop", &container]);
     site.await_state("api", "Sleeping");
     assert!(site.status("api")["last_failure"].is_null());
+
+    app.set("hold");
     docker(["start", &container]);
+    eventually("it is seen to start", || site.instances("api", "starting") == 1);
     docker(["pause", &container]);
     site.await_state("api", "Sleeping");
+    app.clear("hold");
+    docker(["unpause", &container]);
+    site.await_forwarding(&app, "/ping");
+    docker(["pause", &container]);
+    site.await_state("api", "Sleeping");
+    site.await_not_forwarding(&app, "/ping");
     assert_eq!(changes(&site), [""; 0]);
     assert_eq!(site.get(&app, "/").status, 200);
 

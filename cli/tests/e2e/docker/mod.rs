@@ -2,6 +2,7 @@
 
 mod compose;
 mod engine;
+mod health;
 pub mod image;
 mod labelled;
 mod made;

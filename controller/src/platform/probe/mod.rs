@@ -204,8 +204,13 @@ impl Probe {
 
     /// Returns when an instance that was ready has failed its health check several times in a row.
     ///
-    /// Silence may only mean that it is busy. `on_silence` is told each time how long that has lasted.
-    pub async fn until_unhealthy(&mut self, on_silence: impl Fn(Duration)) -> ProbeError {
+    /// Silence may only mean that it is busy. `on_silence` is told each time how long that has lasted, and
+    /// `on_recovery` is called at the pass that ends it.
+    pub async fn until_unhealthy(
+        &mut self,
+        on_silence: impl Fn(Duration),
+        on_recovery: impl Fn(),
+    ) -> ProbeError {
         if !self.has_healthcheck() {
             return std::future::pending().await;
         }
@@ -214,6 +219,9 @@ impl Probe {
         loop {
             timer::next(if failures == 0 { self.options.interval() } else { RECHECK_PERIOD }).await;
             let Err(error) = self.ask(self.options.timeout()).await else {
+                if failures == self.options.failure_threshold() {
+                    on_recovery();
+                }
                 failures = 0;
                 passed_at = Instant::now();
                 continue;

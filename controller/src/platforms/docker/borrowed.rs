@@ -181,8 +181,7 @@ async fn follow(monitor: &mut Monitor, container: &Container, is_own_start: bool
         _ => monitor.follow(container, &readiness).await,
     };
     let shared = monitor.shared.clone();
-    let was_signalled =
-        shared.registry.lock().activity.was_signalled(&container.id, container.started_at);
+    let was_signalled = shared.was_signalled(container);
     match ending {
         Ending::Asked if borrowed(monitor).is_some() => stop(monitor, container).await,
         // It is no service any more, and so is left running.

@@ -223,8 +223,8 @@ impl Monitor {
         }
         let Some(mut probe) = record.probe.clone() else { return pending().await };
         loop {
-            let error = self.until_unhealthy(&mut probe).await;
-            self.report(Observation::Unhealthy(Failure::new(error.to_string())));
+            let error = self.until_unhealthy(container, &mut probe).await;
+            self.report_trouble(container, Observation::Unhealthy(Failure::new(error.to_string())));
             // Someone else's container cannot be replaced, so it is waited for.
             if !record.is_borrowed {
                 return pending().await;
@@ -291,17 +291,34 @@ impl Monitor {
         }
     }
 
-    async fn until_unhealthy(&self, probe: &mut Probe) -> ProbeError {
+    /// A program that shuts down in good order stops serving well before it exits. That is no failure if its owner
+    /// has signalled it. The signal alone changes nothing, since it may not have been meant to end the program.
+    fn report_trouble(&self, container: &Container, trouble: Observation) {
+        self.report(if self.shared.was_signalled(container) {
+            Observation::Interrupted("has stopped serving since someone else signalled it".into())
+        } else {
+            trouble
+        });
+    }
+
+    async fn until_unhealthy(&self, container: &Container, probe: &mut Probe) -> ProbeError {
         let address = probe.address;
+        let on_silence =
+            |silent_for| self.report_trouble(container, Observation::Unresponsive(silent_for));
+        // Someone else's container that the planner has taken out for its silence is waited for.
+        let on_recovery = || {
+            if self.record.is_borrowed {
+                self.report(Observation::Ready);
+            }
+        };
         let mut frozen = self.control.frozen.subscribe();
         loop {
             // A frozen instance answers nothing, so a check that a pause interrupts does not count.
             let is_frozen = *frozen.borrow_and_update();
-            let on_silence = |silent_for| self.report(Observation::Unresponsive(silent_for));
             tokio::select! {
                 biased;
                 _ = frozen.changed() => {}
-                error = probe.until_unhealthy(on_silence), if !is_frozen => return error,
+                error = probe.until_unhealthy(on_silence, on_recovery), if !is_frozen => return error,
                 () = probe::until_closed(address, &self.control.check), if !is_frozen => return ProbeError::Closed,
             }
         }

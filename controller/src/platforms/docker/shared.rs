@@ -15,6 +15,7 @@ use tokio_util::task::TaskTracker;
 
 use super::activity::Activity;
 use super::changes::Changes;
+use super::container::Container;
 use super::engine::Engine;
 use super::labels::Catalog;
 use super::ledger::Ledger;
@@ -100,6 +101,11 @@ impl Shared {
 
     pub fn control(&self, instance: InstanceId) -> Option<Arc<Control>> {
         self.registry.lock().controls.get(&instance).cloned()
+    }
+
+    /// Says whether someone else has signalled this run of a container.
+    pub fn was_signalled(&self, container: &Container) -> bool {
+        self.registry.lock().activity.was_signalled(&container.id, container.started_at)
     }
 
     /// Has discovery take a fresh look at a container.

@@ -176,7 +176,7 @@ impl MonitorTask {
             false => is_silent.notify_one(),
         };
         tokio::select! {
-            failure = probe.until_unhealthy(on_silence) => failure.to_string(),
+            failure = probe.until_unhealthy(on_silence, || {}) => failure.to_string(),
             () = is_silent.notified() => ProbeError::Silent.to_string(),
         }
     }

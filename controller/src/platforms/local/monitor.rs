@@ -258,7 +258,7 @@ async fn follow_health(
         tokio::select! {
             biased;
             _ = frozen.changed() => {}
-            failure = probe.until_unhealthy(on_silence), if !is_frozen => break failure,
+            failure = probe.until_unhealthy(on_silence, || {}), if !is_frozen => break failure,
             () = probe::until_closed(address, &control.check), if !is_frozen => break ProbeError::Closed,
         }
     };
