@@ -1,4 +1,5 @@
-//! This is a way to the Docker engine that notes each call, can be cut, and can pose as another version of the API.
+//! This is a way to the Docker engine that notes each call, can be cut, can be silent about a container, and can pose as
+//! another version of the API.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
@@ -8,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -23,6 +24,9 @@ struct State {
     has_ended: bool,
     /// These are the minor versions of the API that are served, if not the engine's own.
     versions: Option<RangeInclusive<u32>>,
+    /// A call that names this container waits.
+    silent_about: Option<String>,
+    silence_changed: Arc<Condvar>,
     calls: Vec<String>,
     clients: Vec<UnixStream>,
 }
@@ -59,6 +63,13 @@ impl SocketProxy {
         }
     }
 
+    /// Calls about the container with this id wait, as they do while the engine starts it or cleans up after it.
+    pub fn set_silent_about(&self, container_id: Option<&str>) {
+        let mut state = self.state.lock();
+        state.silent_about = container_id.map(String::from);
+        state.silence_changed.notify_all();
+    }
+
     /// From now on, only a call that names one of the versions from 1.`start` to 1.`end` is served.
     pub fn pose_as(&self, versions: RangeInclusive<u32>) {
         self.state.lock().versions = Some(versions);
@@ -77,6 +88,7 @@ impl SocketProxy {
 impl Drop for SocketProxy {
     fn drop(&mut self) {
         self.set_open(false);
+        self.set_silent_about(None);
         self.state.lock().has_ended = true;
         let _ = UnixStream::connect(self.path());
     }
@@ -94,6 +106,9 @@ fn serve(mut client: &UnixStream, engine: &PathBuf, state: &Mutex<State>) -> io:
         }
         state.calls.push(format!("{method} {}", target.split('?').next().unwrap()));
         state.clients.push(client.try_clone()?);
+        state.silence_changed.clone().wait_while(&mut state, |state| {
+            state.silent_about.as_ref().is_some_and(|id| target.contains(id))
+        });
         state.versions.clone()
     };
     let asked = target.strip_prefix("/v1.").and_then(|rest| rest.split_once('/'));

@@ -1,10 +1,10 @@
-//! These tests cover an engine that is away, or of another version.
+//! These tests cover an engine that is away, slow, or of another version.
 
-use rouse_testkit::docker::{docker, state};
+use rouse_testkit::docker::{docker, inspect, state};
 use rouse_testkit::eventually;
 use rouse_testkit::process::{Signal, signal};
 
-use super::{await_container, await_warning, create_labelled, docker_site};
+use super::{await_container, await_warning, create_labelled, docker_site, sandbox};
 
 #[test]
 fn while_the_engine_is_away_warm_traffic_flows_and_nothing_is_concluded_and_then_all_is_listed_again()
@@ -90,6 +90,34 @@ fn a_gateway_that_exits_while_the_engine_is_away_says_how_to_resume_what_it_has_
     site.socket_proxy().set_open(true);
     site.rouse("restore");
     assert_eq!((state(&container), app.count("start")), ("running".into(), 1));
+}
+
+#[test]
+fn a_container_that_the_engine_is_silent_about_holds_up_neither_rouses_start_nor_any_other() {
+    let Some(site) = docker_site() else { return };
+    let create = |name: &str, labels: &[&str]| {
+        let name = create_labelled(&site, &site.app(name), labels, &["--network=none"]);
+        inspect(&name)["Id"].as_str().unwrap().to_owned()
+    };
+    let (stuck, early) = (create("stuck", &[]), create("early", &[]));
+    let of_another_gateway = create("foreign", &["rouse.owner=another"]);
+    let proxy = site.socket_proxy();
+    proxy.set_silent_about(Some(&stuck));
+    let _up = site.up();
+    site.await_log(&stuck);
+    site.await_state("early", "Sleeping");
+
+    docker(["rename", &stuck, &format!("{}-renamed", sandbox(&site).name)]);
+    create("late", &[]);
+    docker(["rm", &early]);
+    site.await_state("late", "Sleeping");
+    eventually("the removed one has gone", || site.status("early").is_null());
+    let calls_about = |id: &str| proxy.calls().iter().filter(|call| call.contains(id)).count();
+    assert_eq!([calls_about(&stuck), calls_about(&of_another_gateway)], [1, 0]);
+
+    proxy.set_silent_about(None);
+    site.await_state("stuck", "Sleeping");
+    eventually("it is looked at again since its renaming", || calls_about(&stuck) > 1);
 }
 
 #[test]

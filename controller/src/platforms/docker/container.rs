@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use bollard::models::{
-    ContainerInspectResponse, ContainerStateStatusEnum as Status, EndpointSettings,
-    HealthStatusEnum, PortBinding,
+    ContainerInspectResponse, ContainerStateStatusEnum as Status, ContainerSummary,
+    EndpointSettings, HealthStatusEnum, PortBinding,
 };
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -29,6 +29,13 @@ pub struct Container {
     pub endpoints: Vec<Endpoint>,
     /// These are the container's ports, each with an address of the engine's machine that leads to it.
     pub published: Vec<(u16, SocketAddr)>,
+}
+
+/// A list or an event says this much of a container, even of one that the engine is too busy to inspect.
+pub struct Summary {
+    pub id: String,
+    pub name: String,
+    pub labels: Labels,
 }
 
 /// This is what the container was made with. Only its name can change.
@@ -164,6 +171,18 @@ impl From<ContainerInspectResponse> for Container {
             },
             endpoints,
             published: published.collect(),
+        }
+    }
+}
+
+impl From<ContainerSummary> for Summary {
+    fn from(listed: ContainerSummary) -> Self {
+        // A link gives a container a further name, as `/other/alias`.
+        let mut names = listed.names.iter().flatten().map(|name| name.trim_start_matches('/'));
+        Self {
+            name: names.find(|name| !name.contains('/')).unwrap_or_default().into(),
+            id: listed.id.unwrap_or_default(),
+            labels: listed.labels.into_iter().flatten().collect(),
         }
     }
 }

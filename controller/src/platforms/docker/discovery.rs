@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
+use futures_util::FutureExt;
 use rouse_shared::config::Config;
 use rouse_shared::name::{InstanceId, ServiceId};
 use tokio::time::{Instant, timeout};
@@ -14,6 +14,7 @@ use tracing::warn;
 use super::container::Container;
 use super::engine::EngineError;
 use super::events::{ContainerEvent, EngineNews};
+use super::inspections::{Answer, Inspections};
 use super::labels::{Catalog, Surroundings};
 use super::made::{self, Owner, Purpose};
 use super::monitor::Monitor;
@@ -23,7 +24,8 @@ use crate::allocator::Allocator;
 use crate::planner::{Adopted, Event, InstanceState};
 use crate::task::unblock;
 
-const INSPECTIONS_AT_ONCE: usize = 8;
+/// Discovery goes on without an answer about a container once the engine has been silent for this long.
+const PATIENCE: Duration = Duration::from_secs(5);
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
 pub struct Discovery {
@@ -32,6 +34,12 @@ pub struct Discovery {
     config: Arc<Config>,
     /// This has the containers that no gateway has made, by id.
     inventory: BTreeMap<String, Arc<Container>>,
+    inspections: Inspections,
+    /// The inventory is not whole until the engine has answered about these, which are new or have been listed anew.
+    awaited: HashSet<String>,
+    /// After a list or a removal, the catalog waits for those. It could otherwise show half of a change, such as a
+    /// service whose container has gone without the one that replaces it.
+    must_be_whole: bool,
     is_catalog_stale: bool,
     /// The planner has been told of these.
     direct_users: BTreeMap<ServiceId, String>,
@@ -39,7 +47,7 @@ pub struct Discovery {
 }
 
 /// Takes in what the engine says, as it comes.
-pub fn on_news(shared: &Shared, news: EngineNews) {
+pub fn on_news(shared: &Arc<Shared>, news: EngineNews) {
     let is_away = matches!(news, EngineNews::Away(_));
     let warning = match news {
         EngineNews::Changed(event) => return on_event(shared, &event),
@@ -57,30 +65,33 @@ pub fn on_news(shared: &Shared, news: EngineNews) {
     }
 }
 
-fn on_event(shared: &Shared, event: &ContainerEvent) {
-    let is_made = event.attributes.contains_key(Owner::LABEL);
-    if !is_made {
-        shared.registry.lock().activity.record(event, Instant::now());
-    }
+fn on_event(shared: &Arc<Shared>, event: &ContainerEvent) {
     shared.changes.announce(&event.container);
-    // A controller that has died may have had a container made just then.
-    let name = event.attributes.get("name").map_or("", String::as_str);
-    let is_stray = shared
-        .owner
-        .instance_of(name, &event.attributes)
-        .is_some_and(|instance| shared.control(instance).is_none());
-    if !is_made || (is_stray && event.action == "create") {
+    if !event.attributes.contains_key(Owner::LABEL) {
+        shared.registry.lock().activity.record(event, Instant::now());
         shared.inspect_again(&event.container);
+    } else if event.action == "create" {
+        // A controller that has died may have had a container made just then.
+        made::end_if_stray(shared, event.summary());
     }
 }
 
 impl Discovery {
-    pub fn new(shared: Arc<Shared>, allocator: Allocator, config: Config) -> Self {
+    /// The `known` containers have just been inspected.
+    pub fn new(
+        shared: Arc<Shared>,
+        allocator: Allocator,
+        config: Config,
+        known: Vec<Container>,
+    ) -> Self {
         Self {
+            inspections: Inspections::new(shared.engine.clone()),
             shared,
             allocator,
             config: Arc::new(config),
-            inventory: BTreeMap::new(),
+            inventory: known.into_iter().map(|known| (known.id.clone(), known.into())).collect(),
+            awaited: HashSet::new(),
+            must_be_whole: false,
             is_catalog_stale: true,
             direct_users: BTreeMap::new(),
             has_configured: false,
@@ -96,12 +107,16 @@ impl Discovery {
 
     /// Never returns.
     pub async fn run(mut self) {
+        let shared = self.shared.clone();
         let mut is_behind = false;
         loop {
-            let due = self.shared.discovery_due.notified();
-            let _ = timeout(if is_behind { RETRY_PERIOD } else { Duration::MAX }, due).await;
+            let retry_after = if is_behind { RETRY_PERIOD } else { Duration::MAX };
+            tokio::select! {
+                _ = timeout(retry_after, shared.discovery_due.notified()) => {}
+                answer = self.inspections.next() => self.take_in(answer).await,
+            }
             let Backlog { config, needs_list, containers } =
-                std::mem::take(&mut self.shared.registry.lock().backlog);
+                std::mem::take(&mut shared.registry.lock().backlog);
             if let Some(config) = config {
                 self.config = Arc::new(config);
                 self.is_catalog_stale = true;
@@ -112,51 +127,80 @@ impl Discovery {
             if !is_behind {
                 events.extend(self.take_in_running());
             }
-            self.shared.inbox.send_all(events);
+            shared.inbox.send_all(events);
         }
     }
 
+    /// Asks about these containers, and takes in the answers that have come so far.
     async fn refresh(
         &mut self,
         needs_list: bool,
         mut ids: HashSet<String>,
     ) -> Result<(), EngineError> {
-        let engine = self.shared.impatient_engine.clone();
         if needs_list {
-            ids.extend(engine.list(None).await?.into_iter().chain(self.inventory.keys().cloned()));
-            ids.extend(self.shared.ledger.stopped());
-            self.is_catalog_stale = true;
-        }
-        let inspect = |id: String| {
-            let engine = engine.clone();
-            async move { (engine.inspect(&id).await, id) }
-        };
-        let mut inspections = stream::iter(ids).map(inspect).buffer_unordered(INSPECTIONS_AT_ONCE);
-        while let Some((found, id)) = inspections.next().await {
-            match found {
-                Ok(Some(container)) => self.take_in(container),
-                Ok(None) => {
-                    self.is_catalog_stale |= self.inventory.remove(&id).is_some();
-                    self.shared.ledger.forget_stopped(&id).await;
+            for listed in self.shared.impatient_engine.list(None).await? {
+                if listed.labels.contains_key(Owner::LABEL) {
+                    made::end_if_stray(&self.shared, listed);
+                } else {
+                    ids.insert(listed.id);
                 }
-                Err(EngineError::Away) => return Err(EngineError::Away),
-                Err(cause) => warn!(container = id, %cause, "cannot inspect a container"),
+            }
+            ids.extend(self.inventory.keys().cloned().chain(self.shared.ledger.stopped()));
+            self.is_catalog_stale = true;
+            self.must_be_whole = true;
+        }
+        for id in ids {
+            let is_new = needs_list || !self.inventory.contains_key(&id);
+            if is_new && !self.inspections.is_under_way(&id) {
+                self.awaited.insert(id.clone());
+            }
+            self.inspections.request(id);
+        }
+        while let Some(answer) = self.inspections.next().now_or_never() {
+            self.take_in(answer).await;
+        }
+        if self.must_be_whole {
+            self.until_whole().await?;
+            self.must_be_whole = false;
+        }
+        Ok(())
+    }
+
+    async fn until_whole(&mut self) -> Result<(), EngineError> {
+        while !self.awaited.is_empty() {
+            match timeout(PATIENCE, self.inspections.next()).await {
+                Ok(answer) => self.take_in(answer).await,
+                Err(_) if self.shared.engine.client().is_none() => return Err(EngineError::Away),
+                Err(_) => {
+                    for container in self.awaited.drain() {
+                        warn!(
+                            container,
+                            "the Docker engine does not answer about a container, so Rouse goes on without that; if it lasts, restart the engine"
+                        );
+                    }
+                }
             }
         }
         Ok(())
     }
 
-    fn take_in(&mut self, container: Container) {
-        if container.label(Owner::LABEL).is_none() {
-            let known = self.inventory.get(&container.id);
-            self.is_catalog_stale |=
-                known.is_none_or(|known| known.definition != container.definition);
-            self.inventory.insert(container.id.clone(), Arc::new(container));
-        } else if let Some(instance) =
-            self.shared.owner.instance_of(container.name(), &container.definition.labels)
-            && self.shared.control(instance).is_none()
-        {
-            made::end_stray(&self.shared, container);
+    async fn take_in(&mut self, Answer { id, found }: Answer) {
+        self.awaited.remove(&id);
+        match found {
+            Ok(Some(container)) => {
+                let known = self.inventory.get(&id);
+                self.is_catalog_stale |=
+                    known.is_none_or(|known| known.definition != container.definition);
+                self.inventory.insert(id, Arc::new(container));
+            }
+            Ok(None) => {
+                if self.inventory.remove(&id).is_some() {
+                    self.is_catalog_stale = true;
+                    self.must_be_whole = true;
+                }
+                self.shared.ledger.forget_stopped(&id).await;
+            }
+            Err(cause) => warn!(container = id, %cause, "cannot inspect a container"),
         }
     }
 
@@ -248,19 +292,17 @@ impl Discovery {
         let mut registry = self.shared.registry.lock();
         let catalog = registry.catalog.clone();
         let taken = registry.taken();
-        // An instance that is about to start a container will take the one that runs.
-        let unplaced =
-            registry.controls.values().filter(|control| control.container.lock().is_none());
-        let starting: HashSet<ServiceId> =
-            unplaced.map(|control| control.service.clone()).collect();
+        // A second instance would be one too many for these, and the planner would stop its container.
+        let changing = registry.services_between_containers();
         let running =
             |id: &String| self.inventory.get(id).filter(|container| container.is_running());
         let mut events = Vec::new();
-        for (id, borrowed) in catalog.borrowed.iter().filter(|(id, _)| !starting.contains(id)) {
+        for (id, borrowed) in catalog.borrowed.iter().filter(|(id, _)| !changing.contains(id)) {
             let Some(service) = catalog.service(id) else { continue };
             for container in borrowed.containers.iter().filter_map(running) {
                 if taken.contains(&container.id)
                     || registry.backlog.containers.contains(&container.id)
+                    || self.inspections.is_under_way(&container.id)
                 {
                     continue;
                 }

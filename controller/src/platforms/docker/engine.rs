@@ -11,7 +11,7 @@ use bollard::query_parameters::{ListContainersOptions, StopContainerOptions};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::container::Container;
+use super::container::{Container, Summary};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_PERIOD: Duration = Duration::from_millis(250);
@@ -150,13 +150,13 @@ impl Engine {
         })
     }
 
-    /// Returns the id of every container, or of those with a label such as `name=value`.
-    pub async fn list(&self, label: Option<&str>) -> Result<Vec<String>, EngineError> {
+    /// Returns every container, or those with a label such as `name=value`.
+    pub async fn list(&self, label: Option<&str>) -> Result<Vec<Summary>, EngineError> {
         let filters = label.map(|label| [("label".into(), vec![label.into()])].into());
         let options = &ListContainersOptions { all: true, filters, ..Default::default() };
         let list =
             |client: Client| async move { client.list_containers(Some(options.clone())).await };
-        Ok(self.call(list).await?.into_iter().filter_map(|summary| summary.id).collect())
+        Ok(self.call(list).await?.into_iter().map(Summary::from).collect())
     }
 
     /// Returns `None` if there is no such container.

@@ -14,7 +14,7 @@ use futures_util::StreamExt;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use super::container::Labels;
+use super::container::{Labels, Summary};
 use super::engine::{self, Engine};
 
 /// Every health check makes three further events, which are left out.
@@ -109,6 +109,13 @@ async fn until_silent(client: &Client) {
         if !engine::answers(client).await {
             return;
         }
+    }
+}
+
+impl ContainerEvent {
+    pub fn summary(&self) -> Summary {
+        let name = self.attributes.get("name").cloned().unwrap_or_default();
+        Summary { id: self.container.clone(), name, labels: self.attributes.clone() }
     }
 }
 

@@ -133,8 +133,8 @@ async fn start(
 
 async fn inspect_all(engine: &Engine, label: Option<&str>) -> Result<Vec<Container>, EngineError> {
     let mut containers = Vec::new();
-    for id in engine.list(label).await? {
-        containers.extend(engine.inspect(&id).await?);
+    for listed in engine.list(label).await? {
+        containers.extend(engine.inspect(&listed.id).await?);
     }
     Ok(containers)
 }

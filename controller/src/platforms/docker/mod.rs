@@ -12,6 +12,7 @@ mod discovery;
 mod engine;
 mod events;
 mod health_command;
+mod inspections;
 mod instances;
 mod labels;
 mod leaving;

@@ -150,10 +150,10 @@ impl Monitor {
         self.control.stop.cancel();
         self.control.disk.run(move || record.remove(&state_dir)).await;
         self.shared.registry.lock().controls.remove(&self.record.instance);
-        if let Some(container) =
-            self.control.container.lock().take().filter(|_| self.record.is_borrowed)
-        {
-            self.shared.inspect_again(&container);
+        if self.record.is_borrowed {
+            // Even one that has no container may have kept discovery from taking in one that runs.
+            let container = self.control.container.lock().take();
+            self.shared.add_to_backlog(|backlog| backlog.containers.extend(container));
             self.shared.registry_changes.send_replace(());
         }
         self.report(Observation::Gone);

@@ -147,6 +147,18 @@ impl Registry {
         self.controls.values().filter_map(|control| control.container.lock().clone()).collect()
     }
 
+    /// Returns each service with an instance that has none of the service's containers. That instance is either about
+    /// to take one, or to end with one that has been replaced.
+    pub fn services_between_containers(&self) -> HashSet<ServiceId> {
+        let is_placed = |control: &Control| {
+            let borrowed = self.catalog.borrowed.get(&control.service);
+            let container = control.container.lock();
+            borrowed.zip(container.as_ref()).is_some_and(|(own, id)| own.containers.contains(id))
+        };
+        let unplaced = self.controls.values().filter(|control| !is_placed(control));
+        unplaced.map(|control| control.service.clone()).collect()
+    }
+
     pub fn job(&mut self, container_id: &str) -> Arc<OnceCell<()>> {
         self.jobs.retain(|_, job| job.strong_count() > 0);
         let job = self.jobs.get(container_id).and_then(Weak::upgrade).unwrap_or_default();
@@ -159,5 +171,25 @@ impl Catalog {
     /// The services are in the order of their names.
     pub fn service(&self, id: &ServiceId) -> Option<&Service> {
         self.services.get(self.services.binary_search_by(|service| service.id.cmp(id)).ok()?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::platforms::docker::labels::Borrowed;
+
+    #[test]
+    fn a_service_is_between_containers_until_its_instance_has_one_that_has_not_been_replaced() {
+        let web: ServiceId = "shop/web".parse().unwrap();
+        let own = Borrowed { containers: vec!["new".into()], ..Borrowed::default() };
+        let catalog = Catalog { borrowed: [(web.clone(), own)].into(), ..Catalog::default() };
+        let mut registry = Registry { catalog: catalog.into(), ..Registry::default() };
+        assert!(registry.services_between_containers().is_empty());
+        for (container, is_between) in [(None, true), (Some("old"), true), (Some("new"), false)] {
+            registry.register(&web, InstanceId(1), container);
+            let between = registry.services_between_containers();
+            assert_eq!(between.contains(&web), is_between, "{container:?}");
+        }
     }
 }

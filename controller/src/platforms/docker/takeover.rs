@@ -97,7 +97,9 @@ impl Takeover for DockerTakeover {
         }
         let own_shared = shared.clone();
         shared.spawn(events::follow(engine, move |news| discovery::on_news(&own_shared, news)));
-        let mut discovery = Discovery::new(shared.clone(), allocator, config);
+        let borrowed = survivors.iter().filter(|survivor| survivor.monitor.record.is_borrowed);
+        let known = borrowed.map(|survivor| survivor.container.clone()).collect();
+        let mut discovery = Discovery::new(shared.clone(), allocator, config, known);
         let mut reports: Vec<Report> =
             discovery.begin().await?.into_iter().map(Report::Event).collect();
         reports.extend(survivors.into_iter().filter_map(Survivor::adopt));

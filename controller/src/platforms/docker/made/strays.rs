@@ -6,28 +6,38 @@ use rouse_shared::name::ServiceId;
 use tracing::warn;
 
 use super::{Owner, remove};
-use crate::platforms::docker::container::Container;
+use crate::platforms::docker::container::Summary;
+use crate::platforms::docker::engine::{Engine, EngineError};
 use crate::platforms::docker::shared::Shared;
 
 /// A stray that does not say how long it needs to end gets this long.
 const GRACE_SECONDS: u32 = 60;
 
-/// Stops and removes a stray, unless that is being done already.
-pub fn end_stray(shared: &Arc<Shared>, stray: Container) {
-    let service = stray.label(Owner::SERVICE_LABEL).unwrap_or_default().into();
-    if shared.registry.lock().strays.insert(stray.id.clone(), service).is_some() {
+/// Stops and removes a container if it is a stray, unless that is being done already.
+pub fn end_if_stray(shared: &Arc<Shared>, Summary { id, name, labels }: Summary) {
+    let instance = shared.owner.instance_of(&name, &labels);
+    if instance.is_none_or(|instance| shared.control(instance).is_some()) {
+        return;
+    }
+    let service = labels.get(Owner::SERVICE_LABEL).cloned().unwrap_or_default();
+    if shared.registry.lock().strays.insert(id.clone(), service).is_some() {
         return;
     }
     let own_shared = shared.clone();
     shared.spawn(async move {
         let Shared { engine, registry, registry_changes, .. } = &*own_shared;
-        let stopped = engine.stop(&stray.id, stray.definition.stop_seconds.unwrap_or(GRACE_SECONDS)).await;
-        if let Err(cause) = stopped.and(remove(engine, &stray.id).await) {
-            warn!(container = stray.name(), %cause, "cannot remove a container that no instance has");
+        if let Err(cause) = end(engine, &id).await {
+            warn!(container = name, %cause, "cannot remove a container that no instance has");
         }
-        registry.lock().strays.remove(&stray.id);
+        registry.lock().strays.remove(&id);
         registry_changes.send_replace(());
     });
+}
+
+async fn end(engine: &Engine, id: &str) -> Result<(), EngineError> {
+    let Some(stray) = engine.inspect(id).await? else { return Ok(()) };
+    let stopped = engine.stop(id, stray.definition.stop_seconds.unwrap_or(GRACE_SECONDS)).await;
+    stopped.and(remove(engine, id).await)
 }
 
 /// Returns when a service has no strays. One may be a database, whose volume two servers must never have at once.
