@@ -15,7 +15,7 @@ SEED_configuration = awk '/^```/ { keep = /toml/; n++; next } keep { print > "fu
 FUZZ_TARGETS := $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 
 .PHONY: run build dist bench soak fuzz cluster
-.PHONY: test test-binaries test-programs test-kubernetes test-previews test-others lint lint-rust lint-others
+.PHONY: test test-binaries test-programs test-kubernetes test-alone test-others lint lint-rust lint-others
 
 ## Build the binary with the quick profile, and serve the example.
 run:
@@ -38,7 +38,7 @@ test:
 	@scripts/need cargo cc
 	@$(MAKE) --no-print-directory --jobs 2 test-binaries test-programs
 	@{ $(MAKE) --no-print-directory --keep-going --jobs 2 test-kubernetes test-others \
-		&& $(MAKE) --no-print-directory test-previews; } 2>&1 | tee target/test.log \
+		&& $(MAKE) --no-print-directory test-alone; } 2>&1 | tee target/test.log \
 		|| { grep -E -A2 'panicked at|^[0-9]+ violations' target/test.log; false; }
 
 # One of these two compiles while the other downloads.
@@ -54,12 +54,13 @@ test-programs: lint-others
 test-kubernetes:
 	$(TEST) -- --test-threads $(TEST_THREADS) kubernetes --skip whole_cluster::previews
 
-# This starts 90 pods at once, which takes all of a small machine.
-test-previews:
-	$(TEST) -- whole_cluster::previews
+# Each of these takes all of a small machine. One starts 90 pods at once. The other makes and removes containers
+# as fast as Docker can, so that any test beside it would wait for the engine.
+test-alone:
+	$(TEST) -- --test-threads 1 whole_cluster::previews faults::docker
 
 test-others:
-	$(TEST) -- --test-threads $(TEST_THREADS) --skip kubernetes
+	$(TEST) -- --test-threads $(TEST_THREADS) --skip kubernetes --skip faults::docker
 
 lint: lint-rust lint-others
 

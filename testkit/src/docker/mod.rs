@@ -17,11 +17,19 @@ use serde_json::Value;
 pub use socket::SocketProxy;
 
 use crate::process::{PYTHON, program, skip};
+use crate::wait::TIMEOUT;
 
 /// Python's own files are under this.
 static PYTHON_HOME: LazyLock<String> = LazyLock::new(|| {
     let output = Command::new(&*PYTHON).args(["-c", "import sys; print(sys.base_prefix)"]).output();
     String::from_utf8(output.unwrap().stdout).unwrap().trim().into()
+});
+
+/// An engine whose networking has locked up still says its version, and every test would then wait for ever.
+static ENGINE_ANSWERS: LazyLock<bool> = LazyLock::new(|| {
+    let mut list = Command::new("timeout");
+    list.arg(TIMEOUT.as_secs().to_string()).args(["docker", "network", "ls"]);
+    list.output().unwrap().status.success()
 });
 
 pub struct Sandbox {
@@ -74,9 +82,11 @@ pub fn engine_socket() -> PathBuf {
 impl Sandbox {
     /// Without an engine the test fails in CI, and is skipped by name elsewhere.
     pub fn new() -> Option<Arc<Self>> {
-        if !Command::new(program("docker")?).arg("version").output().unwrap().status.success() {
-            assert!(std::env::var_os("CI").is_none(), "the Docker engine cannot be reached");
-            skip("the Docker engine cannot be reached");
+        program("docker")?;
+        if !*ENGINE_ANSWERS {
+            let why = "the Docker engine does not answer `docker network ls`; start or restart it";
+            assert!(std::env::var_os("CI").is_none(), "{why}");
+            skip(why);
             return None;
         }
         let name = format!("test{:08x}", fastrand::u32(..));
