@@ -105,6 +105,8 @@ fn plain_http_is_served_beside_https_or_redirected_to_it_without_waking_anything
     let _up = site.up();
     assert_eq!(post("").json()["headers"]["x-forwarded-proto"], "http");
     assert!(shows(&site, "a", &app.host()));
+    let explain = |scheme: &str| site.rouse(&format!("explain {scheme}{}/", app.host()));
+    assert!(!explain("http://").contains("redirected"));
 
     site.put_to_sleep("api");
     let own_port = format!(":{}", site.listen.port());
@@ -116,6 +118,10 @@ fn plain_http_is_served_beside_https_or_redirected_to_it_without_waking_anything
         let location = format!("https://api.test.localhost{port}/a//b?c=d");
         eventually("it redirects", || post("").header("location") == Some(&location));
         assert_eq!(post("").status, 308);
+    }
+    assert!(explain("http://").starts_with("Plain HTTP is redirected to HTTPS on port 443,"));
+    for scheme in ["https://", ""] {
+        assert!(explain(scheme).starts_with("The request takes the route"), "{scheme}");
     }
     site.put_to_sleep("api");
     post("");

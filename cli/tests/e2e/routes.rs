@@ -390,6 +390,58 @@ fn explain_names_the_route_that_a_request_then_takes_and_why_it_takes_no_other()
 }
 
 #[test]
+fn explain_names_the_monitor_rule_that_then_answers_and_the_api_keeps_its_header_value_to_itself() {
+    let site = site();
+    let [web, next] = ["web", "next"].map(|name| site.app(name));
+    let rules = r#"monitors = [{ networks = ["192.0.2.0/24"], methods = ["HEAD"], status = 201 },
+        { header = "X-Probe", header_value = "s3cret", status = 202 }, { path = "/ping", status = 203 },
+        { user_agent = "Uptime", status = 204 }]"#;
+    site.configure(
+        &[
+            web.service("fallback = \"next\"", rules),
+            next.service("", ""),
+            route("path_prefix = \"/api\"\nstrip_prefix = true\nservices.web = 1"),
+        ]
+        .concat(),
+    );
+    let _up = site.up();
+    site.put_to_sleep("web");
+    let side = |arguments: &str| -> Value {
+        let said = site.rouse(&format!("explain --output json {HOST}{arguments}"));
+        serde_json::from_str::<Value>(&said).unwrap()["services"][0].take()
+    };
+    let certain =
+        |index: u8, status: u16| json!({ "index": index, "status": status, "only_if": null });
+    for (path, header, index) in
+        [("/api/ping", "User-Agent:uptime", 2), ("/api/a", "User-Agent:uptime", 3)]
+    {
+        let status = ask(&site, "GET", path, &format!("{header}\r\n")).status;
+        assert_eq!(
+            side(&format!("{path} -H {header}"))["monitors"],
+            json!([certain(index, status)])
+        );
+    }
+    assert_eq!(side("/api/a")["monitors"], json!([]));
+
+    let text = site.rouse(&format!("explain {HOST}/api/ping -X HEAD -H X-Probe:guess"));
+    let expected = [
+        "If its client is in 192.0.2.0/24, it matches monitors[0] of test/web",
+        "If its header x-probe has the rule's value, it matches monitors[1] of test/web",
+        "It matches monitors[2] of test/web, so it wakes nothing, and gets 203 unless an instance is free.",
+    ];
+    assert!(expected.iter().all(|words| text.contains(words)), "{text}");
+    let of_service = site.rouse("explain web --output json");
+    assert!(of_service.contains("x-probe") && !of_service.contains("s3cret"), "{of_service}");
+
+    site.rouse("stop web");
+    assert_eq!(side("/api/a")["answered_by"], "test/next");
+    assert_eq!(side("/api/ping")["answered_by"], Value::Null);
+    eventually("the monitor is refused", || {
+        ask(&site, "GET", "/api/ping", "").header("x-rouse-reason") == Some("stopped")
+    });
+}
+
+#[test]
 fn monitor_rules_match_by_method_by_the_end_of_the_path_and_by_the_network_of_the_client_behind_trusted_proxies()
  {
     let rules = r#"monitors = [{ methods = ["HEAD", "OPTIONS"], status = 201 }, { path = "*.ico", status = 202 },

@@ -21,6 +21,7 @@ pub async fn status(extract::State(admin): extract::State<Admin>) -> Result<Json
         functions: Vec::new(),
         port: admin.server.advertised.port(),
         has_tls: admin.has_tls(),
+        redirect_port: admin.server.tls.as_ref().and_then(|tls| tls.redirect_port),
         proxies: 0,
         config_errors: Vec::new(),
         warnings: admin.links.warnings.about(None),

@@ -1,8 +1,10 @@
 //! This converts the planner's types to the API's, which are a contract and so are kept apart.
 
+use rouse_shared::config::Service;
+
 use super::{
-    Advice, Command, Explanation, Failure, InstanceState, InstanceStatus, NodeReport, Placement,
-    ServiceStatus, State, Summary,
+    Advice, Command, Explanation, Failure, InstanceState, InstanceStatus, MonitorRule, NodeReport,
+    Placement, ServiceStatus, State, Summary,
 };
 use crate::capacity::NodeReplicas;
 use crate::planner;
@@ -55,7 +57,7 @@ impl From<planner::ServiceStatus<'_>> for Summary {
 
 impl From<planner::Explanation<'_>> for Explanation {
     fn from(explanation: planner::Explanation<'_>) -> Self {
-        let scaling = &explanation.status.spec.scaling;
+        let Service { scaling, policy, .. } = explanation.status.spec;
         let advice =
             |planner::Advice { instances, reason, decides }| Advice { instances, reason, decides };
         Self {
@@ -66,6 +68,7 @@ impl From<planner::Explanation<'_>> for Explanation {
             prewarm: explanation.prewarm,
             room: None,
             stack_wake: None,
+            monitors: policy.monitor_rules().map(MonitorRule::from).collect(),
         }
     }
 }

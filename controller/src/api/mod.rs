@@ -2,6 +2,7 @@
 
 mod activity;
 mod convert;
+mod monitors;
 mod overview;
 
 use std::net::SocketAddr;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 pub use activity::{Activity, Runtime, Series, ServiceEvent, StackWake, StackWakeStep, Wake};
+pub use monitors::MonitorRule;
 pub use overview::{Capacity, Holder, NodeUse, Overview, Paging, PoolSummary, Search, Summary};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -29,6 +31,9 @@ pub struct Status {
     /// This says whether that port speaks TLS.
     #[serde(default)]
     pub has_tls: bool,
+    /// The plain listener redirects requests to HTTPS on this port. It is null if there is no redirect.
+    #[serde(default)]
+    pub redirect_port: Option<u16>,
     /// This many proxies are connected.
     pub proxies: usize,
     /// These say why the files on disk are not the configuration in force. There are none if they
@@ -224,6 +229,9 @@ pub struct Explanation {
     /// This is the service's latest wake together with others.
     #[serde(default)]
     pub stack_wake: Option<StackWake>,
+    /// The first of these rules that a request matches makes it a monitor's.
+    #[serde(default)]
+    pub monitors: Vec<MonitorRule>,
 }
 
 /// This says how many instances there is room for, beside what the other services want.

@@ -36,37 +36,17 @@ impl<'a> Caller<'a> {
 }
 
 fn matches(rule: &Monitor, request: &RequestHead, peer: &Peer) -> bool {
-    let is_path = |wanted: &String| match (wanted.strip_prefix('*'), wanted.strip_suffix('*')) {
-        (Some(end), _) => request.path().ends_with(end.as_bytes()),
-        (None, Some(start)) => request.path().starts_with(start.as_bytes()),
-        (None, None) => request.path() == wanted.as_bytes(),
-    };
-    let is_agent =
-        |part: &String| request.fields.values("user-agent").any(|agent| contains(agent, part));
-    let is_header = |(name, wanted): &(String, Option<String>)| match wanted {
-        Some(wanted) => request.has_header(name, wanted),
-        None => request.fields.value(name).is_some(),
-    };
     let is_in_networks = || {
         let client = forwarding::client_address(&request.fields, peer);
         client.is_some_and(|client| rule.networks.iter().any(|network| network.contains(&client)))
     };
-    rule.path.as_ref().is_none_or(is_path)
-        && (rule.methods.is_empty()
-            || rule.methods.iter().any(|own| own == request.method.as_str()))
-        && rule.user_agent.as_ref().is_none_or(is_agent)
-        && rule.header.as_ref().is_none_or(is_header)
-        && (rule.networks.is_empty() || is_in_networks())
+    rule.matches_head(request) && (rule.networks.is_empty() || is_in_networks())
 }
 
 /// Browsers say so outright only to HTTPS and localhost. Elsewhere, only a navigation asks for HTML.
 fn is_navigation(request: &RequestHead) -> bool {
     match request.fields.value("sec-fetch-mode") {
         Some(mode) => mode == b"navigate",
-        None => request.fields.value("accept").is_some_and(|accept| contains(accept, "text/html")),
+        None => request.header_mentions("accept", "text/html"),
     }
-}
-
-fn contains(text: &[u8], part: &str) -> bool {
-    text.windows(part.len().max(1)).any(|window| window.eq_ignore_ascii_case(part.as_bytes()))
 }

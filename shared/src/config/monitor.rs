@@ -9,13 +9,14 @@ use super::reader::{Entry, Table};
 use super::setting::kinds::{list, text, token, whole};
 use super::setting::settings;
 use super::values::{accept, method, network};
+use crate::route::Request;
 
 /// The rules are limited because each request is compared with every one.
 const MOST_RULES: usize = 32;
 const MAX_BODY_BYTES: usize = 2048;
 
 /// A request matches if it meets every condition that is given. At least one is.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Monitor {
     /// This is the whole path. A `*` at its end stands for any ending, and one at its start for any beginning.
     pub path: Option<String>,
@@ -60,6 +61,24 @@ settings! {
 }
 
 impl Monitor {
+    /// Says whether a request meets every condition but that on its client's network.
+    pub fn matches_head(&self, request: &impl Request) -> bool {
+        let is_path = |wanted: &String| match (wanted.strip_prefix('*'), wanted.strip_suffix('*')) {
+            (Some(end), _) => request.path().ends_with(end.as_bytes()),
+            (None, Some(start)) => request.path().starts_with(start.as_bytes()),
+            (None, None) => request.path() == wanted.as_bytes(),
+        };
+        let is_agent = |part: &String| request.header_mentions("user-agent", part);
+        let is_header = |(name, wanted): &(String, Option<String>)| match wanted {
+            Some(wanted) => request.has_header(name, wanted),
+            None => request.header_values(name).next().is_some(),
+        };
+        self.path.as_ref().is_none_or(is_path)
+            && (self.methods.is_empty() || self.methods.iter().any(|own| own == request.method()))
+            && self.user_agent.as_ref().is_none_or(is_agent)
+            && self.header.as_ref().is_none_or(is_header)
+    }
+
     pub(super) fn read_all(entry: &Entry<'_>) -> Option<Vec<Self>> {
         if !entry.raw().is_array() {
             return entry.error("expected a list of rules", "write [{ path = \"/healthz\" }]");

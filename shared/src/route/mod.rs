@@ -84,6 +84,13 @@ pub trait Request {
         self.header_values(name).any(|value| value == wanted.as_bytes())
     }
 
+    /// Says whether a line of this header contains `part`, in any case.
+    fn header_mentions(&self, name: &str, part: &str) -> bool {
+        let mut pieces =
+            self.header_values(name).flat_map(|value| value.windows(part.len().max(1)));
+        pieces.any(|piece| piece.eq_ignore_ascii_case(part.as_bytes()))
+    }
+
     /// Returns the value of the header or the cookie, if the request has it.
     fn affinity_key(&self, affinity: &Affinity) -> Option<&[u8]> {
         match affinity {

@@ -1,5 +1,6 @@
 //! This implements `rouse explain`, of a service or of a URL.
 
+mod monitors;
 mod request;
 mod service;
 mod url;

@@ -1,16 +1,20 @@
 //! This is the request that `rouse explain` is asked about, described as it would be to curl.
 
-use http::Uri;
+use http::uri::{Scheme, Uri};
 use rouse_shared::host;
 use rouse_shared::route::Request;
 
 use crate::Misuse;
 use crate::args::Explain;
 
+#[derive(Clone)]
 pub struct ExampleRequest {
     /// The host is normalized.
     pub host: String,
-    uri: Uri,
+    pub port: Option<u16>,
+    /// The URL begins with `http://`. One without a scheme stands for either.
+    pub is_plain: bool,
+    path: String,
     method: String,
     headers: Vec<(String, String)>,
 }
@@ -23,7 +27,8 @@ impl ExampleRequest {
         if !before_slash.contains(['.', ':']) {
             return Ok(None);
         }
-        let scheme = if before_slash.ends_with(':') { "" } else { "http://" };
+        let has_scheme = before_slash.ends_with(':');
+        let scheme = if has_scheme { "" } else { "http://" };
         let bad_url = || {
             Misuse("that is not a URL; write one such as http://shop.example.com/api, with spaces percent-encoded".into())
         };
@@ -37,13 +42,15 @@ impl ExampleRequest {
         Ok(Some(Self {
             host: host.ok_or_else(bad_url)?.into(),
             method: options.method.as_deref().unwrap_or("GET").to_ascii_uppercase(),
-            uri,
+            port: uri.port_u16(),
+            is_plain: has_scheme && uri.scheme() == Some(&Scheme::HTTP),
+            path: uri.path().into(),
             headers,
         }))
     }
 
-    pub fn port(&self) -> Option<u16> {
-        self.uri.port_u16()
+    pub fn with_path(&self, path: &str) -> Self {
+        Self { path: path.into(), ..self.clone() }
     }
 }
 
@@ -61,7 +68,7 @@ impl Request for ExampleRequest {
     }
 
     fn path(&self) -> &[u8] {
-        self.uri.path().as_bytes()
+        self.path.as_bytes()
     }
 
     fn header_values<'a>(&'a self, wanted: &str) -> impl Iterator<Item = &'a [u8]> {

@@ -11,6 +11,7 @@ use rouse_shared::route::{
 };
 use serde::Serialize;
 
+use super::monitors::MonitorMatch;
 use super::request::ExampleRequest;
 use crate::args::Output;
 use crate::client::Client;
@@ -20,6 +21,8 @@ const MOST_OTHERS_SHOWN: usize = 20;
 
 #[derive(Default, Serialize)]
 struct RequestExplanation<'a> {
+    /// The request would first be redirected to HTTPS on this port. All else is about the request that follows.
+    redirect_port: Option<u16>,
     /// The gateway would refuse the request, with this `X-Rouse-Reason`.
     refusal: Option<&'static str>,
     /// This says what decides, in plain words.
@@ -40,6 +43,8 @@ struct Side<'a> {
     state: State,
     /// This fallback answers at present, since the service is stopped or has failed.
     answered_by: Option<&'a ServiceId>,
+    /// By these rules of the service, the request would not wake it.
+    monitors: Vec<MonitorMatch>,
 }
 
 #[derive(Serialize)]
@@ -55,7 +60,18 @@ type Held<'a> = (&'a Route, &'a ServiceStatus);
 
 pub async fn run(client: &Client, request: &ExampleRequest, output: Output) -> Result<()> {
     let status = client.status().await?;
-    let explanation = by_own_port(&status, request).unwrap_or_else(|| by_route(&status, request));
+    let mut explanation = by_own_port(&status, request).unwrap_or_else(|| RequestExplanation {
+        redirect_port: status.redirect_port.filter(|_| request.is_plain),
+        ..by_route(&status, request)
+    });
+    let forwarded = request.with_path(explanation.path.as_deref().unwrap_or_default());
+    for side in explanation.services.iter_mut().filter(|side| side.share > 0.0) {
+        side.monitors = MonitorMatch::find(&client.explain(side.name).await?.monitors, &forwarded);
+        // A monitor is there to notice that the service is down, and so never gets the fallback.
+        if side.monitors.iter().any(MonitorMatch::is_certain) {
+            side.answered_by = None;
+        }
+    }
     if output == Output::Json {
         return terminal::say_json(&explanation);
     }
@@ -64,7 +80,7 @@ pub async fn run(client: &Client, request: &ExampleRequest, output: Output) -> R
 }
 
 fn by_own_port<'a>(status: &'a Status, request: &ExampleRequest) -> Option<RequestExplanation<'a>> {
-    let port = request.port()?;
+    let port = request.port?;
     let has_port = |service: &&ServiceStatus| service.listen.is_some_and(|own| own.port() == port);
     let service = status.services.iter().find(has_port)?;
     Some(RequestExplanation {
@@ -124,7 +140,6 @@ fn by_route<'a>(status: &'a Status, request: &ExampleRequest) -> RequestExplanat
         };
     };
     RequestExplanation {
-        refusal: None,
         reason: format!(
             "The request takes the route {route} ({}).{}",
             source(held),
@@ -134,6 +149,7 @@ fn by_route<'a>(status: &'a Status, request: &ExampleRequest) -> RequestExplanat
         path: Some(String::from_utf8_lossy(path.as_deref().unwrap_or(request.path())).into()),
         services: sides(status, held, request),
         other_routes,
+        ..Default::default()
     }
 }
 
@@ -212,16 +228,40 @@ impl<'a> Side<'a> {
     fn new(status: &'a Status, service: &'a ServiceStatus, share: f64) -> Self {
         let chain =
             std::iter::successors(Some(service), |own| named(status, own.fallback.as_ref()?));
-        let is_up = |own: &&ServiceStatus| !matches!(own.state, State::Stopped | State::Failed);
-        let answering = chain.take(MOST_IN_FALLBACK_CHAIN).find(is_up).map(|own| &own.name);
-        let answered_by = answering.filter(|name| **name != service.name);
-        Self { name: &service.name, share, state: service.state, answered_by }
+        let answering = chain.take(MOST_IN_FALLBACK_CHAIN).find(|own| !is_down(own.state));
+        let answered_by = answering.map(|own| &own.name).filter(|name| **name != service.name);
+        Self { name: &service.name, share, state: service.state, answered_by, monitors: Vec::new() }
+    }
+
+    fn monitor_note(&self, MonitorMatch { index, status, only_if }: &MonitorMatch) -> String {
+        let subject =
+            only_if.as_ref().map_or("It".into(), |condition| format!("If {condition}, it"));
+        let answer = if is_down(self.state) {
+            "the service's own refusal".into()
+        } else {
+            format!("{status} unless an instance is free")
+        };
+        format!(
+            "{subject} matches monitors[{index}] of {}, so it wakes nothing, and gets {answer}.",
+            self.name
+        )
     }
 }
 
+fn is_down(state: State) -> bool {
+    matches!(state, State::Stopped | State::Failed)
+}
+
 fn text(explanation: &RequestExplanation<'_>) -> String {
-    let RequestExplanation { reason, route, path, services, other_routes, .. } = explanation;
-    let mut parts = vec![reason.clone()];
+    let RequestExplanation { redirect_port, reason, route, path, services, other_routes, .. } =
+        explanation;
+    let mut parts = Vec::from_iter(redirect_port.map(|port| {
+        format!(
+            "Plain HTTP is redirected to HTTPS on port {port}, unless a trusted proxy in front has ended TLS. \
+             What follows is for HTTPS."
+        )
+    }));
+    parts.push(reason.clone());
     if let Some(path) = path {
         let stripped = route.filter(|route| route.strip_prefix);
         let prefix = stripped.map(|route| format!(", and X-Forwarded-Prefix: {}", route.prefix));
@@ -241,6 +281,9 @@ fn text(explanation: &RequestExplanation<'_>) -> String {
             prefix.unwrap_or_default(),
             terminal::table(&services.iter().map(row).collect::<Vec<_>>())
         ));
+    }
+    for side in services {
+        parts.extend(side.monitors.iter().map(|found| side.monitor_note(found)));
     }
     if !other_routes.is_empty() {
         let row = |other: &OtherRoute<'_>| {
