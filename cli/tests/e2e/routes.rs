@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{Platform, site, under_load};
 
 on_every_platform!(
-    a_header_reaches_the_canary_and_a_changed_weight_moves_the_rest_while_the_idle_side_sleeps
+    a_header_reaches_the_canary_and_a_changed_weight_moves_the_rest_while_the_idle_side_of_a_group_sleeps
 );
 
 pub const HOST: &str = "shop.test";
@@ -45,8 +45,12 @@ struct Shop {
 
 impl Shop {
     fn start(site: Site, serverless: &str, routes: &str) -> Self {
+        Self::start_with(site, "", serverless, routes)
+    }
+
+    fn start_with(site: Site, keys: &str, serverless: &str, routes: &str) -> Self {
         let [web, next] = ["web", "next"].map(|name| site.app(name));
-        let services = web.service("", serverless) + &next.service("", serverless);
+        let services = web.service(keys, serverless) + &next.service(keys, serverless);
         site.configure(&format!("{services}{routes}"));
         Self { _up: site.up(), site, web, next, services }
     }
@@ -148,14 +152,15 @@ fn no_request_fails_while_a_host_moves_between_services_and_forms_or_to_a_servic
     });
 }
 
-fn a_header_reaches_the_canary_and_a_changed_weight_moves_the_rest_while_the_idle_side_sleeps(
+fn a_header_reaches_the_canary_and_a_changed_weight_moves_the_rest_while_the_idle_side_of_a_group_sleeps(
     platform: &Platform,
 ) {
     let canary = route(
         "path_prefix = \"/api\"\nstrip_prefix = true\nheaders = { X-Canary = \"1\" }\nservices.next = 1",
     );
-    let shop = Shop::start(
+    let shop = Shop::start_with(
         platform.site(),
+        "group = \"shop\"",
         "idle_seconds = 1\nprobation_seconds = 1",
         &(split(1, 0) + &canary),
     );

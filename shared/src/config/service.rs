@@ -204,6 +204,11 @@ impl Service {
         !self.depends_on.is_empty() || self.group.is_some()
     }
 
+    /// Returns each service, with its weight, of each of this one's routes that is split between several.
+    pub fn sides(&self) -> impl Iterator<Item = (&ServiceId, &u32)> {
+        self.routes.iter().map(|route| &route.services).filter(|sides| sides.len() > 1).flatten()
+    }
+
     pub fn is_oneshot(&self) -> bool {
         self.release.function().is_some_and(|function| function.oneshot)
     }

@@ -224,7 +224,7 @@ fn a_changed_label_moves_the_weights_and_a_wrong_one_leaves_them_though_compose_
         let routes = format!("{{ hosts = [{HOST:?}], services = {{ {weights} }} }}");
         project.define(json!({
             "web": labelled(&web, json!({ "labels": { "rouse.routes": routes } })),
-            "next": labelled(&next, json!({ "labels": { "rouse.group": "none" } })),
+            "next": labelled(&next, json!({})),
         }));
         project.run("up --detach");
     };
@@ -243,6 +243,26 @@ fn a_changed_label_moves_the_weights_and_a_wrong_one_leaves_them_though_compose_
             await_warning(&site, "Its last good routes stay in force");
         },
     );
+}
+
+#[test]
+fn a_side_wakes_with_its_project_while_it_has_a_weight_and_one_at_zero_only_for_its_own_requests() {
+    let Some(site) = docker_site() else { return };
+    let Some(project) = Project::new(&site) else { return };
+    let [web, next, admin] = ["web", "next", "admin"].map(|name| site.app(name));
+    let routes = format!("{{ hosts = [{HOST:?}], services = {{ web = 1, next = 0 }} }}");
+    project.define(json!({
+        "web": labelled(&web, json!({ "labels": { "rouse.routes": routes } })),
+        "next": labelled(&next, json!({})),
+        "admin": labelled(&admin, json!({})),
+    }));
+    project.run("create");
+    let _up = site.up();
+    assert!(is_from(&site.get_host(&project.host("admin")), &admin));
+    project.await_state(&["web"], "Running");
+    assert_eq!(site.status(&project.service("next"))["state"], "Sleeping");
+    assert_eq!(next.count("start"), 0);
+    assert!(is_from(&site.get_host(&project.host("next")), &next));
 }
 
 #[test]

@@ -106,10 +106,9 @@ impl Component {
     }
 
     fn members_keeping(&self, index: usize) -> impl Iterator<Item = usize> {
-        let members = self.graph.nodes[index]
-            .group
-            .into_iter()
-            .flat_map(|group| &self.graph.groups[group].members);
+        let node = &self.graph.nodes[index];
+        let group = node.group.filter(|_| !node.is_on_own_share);
+        let members = group.into_iter().flat_map(|group| &self.graph.groups[group].members);
         members.copied().filter(move |other| *other != index && self.keepers[*other].keeps_group)
     }
 

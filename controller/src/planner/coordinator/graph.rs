@@ -18,6 +18,8 @@ pub struct Node {
     pub dependencies: Vec<usize>,
     pub dependents: Vec<usize>,
     pub group: Option<usize>,
+    /// The service wakes its group like any member, but the group neither wakes it nor keeps it awake.
+    pub is_on_own_share: bool,
 }
 
 #[derive(PartialEq)]
@@ -33,6 +35,7 @@ impl Graph {
     /// out, and earlier versions of faulty ones, so a dependency that would be either is left out.
     pub fn split<'a>(specs: impl Iterator<Item = &'a Service>) -> Vec<Self> {
         let specs: BTreeMap<&ServiceId, &Service> = specs.map(|spec| (&spec.id, spec)).collect();
+        let on_own_share = services_on_own_share(&specs);
         let order = dependencies_first(&specs);
         let numbers = component_numbers(&order);
         let mut graphs: BTreeMap<usize, Self> = BTreeMap::new();
@@ -40,7 +43,9 @@ impl Graph {
         for (spec, number) in order.into_iter().zip(numbers) {
             let dependencies =
                 spec.depends_on.iter().filter_map(|id| indexes.get(id)).copied().collect();
-            indexes.insert(&spec.id, graphs.entry(number).or_default().add(spec, dependencies));
+            let graph = graphs.entry(number).or_default();
+            indexes
+                .insert(&spec.id, graph.add(spec, dependencies, on_own_share.contains(&spec.id)));
         }
         graphs.into_values().filter(|graph| graph.nodes.len() > 1).collect()
     }
@@ -78,13 +83,14 @@ impl Graph {
             let node = &self.nodes[index];
             unvisited.extend(narrow(index).as_ref().unwrap_or(&node.dependencies));
             if let Some(group) = node.group.filter(|group| opened.insert(*group)) {
-                unvisited.extend(&self.groups[group].members);
+                let members = self.groups[group].members.iter();
+                unvisited.extend(members.filter(|member| !self.nodes[**member].is_on_own_share));
             }
         }
         reached
     }
 
-    fn add(&mut self, spec: &Service, dependencies: Vec<usize>) -> usize {
+    fn add(&mut self, spec: &Service, dependencies: Vec<usize>, is_on_own_share: bool) -> usize {
         let index = self.nodes.len();
         for dependency in &dependencies {
             self.nodes[*dependency].dependents.push(index);
@@ -97,9 +103,30 @@ impl Graph {
             self.groups[group].members.push(index);
             group
         });
-        self.nodes.push(Node { id: spec.id.clone(), dependencies, dependents: Vec::new(), group });
+        self.nodes.push(Node {
+            id: spec.id.clone(),
+            dependencies,
+            dependents: Vec::new(),
+            group,
+            is_on_own_share,
+        });
         index
     }
+}
+
+/// Returns the members of groups that are sides of a split. Others call someone else's container by its name, and
+/// nothing holds such a call, so that follows its group for as long as it has any weight.
+fn services_on_own_share<'a>(specs: &BTreeMap<&ServiceId, &'a Service>) -> BTreeSet<&'a ServiceId> {
+    let mut has_weight: BTreeMap<&ServiceId, bool> = BTreeMap::new();
+    for (id, weight) in specs.values().flat_map(|spec| spec.sides()) {
+        *has_weight.entry(id).or_default() |= *weight > 0;
+    }
+    has_weight.retain(|id, has_weight| {
+        specs.get(id).is_some_and(|spec| {
+            spec.group.is_some() && (spec.release.container().is_none() || !*has_weight)
+        })
+    });
+    has_weight.into_keys().collect()
 }
 
 /// This is a depth-first search that lists a service as it leaves it. Those that nothing relates are left out.

@@ -111,7 +111,10 @@ impl Planner {
         match event {
             Event::Configured(limits, services) => self.configure(limits, services),
             Event::Added(spec) => self.configure_one(*spec),
-            Event::Removed(id) => self.change(&id, Lifecycle::remove),
+            Event::Removed(id) => {
+                self.has_new_relations |= self.has_split(&id);
+                self.change(&id, Lifecycle::remove);
+            }
             Event::Found(function) => self.add_function(&function),
             Event::Adopted(adopted) => {
                 self.proxies.expect_unnamed(now);
@@ -319,7 +322,9 @@ impl Planner {
     }
 
     fn configure_one(&mut self, spec: Service) {
-        self.has_new_relations |= spec.names_others() || self.coordinator.is_related(&spec.id);
+        let was_related = self.coordinator.is_related(&spec.id) || self.has_split(&spec.id);
+        self.has_new_relations |=
+            was_related || spec.names_others() || spec.sides().next().is_some();
         match self.services.get_mut(&spec.id) {
             Some(service) if *service.spec() == spec && !service.is_removed() => {}
             Some(service) => {
@@ -330,6 +335,11 @@ impl Planner {
                 self.add(spec);
             }
         }
+    }
+
+    /// A split changes how its sides follow their groups, even if the service that has it is in none.
+    fn has_split(&self, id: &ServiceId) -> bool {
+        self.services.get(id).is_some_and(|service| service.spec().sides().next().is_some())
     }
 
     fn add_function(&mut self, function: &Function) {

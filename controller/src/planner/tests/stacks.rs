@@ -6,13 +6,14 @@ use rouse_shared::link::Gate;
 
 use super::world::{World, id, service};
 use crate::planner::InstanceState::{Ready, Starting, Stopping};
-use crate::planner::{Command, CommandError, ServiceState};
+use crate::planner::{Command, CommandError, Event, ServiceState};
 
 const SECOND: Duration = Duration::from_secs(1);
 const SHOP: [(&str, &str); 3] =
     [("web", "depends_on = [\"db\", \"cache\"]"), ("db", ""), ("cache", "")];
 const GROUP: [(&str, &str); 3] =
     [("a", "group = \"all\""), ("b", "group = \"all\""), ("c", "group = \"all\"")];
+const SPLIT: &str = "[[routes]]\nhosts = [\"shop.test\"]\nservices = { a = 9, b = 1 }\n";
 
 fn file(services: &[(&str, &str)]) -> String {
     let services = services.iter().map(|(name, keys)| service(name, 1, keys, "idle_seconds = 10"));
@@ -215,6 +216,42 @@ fn a_call_from_a_member_that_is_shutting_down_does_not_wake_the_group_again() {
     world.visit("b");
     world.run_smoothly(SECOND);
     assert_eq!(world.names(Ready), "a b c");
+}
+
+#[test]
+fn the_sides_of_a_split_wake_their_group_but_sleep_on_their_own_share() {
+    let mut world = World::asleep(&(file(&GROUP) + SPLIT));
+    world.visit("c");
+    assert_eq!(world.names(Ready), "c");
+    world.run_smoothly(60 * SECOND);
+    world.call("a");
+    assert_eq!(world.names(Starting), "a c");
+    world.visit("a");
+    world.run_smoothly(8 * SECOND);
+    world.visit("b");
+    world.run_smoothly(4 * SECOND);
+    assert_eq!(world.names(Ready), "b c");
+    assert_eq!(world.status("c").kept_awake_by, [id("b")]);
+    world.run_smoothly(10 * SECOND);
+    assert!(world.processes.is_empty());
+}
+
+#[test]
+fn a_member_follows_its_group_again_when_a_service_outside_it_no_longer_splits_with_it() {
+    let services = file(&[("a", ""), GROUP[1], GROUP[2]]);
+    let mut world = World::asleep(&services);
+    let plain = world.planner.spec(&id("a")).unwrap().clone();
+    let mut splitting = plain.clone();
+    splitting.routes[0].services = [(id("a"), 1), (id("b"), 1)].into();
+    for ending in [Event::Added(plain.into()), Event::Removed(id("a"))] {
+        world.planner.handle(Event::Added(splitting.clone().into()), world.now);
+        world.run_smoothly(60 * SECOND);
+        world.visit("c");
+        assert_eq!(world.names(Ready), "c");
+        world.planner.handle(ending, world.now);
+        world.run_smoothly(SECOND);
+        assert_eq!(world.names(Ready), "b c");
+    }
 }
 
 #[test]
