@@ -6,7 +6,8 @@ use rouse_testkit::{App, eventually, http};
 use serde_json::json;
 
 use super::{Release, Workload, await_gateways, await_pods, call, http_port};
-use crate::now;
+use crate::routes::{HOST, is_from};
+use crate::{now, under_load};
 
 #[test]
 fn each_labelled_namespace_is_a_group_of_its_own_and_is_as_it_was_found_once_the_label_goes() {
@@ -98,6 +99,36 @@ fn members_that_poll_each_other_let_their_namespace_sleep_but_a_lasting_call_kee
     for workload in [&worker, &api, &cache] {
         workload.await_sleep();
     }
+}
+
+#[test]
+fn sides_without_a_share_or_a_service_sleep_while_their_namespace_is_in_use() {
+    let Some(release) = Release::new(json!({})) else { return };
+    let namespace = release.installation().add_namespace("preview");
+    let [mut web, next, mut apart, worker] = ["web", "next", "apart", "worker"]
+        .map(|name| Workload::in_namespace(&release.site, &namespace, "Deployment", name, 1));
+    let routes = format!("{{ hosts = [{HOST:?}], services = {{ web = 1, next = 0, apart = 0 }} }}");
+    web.manifest["metadata"]["annotations"] = json!({ "rouse/routes": routes });
+    apart.manifest["metadata"]["annotations"] = json!({ "rouse/group": "none" });
+    for workload in [&web, &next, &apart, &worker] {
+        workload.apply();
+    }
+    release.select(&namespace, Some(2));
+    let gateway = release.gateway(8082);
+    let ask = || {
+        http::Connection::open(gateway).send(http::head("GET", HOST, "/?sleep=0.1", "")).response()
+    };
+    eventually("the route is in force", || ask().status == 200);
+    under_load(
+        1,
+        || assert!(is_from(&ask(), &web.app)),
+        || {
+            next.await_sleep();
+            apart.await_sleep();
+            worker.await_ready(1);
+        },
+    );
+    worker.await_sleep();
 }
 
 #[test]

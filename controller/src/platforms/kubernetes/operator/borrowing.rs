@@ -281,6 +281,7 @@ fn is_woken_by_any<'a>(
 ) -> bool {
     others.any(|(other, has_traffic)| {
         other.depends_on.contains(&service.id)
+            || (has_traffic && other.alternatives().any(|id| *id == service.id))
             || (has_traffic && service.group.is_some() && other.group == service.group)
     })
 }
