@@ -197,7 +197,7 @@ impl Gateway {
     }
 
     /// Routes stay as they are unless the snapshot `ends_change`, and then take in those of the snapshots before it too.
-    pub fn apply(&self, snapshot: Snapshot, ends_change: bool) {
+    pub fn apply(&self, mut snapshot: Snapshot, ends_change: bool) {
         let commit_routes = || {
             if ends_change {
                 self.routes.commit();
@@ -219,6 +219,10 @@ impl Gateway {
         };
         let old = &service.view().snapshot;
         self.group_members.change(&id, old.quiet_group.as_ref(), snapshot.quiet_group.as_ref());
+        // Freeing the older of two equal lists would leave holes among what was allocated since, which slow every allocation.
+        if snapshot.routes == old.routes {
+            snapshot.routes = old.routes.clone();
+        }
         // The routes go first, so that none leads to a service that has been removed.
         self.routes.change(&service, &old.routes, &snapshot.routes);
         commit_routes();
