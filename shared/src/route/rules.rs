@@ -16,6 +16,7 @@ use crate::name::ServiceId;
 ///
 /// The fields beside `route` repeat what every request needs of it. Among thousands of routes, each further place in
 /// memory that a request reads is a miss of the cache.
+#[derive(Clone)]
 pub struct Rule<S> {
     pub route: Arc<Route>,
     /// This is the service that has the route, and gets its requests unless there is a split.
@@ -25,25 +26,31 @@ pub struct Rule<S> {
     pub stripped_prefix: Option<CompactString>,
     /// The route has more conditions than the one header by which it may be looked up.
     must_be_checked: bool,
-    turns: AtomicU32,
+    turns: Turns,
 }
 
-pub(super) struct Rules<S> {
-    /// These are in order of precedence.
-    pub all: SmallVec<[Rule<S>; 1]>,
-    /// There is none unless a rule has headers.
-    index: Option<Box<HeaderIndex>>,
+/// This counts a rule's requests. Each copy begins at random, or the first request after each change would go to the
+/// same side.
+struct Turns(AtomicU32);
+
+/// A copy of these is cheap, however many they are.
+#[derive(Clone)]
+pub(super) enum Rules<S> {
+    /// Most hosts and paths have one rule, without headers. It lies in the table itself, where its lookup finds it.
+    One(Rule<S>),
+    /// These are in order of precedence. There is no index unless a rule has headers.
+    Several(Arc<[Rule<S>]>, Option<Arc<HeaderIndex<S>>>),
 }
 
-/// This has the positions of rules, in order.
-#[derive(Default)]
-struct HeaderIndex {
-    without_headers: Positions,
+pub(super) struct HeaderIndex<S> {
+    without_headers: Candidates<S>,
     /// Each other rule is under the name and the value of one of its headers.
-    by_header: BTreeMap<String, HashMap<Key, Positions>>,
+    by_header: BTreeMap<String, HashMap<Key, Candidates<S>>>,
 }
 
-type Positions = SmallVec<[usize; 2]>;
+/// These are rules in order of precedence, each with its position. They are copies, so that the lookup of a header's
+/// value also brings its rule into the cache.
+type Candidates<S> = SmallVec<[(usize, Rule<S>); 1]>;
 
 impl<S> Rule<S> {
     pub(super) fn new(
@@ -59,13 +66,12 @@ impl<S> Rule<S> {
             split,
             stripped_prefix: route.strip_prefix.then(|| route.prefix.as_str().into()),
             must_be_checked: !route.methods.is_empty() || route.headers.len() > 1,
-            // Otherwise the first request after each change would go to the same side.
-            turns: AtomicU32::new(fastrand::u32(..)),
+            turns: Turns::new(),
         }
     }
 
     pub fn next_turn(&self) -> Draw<'static> {
-        Draw::Turn(self.turns.fetch_add(1, Ordering::Relaxed))
+        Draw::Turn(self.turns.0.fetch_add(1, Ordering::Relaxed))
     }
 
     fn takes(&self, request: &impl Request) -> bool {
@@ -73,61 +79,75 @@ impl<S> Rule<S> {
     }
 }
 
-impl<S: Clone> Clone for Rule<S> {
+impl Turns {
+    fn new() -> Self {
+        Self(AtomicU32::new(fastrand::u32(..)))
+    }
+}
+
+impl Clone for Turns {
     fn clone(&self) -> Self {
-        Self {
-            route: self.route.clone(),
-            service: self.service.clone(),
-            holder: self.holder.clone(),
-            split: self.split.clone(),
-            stripped_prefix: self.stripped_prefix.clone(),
-            must_be_checked: self.must_be_checked,
-            turns: AtomicU32::new(self.turns.load(Ordering::Relaxed)),
-        }
+        Self::new()
     }
 }
 
 impl<S> Rules<S> {
     /// Returns nothing for no rules.
-    pub fn of(rules: impl Iterator<Item = Rule<S>>) -> Option<Arc<Self>> {
-        let mut all: SmallVec<[Rule<S>; 1]> = rules.collect();
-        all.sort_by(|one, other| one.route.precedence().cmp(&other.route.precedence()));
-        all.shrink_to_fit();
+    pub fn of(rules: impl Iterator<Item = Rule<S>>) -> Option<Self>
+    where
+        S: Clone,
+    {
+        let mut all: Vec<Rule<S>> = rules.collect();
         let has_headers = all.iter().any(|rule| !rule.route.headers.is_empty());
-        let index = has_headers.then(|| Box::new(HeaderIndex::of(&all)));
-        (!all.is_empty()).then(|| Arc::new(Self { all, index }))
+        if all.len() <= 1 && !has_headers {
+            return all.pop().map(Self::One);
+        }
+        all.sort_by(|one, other| one.route.precedence().cmp(&other.route.precedence()));
+        let index = has_headers.then(|| Arc::new(HeaderIndex::of(&all)));
+        Some(Self::Several(all.into(), index))
+    }
+
+    pub fn all(&self) -> &[Rule<S>] {
+        match self {
+            Self::One(rule) => std::slice::from_ref(rule),
+            Self::Several(all, _) => all,
+        }
     }
 
     pub fn find(&self, request: &impl Request) -> Option<&Rule<S>> {
-        let Some(index) = &self.index else {
-            return self.all.iter().find(|rule| rule.takes(request));
+        let Self::Several(_, Some(index)) = self else {
+            return self.all().iter().find(|rule| rule.takes(request));
         };
         let candidates = index.by_header.iter().flat_map(|(name, by_value)| {
             request.header_values(name).filter_map(|value| by_value.get(value))
         });
-        let first_matches = candidates.chain([&index.without_headers]).filter_map(|positions| {
-            positions.iter().copied().find(|position| self.all[*position].takes(request))
-        });
-        first_matches.min().map(|position| &self.all[position])
+        let first_matches = candidates
+            .chain([&index.without_headers])
+            .filter_map(|rules| rules.iter().find(|(_, rule)| rule.takes(request)));
+        first_matches.min_by_key(|(position, _)| position).map(|(_, rule)| rule)
     }
 }
 
-impl HeaderIndex {
-    fn of<S>(rules: &[Rule<S>]) -> Self {
+impl<S: Clone> HeaderIndex<S> {
+    fn of(rules: &[Rule<S>]) -> Self {
         let mut uses: HashMap<(&String, &String), usize> = HashMap::default();
         for header in rules.iter().flat_map(|rule| &rule.route.headers) {
             *uses.entry(header).or_default() += 1;
         }
-        let mut index = Self::default();
-        for (position, rule) in rules.iter().enumerate() {
+        let mut index = Self { without_headers: Candidates::new(), by_header: BTreeMap::new() };
+        // Of the copies that a route's services have, a request only ever takes the first.
+        let distinct =
+            rules.chunk_by(|one, other| one.route == other.route).filter_map(<[_]>::first);
+        for (position, rule) in distinct.enumerate() {
             // The header that the fewest rules share leaves the fewest to try.
-            match rule.route.headers.iter().min_by_key(|header| uses.get(header)) {
+            let candidates = match rule.route.headers.iter().min_by_key(|header| uses.get(header)) {
                 Some((name, value)) => {
                     let by_value = index.by_header.entry(name.clone()).or_default();
-                    by_value.entry(value.as_bytes().into()).or_default().push(position);
+                    by_value.entry(value.as_bytes().into()).or_default()
                 }
-                None => index.without_headers.push(position),
-            }
+                None => &mut index.without_headers,
+            };
+            candidates.push((position, rule.clone()));
         }
         index
     }

@@ -31,7 +31,7 @@ pub struct Found<'t, S> {
 
 #[derive(Clone)]
 struct Host<S> {
-    every_path: Option<Arc<Rules<S>>>,
+    every_path: Option<Rules<S>>,
     paths: ShardedMap<AtPath<S>>,
     /// No key of `paths` is longer than this.
     longest_path: usize,
@@ -39,8 +39,8 @@ struct Host<S> {
 
 #[derive(Clone)]
 struct AtPath<S> {
-    exact: Option<Arc<Rules<S>>>,
-    prefix: Option<Arc<Rules<S>>>,
+    exact: Option<Rules<S>>,
+    prefix: Option<Rules<S>>,
 }
 
 impl<S> Default for RouteTable<S> {
@@ -154,7 +154,7 @@ impl<S: Clone> RouteEditor<S> {
             let host = self.table.0.get(place.host_key());
             let in_force = host.and_then(|host| host.get(place));
             let mut by_holder: BTreeMap<ServiceId, Vec<Rule<S>>> = BTreeMap::new();
-            for rule in in_force.iter().flat_map(|rules| &rules.all) {
+            for rule in in_force.into_iter().flat_map(Rules::all) {
                 by_holder.entry(rule.holder.clone()).or_default().push(rule.clone());
             }
             by_holder
@@ -192,7 +192,7 @@ impl<S> Host<S> {
         self.every_path.as_ref()?.find(request)
     }
 
-    fn get(&self, place: &Place) -> Option<&Arc<Rules<S>>> {
+    fn get(&self, place: &Place) -> Option<&Rules<S>> {
         if place.path.is_empty() {
             return self.every_path.as_ref();
         }
@@ -202,7 +202,7 @@ impl<S> Host<S> {
 }
 
 impl<S: Clone> Host<S> {
-    fn set(&mut self, place: &Place, rules: Option<Arc<Rules<S>>>) {
+    fn set(&mut self, place: &Place, rules: Option<Rules<S>>) {
         if place.path.is_empty() {
             self.every_path = rules;
             return;
