@@ -186,6 +186,8 @@ impl<'a> Routing<'a> {
         }
         for service in services.iter_mut().filter(|service| service.release.protocol.is_http()) {
             service.routes.extend(delivered.remove(&service.id).unwrap_or_default().0);
+            // Most services have one route, and a vector begins with room for four.
+            service.routes.shrink_to_fit();
         }
     }
 

@@ -150,19 +150,19 @@ pub struct Snapshot {
 }
 
 /// These are a service's routes. Copying and comparing them costs nothing while they stay the same.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RouteList {
     /// These are no more than a host and a prefix.
-    routes: Arc<Vec<Route>>,
+    routes: Arc<[Route]>,
     /// The others travel apart, because a proxy that ignored their conditions would give them every request.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    long_routes: Arc<Vec<Route>>,
+    #[serde(default, skip_serializing_if = "<[Route]>::is_empty")]
+    long_routes: Arc<[Route]>,
 }
 
 impl RouteList {
     pub fn new(routes: &[Route]) -> Self {
-        let (short, long) = routes.iter().cloned().partition(Route::is_short);
-        Self { routes: Arc::new(short), long_routes: Arc::new(long) }
+        let (short, long): (Vec<_>, Vec<_>) = routes.iter().cloned().partition(Route::is_short);
+        Self { routes: short.into(), long_routes: long.into() }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Route> {
@@ -171,6 +171,13 @@ impl RouteList {
 
     pub fn is_empty(&self) -> bool {
         self.iter().next().is_none()
+    }
+}
+
+impl PartialEq for RouteList {
+    fn eq(&self, other: &Self) -> bool {
+        let is_same = |one: &Arc<[Route]>, other| Arc::ptr_eq(one, other) || one == other;
+        is_same(&self.routes, &other.routes) && is_same(&self.long_routes, &other.long_routes)
     }
 }
 
