@@ -102,7 +102,10 @@ impl<S> Rules<S> {
         if all.len() <= 1 && !has_headers {
             return all.pop().map(Self::One);
         }
-        all.sort_by(|one, other| one.route.precedence().cmp(&other.route.precedence()));
+        // The holders' names break a tie, so that the order does not depend on that of the changes.
+        all.sort_by(|one, other| {
+            (one.route.precedence(), &one.holder).cmp(&(other.route.precedence(), &other.holder))
+        });
         let index = has_headers.then(|| Arc::new(HeaderIndex::of(&all)));
         Some(Self::Several(all.into(), index))
     }

@@ -1,10 +1,10 @@
 //! This finds a request's route in a few lookups, however many routes there are: by host, then by path, and then by
 //! the value of a header.
 
-use std::collections::BTreeMap;
+use std::mem::take;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::path::{self, AmbiguousPath, Segments};
 use super::rules::{Rule, Rules};
@@ -19,8 +19,10 @@ pub struct RouteTable<S>(ShardedMap<Host<S>>);
 /// This collects changes to a table, so that they can take effect all at once.
 pub struct RouteEditor<S> {
     table: RouteTable<S>,
-    /// Each place that has changed has all its rules here, by their holders.
-    changed: HashMap<Place, BTreeMap<ServiceId, Vec<Rule<S>>>>,
+    /// Each of these services is to have these rules and no others.
+    changed: HashMap<ServiceId, Vec<Rule<S>>>,
+    /// They had rules at these places.
+    vacated: HashSet<Place>,
 }
 
 pub struct Found<'t, S> {
@@ -106,7 +108,11 @@ fn find_by_plain_form<'t, S>(
 
 impl<S> Default for RouteEditor<S> {
     fn default() -> Self {
-        Self { table: RouteTable::default(), changed: HashMap::default() }
+        Self {
+            table: RouteTable::default(),
+            changed: HashMap::default(),
+            vacated: HashSet::default(),
+        }
     }
 }
 
@@ -119,46 +125,39 @@ impl<S: Clone> RouteEditor<S> {
         old: impl IntoIterator<Item = &'r Route>,
         new: impl IntoIterator<Item = &'r Route>,
     ) {
-        for route in old {
-            self.rules_at(route.place()).remove(holder);
-        }
+        self.vacated.extend(old.into_iter().map(Route::place));
         // Many routes often divide their requests alike.
         let mut splits: HashMap<Split, Arc<Split>> = HashMap::default();
         let mut shared =
             |split| splits.entry(split).or_insert_with_key(|split| Arc::new(split.clone())).clone();
-        for route in new {
-            let rule = Rule::new(route, holder, service.clone(), Split::of(route).map(&mut shared));
-            self.rules_at(route.place()).entry(holder.clone()).or_default().push(rule);
-        }
+        let rule =
+            |route| Rule::new(route, holder, service.clone(), Split::of(route).map(&mut shared));
+        self.changed.insert(holder.clone(), new.into_iter().map(rule).collect());
     }
 
     /// Returns the table with all changes so far, unless there has been none since the last call.
     pub fn commit(&mut self) -> Option<RouteTable<S>> {
-        if self.changed.is_empty() {
+        let (changed, vacated) = (take(&mut self.changed), take(&mut self.vacated));
+        let mut arrivals: HashMap<Place, Vec<&Rule<S>>> =
+            vacated.into_iter().map(|place| (place, Vec::new())).collect();
+        for rule in changed.values().flatten() {
+            arrivals.entry(rule.route.place()).or_default().push(rule);
+        }
+        if arrivals.is_empty() {
             return None;
         }
         let hosts = &mut self.table.0;
-        for (place, by_holder) in std::mem::take(&mut self.changed) {
+        for (place, arriving) in arrivals {
             let key = place.host_key();
             let mut host = hosts.remove(key).unwrap_or_else(Host::empty);
-            host.set(&place, Rules::of(by_holder.into_values().flatten()));
+            let in_force = host.get(&place).into_iter().flat_map(Rules::all);
+            let staying = in_force.filter(|rule| !changed.contains_key(&rule.holder));
+            host.set(&place, Rules::of(staying.chain(arriving).cloned()));
             if host.every_path.is_some() || host.has_paths() {
                 hosts.insert(key, host);
             }
         }
         Some(RouteTable(hosts.clone()))
-    }
-
-    fn rules_at(&mut self, place: Place) -> &mut BTreeMap<ServiceId, Vec<Rule<S>>> {
-        self.changed.entry(place).or_insert_with_key(|place| {
-            let host = self.table.0.get(place.host_key());
-            let in_force = host.and_then(|host| host.get(place));
-            let mut by_holder: BTreeMap<ServiceId, Vec<Rule<S>>> = BTreeMap::new();
-            for rule in in_force.into_iter().flat_map(Rules::all) {
-                by_holder.entry(rule.holder.clone()).or_default().push(rule.clone());
-            }
-            by_holder
-        })
     }
 }
 

@@ -181,7 +181,10 @@ proptest! {
         }
         let mut table = editor.commit().unwrap_or_default();
         for holder in 0..5 {
-            editor.change(&id(format!("s{holder}")), &(), &of_holder(&earlier, holder), &of_holder(&routes, holder));
+            // What a service has only between two commits must leave no trace.
+            let (name, passing) = (id(format!("s{holder}")), of_holder(&earlier, holder + 1));
+            editor.change(&name, &(), &of_holder(&earlier, holder), &passing);
+            editor.change(&name, &(), &passing, &of_holder(&routes, holder));
             table = editor.commit().unwrap_or(table);
         }
         for sent in &requests {
