@@ -29,8 +29,7 @@ pub struct Rule<S> {
     turns: Turns,
 }
 
-/// This counts a rule's requests. Each copy begins at random, or the first request after each change would go to the
-/// same side.
+/// This counts a rule's requests. It begins at random, or the first request after each change would go to the same side.
 struct Turns(AtomicU32);
 
 /// A copy of these is cheap, however many they are.
@@ -87,7 +86,7 @@ impl Turns {
 
 impl Clone for Turns {
     fn clone(&self) -> Self {
-        Self::new()
+        Self(AtomicU32::new(self.0.load(Ordering::Relaxed)))
     }
 }
 
@@ -150,7 +149,8 @@ impl<S: Clone> HeaderIndex<S> {
                 }
                 None => &mut index.without_headers,
             };
-            candidates.push((position, rule.clone()));
+            // Only this copy counts requests, so the original's count never moves on.
+            candidates.push((position, Rule { turns: Turns::new(), ..rule.clone() }));
         }
         index
     }
