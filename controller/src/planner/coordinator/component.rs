@@ -56,10 +56,14 @@ impl Component {
         is_new
     }
 
-    pub fn give_up_turns(self, starts: &mut StartQueue) {
-        for stack in self.waking.keys() {
-            starts.update(stack, Turn::Unneeded);
-        }
+    /// Returns the stacks that are waking, and since when.
+    pub fn into_wakes(self) -> BTreeMap<StackId, Instant> {
+        self.waking
+    }
+
+    /// Takes over a wake from the component that this one replaces.
+    pub fn continue_wake(&mut self, stack: StackId, began: Instant) {
+        self.waking.insert(stack, began);
     }
 
     /// Works out every directive again, and returns the services whose own have changed.
@@ -144,9 +148,8 @@ fn direct_stacks(
         let turn = situation.turn_of(stack, starts.is_held_by(&stack.id), &covered);
         let has_turn = matches!(turn, Turn::InUse(_));
         starts.update(&stack.id, turn);
-        // A start that is slow loses its turn, but is still part of the wake.
-        let is_waking = turn != Turn::Unneeded
-            || stack.members.iter().any(|member| situation.needs[*member].is_waking);
+        // A stack needs no turn while it waits for room, a node or a slow start, but its wake goes on.
+        let is_waking = turn != Turn::Unneeded || situation.awaits_member(stack);
         let wake = is_waking.then(|| StackWake {
             stack: stack.id.clone(),
             began: *waking

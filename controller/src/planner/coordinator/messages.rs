@@ -16,8 +16,6 @@ pub struct Needs {
     pub condition: Condition,
     /// An instance is starting or ready.
     pub is_up: bool,
-    /// The first instance is starting, with nothing in its way.
-    pub is_waking: bool,
     pub has_instances: bool,
     /// An instance has been told to exit because the service is going to sleep.
     pub is_exiting: bool,

@@ -59,9 +59,7 @@ impl Coordinator {
         if graphs.iter().eq(self.components.iter().map(Component::graph)) {
             return Vec::new();
         }
-        for component in self.components.drain(..) {
-            component.give_up_turns(&mut self.starts);
-        }
+        let wakes: Vec<_> = self.components.drain(..).flat_map(Component::into_wakes).collect();
         let mut affected: Vec<ServiceId> = self.places.drain().map(|(id, _)| id).collect();
         for (number, graph) in graphs.into_iter().enumerate() {
             for (index, node) in graph.nodes.iter().enumerate() {
@@ -70,6 +68,12 @@ impl Coordinator {
                 affected.push(node.id.clone());
             }
             self.components.push(Component::new(graph, &needs_of));
+        }
+        for (stack, began) in wakes {
+            self.starts.update(&stack, Turn::Unneeded);
+            if let Some(number) = self.component_of(&stack) {
+                self.components[number].continue_wake(stack, began);
+            }
         }
         self.stale = (0..self.components.len()).collect();
         affected
@@ -131,16 +135,12 @@ impl Coordinator {
         };
         let stack =
             self.starts.grant(may_be_called).or_else(|| self.replacements.grant(|_| false))?;
-        let number = match &stack {
-            StackId::Service(id) => match self.places.get(id) {
-                Some((number, _)) => *number,
-                None => return Some(vec![id.clone()]),
-            },
-            StackId::Group(group) => {
-                self.components.iter().position(|component| component.graph().has_group(group))?
-            }
-        };
-        self.stale.insert(number);
+        if let StackId::Service(id) = &stack
+            && !self.is_related(id)
+        {
+            return Some(vec![id.clone()]);
+        }
+        self.stale.insert(self.component_of(&stack)?);
         Some(self.redirect(now))
     }
 
@@ -178,6 +178,15 @@ impl Coordinator {
             .into_iter()
             .flat_map(|(component, _)| &component.graph().nodes)
             .map(|node| &node.id)
+    }
+
+    fn component_of(&self, stack: &StackId) -> Option<usize> {
+        match stack {
+            StackId::Service(id) => self.places.get(id).map(|(number, _)| *number),
+            StackId::Group(group) => {
+                self.components.iter().position(|component| component.graph().has_group(group))
+            }
+        }
     }
 
     fn find(&self, service: &ServiceId) -> Option<(&Component, usize)> {

@@ -97,6 +97,12 @@ impl<'a> Situation<'a> {
         members.into_iter().filter_map(|index| self.needs[*index].turn.urgency()).min()
     }
 
+    /// Says whether a member is not ready yet, and may still become so.
+    pub fn awaits_member(&self, stack: &Stack) -> bool {
+        let mut conditions = stack.members.iter().map(|index| self.needs[*index].condition);
+        conditions.any(|condition| matches!(condition, Condition::NotReady | Condition::Doubtful))
+    }
+
     pub fn room_of(&self, stack: &Stack) -> StackRoom {
         // For one service alone, its ceiling says it all.
         if stack.members.len() == 1 {

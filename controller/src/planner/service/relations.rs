@@ -60,8 +60,6 @@ impl Lifecycle {
         }
         self.needs.condition = self.condition(alarm);
         self.needs.is_up = self.instances.any(Instance::is_up);
-        self.needs.is_waking =
-            self.instances.any(Instance::is_underway) && !self.instances.any(Instance::is_ready);
         self.needs.has_instances = !self.instances.is_empty();
         self.needs.is_exiting = self
             .instances

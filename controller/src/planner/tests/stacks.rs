@@ -1,12 +1,14 @@
 //! These tests cover dependencies and groups.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rouse_shared::link::Gate;
 
 use super::world::{World, id, service};
 use crate::planner::InstanceState::{Ready, Starting, Stopping};
-use crate::planner::{Command, CommandError, Event, ServiceState};
+use crate::planner::{
+    Allowance, Command, CommandError, Event, Note, Observation, Obstacle, ServiceState, StackWake,
+};
 
 const SECOND: Duration = Duration::from_secs(1);
 const SHOP: [(&str, &str); 3] =
@@ -42,6 +44,20 @@ impl World {
     fn end(&mut self, name: &str) {
         self.exit(self.instance_of(name));
         self.deliver();
+    }
+
+    fn obstruct(&mut self, name: &str, obstacle: Option<Obstacle>) {
+        let observation = Observation::Obstructed(obstacle);
+        self.send(Event::Observed(id(name), self.instance_of(name), observation));
+    }
+
+    /// Returns, for each service that has woken since the last call, when its stack began to.
+    fn take_stack_wakes(&mut self) -> Vec<Instant> {
+        let began = |note| match note {
+            Note::Waking { with: Some(StackWake { began, .. }), .. } => Some(began),
+            _ => None,
+        };
+        self.notes.drain(..).filter_map(began).collect()
     }
 }
 
@@ -182,6 +198,66 @@ fn a_wake_is_seen_through_a_slow_dependency_when_its_caller_has_left() {
     world.wait(30 * SECOND);
     world.run_smoothly(SECOND);
     assert_eq!((world.names(Ready), world.starts), ("cache db web".into(), 3));
+}
+
+/// Wakes the shop, and calls `interrupt` while the dependencies are starting.
+fn assert_is_one_wake(interrupt: impl FnOnce(&mut World)) {
+    let mut world = World::asleep(&file(&SHOP));
+    world.take_stack_wakes();
+    let began = world.now;
+    world.call("web");
+    world.wait(SECOND);
+    interrupt(&mut world);
+    world.run_smoothly(SECOND);
+    assert_eq!(world.take_stack_wakes(), [began; 3]);
+}
+
+#[test]
+fn a_stacks_wake_goes_on_while_its_instances_wait_for_a_node() {
+    assert_is_one_wake(|world| {
+        for obstacle in [Some(Obstacle::transient("cannot be scheduled")), None] {
+            world.obstruct("db", obstacle.clone());
+            world.obstruct("cache", obstacle);
+            world.wait(SECOND);
+        }
+    });
+}
+
+#[test]
+fn a_stacks_wake_goes_on_while_its_room_is_undecided() {
+    assert_is_one_wake(|world| {
+        let without_verdict = Allowance {
+            ceiling: 1,
+            is_refused: false,
+            is_too_large: false,
+            displaced: Vec::new(),
+            stacks: Some(Default::default()),
+        };
+        world.send(Event::Allowed(id("web"), Some(without_verdict)));
+        world.run_smoothly(SECOND);
+        assert_eq!(world.names(Ready), "cache db");
+        world.send(Event::Allowed(id("web"), None));
+    });
+}
+
+#[test]
+fn a_stacks_wake_goes_on_through_a_reload_that_adds_another_stack() {
+    assert_is_one_wake(|world| {
+        let suspended = "group = \"other\"\nsuspended = true";
+        world.configure(&file(&[&SHOP[..], &[("a", suspended), ("b", suspended)]].concat()));
+    });
+}
+
+#[test]
+fn a_dependency_that_comes_back_after_a_crash_begins_a_new_wake() {
+    let mut world = World::asleep(&file(&SHOP));
+    world.visit("web");
+    world.take_stack_wakes();
+    world.wait(SECOND);
+    let crashed = world.now;
+    world.end("db");
+    world.run_smoothly(2 * SECOND);
+    assert!(matches!(world.take_stack_wakes()[..], [began] if began >= crashed));
 }
 
 #[test]
