@@ -69,11 +69,9 @@ pub async fn stop_instances(
             .collect::<Result<(), EngineError>>()?;
     }
     // These have lost their records.
-    for stray in inspect_all(engine, Some(&owner.filter())).await? {
-        if owner.instance_of(stray.name(), &stray.definition.labels).is_some() {
-            let stop = engine.stop(&stray.id, stray.definition.stop_seconds.unwrap_or_default());
-            hurry.run_until_cancelled(stop).await.transpose()?;
-            made::remove(engine, &stray.id).await?;
+    for stray in engine.list(Some(&owner.filter())).await? {
+        if owner.instance_of(&stray.name, &stray.labels).is_some() {
+            made::end_stray(engine, &stray.id, hurry).await?;
         }
     }
     Networks::remove_own(engine, owner).await;
@@ -88,7 +86,7 @@ pub async fn restore(
     may_forget: bool,
     on_each: &(dyn Fn(Restored) + Sync),
 ) -> Result<(), PlatformError> {
-    let containers = inspect_all(engine, None).await?;
+    let containers = inspect_all(engine).await?;
     let prerequisites = labels::prerequisites_of_all(&Vec::from_iter(&containers));
     let waiter = Waiter { engine, vantage, changes: &Changes::default() };
     let stopped = ledger.stopped();
@@ -131,9 +129,9 @@ async fn start(
     waiter.engine.start(&container.id).await.map_err(refused)
 }
 
-async fn inspect_all(engine: &Engine, label: Option<&str>) -> Result<Vec<Container>, EngineError> {
+async fn inspect_all(engine: &Engine) -> Result<Vec<Container>, EngineError> {
     let mut containers = Vec::new();
-    for listed in engine.list(label).await? {
+    for listed in engine.list(None).await? {
         containers.extend(engine.inspect(&listed.id).await?);
     }
     Ok(containers)

@@ -20,7 +20,7 @@ use tracing::warn;
 
 pub use network::{Network, Networks, Purpose};
 pub use owner::Owner;
-pub use strays::end_if_stray;
+pub use strays::{end_if_stray, end_stray};
 
 use super::container::Container;
 use super::engine::{CONFLICT, Engine, EngineError, unless_missing};

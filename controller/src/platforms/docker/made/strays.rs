@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rouse_shared::name::ServiceId;
+use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::{Owner, remove};
@@ -26,7 +27,7 @@ pub fn end_if_stray(shared: &Arc<Shared>, Summary { id, name, labels }: Summary)
     let own_shared = shared.clone();
     shared.spawn(async move {
         let Shared { engine, registry, registry_changes, .. } = &*own_shared;
-        if let Err(cause) = end(engine, &id).await {
+        if let Err(cause) = end_stray(engine, &id, &CancellationToken::new()).await {
             warn!(container = name, %cause, "cannot remove a container that no instance has");
         }
         registry.lock().strays.remove(&id);
@@ -34,9 +35,15 @@ pub fn end_if_stray(shared: &Arc<Shared>, Summary { id, name, labels }: Summary)
     });
 }
 
-async fn end(engine: &Engine, id: &str) -> Result<(), EngineError> {
+/// Stops and removes a stray. It gets its grace period unless there is a `hurry`.
+pub async fn end_stray(
+    engine: &Engine,
+    id: &str,
+    hurry: &CancellationToken,
+) -> Result<(), EngineError> {
     let Some(stray) = engine.inspect(id).await? else { return Ok(()) };
-    let stopped = engine.stop(id, stray.definition.stop_seconds.unwrap_or(GRACE_SECONDS)).await;
+    let stop = engine.stop(id, stray.definition.stop_seconds.unwrap_or(GRACE_SECONDS));
+    let stopped = hurry.run_until_cancelled(stop).await.transpose();
     stopped.and(remove(engine, id).await)
 }
 
