@@ -219,12 +219,13 @@ impl Gateway {
         };
         let old = &service.view().snapshot;
         self.group_members.change(&id, old.quiet_group.as_ref(), snapshot.quiet_group.as_ref());
-        // Freeing the older of two equal lists would leave holes among what was allocated since, which slow every allocation.
         if snapshot.routes == old.routes {
+            // Freeing the older list would leave holes among what was allocated since, which slow every allocation.
             snapshot.routes = old.routes.clone();
+        } else {
+            self.routes.change(&service, &old.routes, &snapshot.routes);
         }
         // The routes go first, so that none leads to a service that has been removed.
-        self.routes.change(&service, &old.routes, &snapshot.routes);
         commit_routes();
         service.apply(snapshot);
     }

@@ -54,9 +54,7 @@ impl RouteEffects {
 impl Routes {
     /// The change takes effect with the next [`Self::commit`].
     pub fn change(&self, service: &Arc<Service>, old: &RouteList, new: &RouteList) {
-        if old != new {
-            self.editor.lock().change(&service.id, service, old.iter(), new.iter());
-        }
+        self.editor.lock().change(&service.id, service, old.iter(), new.iter());
     }
 
     /// Only the link calls this, so no change can overtake another.

@@ -74,7 +74,7 @@ impl Monitor {
             None => request.header_values(name).next().is_some(),
         };
         self.path.as_ref().is_none_or(is_path)
-            && (self.methods.is_empty() || self.methods.iter().any(|own| own == request.method()))
+            && request.has_method_in(&self.methods)
             && self.user_agent.as_ref().is_none_or(is_agent)
             && self.header.as_ref().is_none_or(is_header)
     }

@@ -80,6 +80,11 @@ pub trait Request {
     /// Returns the value of each line of this header, whose name may be in any case.
     fn header_values<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a [u8]>;
 
+    /// Says whether the method is one of these. An empty list stands for all.
+    fn has_method_in(&self, methods: &[String]) -> bool {
+        methods.is_empty() || methods.iter().any(|method| method == self.method())
+    }
+
     fn has_header(&self, name: &str, wanted: &str) -> bool {
         self.header_values(name).any(|value| value == wanted.as_bytes())
     }
@@ -196,7 +201,7 @@ impl Route {
     }
 
     fn unmet_condition(&self, request: &impl Request) -> Option<Mismatch<'_>> {
-        if !self.methods.is_empty() && !self.methods.iter().any(|own| own == request.method()) {
+        if !request.has_method_in(&self.methods) {
             return Some(Mismatch::Method);
         }
         let unmet = self.headers.iter().find(|(name, wanted)| !request.has_header(name, wanted));
