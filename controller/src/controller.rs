@@ -1,6 +1,7 @@
 //! This is a controller apart from its process: it becomes the owner, takes its platform over, and
 //! runs the driver on it. The simulation runs this too, with its own platform and connections.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -40,6 +41,8 @@ pub struct Startup {
     pub assigner: Option<Assigner>,
     /// This is the beginning of 1970 on the driver's clock.
     pub epoch: Instant,
+    /// This says whether other gateways may be serving. It begins as this gateway's previous controller left it.
+    pub has_peers: watch::Sender<bool>,
 }
 
 impl Controller {
@@ -89,8 +92,11 @@ impl Controller {
         let Self {
             links, allocator, metrics, server, inputs, owner, mut ownership, takeover, ..
         } = self;
-        if stopping.run_until_cancelled(ownership.acquire()).await.is_none() {
-            return Ok(());
+        tokio::select! {
+            biased;
+            () = stopping.cancelled() => return Ok(()),
+            never = note_other_owner(owner.subscribe(), &startup.has_peers) => match never {},
+            () = ownership.acquire() => {}
         }
 
         let work = async {
@@ -119,7 +125,7 @@ impl Controller {
                 Planner::new(persisted_states, drain_limit, fastrand::u64(..), startup.epoch, now)
                     .with_pools(server.pools.clone());
             if links.connector.is_some() {
-                planner = planner.among_gateways(now);
+                planner = planner.among_gateways(*startup.has_peers.borrow(), now);
             }
             if instances.shows_states() {
                 planner = planner.noting_states();
@@ -136,7 +142,7 @@ impl Controller {
 
             owner.send_replace(Owner::This);
             info!(admin = %server.admin_listen, state_dir = %server.state_dir.path().display(), "controller started");
-            stopping.run_until_cancelled(driver.run(inputs)).await;
+            stopping.run_until_cancelled(driver.run(inputs, startup.has_peers)).await;
             instances.close().await;
             store.flush().await;
             Ok(())
@@ -149,4 +155,15 @@ impl Controller {
         ownership.release().await;
         outcome
     }
+}
+
+/// A gateway that has seen another one own the installation knows that it is not alone.
+async fn note_other_owner(
+    mut owner: watch::Receiver<Owner>,
+    has_peers: &watch::Sender<bool>,
+) -> Infallible {
+    if owner.wait_for(|owner| matches!(owner, Owner::Other(_))).await.is_ok() {
+        has_peers.send_replace(true);
+    }
+    std::future::pending().await
 }

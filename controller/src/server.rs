@@ -13,6 +13,7 @@ use rouse_shared::signals::StopSignals;
 use rouse_shared::state_dir::{Socket, StateDir};
 use rouse_shared::tls::{self, TlsError};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
@@ -20,7 +21,7 @@ use crate::admin::{Admin, Token, TokenError};
 use crate::allocator::AllocatorTask;
 use crate::controller::{Controller, Startup};
 use crate::driver::{DriverHandle, DriverInput};
-use crate::link::{ExitPlan, LocalProxies, OwnerConnector, PeerError, Peers};
+use crate::link::{ExitPlan, LocalProxies, OwnerConnector, PeerError, Peers, open_peer_record};
 use crate::lock::{Lock, LockRole, OwnerError};
 use crate::planner::Event;
 use crate::platform::PlatformError;
@@ -109,6 +110,10 @@ pub async fn run(server: &Server, loaded: Loaded, is_upgrade: bool) -> Result<()
         None => Lock::inherit(state_dir, LockRole::Controller).await?,
     };
     tokio::spawn(lock.keep());
+    let has_peers = match peering {
+        Some(_) => open_peer_record(state_dir)?,
+        None => watch::Sender::new(false),
+    };
     if let Some(allocator) = allocator {
         run_on_own_thread(allocator)?;
     }
@@ -144,6 +149,7 @@ pub async fn run(server: &Server, loaded: Loaded, is_upgrade: bool) -> Result<()
         config: Box::new(|driver| live_config.hand_to(driver)),
         assigner,
         epoch: epoch(),
+        has_peers,
     };
     tokio::spawn(follow_clock(startup.epoch, controller.links.driver.clone()));
     controller.run(startup, &shutdown.stopping).await.map_err(Error::Platform)?;

@@ -13,7 +13,7 @@ use rouse_controller::link::{Links, OwnerConnector, PeerError, Stream};
 use rouse_controller::platform::Owner;
 use rouse_proxy::headless::{Destination, Proxy, Refused};
 use rouse_shared::name::ProxyId;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -31,6 +31,8 @@ pub struct Gateway {
     installation: Weak<Installation>,
     proxy: Mutex<Option<ProxyProcess>>,
     controller: Mutex<Option<ControllerProcess>>,
+    /// This outlasts the controller, as its file in the state directory does.
+    has_peers: watch::Sender<bool>,
     /// The gateway reaches the platform through this.
     pub api: Switch,
     /// The gateway reaches the other gateways through this.
@@ -76,6 +78,7 @@ impl Gateway {
             installation,
             proxy: Mutex::default(),
             controller: Mutex::default(),
+            has_peers: watch::Sender::new(false),
             api: Switch::default(),
             peers: Switch::default(),
         })
@@ -205,6 +208,7 @@ impl Gateway {
             config: Box::new(move |driver| installation.follow_config(driver)),
             assigner: None,
             epoch,
+            has_peers: self.has_peers.clone(),
         };
         running.process.clone().spawn(async move {
             // Whether it is told to stop or loses the lease, the process exits.

@@ -13,7 +13,7 @@ use std::time::Instant;
 use rouse_shared::config::Problem;
 use rouse_shared::link::{Down, Hello, Up};
 use rouse_shared::name::ServiceId;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tracing::info;
 
 pub use handle::{DriverHandle, DriverInput};
@@ -81,11 +81,18 @@ impl Driver {
         }
     }
 
-    /// Runs until it is dropped, which can only happen with every plan carried out.
-    pub(crate) async fn run(mut self, mut inputs: mpsc::UnboundedReceiver<DriverInput>) {
+    /// Runs until it is dropped, which can only happen with every plan carried out. It keeps `has_peers` up to date.
+    pub(crate) async fn run(
+        mut self,
+        mut inputs: mpsc::UnboundedReceiver<DriverInput>,
+        has_peers: watch::Sender<bool>,
+    ) {
         let mut batch = Vec::new();
         loop {
             self.act();
+            if *has_peers.borrow() != self.planner.has_peers() {
+                has_peers.send_replace(self.planner.has_peers());
+            }
             let deadline =
                 self.planner.next_deadline().into_iter().chain(self.broker.next_deadline()).min();
             timer::receive(&mut inputs, &mut batch, MOST_PER_PLAN, deadline.map(Into::into)).await;

@@ -3,6 +3,7 @@
 
 mod connection;
 mod local_proxies;
+mod peer_record;
 mod peers;
 mod relay;
 
@@ -19,6 +20,7 @@ use tokio::sync::watch;
 use tokio_util::codec::Framed;
 
 pub use local_proxies::{ExitPlan, LocalProxies};
+pub use peer_record::open_peer_record;
 pub use peers::{PeerError, Peers};
 
 use crate::driver::DriverHandle;

@@ -26,6 +26,8 @@ pub struct Proxies {
     /// Until then, a proxy that nobody has named may be serving too.
     unknown_until: Option<Instant>,
     are_several: bool,
+    /// Several proxies have been serving, under this owner or before it, and not all but one are known to have gone.
+    has_peers: bool,
     /// A proxy that served under an earlier owner has connected.
     has_earlier_proxy: bool,
     /// A proxy has named all that served under the earlier owner.
@@ -56,6 +58,7 @@ impl Proxies {
             absent: BTreeMap::new(),
             unknown_until: Some(now + WAIT_FOR_LOCAL),
             are_several: false,
+            has_peers: false,
             has_earlier_proxy: false,
             has_full_roster: false,
             began: now,
@@ -63,8 +66,9 @@ impl Proxies {
         }
     }
 
-    pub fn among_gateways(now: Instant) -> Self {
-        Self { unknown_until: Some(now + WAIT_FOR_UNKNOWN), are_several: true, ..Self::alone(now) }
+    pub fn among_gateways(has_peers: bool, now: Instant) -> Self {
+        let unknown_until = Some(now + WAIT_FOR_UNKNOWN);
+        Self { unknown_until, are_several: true, has_peers, ..Self::alone(now) }
     }
 
     pub fn join(&mut self, hello: &Hello, now: Instant) {
@@ -92,9 +96,12 @@ impl Proxies {
 
     /// An instance was found running, so a proxy that is cut off may be using it. If every proxy that has
     /// connected is new, none of them can name that one, and it is waited for like any absent proxy.
+    ///
+    /// Requests would wait for its slots, so those are kept only if there is a reason to think that it exists.
     pub fn expect_unnamed(&mut self, now: Instant) {
         if self.are_several && !self.has_full_roster && now < self.began + ABSENCE {
-            self.absent.insert(UNNAMED, Absence { since: self.began, slots: Slots::Forfeited });
+            let slots = if self.has_peers { Slots::Unknown } else { Slots::Forfeited };
+            self.absent.entry(UNNAMED).or_insert(Absence { since: self.began, slots });
         }
     }
 
@@ -129,7 +136,13 @@ impl Proxies {
             absence.slots = Slots::Forfeited;
         }
         self.absent.retain(|_, absence| now < absence.deadline());
+        let named = self.connected.len() + self.absent.keys().filter(|id| **id != UNNAMED).count();
+        self.has_peers = named > 1 || (self.has_peers && self.is_any_absent());
         is_due
+    }
+
+    pub fn has_peers(&self) -> bool {
+        self.has_peers
     }
 
     pub fn roster(&self) -> BTreeSet<ProxyId> {
@@ -159,19 +172,19 @@ impl Proxies {
             || self.absent.get(&proxy).is_some_and(|absence| absence.slots == Slots::Kept)
     }
 
-    /// Returns from when an instance that no proxy has named is taken never to have been in a
-    /// snapshot. All proxies are sent the same, but one may have got further than the others.
-    pub fn declarations_due_at(&self) -> Option<Instant> {
-        let is_any_unheard = self.absent.values().any(|absence| absence.slots == Slots::Unknown);
-        self.has_earlier_proxy.then(|| {
-            self.began + if is_any_unheard { WAIT_FOR_UNKNOWN / 2 } else { Duration::ZERO }
-        })
+    /// Says whether an instance that no proxy has named has never been in a snapshot. All proxies are sent the
+    /// same, but one may have got further than the others, so each that is known must have been heard.
+    pub fn have_named_all_published(&self) -> bool {
+        self.has_earlier_proxy && !self.is_any_unheard()
     }
 
     /// Says whether every slot that an earlier owner gave out is accounted for, or forfeited.
     pub fn have_all_declared(&self) -> bool {
-        self.unknown_until.is_none()
-            && self.absent.values().all(|absence| absence.slots != Slots::Unknown)
+        self.unknown_until.is_none() && !self.is_any_unheard()
+    }
+
+    fn is_any_unheard(&self) -> bool {
+        self.absent.values().any(|absence| absence.slots == Slots::Unknown)
     }
 }
 

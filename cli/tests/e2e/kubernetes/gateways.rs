@@ -27,6 +27,20 @@ fn pair(serverless: &str) -> Option<([Site; 2], [App; 2], [Running; 2])> {
     Some((sites, apps, ups))
 }
 
+/// Ends a gateway with this signal. A kill is for all its processes, as when their machine fails.
+fn end(up: &mut Running, signal: Signal) {
+    if signal == Signal::KILL {
+        up.signal(Signal::STOP);
+        let children = process::children(up.pid());
+        for pid in &children {
+            process::signal(*pid, signal);
+        }
+        eventually("they have ended", || children.iter().copied().all(process::has_ended));
+    }
+    up.signal(signal);
+    up.exit_status();
+}
+
 #[test]
 fn either_gateway_wakes_a_service_and_it_sleeps_only_when_it_is_idle_on_both() {
     let Some((sites, [app, _], _ups)) = pair("idle_seconds = 1") else { return };
@@ -93,19 +107,34 @@ fn however_the_owner_goes_warm_traffic_flows_and_a_wake_completes() {
             2,
             || sites[1].get(&warm, "/?sleep=0.02").pid(),
             || {
-                if signal == Signal::KILL {
-                    ups[0].signal(Signal::STOP);
-                    for pid in process::children(ups[0].pid()) {
-                        process::signal(pid, signal);
-                    }
-                }
-                ups[0].signal(signal);
-                ups[0].exit_status();
+                end(&mut ups[0], signal);
                 assert!(sites[1].get(&cold, "/").was_held());
             },
         );
         assert!(sites[1].is_owner() && pids.iter().all(|seen| *seen == pid));
     }
+}
+
+#[test]
+fn an_owner_that_is_restarted_leaves_a_silent_gateway_its_slot_for_ten_seconds() {
+    let settings = "max_concurrency = 1\nqueue_depth = 1\nstartup_timeout_seconds = 60";
+    let Some((sites, [app, _], mut ups)) = pair(settings) else { return };
+    app.set("busy");
+    let _long = sites[1].begin(&app, "/?while=busy");
+    app.await_count("request", 1);
+    eventually("the owner has stored that it has peers", || {
+        sites[0].read(".rouse/peers.json") == r#"{"version":1,"has_peers":true}"#
+    });
+    let relay = ups[1].child("controller").unwrap();
+    process::signal(relay, Signal::STOP);
+    end(&mut ups[0], Signal::KILL);
+
+    let restarted = now();
+    ups[0] = sites[0].up();
+    let status = sites[0].get(&app, "/").status;
+    process::signal(relay, Signal::CONT);
+    app.clear("busy");
+    assert!(status == 200 && app.times("request")[1] >= restarted + 10.0, "{status}");
 }
 
 #[test]

@@ -97,9 +97,9 @@ impl Planner {
         Self { pools: pools.map(Arc::new), ..self }
     }
 
-    /// Makes this an owner that other gateways' proxies report to as well.
-    pub fn among_gateways(self, now: Instant) -> Self {
-        Self { proxies: Proxies::among_gateways(now), ..self }
+    /// Makes this an owner that other gateways' proxies report to as well. `has_peers` says that some are known to exist.
+    pub fn among_gateways(self, has_peers: bool, now: Instant) -> Self {
+        Self { proxies: Proxies::among_gateways(has_peers, now), ..self }
     }
 
     /// Has each change of a service's state noted.
@@ -235,6 +235,11 @@ impl Planner {
     /// Returns every proxy that may be serving.
     pub fn roster(&self) -> BTreeSet<ProxyId> {
         self.proxies.roster()
+    }
+
+    /// Says whether several proxies have been serving, and may still be.
+    pub fn has_peers(&self) -> bool {
+        self.proxies.has_peers()
     }
 
     pub fn limits(&self) -> Limits {

@@ -48,7 +48,7 @@ impl SlotDivider {
         let limit = slots_per_instance(spec);
         let mut all_shares = Vec::new();
         for instance in instances.iter_mut() {
-            instance.slot_shares.expire(context.proxies, &mut context.alarm);
+            instance.slot_shares.expire(context.proxies);
             match instance.endpoint() {
                 Some(_) => all_shares.push(&mut instance.slot_shares),
                 None => instance.slot_shares.revoke_all(),

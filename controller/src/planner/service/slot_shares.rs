@@ -5,7 +5,6 @@
 
 use rouse_shared::name::ProxyId;
 
-use crate::planner::alarm::Alarm;
 use crate::planner::proxies::Proxies;
 
 #[derive(Debug, Default)]
@@ -37,13 +36,12 @@ impl SlotShares {
     }
 
     /// Forgets the proxies that have lost their slots, and ends the wait for declarations once none can come.
-    pub fn expire(&mut self, proxies: &Proxies, alarm: &mut Alarm) {
+    pub fn expire(&mut self, proxies: &Proxies) {
         self.retain(|proxy| proxies.may_hold_slots(proxy));
         if self.declared.is_none() {
             return;
         }
-        let was_never_published = !self.is_named
-            && proxies.declarations_due_at().is_some_and(|at| alarm.poll(at).is_ready());
+        let was_never_published = !self.is_named && proxies.have_named_all_published();
         if proxies.have_all_declared() || was_never_published {
             self.declared = None;
         }

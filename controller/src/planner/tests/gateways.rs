@@ -112,6 +112,7 @@ impl Cluster {
         let config = check(&self.text);
         let now = self.now;
         let release = config.services[0].release.id();
+        let has_peers = self.planner.has_peers();
         self.planner = Planner::new(
             HashMap::new(),
             Duration::from_secs(600),
@@ -119,7 +120,7 @@ impl Cluster {
             now,
             now,
         )
-        .among_gateways(now);
+        .among_gateways(has_peers, now);
         self.planner.handle(Event::Configured(config.limits, config.services), now);
         self.pods =
             self.pods.values().map(|address| (InstanceId(self.random.u64(..)), *address)).collect();
@@ -381,6 +382,24 @@ fn a_new_owner_leaves_each_gateway_what_it_had_and_waits_for_one_that_only_the_o
 }
 
 #[test]
+fn a_new_owner_gives_out_no_slot_of_an_instance_that_only_a_silent_gateway_has_heard_of() {
+    let mut cluster = Cluster::new(2, 1, "idle_seconds = 1");
+    cluster.wait(ABSENCE * 2);
+    assert_eq!(cluster.pods.len(), 0);
+    cluster.arrive(1, 1);
+    while cluster.in_flight() != [0, 1] {
+        cluster.deliver_up(1);
+        cluster.act();
+        assert!(cluster.deliver_down(1));
+    }
+    cluster.change_owner();
+    cluster.connect(0);
+    cluster.arrive(0, 1);
+    cluster.wait(Duration::from_secs(10) - MOMENT);
+    assert_eq!(cluster.in_flight(), [0, 1]);
+}
+
+#[test]
 fn a_new_owner_that_only_new_gateways_reach_stops_nothing_that_it_found_for_thirty_seconds() {
     let mut cluster = Cluster::new(2, 2, "");
     cluster.arrive(1, 1);
@@ -395,6 +414,38 @@ fn a_new_owner_that_only_new_gateways_reach_stops_nothing_that_it_found_for_thir
     cluster.finish(1);
     cluster.wait(MOMENT);
     assert_eq!(cluster.pods.len(), 0);
+}
+
+/// Restarts both parts of the first gateway, which then has a request, and hears from no other.
+fn restart_cut_off(cluster: &mut Cluster) {
+    cluster.gateways[0] = Gateway::default();
+    cluster.change_owner();
+    cluster.connect(0);
+    cluster.arrive(0, 1);
+}
+
+#[test]
+fn a_restarted_gateway_that_had_peers_leaves_them_their_slots_for_ten_seconds_each_time() {
+    let mut cluster = Cluster::new(2, 1, "");
+    for _ in 0..2 {
+        restart_cut_off(&mut cluster);
+        cluster.wait(Duration::from_secs(10) - MOMENT);
+        assert_eq!(cluster.in_flight(), [0, 0]);
+    }
+    cluster.wait(MOMENT);
+    assert_eq!(cluster.in_flight(), [1, 0]);
+}
+
+#[test]
+fn a_restarted_gateway_whose_peers_had_left_waits_only_two_seconds_for_its_slots() {
+    let mut cluster = Cluster::new(2, 1, "");
+    cluster.gateways.pop();
+    cluster.send(Event::ProxyLeft(ProxyId(1)));
+    for _ in 0..2 {
+        restart_cut_off(&mut cluster);
+        cluster.wait(Duration::from_secs(2));
+        assert_eq!(cluster.in_flight(), [1]);
+    }
 }
 
 #[test]
