@@ -30,6 +30,8 @@ pub struct Gateway {
     number: usize,
     installation: Weak<Installation>,
     proxy: Mutex<Option<ProxyProcess>>,
+    /// An upgrade has replaced these, and they live until their requests have ended.
+    replaced_proxies: Mutex<Vec<ProxyProcess>>,
     controller: Mutex<Option<ControllerProcess>>,
     /// This outlasts the controller, as its file in the state directory does.
     has_peers: watch::Sender<bool>,
@@ -77,6 +79,7 @@ impl Gateway {
             number,
             installation,
             proxy: Mutex::default(),
+            replaced_proxies: Mutex::default(),
             controller: Mutex::default(),
             has_peers: watch::Sender::new(false),
             api: Switch::default(),
@@ -86,6 +89,12 @@ impl Gateway {
 
     pub fn proxy(&self) -> Option<ProxyProcess> {
         self.proxy.lock().clone().filter(|proxy| proxy.process.is_alive())
+    }
+
+    /// Returns the current proxy, and any that are draining.
+    pub fn all_proxies(&self) -> Vec<ProxyProcess> {
+        let replaced = self.replaced_proxies.lock().clone();
+        replaced.into_iter().filter(|proxy| proxy.process.is_alive()).chain(self.proxy()).collect()
     }
 
     pub fn controller(&self) -> Option<ControllerProcess> {
@@ -125,6 +134,7 @@ impl Gateway {
             return new.process.kill();
         }
         *self.proxy.lock() = Some(new);
+        self.replaced_proxies.lock().push(old.clone());
         old.proxy.drain();
         old.requests.until(|requests| *requests == 0).await;
         old.process.kill();

@@ -171,9 +171,9 @@ pub async fn supervise(run: Rc<Run>) {
         sleep(SUPERVISION_PERIOD).await;
         for (number, gateway) in installation.gateways.iter().enumerate() {
             gateway.revive().await;
-            let is_silent =
-                gateway.proxy().is_some_and(|running| running.proxy.silence() > OUT_OF_TOUCH);
-            if is_silent && installation.gateways.len() > 1 {
+            let proxies = gateway.all_proxies();
+            let is_silent = proxies.iter().any(|running| running.proxy.silence() > OUT_OF_TOUCH);
+            if is_silent && (installation.gateways.len() > 1 || proxies.len() > 1) {
                 note_out_of_touch(&run, number);
             }
         }
