@@ -121,6 +121,12 @@ pub async fn inject(run: Rc<Run>) {
     };
     eventually("it has recovered", has_recovered).await;
     if matches!(victim, Victim::Start { .. }) {
+        // The back-off begins when the owner hears of the failure, for which it must run and reach the platform.
+        await_current_snapshots(installation).await;
+        eventually("the owner reaches the platform", async || {
+            installation.owner().is_some_and(|owner| owner.api.is_on())
+        })
+        .await;
         sleep(BACK_OFF).await;
         await_current_snapshots(installation).await;
     }
