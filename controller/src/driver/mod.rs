@@ -225,7 +225,7 @@ impl Driver {
     fn on_link(&mut self, link: ProxyLink, hello: Hello, now: Instant) {
         // The plan comes first, so that the proxy is never sent what its coming makes unsafe to use.
         self.proxies.remove(hello.proxy);
-        self.planner.handle(Event::ProxyJoined(hello), now);
+        self.planner.handle(Event::ProxyJoined { hello, is_relayed: link.id.is_relayed }, now);
         self.act();
         let snapshots =
             self.planner.snapshots().map(|snapshot| Down::Snapshot(Box::new(snapshot.clone())));

@@ -11,6 +11,8 @@ use tokio::sync::mpsc;
 pub struct LinkId {
     pub proxy: ProxyId,
     pub connection: u64,
+    /// The proxy is another gateway's.
+    pub is_relayed: bool,
 }
 
 pub struct ProxyLink {

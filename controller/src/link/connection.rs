@@ -22,7 +22,9 @@ pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     driver: &DriverHandle,
     mut local_proxy: Option<&mut LocalProxy>,
 ) {
-    let link = LinkId { proxy: hello.proxy, connection: fastrand::u64(..) };
+    let is_own_proxy = local_proxy.is_some();
+    let link =
+        LinkId { proxy: hello.proxy, connection: fastrand::u64(..), is_relayed: !is_own_proxy };
     let (outbox, mut outgoing) = mpsc::unbounded_channel::<Down>();
     driver.send(DriverInput::Linked(link, hello, outbox));
 
@@ -34,7 +36,6 @@ pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
             pending().await
         }
     };
-    let is_own_proxy = local_proxy.is_some();
     let mut pass_on = |message: Up| {
         if let Some(local_proxy) = &mut local_proxy {
             local_proxy.on_message(&message);

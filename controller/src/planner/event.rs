@@ -55,7 +55,11 @@ pub enum Event {
     Allowed(ServiceId, Option<Allowance>),
     /// The whole gateway is about to exit, and its instances with it.
     ShuttingDown,
-    ProxyJoined(Hello),
+    ProxyJoined {
+        hello: Hello,
+        /// The proxy is another gateway's.
+        is_relayed: bool,
+    },
     ProxyDraining(ProxyId),
     /// The proxy's link is cut, but it may still be serving.
     ProxyLost(ProxyId),

@@ -19,14 +19,13 @@ const WAIT_FOR_UNKNOWN: Duration = Duration::from_secs(2);
 const UNNAMED: ProxyId = ProxyId(u64::MAX);
 
 pub struct Proxies {
-    /// Each value says whether that proxy is draining.
-    connected: BTreeMap<ProxyId, bool>,
+    connected: BTreeMap<ProxyId, Presence>,
     /// These may be alive, and serving from their last snapshots.
     absent: BTreeMap<ProxyId, Absence>,
     /// Until then, a proxy that nobody has named may be serving too.
     unknown_until: Option<Instant>,
     are_several: bool,
-    /// Several proxies have been serving, under this owner or before it, and not all but one are known to have gone.
+    /// Other gateways have been serving, under this owner or before it, and are not all known to have gone.
     has_peers: bool,
     /// A proxy that served under an earlier owner has connected.
     has_earlier_proxy: bool,
@@ -35,6 +34,12 @@ pub struct Proxies {
     began: Instant,
     /// These have exited. They are kept for as long as another's roster is believed.
     departed: BTreeSet<ProxyId>,
+}
+
+struct Presence {
+    is_draining: bool,
+    /// The proxy is another gateway's.
+    is_relayed: bool,
 }
 
 struct Absence {
@@ -71,8 +76,9 @@ impl Proxies {
         Self { unknown_until, are_several: true, has_peers, ..Self::alone(now) }
     }
 
-    pub fn join(&mut self, hello: &Hello, now: Instant) {
-        self.connected.insert(hello.proxy, hello.is_draining);
+    pub fn join(&mut self, hello: &Hello, is_relayed: bool, now: Instant) {
+        self.connected.insert(hello.proxy, Presence { is_draining: hello.is_draining, is_relayed });
+        self.has_peers |= is_relayed;
         self.absent.remove(&hello.proxy);
         self.has_earlier_proxy |= hello.roster.contains(&hello.proxy);
         if !self.are_several {
@@ -106,7 +112,7 @@ impl Proxies {
     }
 
     pub fn drain(&mut self, proxy: ProxyId) {
-        self.connected.entry(proxy).and_modify(|is_draining| *is_draining = true);
+        self.connected.entry(proxy).and_modify(|presence| presence.is_draining = true);
     }
 
     pub fn lose(&mut self, proxy: ProxyId, now: Instant) {
@@ -136,8 +142,8 @@ impl Proxies {
             absence.slots = Slots::Forfeited;
         }
         self.absent.retain(|_, absence| now < absence.deadline());
-        let named = self.connected.len() + self.absent.keys().filter(|id| **id != UNNAMED).count();
-        self.has_peers = named > 1 || (self.has_peers && self.is_any_absent());
+        self.has_peers &=
+            self.is_any_absent() || self.connected.values().any(|presence| presence.is_relayed);
         is_due
     }
 
@@ -155,7 +161,7 @@ impl Proxies {
         self.connected
             .range(first..)
             .chain(self.connected.range(..first))
-            .map(|(id, is_draining)| (*id, *is_draining))
+            .map(|(id, presence)| (*id, presence.is_draining))
     }
 
     pub fn is_any_absent(&self) -> bool {

@@ -64,7 +64,7 @@ pub fn serve((services, are_sleepy, backend): (u32, bool, SocketAddr)) -> Result
         );
         let Some(Up::Hello(hello)) = link.next().await.transpose()? else { bail!("no hello") };
         let proxy = hello.proxy;
-        planner.handle(Event::ProxyJoined(hello), now);
+        planner.handle(Event::ProxyJoined { hello, is_relayed: false }, now);
         let mut controller =
             Controller { planner, proxy, link, owners: HashMap::new(), are_sleepy, backend };
         controller.link.feed(Down::Limits(limits.into())).await?;

@@ -54,7 +54,8 @@ pub fn simulate(serverless: &str, arrivals: &[f64], length: f64) -> Result<Cost>
         cost: Cost::default(),
     };
     simulator.planner.handle(Event::Configured(config.limits, config.services), start);
-    simulator.planner.handle(Event::ProxyJoined(Hello { proxy: PROXY, ..Hello::default() }), start);
+    let hello = Hello { proxy: PROXY, ..Hello::default() };
+    simulator.planner.handle(Event::ProxyJoined { hello, is_relayed: false }, start);
     for &arrival in arrivals {
         simulator.run_until(start + Duration::from_secs_f64(arrival));
         simulator.arrive();

@@ -159,7 +159,9 @@ impl Planner {
                 self.is_shutting_down = true;
                 self.replan_all();
             }
-            Event::ProxyJoined(hello) => self.on_proxy_joined(&hello, now),
+            Event::ProxyJoined { hello, is_relayed } => {
+                self.on_proxy_joined(&hello, is_relayed, now)
+            }
             Event::ProxyDraining(proxy) => {
                 self.proxies.drain(proxy);
                 self.replan_all();
@@ -237,7 +239,7 @@ impl Planner {
         self.proxies.roster()
     }
 
-    /// Says whether several proxies have been serving, and may still be.
+    /// Says whether other gateways have been serving, and may still be.
     pub fn has_peers(&self) -> bool {
         self.proxies.has_peers()
     }
@@ -298,8 +300,8 @@ impl Planner {
         self.change(&id, |service| service.on_demand(proxy, demand, now));
     }
 
-    fn on_proxy_joined(&mut self, hello: &Hello, now: Instant) {
-        self.proxies.join(hello, now);
+    fn on_proxy_joined(&mut self, hello: &Hello, is_relayed: bool, now: Instant) {
+        self.proxies.join(hello, is_relayed, now);
         let mut holdings: HashMap<&ServiceId, Vec<&Holding>> = HashMap::new();
         for holding in &hello.holdings {
             holdings.entry(&holding.service).or_default().push(holding);

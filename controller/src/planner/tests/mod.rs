@@ -1,6 +1,7 @@
 //! This is the planner on a virtual clock, between a model proxy and a model platform.
 
 mod busy;
+mod cluster;
 mod containers;
 mod gateways;
 mod laws;

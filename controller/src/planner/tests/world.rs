@@ -308,11 +308,8 @@ impl World {
 
     pub fn connect(&mut self) {
         if self.link.is_none() {
-            self.send(Event::ProxyJoined(Hello {
-                proxy: PROXY,
-                holdings: self.holdings(),
-                ..Hello::default()
-            }));
+            let hello = Hello { proxy: PROXY, holdings: self.holdings(), ..Hello::default() };
+            self.send(Event::ProxyJoined { hello, is_relayed: false });
             self.link = Some(PROXY);
             self.down.clear();
             self.up.clear();
