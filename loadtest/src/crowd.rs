@@ -4,7 +4,8 @@
 use anyhow::{Result, ensure};
 use rouse_testkit::http::Connection;
 
-use crate::testbed::{Backend, Contender, SMALL_BODY, Testbed, get};
+use crate::peers::{HAPROXY, NGINX};
+use crate::testbed::{Backend, Contender, SMALL_BODY, Setup, Testbed, get};
 use crate::{machine, report, streams};
 
 const COUNT: u32 = 10_000;
@@ -12,7 +13,7 @@ const COUNT: u32 = 10_000;
 const WEBSOCKETS: u32 = 4000;
 
 pub fn run() -> Result<()> {
-    let testbed = Testbed::with_peers(Backend::Nginx, 1)?;
+    let testbed = Testbed::with_peers(Setup::plain(Backend::Nginx), &[NGINX, HAPROXY])?;
     let mut rows = Vec::new();
     for contender in &testbed.contenders {
         let (kib, _clients) =
@@ -37,7 +38,7 @@ pub fn run() -> Result<()> {
     rows.push(("Held by Rouse, and then all answered".into(), held));
     drop((clients, testbed));
 
-    let testbed = Testbed::with_peers(Backend::Streams, 2)?;
+    let testbed = Testbed::with_peers(Setup::plain(Backend::Streams), &[NGINX, HAPROXY])?;
     let rouses_row = rows.len();
     for contender in &testbed.contenders {
         let (kib, _clients) = open_all(contender, WEBSOCKETS, open_websocket, || {})?;
@@ -50,9 +51,9 @@ pub fn run() -> Result<()> {
         rows.into_iter().map(|(what, kib)| [what, format!("{kib:.1}")]),
     );
     report::goal(
-        "under 16 KiB idle and 32 KiB held",
+        "at most 2 KiB idle, and under 32 KiB held",
         format!("{idle:.1} and {held:.1} KiB"),
-        idle < 16.0 && held < 32.0,
+        idle <= 2.0 && held < 32.0,
     );
     report::goal("a quiet WebSocket under 16 KiB", format!("{websocket:.1} KiB"), websocket < 16.0);
     Ok(())
@@ -74,7 +75,7 @@ fn open_all(
 ) -> Result<(f64, Vec<Connection>)> {
     let before = machine::resident_mib(&contender.pids);
     let open = |_| {
-        let mut client = Connection::try_open(contender.address)?;
+        let mut client = Connection::try_open(contender.addresses.plain)?;
         then(&mut client).map(|()| client)
     };
     let clients = (0..count).map(open).collect::<Result<_>>()?;

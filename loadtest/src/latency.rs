@@ -4,8 +4,9 @@ use anyhow::{Result, ensure};
 use rouse_testkit::http::head;
 
 use crate::load::Load;
+use crate::peers::{HAPROXY, NGINX};
 use crate::report::{self, Sample};
-use crate::testbed::{Backend, Round, SMALL_BODY, Testbed, get};
+use crate::testbed::{Backend, Round, SMALL_BODY, Setup, Testbed, get};
 use crate::{Effort, machine, program};
 
 /// These are enough that a request which is due seldom has to wait for one.
@@ -26,17 +27,17 @@ fn p99(round: &Round) -> f64 {
 }
 
 fn steady(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
-    let testbed = Testbed::with_peers(Backend::Nginx, 2)?;
+    let testbed = Testbed::with_peers(Setup::plain(Backend::Nginx), &[NGINX, HAPROXY])?;
     let closed = Load::of(get("/", ""), SMALL_BODY.len());
     let peak = machine::interleave(1, 3, |_| {
-        Round::of(&[], || closed.run(testbed.contenders[1].address, seconds))
+        Round::of(&[], || closed.run(testbed.contenders[1].addresses.plain, seconds))
     })?;
     let rate = sample(&peak[0], |round| round.load.per_second()).median() / 2.0;
     let open = Load { rate: Some(rate), connections: CONNECTIONS, ..closed };
     let sides: Vec<_> = testbed
         .contenders
         .iter()
-        .map(|contender| (contender.name.as_str(), contender.address, &contender.pids[..]))
+        .map(|contender| (contender.name, contender.addresses.plain, &contender.pids[..]))
         .chain([("None", testbed.backend, &[][..])])
         .collect();
     let measure = |side: usize| Round::of(sides[side].2, || open.run(sides[side].1, seconds));
@@ -103,7 +104,7 @@ fn refusals(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
     };
     let loads = [answered("api", 200), answered("absent", 404), answered("full", 429)];
     let costs = machine::interleave(loads.len(), rounds, |side| {
-        Round::of(&rouse.pids, || loads[side].run(rouse.address, seconds))
+        Round::of(&rouse.pids, || loads[side].run(rouse.addresses.plain, seconds))
     })?;
     let costs = [0, 1, 2].map(|side| sample(&costs[side], Round::cpu_micros));
     let title = format!("CPU µs per request: median (range) of {rounds} rounds");
@@ -116,14 +117,14 @@ fn refusals(Effort { rounds, seconds, .. }: Effort) -> Result<()> {
     report::goal("refusing is cheaper than forwarding", format!("{share:.2} of it"), share < 1.0);
 
     let slow = Load { connections: SLOTS as usize, may_be_busy: true, ..answered("slow", 200) };
-    let capacity = Round::of(&[], || slow.run(rouse.address, seconds))?.load.per_second();
+    let capacity = Round::of(&[], || slow.run(rouse.addresses.plain, seconds))?.load.per_second();
     let loads = [0.5, 10.0].map(|times| Load {
         rate: Some(times * capacity),
         connections: CONNECTIONS,
         ..slow.clone()
     });
     let results = machine::interleave(2, rounds, |side| {
-        Round::of(&[], || loads[side].run(rouse.address, seconds))
+        Round::of(&[], || loads[side].run(rouse.addresses.plain, seconds))
     })?;
     ensure!(
         results[1].iter().all(|round| round.load.busy > 0.8 * round.load.requests),

@@ -1,11 +1,12 @@
 //! These are the machine's cores, and what processes use of them.
 
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use procfs::process::Process;
-use procfs::{CpuInfo, Current, Meminfo};
+use procfs::{CpuInfo, Current, CurrentSI, KernelStats, Meminfo};
 use rouse_testkit::process::Running;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use wait4::Wait4;
@@ -30,16 +31,22 @@ pub fn two_cores() -> Result<[usize; 2]> {
     cores()?.first_chunk().copied().context("this benchmark needs two cores")
 }
 
+/// Returns the cores that the program was started with, which [`on_cores`] does not change.
 fn cores() -> Result<Vec<usize>> {
-    let allowed = sched_getaffinity(None)?;
+    static ALLOWED: LazyLock<rustix::io::Result<CpuSet>> = LazyLock::new(|| sched_getaffinity(None));
+    let allowed = (*ALLOWED)?;
     Ok((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect())
 }
 
 /// Whatever `start` starts is confined to `core`.
 pub fn on_core<T>(core: usize, start: impl FnOnce() -> T) -> Result<T> {
+    on_cores(&[core], start)
+}
+
+pub fn on_cores<T>(cores: &[usize], start: impl FnOnce() -> T) -> Result<T> {
     let before = sched_getaffinity(None)?;
     let mut only = CpuSet::new();
-    only.set(core);
+    cores.iter().for_each(|core| only.set(*core));
     sched_setaffinity(None, &only)?;
     let started = start();
     sched_setaffinity(None, &before)?;
@@ -63,6 +70,12 @@ pub fn cpu_time(pids: &[i32]) -> Result<Duration> {
         }
     }
     Ok(Duration::from_nanos(nanos))
+}
+
+/// Returns how long a core has had nothing to do so far.
+pub fn idle_time(core: usize) -> Result<Duration> {
+    let times = KernelStats::current()?.cpu_time;
+    Ok(times.get(core).context("a core has gone offline")?.idle_duration())
 }
 
 /// Pages that the processes share, such as the binary's, count once for each.

@@ -9,6 +9,7 @@ mod crowd;
 mod docker;
 mod fleet;
 mod freeze;
+mod grpc;
 mod idle;
 mod kubernetes;
 mod latency;
@@ -22,11 +23,13 @@ mod program;
 mod report;
 mod routes;
 mod stack;
+mod steady;
 mod step;
 mod streams;
 mod takeover;
-mod tcp;
 mod testbed;
+mod threads;
+mod traffic;
 mod wake;
 mod warm;
 
@@ -37,11 +40,11 @@ use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use warm::Traffic;
+use traffic::Traffic;
 
 #[derive(Parser)]
 struct Args {
-    /// Which benchmarks to run; all of them if none is named
+    /// Which benchmarks to run; all but `steady` if none is named
     benchmarks: Vec<Benchmark>,
     #[command(flatten)]
     effort: Effort,
@@ -54,6 +57,9 @@ struct Args {
     /// Compare with this other build of Rouse in the routes benchmark
     #[arg(long, value_name = "BINARY")]
     earlier: Option<PathBuf>,
+    /// Minutes for which the steady load goes on
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(2..=1440))]
+    minutes: u32,
     #[command(flatten)]
     role: Role,
 }
@@ -80,6 +86,9 @@ struct Role {
     /// The backend for uploads and WebSockets
     #[arg(long, hide = true)]
     streams: Option<SocketAddr>,
+    /// The backend for gRPC
+    #[arg(long, hide = true)]
+    grpc: Option<SocketAddr>,
     /// The parent of this command, which prints what that cost
     #[arg(long, hide = true, num_args = 1.., allow_hyphen_values = true)]
     meter: Vec<String>,
@@ -91,12 +100,14 @@ struct Role {
     plan: Option<String>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Benchmark {
     /// Forwarding to a running backend, beside nginx, HAProxy, Traefik and a bare Pingora
     Warm,
-    /// Round trips and bulk over TCP, beside HAProxy
+    /// Only the warm benchmark's TCP traffic
     Tcp,
+    /// Two threads beside one
+    Threads,
     /// Latency at a steady rate; refusing, and overload
     Latency,
     /// The memory of idle connections, held requests and quiet WebSockets
@@ -129,14 +140,18 @@ enum Benchmark {
     Pools,
     /// Ceilings for 5,000 nodes, and `--once` beside Autofission
     Capacity,
+    /// An hour of steady load with wakes and reloads; fails unless memory and descriptors stay level
+    Steady,
 }
 
 fn main() -> Result<()> {
-    let Args { benchmarks, effort, traffic, chart, earlier, role } = Args::parse();
+    let Args { mut benchmarks, effort, traffic, chart, earlier, minutes, role } = Args::parse();
     if role.serve {
         return program::serve();
     } else if let Some(address) = role.streams {
         return streams::serve(address);
+    } else if let Some(address) = role.grpc {
+        return grpc::serve(address);
     } else if let [program, arguments @ ..] = &role.meter[..] {
         return machine::meter(program, arguments);
     } else if let [listen, http2, backend] = role.bare[..] {
@@ -149,10 +164,16 @@ fn main() -> Result<()> {
     let descriptors = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors })?;
     println!("{}", machine::describe()?);
-    for benchmark in or_all(&benchmarks) {
+    if benchmarks.is_empty() {
+        benchmarks = Benchmark::value_variants().into();
+        benchmarks.retain(|benchmark| ![Benchmark::Tcp, Benchmark::Steady].contains(benchmark));
+    }
+    let traffic = if traffic.is_empty() { Traffic::value_variants() } else { &traffic };
+    for benchmark in benchmarks {
         match benchmark {
-            Benchmark::Warm => warm::run(or_all(&traffic), effort, chart.as_deref())?,
-            Benchmark::Tcp => tcp::run(effort)?,
+            Benchmark::Warm => warm::run(traffic, effort, chart.as_deref())?,
+            Benchmark::Tcp => warm::run(&Traffic::TCP, effort, None)?,
+            Benchmark::Threads => threads::run(effort)?,
             Benchmark::Stack => stack::run()?,
             Benchmark::Latency => latency::run(effort)?,
             Benchmark::Crowd => crowd::run()?,
@@ -169,13 +190,10 @@ fn main() -> Result<()> {
             Benchmark::Takeover => takeover::run()?,
             Benchmark::Pools => pools::run(effort)?,
             Benchmark::Capacity => capacity::run()?,
+            Benchmark::Steady => steady::run(minutes)?,
         }
     }
     Ok(())
-}
-
-fn or_all<T: ValueEnum>(chosen: &[T]) -> &[T] {
-    if chosen.is_empty() { T::value_variants() } else { chosen }
 }
 
 /// Returns an installation of the `rouse` that was built beside this program.

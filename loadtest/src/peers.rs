@@ -7,12 +7,12 @@ use anyhow::Result;
 use rouse_testkit::Site;
 use rouse_testkit::process::free_address;
 
-use crate::machine;
-use crate::testbed::Contender;
+use crate::testbed::{Addresses, Contender};
 
 pub const HOST: &str = "api.test.localhost";
 pub const BACKEND_CONF: &str = include_str!("../peers/backend.conf");
 
+/// A peer is a program with one configuration. Where two have the same name, the better one counts.
 pub struct Peer {
     name: &'static str,
     command: &'static str,
@@ -20,63 +20,74 @@ pub struct Peer {
     files: &'static [(&'static str, &'static str)],
 }
 
-pub const PEERS: [Peer; 4] = [
-    Peer {
-        name: "nginx",
-        command: "nginx -p . -e stderr -c nginx.conf",
-        version_command: "nginx -v",
-        files: &[("nginx.conf", include_str!("../peers/nginx.conf"))],
-    },
-    Peer {
-        name: "HAProxy",
-        command: "haproxy -db -f haproxy.cfg",
-        version_command: "haproxy -v",
-        files: &[("haproxy.cfg", include_str!("../peers/haproxy.cfg"))],
-    },
-    Peer {
-        name: "Traefik",
-        command: "traefik --configFile=traefik.toml",
-        version_command: "traefik version",
-        files: &[
-            ("traefik.toml", include_str!("../peers/traefik.toml")),
-            ("traefik-routes.toml", include_str!("../peers/traefik-routes.toml")),
-        ],
-    },
-    Peer {
-        name: "Bare Pingora",
-        command: "@SELF@ --bare @LISTEN@ @HTTP2@ @BACKEND@",
-        version_command: "true",
-        files: &[],
-    },
-];
+pub const NGINX: Peer = Peer {
+    name: "nginx",
+    command: "nginx -p . -e stderr -c nginx.conf",
+    version_command: "nginx -v",
+    files: &[("nginx.conf", include_str!("../peers/nginx.conf"))],
+};
 
-/// The first is better at round trips, and the second at bulk.
-pub const TCP_PEERS: [Peer; 2] = [
-    Peer {
-        name: "HAProxy",
-        command: "haproxy -db -f tcp.cfg",
-        version_command: "haproxy -v",
-        files: &[("tcp.cfg", include_str!("../peers/haproxy-tcp.cfg"))],
-    },
-    Peer {
-        name: "Splicing HAProxy",
-        command: "haproxy -db -f splice.cfg",
-        version_command: "haproxy -v",
-        files: &[("splice.cfg", include_str!("../peers/haproxy-splice.cfg"))],
-    },
-];
+pub const HAPROXY: Peer = Peer {
+    name: "HAProxy",
+    command: "haproxy -db -f haproxy.cfg",
+    version_command: "haproxy -v",
+    files: &[("haproxy.cfg", include_str!("../peers/haproxy.cfg"))],
+};
+
+pub const HAPROXY_FOR_BULK: Peer = Peer {
+    command: "haproxy -db -f bulk.cfg",
+    files: &[("bulk.cfg", include_str!("../peers/haproxy-bulk.cfg"))],
+    ..HAPROXY
+};
+
+pub const HAPROXY_FOR_TCP: Peer = Peer {
+    command: "haproxy -db -f tcp.cfg",
+    files: &[("tcp.cfg", include_str!("../peers/haproxy-tcp.cfg"))],
+    ..HAPROXY
+};
+
+pub const HAPROXY_FOR_TCP_BULK: Peer = Peer {
+    command: "haproxy -db -f splice.cfg",
+    files: &[("splice.cfg", include_str!("../peers/haproxy-splice.cfg"))],
+    ..HAPROXY
+};
+
+pub const TRAEFIK: Peer = Peer {
+    name: "Traefik",
+    command: "traefik --configFile=traefik.toml",
+    version_command: "traefik version",
+    files: &[
+        ("traefik.toml", include_str!("../peers/traefik.toml")),
+        ("traefik-routes.toml", include_str!("../peers/traefik-routes.toml")),
+    ],
+};
+
+/// This one has no TLS, and speaks only HTTP/1 to the backend.
+pub const BARE_PINGORA: Peer = Peer {
+    name: "Bare Pingora",
+    command: "@SELF@ --bare @LISTEN@ @HTTP2@ @BACKEND@",
+    version_command: "true",
+    files: &[],
+};
 
 impl Peer {
-    pub fn start(&self, site: &Site, backend: SocketAddr, core: usize) -> Result<Contender> {
-        let addresses @ [address, http2_address] = [free_address(), free_address()];
+    /// Only HAProxy heeds the number of `threads`.
+    pub fn start(&self, site: &Site, backend: SocketAddr, threads: usize) -> Result<Contender> {
+        let addresses =
+            Addresses { plain: free_address(), http2: free_address(), tls: free_address() };
+        let fill = |template: &str| {
+            fill(template, backend)
+                .replace("@LISTEN@", &addresses.plain.to_string())
+                .replace("@HTTP2@", &addresses.http2.to_string())
+                .replace("@TLS@", &addresses.tls.to_string())
+                .replace("@THREADS@", &threads.to_string())
+        };
         for (name, text) in self.files {
-            site.write(name, fill(text, addresses, backend));
+            site.write(name, fill(text));
         }
-        let running = machine::on_core(core, || {
-            site.spawn(command(&fill(self.command, addresses, backend)).current_dir(site.path("")))
-        })?;
-        let name = format!("{} {}", self.name, self.version()?).trim_end().into();
-        Ok(Contender { name, address, http2_address, pids: vec![running.pid()], _running: running })
+        let running = site.spawn(command(&fill(self.command)).current_dir(site.path("")));
+        let pids = vec![running.pid()];
+        Ok(Contender { name: self.name, version: self.version()?, addresses, pids, _running: running })
     }
 
     fn version(&self) -> Result<String> {
@@ -87,12 +98,8 @@ impl Peer {
     }
 }
 
-pub fn fill(template: &str, [listen, http2]: [SocketAddr; 2], backend: SocketAddr) -> String {
-    template
-        .replace("@LISTEN@", &listen.to_string())
-        .replace("@BACKEND@", &backend.to_string())
-        .replace("@HTTP2@", &http2.to_string())
-        .replace("@HOST@", HOST)
+pub fn fill(template: &str, backend: SocketAddr) -> String {
+    template.replace("@BACKEND@", &backend.to_string()).replace("@HOST@", HOST)
 }
 
 fn command(line: &str) -> Command {

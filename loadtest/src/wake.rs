@@ -9,24 +9,28 @@ use anyhow::{Result, ensure};
 use rouse_testkit::process::{PYTHON, Running};
 use rouse_testkit::{Site, http};
 
-use crate::program;
 use crate::report::{self, Sample};
+use crate::{program, testbed};
 
 pub fn run(wakes: u32) -> Result<()> {
     let site = crate::site()?;
     site.rouse("init");
-    // The native one has more pairs, since its figures are the ones that can resolve a percentile.
+    let nginx_port = testbed::write_backend(&site)?.port();
+    // The native ones have more pairs, since their figures are the ones that can resolve a percentile.
     let programs = [
+        ("nginx", "nginx", testbed::NGINX_BACKEND.split(' ').map(String::from).collect(), 5 * wakes),
         ("native", "Native server", program::command()?, 5 * wakes),
         ("activated", "The same, handed its socket", program::command()?, 5 * wakes),
         ("python", "Python starter", vec![PYTHON.clone(), "hello.py".into()], wakes),
         ("node", "Node starter", vec!["node".into(), "hello.mjs".into()], wakes),
     ];
     let service = |(name, _, command, _): &(&str, &str, Vec<String>, u32)| {
-        format!(
-            "[services.{name}]\ncommand = {command:?}\nsocket_activation = {}\nserverless = {{}}\n",
-            *name == "activated"
-        )
+        let keys = match *name {
+            "nginx" => format!("local_port = {nginx_port}"),
+            "activated" => "socket_activation = true".into(),
+            _ => String::new(),
+        };
+        format!("[services.{name}]\ncommand = {command:?}\n{keys}\nserverless = {{}}\n")
     };
     site.configure(&programs.iter().map(service).collect::<String>());
     let _up = site.up();
@@ -37,8 +41,9 @@ pub fn run(wakes: u32) -> Result<()> {
     let mut rows = Vec::new();
     let mut shares = Vec::new();
     for (name, title, command, count) in &programs {
-        let pairs =
-            (0..*count).map(|_| Ok((directly(&site, command)?, through_rouse(&site, name)?)));
+        let port = if *name == "nginx" { nginx_port } else { 0 };
+        let pairs = (0..*count)
+            .map(|_| Ok((directly(&site, command, port)?, through_rouse(&site, name)?)));
         let pairs: Vec<(f64, f64)> = pairs.collect::<Result<_>>()?;
         let sample = |figure: fn(&(f64, f64)) -> f64| pairs.iter().map(figure).collect::<Sample>();
         let direct = sample(|times| times.0);
@@ -59,7 +64,7 @@ pub fn run(wakes: u32) -> Result<()> {
         ["Program", "Pairs", "Started directly, ms", "Woken by Rouse, ms", "Added, ms", "Ratio"];
     report::table("Cold starts: median (10th to 90th percentile)", heads, rows);
     let [median, p99] = [0.5, 0.99].map(|quantile| shares[0].quantile(quantile));
-    let measured = format!("{median:.1} ms and {p99:.1} ms for the native server");
+    let measured = format!("{median:.1} ms and {p99:.1} ms for nginx");
     report::goal(
         "Rouse's share at most 2 ms at the median and 10 ms at p99",
         measured,
@@ -68,8 +73,9 @@ pub fn run(wakes: u32) -> Result<()> {
     Ok(())
 }
 
-fn directly(site: &Site, command: &[String]) -> Result<f64> {
-    let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+/// With a `port` of 0, the program is given any that is free.
+fn directly(site: &Site, command: &[String], port: u16) -> Result<f64> {
+    let address = TcpListener::bind(("127.0.0.1", port))?.local_addr()?;
     let mut program = Command::new(&command[0]);
     // The environment that Rouse gives, since some variables change how long a runtime takes.
     program.args(&command[1..]).current_dir(site.path("")).env_clear();

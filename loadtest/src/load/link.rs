@@ -10,10 +10,13 @@ use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 use rouse_testkit::http::Connection;
 
+use super::Load;
+use super::tls::Session;
 use crate::streams;
 
 pub struct ClientConnection {
     socket: TcpStream,
+    tls: Option<Session>,
     token: Token,
     /// A message comes back as this, if the connection is a WebSocket.
     echo: Option<Vec<u8>>,
@@ -37,12 +40,13 @@ pub struct Reply {
 impl ClientConnection {
     pub fn open(
         address: SocketAddr,
-        is_websocket: bool,
+        load: &Load,
         registry: &Registry,
         token: Token,
     ) -> Result<Self> {
-        let socket = std::net::TcpStream::connect(address)?;
-        if is_websocket {
+        let mut socket = std::net::TcpStream::connect(address)?;
+        let tls = load.tls.as_ref().map(|tls| Session::open(tls, &mut socket)).transpose()?;
+        if load.is_websocket {
             let response =
                 Connection::new(socket.try_clone()?)?.send(streams::handshake()).try_response()?;
             ensure!(response.status == 101, "a WebSocket's handshake got {}", response.status);
@@ -50,13 +54,16 @@ impl ClientConnection {
         socket.set_nonblocking(true)?;
         let mut socket = TcpStream::from_std(socket);
         registry.register(&mut socket, token, Interest::READABLE)?;
-        let echo = is_websocket.then(streams::echo);
-        Ok(Self { socket, token, echo, unsent: Vec::new(), due: None, reply: None })
+        let echo = load.is_websocket.then(streams::echo);
+        Ok(Self { socket, tls, token, echo, unsent: Vec::new(), due: None, reply: None })
     }
 
     pub fn send(&mut self, request: &[u8], due: Instant, registry: &Registry) -> Result<()> {
         self.due = Some(due);
-        self.write(request, registry)
+        match self.tls.as_mut().map(|tls| tls.encrypt(request)).transpose()? {
+            Some(records) => self.write(&records, registry),
+            None => self.write(request, registry),
+        }
     }
 
     /// Sends more of a request that the socket did not take whole.
@@ -82,7 +89,11 @@ impl ClientConnection {
     /// Returns the response, once it is whole and, if it says so, the connection has been closed.
     pub fn receive(&mut self, scratch: &mut [u8], is_closed: bool) -> Result<Option<Reply>> {
         loop {
-            let count = match self.socket.read(scratch) {
+            let read = match &mut self.tls {
+                Some(tls) => tls.read(&mut self.socket, scratch),
+                None => self.socket.read(scratch),
+            };
+            let count = match read {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
                 count => count?,
             };
@@ -105,7 +116,7 @@ impl ClientConnection {
                 return Ok(Some(reply));
             }
             self.reply = Some((reply, received));
-            if count < scratch.len() && !is_closed {
+            if count < scratch.len() && !is_closed && self.tls.is_none() {
                 return Ok(None);
             }
         }

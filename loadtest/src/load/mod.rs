@@ -1,10 +1,13 @@
 //! This sends requests, and checks the status and the length of every response.
 
+pub mod grpc;
 pub mod http2;
 mod link;
+pub mod tls;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -13,6 +16,7 @@ use mio::{Events, Interest, Poll, Token};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
+use tokio_rustls::rustls::ClientConfig;
 
 use crate::report::Sample;
 use link::{ClientConnection, Reply};
@@ -36,6 +40,15 @@ pub struct Load {
     pub may_be_busy: bool,
     /// Each connection is a WebSocket, and the requests are messages that it echoes.
     pub is_websocket: bool,
+    pub tls: Option<Arc<ClientConfig>>,
+}
+
+/// These are a load's connections, which are open and have sent nothing.
+pub struct Clients<'a> {
+    load: &'a Load,
+    address: SocketAddr,
+    poll: Poll,
+    links: Vec<ClientConnection>,
 }
 
 #[derive(Default)]
@@ -60,29 +73,53 @@ impl Load {
             length,
             may_be_busy: false,
             is_websocket: false,
+            tls: None,
         }
     }
 
     /// Fails if any response is not as expected.
     pub fn run(&self, address: SocketAddr, seconds: f64) -> Result<LoadResult> {
-        let mut poll = Poll::new()?;
-        let open = |poll: &Poll, number| {
-            ClientConnection::open(address, self.is_websocket, poll.registry(), Token(number))
-        };
-        let mut links: Vec<ClientConnection> =
-            (0..self.connections).map(|number| open(&poll, number)).collect::<Result<_>>()?;
-        let mut free: Vec<usize> = (0..self.connections).collect();
+        self.connect(address)?.run(seconds)
+    }
+
+    pub fn connect(&self, address: SocketAddr) -> Result<Clients<'_>> {
+        let poll = Poll::new()?;
+        let open = |number| ClientConnection::open(address, self, poll.registry(), Token(number));
+        let links = (0..self.connections).map(open).collect::<Result<_>>()?;
+        Ok(Clients { load: self, address, poll, links })
+    }
+
+    /// Counts a response, and says whether its request was served.
+    fn count(&self, reply: &Reply, outcome: &mut LoadResult) -> Result<bool> {
+        let found = (reply.status, reply.length);
+        let is_busy = self.may_be_busy && reply.status == 429;
+        ensure!(
+            is_busy || found == (self.status, self.length),
+            "a response's status and length were {found:?}"
+        );
+        outcome.requests += 1.0;
+        outcome.busy += f64::from(is_busy);
+        outcome.held += f64::from(reply.was_held);
+        Ok(!is_busy)
+    }
+}
+
+impl Clients<'_> {
+    /// Fails if any response is not as expected.
+    pub fn run(self, seconds: f64) -> Result<LoadResult> {
+        let Self { load, address, mut poll, mut links } = self;
+        let mut free: Vec<usize> = (0..load.connections).collect();
         let mut events = Events::with_capacity(1024);
         let mut scratch = vec![0; 256 * 1024];
         let mut outcome = LoadResult::default();
         let mut latencies = Vec::new();
         let mut sent = 0;
         let began = Instant::now();
-        let timer = self.rate.map(|_| ticker(&poll)).transpose()?;
+        let timer = load.rate.map(|_| ticker(&poll)).transpose()?;
         loop {
             let mut is_over = false;
             while let Some(&number) = free.last() {
-                let due = self.rate.map_or_else(
+                let due = load.rate.map_or_else(
                     || began.elapsed(),
                     |rate| TICK.mul_f64((sent as f64 / rate / TICK.as_secs_f64()).ceil()),
                 );
@@ -91,14 +128,14 @@ impl Load {
                     break;
                 }
                 links[number].send(
-                    &self.requests[sent % self.requests.len()],
+                    &load.requests[sent % load.requests.len()],
                     began + due,
                     poll.registry(),
                 )?;
                 free.pop();
                 sent += 1;
             }
-            if is_over && free.len() == self.connections {
+            if is_over && free.len() == load.connections {
                 break;
             }
             ensure!(
@@ -116,11 +153,11 @@ impl Load {
                     links[number].resume(poll.registry())?;
                 }
                 if let Some(reply) = links[number].receive(&mut scratch, event.is_read_closed())? {
-                    if self.count(&reply, &mut outcome)? && self.rate.is_some() {
+                    if load.count(&reply, &mut outcome)? && load.rate.is_some() {
                         latencies.push(reply.due.elapsed().as_secs_f64() * 1e3);
                     }
                     if reply.closes {
-                        links[number] = open(&poll, number)?;
+                        links[number] = ClientConnection::open(address, load, poll.registry(), Token(number))?;
                     }
                     free.push(number);
                 }
@@ -131,20 +168,6 @@ impl Load {
             latencies_ms: latencies.into_iter().collect(),
             ..outcome
         })
-    }
-
-    /// Counts a response, and says whether its request was served.
-    fn count(&self, reply: &Reply, outcome: &mut LoadResult) -> Result<bool> {
-        let found = (reply.status, reply.length);
-        let is_busy = self.may_be_busy && reply.status == 429;
-        ensure!(
-            is_busy || found == (self.status, self.length),
-            "a response's status and length were {found:?}"
-        );
-        outcome.requests += 1.0;
-        outcome.busy += f64::from(is_busy);
-        outcome.held += f64::from(reply.was_held);
-        Ok(!is_busy)
     }
 }
 
