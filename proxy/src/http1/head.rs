@@ -1,6 +1,7 @@
 //! This says what the heads of requests and responses have in common.
 
 use bytes::BytesMut;
+use httparse::Header;
 
 use crate::message::Fields;
 
@@ -26,6 +27,22 @@ impl HeadScanner {
     }
 }
 
+/// Copies the `headers` that were parsed from `lines`. A value that is folded over lines is joined.
+pub fn decode_fields(headers: &[Header<'_>], lines: &[u8]) -> Fields {
+    let has_no_folds = memchr::memchr_iter(b'\n', lines).count() == headers.len() + 1;
+    let parsed = headers.iter().map(|header| (header.name, header.value.len()));
+    if has_no_folds && let Some(fields) = Fields::from_lines(lines, parsed) {
+        return fields;
+    }
+    let mut fields = Fields::with_capacity(headers.len(), lines.len());
+    for Header { name, value } in headers {
+        let parts = value.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+        let parts: Vec<&[u8]> = parts.filter(|part| !part.is_empty()).collect();
+        fields.push(name, parts.join(&b' '));
+    }
+    fields
+}
+
 pub fn encode_field(name: impl AsRef<[u8]>, value: impl AsRef<[u8]>, out: &mut BytesMut) {
     out.extend_from_slice(name.as_ref());
     out.extend_from_slice(b": ");
@@ -36,5 +53,36 @@ pub fn encode_field(name: impl AsRef<[u8]>, value: impl AsRef<[u8]>, out: &mut B
 pub fn encode_fields(fields: &Fields, out: &mut BytesMut) {
     for part in fields.wire_parts() {
         out.extend_from_slice(part);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 4000, ..Config::default() })]
+
+        #[test]
+        fn fields_are_passed_on_in_one_spelling_however_their_lines_were_spaced(
+            lines in prop::collection::vec(
+                ("[ab]{1,2}", "(: |: |: |:|:  |:\t| :)", "([a:]( ?[a:]){0,2})?", "(|||\r\n b)", "(\r\n|\r\n|\r\n|\n| \n| \r\n)"),
+                0..4,
+            ),
+        ) {
+            let (mut sent, mut expected) = (String::new(), String::new());
+            for (name, colon, value, fold, end) in &lines {
+                sent += &format!("{name}{colon}{value}{fold}{end}");
+                expected += &format!("{name}: {}\r\n", format!("{value}{}", fold.replace("\r\n", "")).trim());
+            }
+            let mut unread = BytesMut::from(&*format!("HTTP/1.1 200 OK\r\n{sent}\r\n"));
+            let response = crate::http1::ResponseDecoder::default().decode(&mut unread, &http::Method::GET);
+            let mut written = BytesMut::new();
+            encode_fields(&response.unwrap().unwrap().head.fields, &mut written);
+            prop_assert_eq!(written, expected);
+        }
     }
 }

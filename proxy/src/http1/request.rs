@@ -3,10 +3,9 @@
 use bytes::{Buf, BytesMut};
 use compact_str::{CompactString, ToCompactString};
 use http::{Method, Version};
-use httparse::{Header, Status};
-use smallvec::SmallVec;
+use httparse::{EMPTY_HEADER, Header, Status};
 
-use super::head::{HeadScanner, MAX_HEADERS, encode_field, encode_fields};
+use super::head::{HeadScanner, MAX_HEADERS, decode_fields, encode_field, encode_fields};
 use crate::message::{BodyLength, Fields, Malformed, RequestHead, is, is_any, parse_decimal};
 
 const MAX_HEAD_BYTES: usize = 64 * 1024;
@@ -97,20 +96,14 @@ fn parse_line(line: &[u8]) -> Result<RequestLine, Malformed> {
 }
 
 /// Parses header lines up to and including the blank one.
-pub(super) fn parse_fields(bytes: &[u8]) -> Result<Fields, Malformed> {
-    let most = memchr::memchr_iter(b'\n', bytes).count().min(MAX_HEADERS);
-    let mut room = SmallVec::<[Header<'_>; USUAL_HEADERS]>::new();
-    room.resize(most, httparse::EMPTY_HEADER);
-    let headers = match httparse::parse_headers(bytes, &mut room) {
-        Ok(Status::Complete((_, headers))) => headers,
-        Err(httparse::Error::TooManyHeaders) => return Err(Malformed::HeadTooLarge),
-        Ok(Status::Partial) | Err(_) => return Err(Malformed::Header),
+pub(super) fn parse_fields<'a>(bytes: &'a [u8]) -> Result<Fields, Malformed> {
+    let parse = |room: &mut [Header<'a>]| match httparse::parse_headers(bytes, room) {
+        Ok(Status::Complete((_, headers))) => Ok(decode_fields(headers, bytes)),
+        Err(httparse::Error::TooManyHeaders) => Err(Malformed::HeadTooLarge),
+        Ok(Status::Partial) | Err(_) => Err(Malformed::Header),
     };
-    let mut fields = Fields::with_capacity(headers.len(), bytes.len());
-    for Header { name, value } in headers {
-        fields.push(name, value);
-    }
-    Ok(fields)
+    parse(&mut [EMPTY_HEADER; USUAL_HEADERS])
+        .or_else(|_| parse(&mut vec![EMPTY_HEADER; MAX_HEADERS]))
 }
 
 /// A body is framed by one plain length or by chunks alone. RFC 9112 lets a recipient repair some

@@ -5,11 +5,11 @@ use std::mem::MaybeUninit;
 use bytes::{Buf, BytesMut};
 use compact_str::ToCompactString;
 use http::{Method, StatusCode};
-use httparse::{Header, ParserConfig, Status};
+use httparse::{ParserConfig, Status};
 
 use super::body::{BodyDecoder, BodyEncoder};
-use super::head::{HeadScanner, MAX_HEADERS, encode_field, encode_fields};
-use crate::message::{BadResponse, Fields, ResponseHead, is};
+use super::head::{HeadScanner, MAX_HEADERS, decode_fields, encode_field, encode_fields};
+use crate::message::{BadResponse, ResponseHead, is};
 
 /// Pingora has the same limit.
 const MAX_HEAD_BYTES: usize = 1 << 20;
@@ -64,7 +64,8 @@ fn parse(bytes: &[u8], method: &Method) -> Result<DecodedResponse, BadResponse> 
         return Err(MALFORMED);
     };
     let status = StatusCode::from_u16(code).or(Err(MALFORMED))?;
-    let fields = unfolded_fields(parsed.headers, bytes.len());
+    let status_line_end = memchr::memchr(b'\n', bytes).ok_or(MALFORMED)?;
+    let fields = decode_fields(parsed.headers, &bytes[status_line_end + 1..]);
 
     let is_chunked =
         fields.list("transfer-encoding").last().is_some_and(|last| is(last, "chunked"));
@@ -80,21 +81,6 @@ fn parse(bytes: &[u8], method: &Method) -> Result<DecodedResponse, BadResponse> 
     };
     let keeps_alive = is_persistent && body != BodyDecoder::UntilClose;
     Ok(DecodedResponse { head, body, keeps_alive })
-}
-
-/// Copies parsed headers, whose head is `bytes` long. A value that is folded over lines is joined.
-fn unfolded_fields(headers: &[Header<'_>], bytes: usize) -> Fields {
-    let mut fields = Fields::with_capacity(headers.len(), bytes);
-    for Header { name, value } in headers {
-        if value.contains(&b'\n') {
-            let lines = value.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
-            let lines: Vec<&[u8]> = lines.filter(|line| !line.is_empty()).collect();
-            fields.push(name, lines.join(&b' '));
-        } else {
-            fields.push(name, value);
-        }
-    }
-    fields
 }
 
 /// Writes a head whose body will be framed by `encoder`, with `more` headers after its own.

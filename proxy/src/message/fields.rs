@@ -1,6 +1,7 @@
 //! This is a message's headers or trailers.
 
 use std::fmt;
+use std::ops::Range;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -23,6 +24,7 @@ struct FieldSpan {
     start: usize,
     name_end: usize,
     end: usize,
+    name_bit: u64,
 }
 
 const SEPARATOR: &[u8] = b": ";
@@ -30,6 +32,9 @@ const LINE_END: &[u8] = b"\r\n";
 /// This much room is left for the headers which the gateway adds.
 const SPARE_BYTES: usize = 160;
 const SPARE_FIELDS: usize = 4;
+/// These have another value in every message. Marked as sensitive, they stay out of HTTP/2's table of recent headers,
+/// where they would push out those that do repeat.
+const NEVER_REPEATED: [&str; 2] = ["x-request-id", "traceparent"];
 
 /// Returns a name's bit in the Bloom filter.
 #[inline]
@@ -56,8 +61,35 @@ impl Fields {
         self.text.extend_from_slice(SEPARATOR);
         self.text.extend_from_slice(value.as_ref());
         self.text.extend_from_slice(LINE_END);
-        self.lines.push(FieldSpan { start, name_end: start + name.len(), end: self.text.len() });
-        self.names |= name_bit(name);
+        self.note_line(start..self.text.len(), name);
+    }
+
+    /// Takes the `lines` of an HTTP/1 head with one copy, given each field's name and the length of its value.
+    /// Returns nothing unless they are spaced as [`Self::push`] would write them, which nearly all are.
+    pub fn from_lines<'a>(
+        lines: &[u8],
+        parsed: impl ExactSizeIterator<Item = (&'a str, usize)>,
+    ) -> Option<Self> {
+        let mut fields = Self::with_capacity(parsed.len(), lines.len());
+        let mut start = 0;
+        for (name, value_length) in parsed {
+            let end = start + name.len() + SEPARATOR.len() + value_length + LINE_END.len();
+            let rest = lines.get(start + name.len()..end)?;
+            if !rest.starts_with(SEPARATOR) || !rest.ends_with(LINE_END) {
+                return None;
+            }
+            fields.note_line(start..end, name.as_bytes());
+            start = end;
+        }
+        fields.text.extend_from_slice(&lines[..start]);
+        Some(fields)
+    }
+
+    #[inline]
+    fn note_line(&mut self, Range { start, end }: Range<usize>, name: &[u8]) {
+        let name_bit = name_bit(name);
+        self.lines.push(FieldSpan { start, name_end: start + name.len(), end, name_bit });
+        self.names |= name_bit;
     }
 
     /// Removes every field for whose name `is_unwanted` is true.
@@ -66,18 +98,17 @@ impl Fields {
     }
 
     /// Removes every field that has one of these names.
+    ///
+    /// This and the methods that look a name up are inlined, so that the compiler works out a constant name's bit,
+    /// and compares with that name directly.
     #[inline(always)]
     pub fn remove(&mut self, names: &[&str]) {
-        if names.iter().any(|name| self.may_have(name)) {
-            self.remove_if(|name| is_any(name, names));
+        let bits = names.iter().fold(0, |bits, name| bits | name_bit(name.as_bytes()));
+        if self.names & bits != 0 {
+            self.lines.retain(|line| {
+                line.name_bit & bits == 0 || !is_any(&self.text[line.start..line.name_end], names)
+            });
         }
-    }
-
-    /// This and its callers are inlined, so that the compiler works out a constant name's bit, and
-    /// compares with that name directly.
-    #[inline(always)]
-    fn may_have(&self, name: &str) -> bool {
-        self.names & name_bit(name.as_bytes()) != 0
     }
 
     fn name_of(&self, line: &FieldSpan) -> &[u8] {
@@ -100,9 +131,11 @@ impl Fields {
 
     #[inline(always)]
     pub fn values<'a>(&'a self, wanted: &str) -> impl Iterator<Item = &'a [u8]> {
-        let candidates = if self.may_have(wanted) { &self.lines[..] } else { &[] };
-        let matching = candidates.iter().filter(move |line| is(self.name_of(line), wanted));
-        matching.map(|line| self.value_of(line))
+        let bit = name_bit(wanted.as_bytes());
+        let candidates = if self.names & bit == 0 { &[] } else { &self.lines[..] };
+        let is_wanted =
+            move |line: &&FieldSpan| line.name_bit == bit && is(self.name_of(line), wanted);
+        candidates.iter().filter(is_wanted).map(|line| self.value_of(line))
     }
 
     /// Returns the first value of this name.
@@ -121,15 +154,12 @@ impl Fields {
     /// Returns the items of a comma-separated list, which may be spread over several fields.
     #[inline(always)]
     pub fn list<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a [u8]> {
-        self.values(name)
-            .flat_map(|value| value.split(|&byte| byte == b','))
-            .map(<[u8]>::trim_ascii)
-            .filter(|item| !item.is_empty())
+        self.values(name).flat_map(list_items)
     }
 
     #[inline(always)]
     pub fn list_has(&self, name: &str, wanted: &str) -> bool {
-        self.may_have(name) && self.list(name).any(|item| is(item, wanted))
+        self.values(name).any(|value| list_items(value).any(|item| is(item, wanted)))
     }
 
     /// Returns at least the number of bytes that the fields take in an HTTP/1 head.
@@ -141,9 +171,10 @@ impl Fields {
         let mut map = HeaderMap::try_with_capacity(self.lines.len() + 2).unwrap_or_default();
         for (name, value) in self.iter() {
             // Every parser here has checked both, and allows fewer fields than a map holds.
-            if let (Ok(name), Ok(value)) =
+            if let (Ok(name), Ok(mut value)) =
                 (HeaderName::from_bytes(name), HeaderValue::from_bytes(value))
             {
+                value.set_sensitive(NEVER_REPEATED.contains(&name.as_str()));
                 let _ = map.try_append(name, value);
             }
         }
@@ -175,6 +206,10 @@ impl fmt::Debug for Fields {
         let names = self.iter().map(|(name, _)| String::from_utf8_lossy(name));
         formatter.debug_list().entries(names).finish()
     }
+}
+
+fn list_items(value: &[u8]) -> impl Iterator<Item = &[u8]> {
+    value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
 }
 
 /// Compares a name or a token, in which case plays no part.

@@ -130,6 +130,9 @@ pub fn filter_trailers(piece: &mut Piece, context: &RequestContext) {
 
 /// Removes the standard hop-by-hop headers, and those that `Connection` declares to be such.
 fn remove_hop_by_hop(fields: &mut Fields) {
+    if fields.values("connection").all(|value| is_any(value, &["keep-alive", "close"])) {
+        return fields.remove(&HOP_BY_HOP);
+    }
     let nominated: Vec<Vec<u8>> = fields
         .list("connection")
         .filter(|name| !is(name, "close") && !is_any(name, &HOP_BY_HOP) && !is_any(name, &FRAMING))
