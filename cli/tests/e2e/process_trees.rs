@@ -79,6 +79,22 @@ fn a_cgroup_keeps_track_of_a_helper_even_when_the_shim_is_killed() {
 }
 
 #[test]
+fn a_start_that_fails_before_its_program_runs_leaves_no_shim() {
+    let site = site();
+    site.write("run.sh", format!("#!/bin/sh\nexec {} -m http.server --bind $HOST $PORT", *PYTHON));
+    fs::set_permissions(site.path("run.sh"), Permissions::from_mode(0o755)).unwrap();
+    site.configure("[services.api]\ncommand = [\"./run.sh\"]\nserverless = {}");
+    let up = site.up();
+    site.put_to_sleep("api");
+    fs::remove_file(site.path("run.sh")).unwrap();
+    assert_eq!(site.get_host("api.test.localhost").status, 503);
+    site.await_log("was not found");
+    eventually("the shim is gone", || {
+        process::children(up.child("controller").unwrap()).is_empty()
+    });
+}
+
+#[test]
 fn freezing_reaches_a_helper_too() {
     let (site, _up) = with_helper(false);
     let pids = wake(&site);

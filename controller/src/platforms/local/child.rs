@@ -1,7 +1,7 @@
 //! This starts an instance's shim, and hears from it.
 
 use std::ffi::OsStr;
-use std::io::{self, BufRead, BufReader, PipeReader, Write};
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -21,10 +21,17 @@ pub struct ShimChild {
     reports: tokio::io::BufReader<pipe::Receiver>,
 }
 
-impl ShimChild {
-    /// Blocks until the program runs. The error is why it does not.
-    pub fn start(identity: &Identity, spec: &ProgramSpec) -> io::Result<Self> {
-        let (stdin, mut orders) = io::pipe()?;
+/// This is a shim that has yet to be told what to run. It exits if this is dropped.
+pub struct WaitingShim {
+    child: Child,
+    orders: PipeWriter,
+    reports: PipeReader,
+}
+
+impl WaitingShim {
+    /// Returns while the shim is still being loaded, which takes about as long as preparing its program does.
+    pub fn start(identity: &Identity) -> io::Result<Self> {
+        let (stdin, orders) = io::pipe()?;
         let (reports, stdout) = io::pipe()?;
         // This is the running release, even if its file has been replaced.
         let mut command = Command::new("/proc/self/exe");
@@ -36,11 +43,13 @@ impl ShimChild {
             .stdin(stdin)
             .stdout(stdout)
             .stderr(std::process::Stdio::null());
-        let child = {
-            let _binding = BINDING.lock();
-            command.spawn()?
-        };
-        drop(command);
+        let _binding = BINDING.lock();
+        Ok(Self { child: command.spawn()?, orders, reports })
+    }
+
+    /// Blocks until the program runs. The error is why it does not.
+    pub fn run(self, spec: &ProgramSpec) -> io::Result<ShimChild> {
+        let Self { child, mut orders, reports } = self;
         orders.write_all(&serde_json::to_vec(spec)?)?;
         drop(orders);
         match first_report(&reports) {
@@ -49,13 +58,15 @@ impl ShimChild {
                     64,
                     pipe::Receiver::from_owned_fd(reports.into())?,
                 );
-                Ok(Self { program_pid: pid, child, reports })
+                Ok(ShimChild { program_pid: pid, child, reports })
             }
             Some(ShimReport::Failed(cause)) => Err(io::Error::other(cause)),
             _ => Err(io::Error::other("its shim has died")),
         }
     }
+}
 
+impl ShimChild {
     pub fn id(&self) -> Option<ProcessId> {
         ProcessId::of(self.child.id()?.cast_signed())
     }

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::account::Account;
 use super::cgroup;
-use super::child::ShimChild;
+use super::child::{ShimChild, WaitingShim};
 use super::external::{self, StopCommand};
 use super::group::MARK;
 use super::monitor::InstanceMonitor;
@@ -118,12 +118,12 @@ impl Launch {
         };
         let mut output = OutputLog::of(&self.service, &self.state_dir);
         let start = || {
+            let has_program = external.is_none_or(|external| external.start_command.is_some());
+            let shim = has_program.then(|| self.start_shim(Step::Start, &record)).transpose()?;
             record.save(&self.state_dir).map_err(|cause| self.unwritable(&cause))?;
-            if external.is_some_and(|external| external.start_command.is_none()) {
-                return Ok(None);
-            }
+            let Some(shim) = shim else { return Ok(None) };
             self.write_files(&record.files(&self.state_dir))?;
-            self.run(Step::Start, &record, account, &mut output).map(Some)
+            self.run(shim, Step::Start, &record, account, &mut output).map(Some)
         };
         let child = start().inspect_err(|_: &String| record.remove(&self.state_dir))?;
         Ok(InstanceMonitor::for_launched(record, child, output, port, &self.state_dir))
@@ -152,25 +152,35 @@ impl Launch {
     pub fn spawn_stop_command(&self, record: &InstanceRecord) -> Result<ShimChild, String> {
         let account = self.release.user.as_deref().map(Account::find).transpose()?.flatten();
         let record = InstanceRecord { cgroup: None, ..record.clone() };
-        self.run(Step::Stop, &record, account, &mut OutputLog::of(&self.service, &self.state_dir))
+        let shim = self.start_shim(Step::Stop, &record)?;
+        let mut output = OutputLog::of(&self.service, &self.state_dir);
+        self.run(shim, Step::Stop, &record, account, &mut output)
+    }
+
+    fn start_shim(&self, step: Step, record: &InstanceRecord) -> Result<WaitingShim, String> {
+        let identity = Identity {
+            state_dir: self.state_dir.clone(),
+            // The identity goes into a variable, which has no room for a whole release.
+            record: InstanceRecord { stop_command: None, ..record.clone() },
+            is_stop_command: matches!(step, Step::Stop),
+        };
+        WaitingShim::start(&identity).map_err(|cause| format!("cannot start its shim: {cause}"))
     }
 
     fn run(
         &self,
+        shim: WaitingShim,
         step: Step,
         record: &InstanceRecord,
         account: Option<Account>,
         output: &mut OutputLog,
     ) -> Result<ShimChild, String> {
         let spec = self.prepare(step, record, account, output)?;
-        // The identity goes into a variable, which has no room for a whole release.
-        let record = InstanceRecord { stop_command: None, ..record.clone() };
-        let identity = Identity {
-            state_dir: self.state_dir.clone(),
-            record,
-            is_stop_command: matches!(step, Step::Stop),
-        };
-        ShimChild::start(&identity, &spec).map_err(|cause| {
+        if let Some(cgroup) = &spec.cgroup {
+            // Where none can be made, the instance goes without.
+            let _ = std::fs::create_dir(cgroup);
+        }
+        shim.run(&spec).map_err(|cause| {
             let as_user = if spec.account.is_some() {
                 ", and that `user` may reach it and its directory"
             } else {

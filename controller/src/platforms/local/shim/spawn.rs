@@ -1,6 +1,6 @@
 //! This starts the program from the shim, which has only one thread and so may do anything after a fork.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsRawFd, RawFd};
@@ -32,10 +32,7 @@ pub fn spawn(spec: &ProgramSpec) -> io::Result<RunningProgram> {
     let (stdin, input) = io::pipe()?;
     let (output, stdout) = io::pipe()?;
     let (mut failures, mut failure) = io::pipe()?;
-    let cgroup = spec
-        .cgroup
-        .as_ref()
-        .and_then(|path| fs::create_dir(path).and_then(|()| File::open(path)).ok());
+    let cgroup = spec.cgroup.as_ref().and_then(|path| File::open(path).ok());
 
     let Some(pid) = fork(cgroup.as_ref())? else {
         let Err(error) = execute(spec, stdin, stdout, socket.as_ref());
