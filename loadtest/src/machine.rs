@@ -33,7 +33,8 @@ pub fn two_cores() -> Result<[usize; 2]> {
 
 /// Returns the cores that the program was started with, which [`on_cores`] does not change.
 fn cores() -> Result<Vec<usize>> {
-    static ALLOWED: LazyLock<rustix::io::Result<CpuSet>> = LazyLock::new(|| sched_getaffinity(None));
+    static ALLOWED: LazyLock<rustix::io::Result<CpuSet>> =
+        LazyLock::new(|| sched_getaffinity(None));
     let allowed = (*ALLOWED)?;
     Ok((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect())
 }

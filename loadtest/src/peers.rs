@@ -87,7 +87,13 @@ impl Peer {
         }
         let running = site.spawn(command(&fill(self.command)).current_dir(site.path("")));
         let pids = vec![running.pid()];
-        Ok(Contender { name: self.name, version: self.version()?, addresses, pids, _running: running })
+        Ok(Contender {
+            name: self.name,
+            version: self.version()?,
+            addresses,
+            pids,
+            _running: running,
+        })
     }
 
     fn version(&self) -> Result<String> {

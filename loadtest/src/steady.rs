@@ -59,7 +59,8 @@ pub fn run(minutes: u32) -> Result<()> {
     let mut is_level = true;
     for (process, name) in ["Proxy", "Controller", "Supervisor"].into_iter().enumerate() {
         let [memory, open] = [0, 1].map(|figure| quarters(process, figure));
-        is_level &= memory[3] <= memory[1] * MEMORY_MARGIN && open[3] <= open[1] + DESCRIPTOR_MARGIN;
+        is_level &=
+            memory[3] <= memory[1] * MEMORY_MARGIN && open[3] <= open[1] + DESCRIPTOR_MARGIN;
         let memory = memory.map(|mib| format!("{mib:.1}")).join(", ");
         rows.push([name.into(), memory, open.map(|count| count.to_string()).join(", ")]);
     }
@@ -134,7 +135,8 @@ impl Gateway {
         ];
         let over_http2 = Load { tls, ..Traffic::Http2Tls.load() };
         std::thread::scope(|scope| {
-            let runs = loads.each_ref().map(|(to, load)| scope.spawn(move || load.run(*to, seconds)));
+            let runs =
+                loads.each_ref().map(|(to, load)| scope.spawn(move || load.run(*to, seconds)));
             self.configure(lap)?;
             let mut requests = load::http2::run(site.listen, &over_http2, 8, 2000)?.requests;
             requests += load::grpc::run(*plain, "rpc.test.localhost", 16, 0.05)?.requests;

@@ -87,10 +87,14 @@ impl Traffic {
 
     pub fn peers(self) -> &'static [Peer] {
         match self {
-            Self::Tcp | Self::TcpBulk | Self::TcpConnect => &[HAPROXY_FOR_TCP, HAPROXY_FOR_TCP_BULK],
+            Self::Tcp | Self::TcpBulk | Self::TcpConnect => {
+                &[HAPROXY_FOR_TCP, HAPROXY_FOR_TCP_BULK]
+            }
             Self::SmallTls | Self::Http2Tls | Self::Grpc => &[NGINX, HAPROXY, TRAEFIK],
             Self::UploadTls => &[NGINX, HAPROXY, HAPROXY_FOR_BULK, TRAEFIK],
-            Self::Large | Self::Upload => &[NGINX, HAPROXY, HAPROXY_FOR_BULK, TRAEFIK, BARE_PINGORA],
+            Self::Large | Self::Upload => {
+                &[NGINX, HAPROXY, HAPROXY_FOR_BULK, TRAEFIK, BARE_PINGORA]
+            }
             _ => &[NGINX, HAPROXY, TRAEFIK, BARE_PINGORA],
         }
     }
@@ -139,7 +143,9 @@ impl Traffic {
                 let requests = (HTTP2_REQUESTS_PER_SECOND * seconds) as usize;
                 Round::of(pids, || load::http2::run(http2, &load, streams, requests))
             }
-            Self::Grpc => Round::of(pids, || load::grpc::run(http2, HOST, load.connections, seconds)),
+            Self::Grpc => {
+                Round::of(pids, || load::grpc::run(http2, HOST, load.connections, seconds))
+            }
             _ => {
                 let clients = load.connect(http1)?;
                 Round::of(pids, || clients.run(seconds))

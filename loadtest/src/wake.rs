@@ -18,7 +18,12 @@ pub fn run(wakes: u32) -> Result<()> {
     let nginx_port = testbed::write_backend(&site)?.port();
     // The native ones have more pairs, since their figures are the ones that can resolve a percentile.
     let programs = [
-        ("nginx", "nginx", testbed::NGINX_BACKEND.split(' ').map(String::from).collect(), 5 * wakes),
+        (
+            "nginx",
+            "nginx",
+            testbed::NGINX_BACKEND.split(' ').map(String::from).collect(),
+            5 * wakes,
+        ),
         ("native", "Native server", program::command()?, 5 * wakes),
         ("activated", "The same, handed its socket", program::command()?, 5 * wakes),
         ("python", "Python starter", vec![PYTHON.clone(), "hello.py".into()], wakes),
@@ -42,8 +47,8 @@ pub fn run(wakes: u32) -> Result<()> {
     let mut shares = Vec::new();
     for (name, title, command, count) in &programs {
         let port = if *name == "nginx" { nginx_port } else { 0 };
-        let pairs = (0..*count)
-            .map(|_| Ok((directly(&site, command, port)?, through_rouse(&site, name)?)));
+        let pairs =
+            (0..*count).map(|_| Ok((directly(&site, command, port)?, through_rouse(&site, name)?)));
         let pairs: Vec<(f64, f64)> = pairs.collect::<Result<_>>()?;
         let sample = |figure: fn(&(f64, f64)) -> f64| pairs.iter().map(figure).collect::<Sample>();
         let direct = sample(|times| times.0);

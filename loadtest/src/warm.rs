@@ -95,7 +95,8 @@ fn print_costs(all: &[Comparison], rounds: u32) -> Result<()> {
     let sides = || all.iter().flat_map(|comparison| &comparison.sides);
     let columns =
         Vec::from_iter(COLUMNS.iter().filter_map(|name| sides().find(|side| side.name == *name)));
-    let names = Vec::from_iter(columns.iter().map(|side| format!("{} {}", side.name, side.version)));
+    let names =
+        Vec::from_iter(columns.iter().map(|side| format!("{} {}", side.name, side.version)));
     let mut heads = vec!["Traffic", "Times the better of nginx and HAProxy"];
     heads.extend(names.iter().map(|name| name.trim_end()));
     let row = |comparison: &Comparison| {
@@ -118,7 +119,8 @@ fn print_paces(all: &[Comparison]) -> Result<()> {
             let figures = [
                 side.sample(|round| round.load.per_second()).median(),
                 side.sample(|round| 100.0 * round.cpu_seconds / round.load.seconds).median(),
-                side.sample(|round| 100.0 - 100.0 * round.spare_seconds / round.load.seconds).median(),
+                side.sample(|round| 100.0 - 100.0 * round.spare_seconds / round.load.seconds)
+                    .median(),
                 side.resident_mib,
             ];
             let mut row = vec![comparison.traffic.describe().0.to_owned(), side.name.into()];

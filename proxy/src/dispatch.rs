@@ -13,14 +13,14 @@ use crate::message::{Piece, RequestHead};
 use crate::pingora::ProxyHttpEngine;
 use crate::policy::memory::DELIVERY_BYTES;
 use crate::policy::{Answer, Gateway, ListenerKind, Peer, Refusal, RequestContext};
-use crate::relay::{Exchange, Failure, Http1Instance, Tunnel, Upload};
+use crate::relay::{Exchange, Failure, Http1Instance, Http2Instance, Tunnel, Upload};
 use crate::transport::{self, Reservation, Socket, Wire};
 
 /// A dispatcher takes one listener's requests to the instances.
 pub struct Dispatcher {
     pub gateway: &'static Gateway,
     listener: ListenerKind,
-    /// Instances that speak HTTP/1 are served by the relay, and not by `ProxyHttp`.
+    /// Instances are served by the relay, and not by `ProxyHttp`.
     has_fast_lane: bool,
     proxy_http: ProxyHttpEngine,
 }
@@ -136,6 +136,10 @@ impl Dispatcher {
         let idle_timeout = slot.idle_timeout();
         let reuse = !idle_timeout.is_zero();
         let proxy_http = if endpoint.http2 {
+            if self.has_fast_lane {
+                let instance = Http2Instance::new(slot.http2_destination(), head);
+                return Exchange::new(context, head, client, upload, timer).run(instance).await;
+            }
             self.proxy_http.to_http2(endpoint, head, idle_timeout, &self.gateway.memory.windows)
         } else {
             let connection = match slot.take_connection() {
@@ -156,7 +160,7 @@ impl Dispatcher {
         if context.is_first_attempt() {
             self.gateway.metrics.off_lane.inc();
         }
-        Exchange::new(context, head, client, upload, timer).run(proxy_http).await
+        Box::pin(Exchange::new(context, head, client, upload, timer).run(proxy_http)).await
     }
 }
 

@@ -13,8 +13,8 @@
 //! | `ports` | The services' own ports, and the TCP and PostgreSQL connections on them |
 //! | `listener` | Accepting connections, within their limits; the PROXY header; TLS |
 //! | `dispatch` | Admitting a request, holding it, and choosing its engine; or answering it |
-//! | `pingora` | `ProxyHttp`, the engine for HTTP/2 instances |
-//! | `relay` | The two body pumps and the tunnel; the engine for HTTP/1 instances |
+//! | `pingora` | `ProxyHttp`, the engine for `fast_lane = false` |
+//! | `relay` | The two body pumps and the tunnel; the usual engine |
 //! | `downstream` | HTTP/1 and HTTP/2 clients, as one interface |
 //! | `policy` | Routes, header rules, deadlines, refusals and the request's record |
 //! | `admission` | Permits, slots and the queue |

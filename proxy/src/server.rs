@@ -18,7 +18,7 @@ use rouse_shared::state_dir::Socket;
 use rouse_shared::tls::{self, TlsError};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::rustls::ServerConfig;
@@ -118,7 +118,7 @@ async fn serve(server: &Server, mut inherited: InheritedListeners) -> Result<(),
         peer_proxies,
         report_requests,
     )));
-    let (stop_accepting, accepting_stopped) = watch::channel(false);
+    let stop_accepting = CancellationToken::new();
     let replaced = CancellationToken::new();
 
     let listeners = request_listeners(server, gateway, &mut inherited)?;
@@ -148,7 +148,7 @@ async fn serve(server: &Server, mut inherited: InheritedListeners) -> Result<(),
     let mut serving = JoinSet::from_iter(
         listeners
             .into_iter()
-            .map(|(socket, context)| listener::serve(socket, context, accepting_stopped.clone())),
+            .map(|(socket, context)| listener::serve(socket, context, stop_accepting.clone())),
     );
     info!(listen = %server.listen, metrics = %server.metrics_listen, "proxy started");
 
@@ -162,7 +162,7 @@ async fn serve(server: &Server, mut inherited: InheritedListeners) -> Result<(),
     };
     info!("draining");
     let _ = gateway.drain.set(idle_grace);
-    stop_accepting.send_replace(true);
+    stop_accepting.cancel();
     offering_ports.abort();
     let drain_limit = Duration::from_secs(server.drain_seconds.into());
     let drained = async {

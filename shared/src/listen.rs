@@ -19,11 +19,15 @@ pub struct ListenError {
     pub(crate) cause: io::Error,
 }
 
-/// Binds `address`, the value of the setting `key`, ready to be handed to Tokio.
+/// Binds `address`, the value of the setting `key`, ready to be handed to Tokio. Its connections inherit
+/// `TCP_NODELAY`.
 pub fn bind(key: &str, address: SocketAddr) -> Result<TcpListener, ListenError> {
-    TcpListener::bind(address)
-        .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
-        .map_err(|cause| ListenError { key: key.into(), address, cause })
+    let bound = TcpListener::bind(address).and_then(|listener| {
+        listener.set_nonblocking(true)?;
+        sockopt::set_tcp_nodelay(&listener, true)?;
+        Ok(listener)
+    });
+    bound.map_err(|cause| ListenError { key: key.into(), address, cause })
 }
 
 /// Has the kernel end a connection whose peer takes nothing for `timeout`, or has vanished for that
@@ -57,4 +61,17 @@ fn explain(cause: &io::Error) -> String {
         _ => return cause.to_string(),
     }
     .into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_inherits_no_delay_from_its_listener() {
+        let listener = bind("listen", ([127, 0, 0, 1], 0).into()).unwrap();
+        listener.set_nonblocking(false).unwrap();
+        let _client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        assert!(listener.accept().unwrap().0.nodelay().unwrap());
+    }
 }

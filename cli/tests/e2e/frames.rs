@@ -16,6 +16,9 @@ pub const END_STREAM: u8 = 1;
 pub const END_HEADERS: u8 = 4;
 const ACKNOWLEDGED: u8 = 1;
 
+/// This is a whole head.
+pub const STATUS_200: u8 = 0x88;
+
 pub struct Frames(pub Connection);
 
 pub struct Frame {
@@ -39,6 +42,12 @@ pub fn get(stream: u32, host: &str, path: &str) -> Vec<u8> {
         host.as_bytes(),
     ];
     frame(HEADERS, END_STREAM | END_HEADERS, stream, &block.concat())
+}
+
+/// Returns a whole POST to `/`.
+pub fn post(stream: u32, host: &str, body: &[u8]) -> Vec<u8> {
+    let block = [&[0x83, 0x86, 0x84, 1, host.len() as u8], host.as_bytes()].concat();
+    [frame(HEADERS, END_HEADERS, stream, &block), frame(DATA, END_STREAM, stream, body)].concat()
 }
 
 impl Frames {

@@ -14,7 +14,9 @@ use rouse_testkit::{App, Site, eventually};
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
+use crate::frames::{DATA, Frames, WINDOW_UPDATE};
 use crate::front::EXAMPLES;
+use crate::rig::Rig;
 use crate::{cold, site, warm};
 
 on_both_engines!(
@@ -144,6 +146,31 @@ fn a_shutdown_lets_streams_finish_and_is_not_held_up_by_a_silent_connection() {
     app.clear("busy");
     assert_eq!(client.finish(stream).unwrap().status, 200);
     assert_eq!(up.exit_status().code(), Some(0));
+}
+
+#[test]
+fn a_shutdown_waits_for_responses_that_have_ended_but_which_the_client_has_yet_to_take() {
+    const STREAMS: u32 = 200;
+    const BODY_BYTES: usize = 32_000;
+    let mut rig = Rig::new("", "max_concurrency = 200\n[limits]\nmax_requests = 200");
+    let mut silent = Frames::open(&rig.site);
+    let mut client = Frames::open(&rig.site);
+    client.send(WINDOW_UPDATE, 0, 0, &(1u32 << 30).to_be_bytes());
+    (0..STREAMS).for_each(|index| client.get(2 * index + 1, "/"));
+    let response = format!("HTTP/1.1 200 OK\r\nContent-Length: {BODY_BYTES}\r\n\r\n");
+    let mut instances = Vec::from_iter((0..STREAMS).map(|_| rig.accept()));
+    for instance in &mut instances {
+        instance.send(response.clone() + &"x".repeat(BODY_BYTES));
+    }
+    rig.site.await_no_requests();
+    rig.up.signal(Signal::TERM);
+    // A connection that counted as having no streams would be closed together with this one.
+    silent.await_close();
+    let mut received = 0;
+    while received < STREAMS as usize * BODY_BYTES {
+        received += client.await_kind(DATA).payload.len();
+    }
+    assert_eq!(rig.up.exit_status().code(), Some(0));
 }
 
 fn clients_of_every_version_reach_a_program_that_speaks_only_http2() {

@@ -26,6 +26,7 @@ mod h2_client;
 mod health;
 mod holding;
 mod http2;
+mod http2_instances;
 mod kubernetes;
 mod limits;
 mod manual;

@@ -6,9 +6,15 @@ use std::io::Write;
 use rouse_testkit::http::{Connection, head};
 
 use crate::frames::{
-    DATA, END_HEADERS, END_STREAM, Frames, GO_AWAY, HEADERS, RESET, WINDOW_UPDATE,
+    DATA, END_HEADERS, END_STREAM, Frames, GO_AWAY, HEADERS, RESET, STATUS_200, WINDOW_UPDATE,
 };
 use crate::rig::{HOST, Rig};
+
+on_both_engines!(
+    a_refused_stream_and_one_above_a_graceful_goaway_are_sent_again_with_their_whole_body,
+    a_request_that_the_instance_may_have_processed_is_never_sent_again,
+    resending_stops_after_six_attempts_and_at_a_body_too_large_to_keep,
+);
 
 const NO_ERROR: u32 = 0;
 const INTERNAL_ERROR: u32 = 2;
@@ -48,11 +54,9 @@ fn receive(instance: &mut Frames) -> (u32, Vec<u8>) {
 }
 
 fn answer(instance: &mut Frames, stream: u32) {
-    const STATUS_200: u8 = 0x88;
     instance.send(HEADERS, END_STREAM | END_HEADERS, stream, &[STATUS_200]);
 }
 
-#[test]
 fn a_refused_stream_and_one_above_a_graceful_goaway_are_sent_again_with_their_whole_body() {
     let rig = rig();
     let mut body = vec![0; 1 << 20];
@@ -73,7 +77,6 @@ fn a_refused_stream_and_one_above_a_graceful_goaway_are_sent_again_with_their_wh
     assert_eq!(rig.site.metric("rouse_requests_total", &[]), 1.0);
 }
 
-#[test]
 fn a_request_that_the_instance_may_have_processed_is_never_sent_again() {
     let rig = rig();
     let endings: [fn(&mut Frames, u32); 3] = [
@@ -94,7 +97,6 @@ fn a_request_that_the_instance_may_have_processed_is_never_sent_again() {
     }
 }
 
-#[test]
 fn resending_stops_after_six_attempts_and_at_a_body_too_large_to_keep() {
     let rig = rig();
     let mut client = post(&rig, b"small");
@@ -108,6 +110,7 @@ fn resending_stops_after_six_attempts_and_at_a_body_too_large_to_keep() {
     response.assert_refusal(502, "upstream_failed");
     assert!(response.text().contains("unprocessed"));
 
+    let rig = self::rig();
     let mut client = post(&rig, &vec![0; 1 << 20]);
     let mut instance = Frames::as_instance(rig.accept());
     let (stream, _) = receive(&mut instance);

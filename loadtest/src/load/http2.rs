@@ -11,7 +11,12 @@ use crate::peers::HOST;
 
 /// Sends GETs, with as many at once as `load` has connections, and `streams` of them on each connection. It fails
 /// unless all succeed and their bodies add up.
-pub fn run(address: SocketAddr, load: &Load, streams: usize, requests: usize) -> Result<LoadResult> {
+pub fn run(
+    address: SocketAddr,
+    load: &Load,
+    streams: usize,
+    requests: usize,
+) -> Result<LoadResult> {
     let mut h2load = Command::new("h2load");
     h2load.args([
         format!("--clients={}", load.connections / streams),

@@ -157,7 +157,8 @@ impl Clients<'_> {
                         latencies.push(reply.due.elapsed().as_secs_f64() * 1e3);
                     }
                     if reply.closes {
-                        links[number] = ClientConnection::open(address, load, poll.registry(), Token(number))?;
+                        links[number] =
+                            ClientConnection::open(address, load, poll.registry(), Token(number))?;
                     }
                     free.push(number);
                 }

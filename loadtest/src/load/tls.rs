@@ -21,9 +21,11 @@ pub fn trusting(certificate: &Path) -> Result<Arc<ClientConfig>> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(certificate)?)?;
     let mut provider = CryptoProvider::clone(&rouse_shared::tls::provider());
-    provider.cipher_suites.retain(|suite| suite.suite().as_str() == Some("TLS13_AES_128_GCM_SHA256"));
-    let builder =
-        ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
+    provider
+        .cipher_suites
+        .retain(|suite| suite.suite().as_str() == Some("TLS13_AES_128_GCM_SHA256"));
+    let builder = ClientConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()?;
     Ok(builder.with_root_certificates(roots).with_no_client_auth().into())
 }
 

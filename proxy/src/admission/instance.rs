@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rouse_shared::link::{Endpoint, Outcomes, Streaming};
+use tokio::net::TcpStream;
 
 use super::sync::{AtomicBool, AtomicU32, AtomicU64};
-use crate::transport::ConnectionPool;
+use crate::transport::{ConnectionPool, Http2Pool};
 
 /// The instance is not in the snapshot in force.
 const RETIRED: u64 = 1 << 31;
@@ -26,7 +27,8 @@ const BELOW_SHARE: u64 = (1 << SHARE_SHIFT) - 1;
 /// and shows in the count that is reported afterwards, or fails to take one.
 pub struct Instance {
     pub endpoint: Endpoint,
-    pub pool: Arc<ConnectionPool>,
+    pub pool: Arc<ConnectionPool<TcpStream>>,
+    pub http2_pool: Arc<Http2Pool>,
     word: AtomicU64,
     /// Taking a slot adds this to the word.
     taken: u64,
@@ -43,6 +45,7 @@ impl Instance {
         Self {
             endpoint,
             pool: Arc::default(),
+            http2_pool: Arc::default(),
             word: AtomicU64::new(0),
             taken: if is_oneshot { SPENT + 1 } else { 1 },
             streams: AtomicU32::new(0),
@@ -118,11 +121,17 @@ impl Instance {
     /// Notes that the instance is in the snapshot, which gives this proxy so many of its slots.
     pub fn allow(&self, slots: u32) {
         self.set_share(u64::from(slots).min(COUNT), 0);
+        self.set_pools_open(true);
     }
 
     pub fn retire(&self) {
         self.set_share(0, RETIRED);
-        self.pool.clear();
+        self.set_pools_open(false);
+    }
+
+    fn set_pools_open(&self, is_open: bool) {
+        self.pool.set_open(is_open);
+        self.http2_pool.idle.set_open(is_open);
     }
 
     /// Says whether this changed anything.

@@ -21,6 +21,7 @@ use super::usage::Usage;
 use super::view::View;
 use crate::admission::Rejection;
 use crate::clock;
+use crate::transport::Http2Destination;
 
 /// An instance is passed over for this long after connecting to it failed.
 const REST: Duration = Duration::from_millis(50);
@@ -248,11 +249,20 @@ impl Slot {
 
     /// Leaves a connection to the instance's next request, if it may have one.
     pub fn keep_connection(&self, connection: TcpStream) {
-        let idle_timeout = self.idle_timeout();
-        if self.instance.takes_more() && !idle_timeout.is_zero() {
-            let port = self.endpoint().address.port();
-            self.instance.pool.put(connection, port, Instant::now() + idle_timeout);
+        self.instance.pool.put(connection, self.endpoint().address.port(), self.time_in_pool());
+    }
+
+    pub fn http2_destination(&self) -> Http2Destination {
+        let pool = self.instance.http2_pool.clone();
+        Http2Destination {
+            pool,
+            address: self.endpoint().address,
+            idle_timeout: self.time_in_pool(),
         }
+    }
+
+    fn time_in_pool(&self) -> Duration {
+        if self.instance.takes_more() { self.idle_timeout() } else { Duration::ZERO }
     }
 
     /// Gives the slot up because connecting failed. The instance is passed over for a moment, and the

@@ -30,8 +30,6 @@ const HTTP2_PREFACE_LINE: &[u8] = b"PRI * HTTP/2.0\r\n";
 /// A client is read this far ahead to see it leave. Past this, watching it takes a second
 /// descriptor.
 const READ_AHEAD_BYTES: usize = 16 * 1024;
-/// A connection that has carried this many requests is likely to carry many more.
-const REQUESTS_BEFORE_UNWRAPPING: u64 = 32;
 
 pub struct Http1Client {
     gateway: &'static Gateway,
@@ -44,7 +42,6 @@ pub struct Http1Client {
     /// This covers the unread bytes that no admitted request does.
     buffered: Reservation,
     may_be_http2: bool,
-    requests_served: u64,
     request: Request,
 }
 
@@ -89,7 +86,6 @@ impl Http1Client {
             deadline,
             drain: Some(peer.until_draining(gateway)),
             buffered: gateway.memory.heads.reserve_nothing(),
-            requests_served: 0,
             request: Request::default(),
         }
     }
@@ -197,10 +193,7 @@ impl Http1Client {
             }
         }
         self.request = Request::default();
-        self.requests_served += 1;
-        if self.requests_served == REQUESTS_BEFORE_UNWRAPPING {
-            self.wire.socket.unwrap_client();
-        }
+        self.wire.socket.unwrap_client();
         self.deadline = Instant::now() + *self.gateway.drain.get().unwrap_or(&KEEP_ALIVE);
         true
     }
@@ -223,7 +216,7 @@ impl Http1Client {
             // A reset is the only way to say that such a body is not whole.
             let _ = sockopt::set_socket_linger(&socket, Some(Duration::ZERO));
         } else if has_stopped_sending && !socket.is_encrypted() {
-            // Were it only dropped, a byte that came just then would reset it and lose what is corked.
+            // Were it only dropped, a byte that came just then would reset it and lose what has yet to leave.
             let _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Write);
         } else {
             // Closing a socket that has unread bytes resets it, and the client may lose the response.
@@ -257,8 +250,7 @@ impl BodyStream for Http1Client {
         if piece.is_last {
             self.request.response = Response::Queued;
             if !self.request.keeps_alive && self.wire.decoder.is_complete() {
-                // The last bytes and the close then leave in one packet.
-                let _ = sockopt::set_tcp_cork(&self.wire.socket, true);
+                self.wire.note_close_follows();
             }
         }
         self.wire.write(piece);

@@ -10,7 +10,7 @@ pub use http1::{Http1Client, Incoming};
 pub use http2::Http2Connection;
 
 use crate::message::ResponseHead;
-use crate::transport::BodyStream;
+use crate::transport::{BodyStream, Reservation};
 
 /// The request's body is read from the downstream, and the response is written to it. Dropping it,
 /// or closing its connection, cuts a response that has not been flushed whole in a way that the
@@ -25,6 +25,12 @@ pub trait Downstream: BodyStream {
     /// Sends as much of the queued piece as it must to be able to hand the rest to the socket at once.
     fn poll_room(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
+    }
+
+    /// Leaves the last piece, for which there is [room](Self::poll_room), to a connection that can deliver it by
+    /// itself. That keeps the `reservation` for as long as it takes. Any other returns it, and has yet to be flushed.
+    fn hand_over(&mut self, reservation: Reservation) -> io::Result<Option<Reservation>> {
+        Ok(Some(reservation))
     }
 
     /// Sends what is queued if the client takes it at once. If it does not, none of it is kept.

@@ -12,23 +12,27 @@ use crate::downstream::{Downstream, Http1Client, Http2Connection, Incoming};
 use crate::policy::deadlines::KEEP_ALIVE;
 use crate::policy::{Peer, Refusal};
 use crate::relay::Tunnel;
-use crate::transport::Wire;
+use crate::transport::{Socket, Wire};
 
-/// What is boxed here is rare or slow anyway, and would otherwise take room in every idle connection.
-pub async fn serve(mut wire: Wire, mut peer: Peer, listener: &Arc<ListenerContext>) {
+/// An idle connection holds this future, so whatever takes room only during a handshake or a request is boxed.
+pub async fn serve(socket: Socket, mut peer: Arc<Peer>, listener: &Arc<ListenerContext>) {
     let gateway = listener.dispatcher.gateway;
     let deadline = Instant::now() + gateway.head_timeout();
     let mut _tls_memory = None;
-    if listener.front.proxy_protocol || listener.tls.is_some() {
-        let handshake = Box::pin(handshake::run(wire, &mut peer, listener, deadline));
-        let Some(established) = handshake.await else { return };
-        let has_chosen_http2;
-        Established { wire, has_chosen_http2, memory: _tls_memory } = established;
+    let wire = if listener.front.proxy_protocol || listener.tls.is_some() {
+        let handshake =
+            handshake::run(Wire::new(socket), Arc::make_mut(&mut peer), listener, deadline);
+        let Some(Established { wire, has_chosen_http2, memory }) = Box::pin(handshake).await else {
+            return;
+        };
+        _tls_memory = memory;
         if has_chosen_http2 {
-            return Box::pin(serve_http2(wire, &Arc::new(peer), listener, deadline)).await;
+            return Box::pin(serve_http2(wire, &peer, listener, deadline)).await;
         }
-    }
-    let peer = Arc::new(peer);
+        wire
+    } else {
+        Wire::new(socket)
+    };
     let mut client = Http1Client::new(wire, &peer, gateway, deadline);
     let mut timer = pin!(sleep_until(deadline));
     loop {
@@ -39,13 +43,12 @@ pub async fn serve(mut wire: Wire, mut peer: Peer, listener: &Arc<ListenerContex
             }
             Incoming::Closed => return,
         };
-        if let Some(tunnel) = finish_request(admitted, &mut client, listener, timer.as_mut()).await
-        {
-            // On a task of its own, a message does not pass through all the futures around this one.
-            return drop(tokio::spawn(tunnel.run(client)).await);
+        let request = Box::pin(finish_request(admitted, &mut client, listener, timer.as_mut()));
+        if let Some(tunnel) = request.await {
+            return Box::pin(tunnel.run(client)).await;
         }
         if !client.end_request().await {
-            return client.close().await;
+            return Box::pin(client.close()).await;
         }
     }
 }
@@ -61,7 +64,7 @@ async fn serve_http2(
     let Some(memory) = Http2Connection::reserve(gateway) else {
         return gateway.count_refusal(None, Refusal::TooManyConnections);
     };
-    let handshake = Http2Connection::handshake(wire.rewind(), memory, peer, gateway, deadline);
+    let handshake = Http2Connection::handshake(wire, memory, peer, gateway, deadline);
     let Some(mut connection) = Box::pin(handshake).await else { return };
     let mut timer = pin!(sleep_until(deadline));
     while let Some((head, mut stream)) = connection.accept(timer.as_mut()).await {
@@ -69,9 +72,10 @@ async fn serve_http2(
             Err(reply) if !reply.may_wait() => reply.send(&mut stream).await,
             admitted => {
                 let listener = listener.clone();
-                tokio::spawn(async move {
+                // Tokio would copy a future of this size several times, and is slow to find it an aligned place.
+                tokio::spawn(Box::pin(async move {
                     finish_request(admitted, &mut stream, &listener, pin!(sleep(KEEP_ALIVE))).await;
-                });
+                }));
             }
         }
     }

@@ -111,11 +111,10 @@ async fn accept_tls(
         gateway.count_refusal(None, Refusal::TooManyConnections);
         return None;
     };
-    let Socket::Client(stream) = wire.rewind() else { return None };
-    let mut stream = acceptor.accept(stream).await.ok()?;
+    let mut stream = acceptor.accept(wire.rewind()).await.ok()?;
     let (_, session) = stream.get_mut();
     session.set_buffer_limit(Some(TLS_SEND_BUFFER_BYTES));
     let has_chosen_http2 = session.alpn_protocol() == Some(b"h2");
-    let wire = Wire::new(Socket::TlsClient(Box::new(stream)));
+    let wire = Wire::new(Socket::Tls(Box::new(stream)));
     Some(Established { wire, has_chosen_http2, memory: Some(memory) })
 }

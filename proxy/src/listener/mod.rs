@@ -5,23 +5,20 @@ mod connection;
 mod handshake;
 mod proxy_header;
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::TcpListener;
-use std::os::fd::IntoRawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
-use async_trait::async_trait;
-use parking_lot::Mutex;
-use pingora::apps::ServerApp;
-use pingora::listeners::{L4BufferSettings, ListenerConfig};
-use pingora::protocols::Stream;
-use pingora::server::{Fds, ShutdownWatch};
-use pingora::services::{Service, listening};
+use pingora::protocols::GetSocketDigest;
+use pingora::protocols::l4::listener::Listener;
 use rouse_shared::config::FrontProxy;
 use rouse_shared::listen::limit_stalls;
 use rustix::process::{Resource, getrlimit};
-use tokio::sync::oneshot;
+use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 pub use proxy_header::ProxyHeader;
 
@@ -31,18 +28,15 @@ use crate::transport::{Socket, Wire};
 
 /// A refused connection lingers so that its client can read the answer. Past this many, it is only closed.
 const MAX_BEING_REFUSED: u64 = 256;
+/// The kernel cuts the backlog down to its own limit.
+const BACKLOG: i32 = 65_535;
+const ACCEPT_RETRY_PERIOD: Duration = Duration::from_millis(250);
 
 /// All of a listener's connections share this.
 pub struct ListenerContext {
     pub dispatcher: Dispatcher,
     pub front: Arc<FrontProxy>,
     pub tls: Option<TlsAcceptor>,
-}
-
-struct App {
-    listener: Arc<ListenerContext>,
-    /// Each connection's task has the app from the moment that it is accepted.
-    _in_use: oneshot::Sender<()>,
 }
 
 /// This counts a connection until it is dropped.
@@ -86,57 +80,74 @@ fn connection_limits(gateway: &Gateway) -> (u64, u64) {
     (served, MAX_BEING_REFUSED.min(descriptors / 32))
 }
 
-#[async_trait]
-impl ServerApp for App {
-    async fn process_new(self: &Arc<Self>, stream: Stream, _: &ShutdownWatch) -> Option<Stream> {
-        let digest = stream.get_socket_digest();
-        let address = digest.and_then(|digest| Some(digest.peer_addr()?.as_inet()?.ip()));
-        let peer = Peer::new(address, &self.listener.front);
-        serve_connection(Socket::Client(stream.into_any().downcast().ok()?), peer, &self.listener)
-            .await;
-        None
-    }
-}
-
 /// Serves an HTTP connection that has been accepted, if the limits allow.
-pub async fn serve_connection(socket: Socket, peer: Peer, listener: &Arc<ListenerContext>) {
+pub async fn serve_connection(socket: Socket, peer: Arc<Peer>, listener: Arc<ListenerContext>) {
     let gateway = listener.dispatcher.gateway;
     let (_open, room) = OpenConnection::new(gateway);
     match room {
-        Room::ToServe => connection::serve(Wire::new(socket), peer, listener).await,
+        Room::ToServe => connection::serve(socket, peer, &listener).await,
         Room::ToRefuse if listener.tls.is_none() => {
             let refusal = Refusal::TooManyConnections;
-            Box::pin(connection::refuse(Wire::new(socket), refusal, &peer, listener)).await;
+            Box::pin(connection::refuse(Wire::new(socket), refusal, &peer, &listener)).await;
         }
         Room::ToRefuse | Room::None => gateway.count_refusal(None, Refusal::TooManyConnections),
     }
 }
 
-/// Serves until `shutdown` is set and the last connection has ended.
+/// Serves until `shutdown` is cancelled and the last connection has ended.
 ///
 /// The socket arrives bound because Pingora, left to bind, retries a taken port for half a minute
 /// and then panics.
 pub async fn serve(
     socket: TcpListener,
     listener: ListenerContext,
-    shutdown: ShutdownWatch,
+    shutdown: CancellationToken,
 ) -> io::Result<()> {
-    const NAME: &str = "requests";
+    // A predecessor may have bound the socket without these.
+    rustix::net::listen(&socket, BACKLOG)?;
+    rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
     let gateway = listener.dispatcher.gateway;
-    let (_in_use, unused) = oneshot::channel();
-    let app = App { listener: Arc::new(listener), _in_use };
-    let mut service = listening::Service::new(NAME.into(), app);
-    // Connections have buffers of their own, and a splice must not overtake bytes in Pingora's.
-    service.add_listener(ListenerConfig::tcp(NAME).l4_buffer(L4BufferSettings::unbuffered()));
-    let mut sockets = Fds::new();
-    sockets.add(NAME.into(), socket.try_clone()?.into_raw_fd());
+    let accepting = tokio::net::TcpListener::from_std(socket.try_clone()?)?.into();
+    let connections = TaskTracker::new();
     tokio::select! {
         biased;
+        () = shutdown.cancelled() => {}
         outcome = follow_stall_timeout(socket, gateway) => outcome?,
-        () = service.start_service(Some(Arc::new(Mutex::new(sockets))), shutdown, 1) => {}
+        () = accept_all(accepting, Arc::new(listener), &connections) => {}
     }
-    let _ = unused.await;
+    connections.close();
+    connections.wait().await;
     Ok(())
+}
+
+/// Pingora's own loop is not used, since its task for a connection is larger than all else that an idle one holds.
+async fn accept_all(socket: Listener, listener: Arc<ListenerContext>, connections: &TaskTracker) {
+    let mut peer = Arc::new(Peer::new(None, &listener.front));
+    loop {
+        let stream = match socket.accept().await {
+            Ok(stream) => stream,
+            Err(error) => {
+                pause_after(&error).await;
+                continue;
+            }
+        };
+        let digest = stream.get_socket_digest();
+        let address =
+            digest.and_then(|digest| Some(digest.peer_addr()?.as_inet()?.ip().to_canonical()));
+        // Behind another proxy, every connection has the same peer.
+        if peer.address != address {
+            peer = Arc::new(Peer::new(address, &listener.front));
+        }
+        let socket = Socket::Accepted(Box::new(stream));
+        connections.spawn(serve_connection(socket, peer.clone(), listener.clone()));
+    }
+}
+
+/// Waits until accepting is worth another try. Mostly the process is out of descriptors, which passes.
+pub async fn pause_after(error: &io::Error) {
+    if error.kind() != ErrorKind::ConnectionAborted {
+        sleep(ACCEPT_RETRY_PERIOD).await;
+    }
 }
 
 async fn follow_stall_timeout(socket: TcpListener, gateway: &Gateway) -> io::Result<()> {

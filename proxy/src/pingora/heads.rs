@@ -2,15 +2,12 @@
 
 use bytes::Bytes;
 use http::header::TE;
-use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use pingora::http::{RequestHeader, ResponseHeader};
+use pingora::{Error, ErrorType};
 
 use crate::http1::connection_fields;
 use crate::message::{BadResponse, BodyLength, Fields, RequestHead, ResponseHead};
-
-/// The `http` crate refuses these in a path, or in a query. Bytes outside ASCII are escaped too.
-const REFUSED_IN_PATH: &AsciiSet = &CONTROLS.add(b'<').add(b'>').add(b'`');
-const REFUSED_IN_QUERY: &AsciiSet = &CONTROLS.add(b'<').add(b'>').add(b'"');
+use crate::relay::http2_target;
 
 pub fn http1_request(request: &RequestHead, reuse: bool) -> pingora::Result<RequestHeader> {
     // The socket writes the real request line, since Pingora's type cannot hold every target.
@@ -22,7 +19,9 @@ pub fn http1_request(request: &RequestHead, reuse: bool) -> pingora::Result<Requ
 }
 
 pub fn http2_request(request: &RequestHead) -> pingora::Result<RequestHeader> {
-    let mut header = with_fields(request, &uri_target(&request.target))?;
+    let target =
+        http2_target(&request.target).ok_or_else(|| Error::new(ErrorType::InvalidHTTPHeader))?;
+    let mut header = with_fields(request, target.as_str().as_bytes())?;
     if let BodyLength::Exact(length) = request.body {
         header.append_header("content-length", length)?;
     }
@@ -39,17 +38,6 @@ fn with_fields(request: &RequestHead, target: &[u8]) -> pingora::Result<RequestH
         header.append_header(Bytes::copy_from_slice(name), value)?;
     }
     Ok(header)
-}
-
-/// Returns the target as it is if HTTP/2's library can carry it, and otherwise percent-encoded.
-fn uri_target(target: &[u8]) -> Vec<u8> {
-    if http::uri::PathAndQuery::try_from(target).is_ok() {
-        return target.into();
-    }
-    let (path, query) = target.split_at(memchr::memchr(b'?', target).unwrap_or(target.len()));
-    let parts =
-        percent_encode(path, REFUSED_IN_PATH).chain(percent_encode(query, REFUSED_IN_QUERY));
-    parts.flat_map(str::bytes).collect()
 }
 
 pub fn response(header: &ResponseHeader) -> Result<ResponseHead, BadResponse> {

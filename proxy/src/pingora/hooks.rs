@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use h2::Reason;
 use pingora::apps::HttpServerApp;
 use pingora::connectors::L4Connect;
 use pingora::http::RequestHeader;
@@ -161,16 +160,6 @@ fn report(channel: &Option<SharedChannel>, error: UpstreamError) {
     }
 }
 
-/// These two errors promise that the instance has not processed the request (RFC 9113, 8.7). The
-/// `h2` crate gives a GOAWAY as the error only of the streams above its last stream id.
-fn was_left_unprocessed(error: &Error) -> bool {
-    error.root_cause().downcast_ref::<h2::Error>().is_some_and(|cause| {
-        cause.is_remote()
-            && ((cause.is_reset() && cause.reason() == Some(Reason::REFUSED_STREAM))
-                || (cause.is_go_away() && cause.reason() == Some(Reason::NO_ERROR)))
-    })
-}
-
 #[async_trait]
 impl ProxyHttp for Hooks {
     type CTX = Option<SharedChannel>;
@@ -214,7 +203,8 @@ impl ProxyHttp for Hooks {
         channel: &mut Self::CTX,
         _: bool,
     ) -> Box<Error> {
-        if was_left_unprocessed(&error) {
+        let cause = error.root_cause().downcast_ref().map(UpstreamError::of_http2);
+        if cause == Some(UpstreamError::NotProcessed) {
             report(channel, UpstreamError::NotProcessed);
         }
         error.set_retry(false);

@@ -1,5 +1,4 @@
-//! This is Pingora's `ProxyHttp` as an engine. It serves the instances that speak HTTP/2, and all
-//! of them when `fast_lane = false`.
+//! This is Pingora's `ProxyHttp` as an engine. It serves every instance when `fast_lane = false`.
 //!
 //! It is given a request that has been admitted and rewritten, through a session of Rouse's own
 //! ([`session`]), so no rule exists a second time in its hooks ([`hooks`]). To an HTTP/1 instance it

@@ -5,23 +5,16 @@
 //! `resending.rs`, and that Pingora starts no timer thread in `observing.rs`.
 
 use std::future::poll_fn;
-use std::os::fd::IntoRawFd;
-use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use bytes::Bytes;
 use http::{Method, Version};
-use pingora::apps::ServerApp;
-use pingora::listeners::{L4BufferSettings, ListenerConfig};
-use pingora::protocols::Stream;
-use pingora::server::{Fds, ShutdownWatch};
-use pingora::services::{Service, listening};
+use pingora::protocols::GetSocketDigest;
+use pingora::protocols::l4::listener::Listener;
 use rouse_shared::link::Endpoint;
 use rouse_shared::name::InstanceId;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{mpsc, watch};
 
 use super::ProxyHttpEngine;
 use super::upstream::ProxyHttpUpstream;
@@ -167,32 +160,15 @@ async fn an_http2_instance_may_send_one_window_ahead_which_is_wide_only_within_t
     }
 }
 
-struct Capture(mpsc::UnboundedSender<Stream>);
-
-#[async_trait]
-impl ServerApp for Capture {
-    async fn process_new(self: &Arc<Self>, stream: Stream, _: &ShutdownWatch) -> Option<Stream> {
-        self.0.send(stream).unwrap();
-        None
-    }
-}
-
-/// `listener` and `transport` use the accepted stream's own type, its descriptor and its rewinding.
+/// `listener` and `transport` use an accepted stream's address, its descriptor and its rewinding.
 #[tokio::test]
-async fn a_stream_accepted_on_a_socket_of_ours_is_unbuffered_and_can_be_rewound() {
+async fn an_accepted_stream_is_unbuffered_and_can_be_rewound() {
     let (listener, endpoint) = listen().await;
-    let (sender, mut accepted) = mpsc::unbounded_channel();
-    let mut service = listening::Service::new("test".into(), Capture(sender));
-    service.add_listener(ListenerConfig::tcp("test").l4_buffer(L4BufferSettings::unbuffered()));
-    let mut sockets = Fds::new();
-    sockets.add("test".into(), listener.into_std().unwrap().into_raw_fd());
-    let (_running, shutdown) = watch::channel(false);
-    let sockets = Some(Arc::new(parking_lot::Mutex::new(sockets)));
-    tokio::spawn(async move { service.start_service(sockets, shutdown, 1).await });
-
     let mut client = TcpStream::connect(endpoint.address).await.unwrap();
-    let stream = soon(accepted.recv()).await.unwrap();
-    let mut wire = Wire::new(Socket::Client(stream.into_any().downcast().unwrap()));
+    let stream = soon(Listener::from(listener).accept()).await.unwrap();
+    let digest = stream.get_socket_digest().unwrap();
+    assert_eq!(digest.peer_addr().unwrap().as_inet(), Some(&client.local_addr().unwrap()));
+    let mut wire = Wire::new(Socket::Accepted(Box::new(stream)));
     client.write_all(b"ab").await.unwrap();
     soon(poll_fn(|cx| wire.poll_fill(cx, 1))).await.unwrap();
     assert_eq!(rustix::io::ioctl_fionread(&wire.socket), Ok(1));

@@ -27,6 +27,7 @@ pub enum ListenerKind {
 }
 
 /// A peer is the other end of a client's connection, or the client that a PROXY header names.
+#[derive(Clone)]
 pub struct Peer {
     pub address: Option<IpAddr>,
     /// This is the address, spelled out once for all the connection's requests.
@@ -42,6 +43,7 @@ pub struct Peer {
 }
 
 /// This is a service's own port, as one of its connections knows it.
+#[derive(Clone)]
 pub struct OwnPort {
     pub service: ServiceId,
     pub number: u16,

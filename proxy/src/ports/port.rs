@@ -1,7 +1,7 @@
 //! This listens at one address, for one service or for several databases.
 
 use std::future::poll_fn;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Poll;
@@ -141,9 +141,7 @@ impl Port {
             });
             match accept.await {
                 Ok((stream, client)) => self.serve(stream, client, &connections),
-                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                // The process is out of descriptors, which passes.
-                Err(_) => sleep(RETRY_PERIOD).await,
+                Err(error) => listener::pause_after(&error).await,
             }
         }
     }
@@ -181,8 +179,8 @@ impl Connections {
                 return connections.serve_bytes(stream, peer, vec![service], Protocol::Tcp);
             }
             let _ = limit_stalls(&stream, gateway.stall_timeout());
-            let socket = Socket::Client(Box::new(stream.into()));
-            listener::serve_connection(socket, peer, &connections.listener).await;
+            let socket = Socket::Accepted(Box::new(stream.into()));
+            listener::serve_connection(socket, Arc::new(peer), connections.listener).await;
         });
     }
 
@@ -226,7 +224,6 @@ async fn begins_with_tls(stream: &TcpStream, patience: Duration) -> bool {
 fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = listen::bind("the service's `listen`", address).map_err(io::Error::other)?;
     rustix::net::listen(&socket, BACKLOG)?;
-    rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
     set_keepalive(&socket, VANISHED_AFTER)?;
     TcpListener::from_std(socket)
 }

@@ -133,9 +133,10 @@ impl<'a, Client: Downstream> Exchange<'a, Client> {
         })
         .await?;
         let deliveries = &self.context.gateway.memory.deliveries;
-        let reservation = deliveries.reserve(DELIVERY_BYTES + self.download.queued_bytes);
-        if reservation.is_some() {
+        let mut _reservation = None;
+        if let Some(reserved) = deliveries.reserve(DELIVERY_BYTES + self.download.queued_bytes) {
             self.context.settle();
+            _reservation = self.client.hand_over(reserved)?;
         }
         poll_fn(|cx| {
             let progress = self.client.poll_flush(cx).map_err(Failure::from);

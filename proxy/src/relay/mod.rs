@@ -5,12 +5,13 @@
 //! deadlines, one for each direction, and after a 101 they give way to a tunnel. For a request that
 //! has arrived whole the first pump ends at once, and all of it costs a read and a write on each side.
 //!
-//! [`Http1Instance`] speaks HTTP/1 to the instance itself. The other [`Upstream`] is Pingora's `ProxyHttp`.
+//! [`Http1Instance`] and [`Http2Instance`] speak to the instance themselves. The other [`Upstream`] is Pingora's `ProxyHttp`.
 
 mod direction;
 mod download;
 mod exchange;
-mod instance;
+mod http1;
+mod http2;
 mod transfer;
 mod tunnel;
 mod upload;
@@ -20,7 +21,8 @@ use std::io;
 
 pub use direction::{Direction, DirectionStatus};
 pub use exchange::Exchange;
-pub use instance::Http1Instance;
+pub use http1::Http1Instance;
+pub use http2::{Http2Instance, http2_target};
 pub use tunnel::Tunnel;
 pub use upload::Upload;
 pub use upstream::{Upstream, UpstreamError};

@@ -2,6 +2,8 @@
 
 use std::task::{Context, Poll};
 
+use h2::Reason;
+
 use crate::message::{BadResponse, ResponseHead};
 use crate::transport::{BodyStream, Wire};
 
@@ -30,4 +32,18 @@ pub enum UpstreamError {
     NotConnected { was_refused: bool },
     NotProcessed,
     BadResponse(BadResponse),
+}
+
+impl UpstreamError {
+    /// Two of HTTP/2's errors promise that the instance has not processed the request (RFC 9113, 8.7). The
+    /// `h2` crate gives a graceful GOAWAY as the error only of the streams above its last stream id.
+    pub fn of_http2(cause: &h2::Error) -> Self {
+        let is_refused = cause.is_reset() && cause.reason() == Some(Reason::REFUSED_STREAM);
+        let is_left_out = cause.is_go_away() && cause.reason() == Some(Reason::NO_ERROR);
+        if cause.is_remote() && (is_refused || is_left_out) {
+            Self::NotProcessed
+        } else {
+            Self::BadResponse(BadResponse("a broken stream"))
+        }
+    }
 }

@@ -4,6 +4,7 @@
 mod budget;
 mod connect;
 mod hangup;
+mod http2;
 mod pipe;
 mod pool;
 mod socket;
@@ -15,6 +16,7 @@ use std::task::{Context, Poll};
 pub use budget::{Budget, Reservation};
 pub use connect::connect;
 pub use hangup::{Hangup, HangupWatch};
+pub use http2::{Batch, Http2Body, Http2Connection, Http2Destination, Http2Pool, send_piece};
 pub use pool::ConnectionPool;
 pub use socket::Socket;
 pub use wire::Wire;

@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{BufMut, BytesMut};
+use pingora::protocols::l4::stream::Stream;
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -25,30 +26,31 @@ thread_local! {
     static READ_BUFFER: RefCell<BytesMut> = RefCell::new(BytesMut::new());
 }
 
-/// This is a connection that Pingora has accepted.
-pub type Accepted = Box<pingora::protocols::l4::stream::Stream>;
-
 pub enum Socket {
-    Client(Accepted),
-    TlsClient(Box<TlsStream<Accepted>>),
-    /// This is a connection to an instance, or a client's that has been
-    /// [unwrapped](Self::unwrap_client).
+    /// Pingora has accepted this connection.
+    Accepted(Box<Stream>),
+    Tls(Box<TlsStream<Self>>),
+    /// This is a connection to an instance, or a client's that has been [unwrapped](Self::unwrap_client).
     Tcp(TcpStream),
 }
 
 impl Socket {
     pub fn is_encrypted(&self) -> bool {
-        matches!(self, Self::TlsClient(_))
+        matches!(self, Self::Tls(_))
     }
 
-    /// Takes a client's connection out of Pingora's wrapper, which times every read, if a descriptor
-    /// can be spared for a moment. That pays for one that will be read many times more.
+    /// Takes a client's connection out of Pingora's wrapper, if a descriptor can be spared for a moment. The wrapper
+    /// times every read and takes 800 bytes, so this pays for a connection that lasts beyond one request.
     pub fn unwrap_client(&mut self) {
-        if matches!(self, Self::Client(_)) {
-            let duplicate = self.as_fd().try_clone_to_owned();
-            if let Ok(stream) = duplicate.and_then(|owned| TcpStream::from_std(owned.into())) {
-                *self = Self::Tcp(stream);
+        match self {
+            Self::Accepted(_) => {
+                let duplicate = self.as_fd().try_clone_to_owned();
+                if let Ok(stream) = duplicate.and_then(|owned| TcpStream::from_std(owned.into())) {
+                    *self = Self::Tcp(stream);
+                }
             }
+            Self::Tls(stream) => stream.get_mut().0.unwrap_client(),
+            Self::Tcp(_) => {}
         }
     }
 
@@ -84,10 +86,19 @@ impl Socket {
     /// A socket nearly always has room, and asking Tokio first costs a few percent of a request.
     #[inline]
     pub fn try_send(&self, bytes: &[u8]) -> Option<io::Result<usize>> {
+        self.try_send_with(bytes, SendFlags::empty())
+    }
+
+    #[inline]
+    pub(super) fn try_send_with(
+        &self,
+        bytes: &[u8],
+        flags: SendFlags,
+    ) -> Option<io::Result<usize>> {
         if self.is_encrypted() {
             return None;
         }
-        match send(self, bytes, SendFlags::NOSIGNAL) {
+        match send(self, bytes, flags | SendFlags::NOSIGNAL) {
             Err(Errno::WOULDBLOCK) => None,
             outcome => Some(outcome.map_err(io::Error::from)),
         }
@@ -95,8 +106,8 @@ impl Socket {
 
     fn writer(&mut self) -> Pin<&mut (dyn AsyncWrite + Unpin)> {
         Pin::new(match self {
-            Self::Client(stream) => &mut **stream,
-            Self::TlsClient(stream) => &mut **stream,
+            Self::Accepted(stream) => &mut **stream,
+            Self::Tls(stream) => &mut **stream,
             Self::Tcp(stream) => stream,
         })
     }
@@ -105,8 +116,8 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         let accepted = match self {
-            Self::Client(stream) => stream,
-            Self::TlsClient(stream) => stream.get_ref().0,
+            Self::Accepted(stream) => stream,
+            Self::Tls(stream) => return stream.get_ref().0.as_fd(),
             Self::Tcp(stream) => return stream.as_fd(),
         };
         #[expect(unsafe_code, reason = "Pingora exposes the descriptor only as a number")]
@@ -125,8 +136,8 @@ impl AsyncRead for Socket {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         match self.get_mut() {
-            Self::Client(stream) => Pin::new(&mut **stream).poll_read(cx, buffer),
-            Self::TlsClient(stream) => Pin::new(stream).poll_read(cx, buffer),
+            Self::Accepted(stream) => Pin::new(&mut **stream).poll_read(cx, buffer),
+            Self::Tls(stream) => Pin::new(stream).poll_read(cx, buffer),
             Self::Tcp(stream) => Pin::new(stream).poll_read(cx, buffer),
         }
     }

@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes, BytesMut};
+use rustix::net::SendFlags;
 use tokio::io::AsyncWrite;
 use tokio::net::TcpStream;
 
@@ -38,6 +39,7 @@ struct Unsent {
     /// Something has been queued since the last flush that was completed.
     needs_flush: bool,
     needs_shutdown: bool,
+    precedes_close: bool,
 }
 
 impl Wire {
@@ -67,6 +69,11 @@ impl Wire {
     pub fn outbox(&mut self) -> &mut BytesMut {
         self.unsent.needs_flush = true;
         &mut self.unsent.before
+    }
+
+    /// The connection will be closed as soon as what is queued has been sent, so the two may leave in one packet.
+    pub fn note_close_follows(&mut self) {
+        self.unsent.precedes_close = true;
     }
 
     /// From here on, bytes [pass](Self::poll_pass_to) as they are until their sender closes.
@@ -131,10 +138,9 @@ impl Wire {
         Some(pipe.length())
     }
 
-    /// Returns a client's socket with the unread bytes back in it, for TLS or HTTP/2 to read. Under
-    /// TLS there are none, since nothing is read before the protocol is known.
+    /// Returns a client's socket that has just been accepted, with the unread bytes back in it for TLS to read.
     pub fn rewind(mut self) -> Socket {
-        if let Socket::Client(stream) = &mut self.socket {
+        if let Socket::Accepted(stream) = &mut self.socket {
             stream.rewind(&self.unread);
         }
         self.socket
@@ -156,10 +162,12 @@ impl Wire {
     /// Sends what is queued in memory.
     #[inline]
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Unsent { before, content, after, .. } = &mut self.unsent;
+        let Unsent { before, content, after, precedes_close, .. } = &mut self.unsent;
+        let flags = if *precedes_close { SendFlags::MORE } else { SendFlags::empty() };
         while !(before.is_empty() && content.is_empty() && after.is_empty()) {
             let is_in_one_part = content.is_empty() && after.is_empty();
-            let written = match is_in_one_part.then(|| self.socket.try_send(before)).flatten() {
+            let sent = is_in_one_part.then(|| self.socket.try_send_with(before, flags));
+            let written = match sent.flatten() {
                 Some(written) => written,
                 None => {
                     let parts = [&before[..], content, after].map(IoSlice::new);

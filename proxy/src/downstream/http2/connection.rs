@@ -24,7 +24,7 @@ use crate::clock;
 use crate::message::RequestHead;
 use crate::policy::deadlines::KEEP_ALIVE;
 use crate::policy::{Gateway, Peer, Refusal};
-use crate::transport::{Reservation, Socket};
+use crate::transport::{Reservation, Wire};
 
 const MAX_STREAMS: u32 = 256;
 /// At most this much of a request's body waits in memory to be read.
@@ -53,7 +53,12 @@ pub struct Http2Connection {
     event_sender: mpsc::UnboundedSender<StreamEvent>,
     /// These streams wait until all that is queued has been written.
     awaiting_write: Vec<oneshot::Sender<()>>,
+    /// Each of these stands for a stream that is whole once all that is queued has been written.
+    deliveries: Vec<Reservation>,
     has_unattended_frames: bool,
+    accepted_streams: usize,
+    /// The stream that was accepted last is the only news since `h2` was polled.
+    is_up_to_date: bool,
     open_streams: usize,
     whole_streams: usize,
     /// From then on, the resets so far no longer count against the connection.
@@ -81,19 +86,20 @@ impl Http2Connection {
 
     /// The preface and the first request must have come by `deadline`.
     pub async fn handshake(
-        socket: Socket,
+        Wire { mut socket, unread, .. }: Wire,
         session_memory: Reservation,
         peer: &Peer,
         gateway: &'static Gateway,
         deadline: Instant,
     ) -> Option<Self> {
+        socket.unwrap_client();
         let meter = Arc::new(Mutex::new(Meter::new()));
         // The connection's window covers every stream's, so held requests cannot stall the others.
         let handshake = default_h2_options()
             .max_concurrent_streams(MAX_STREAMS)
             .initial_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(STREAM_WINDOW_BYTES * MAX_STREAMS)
-            .handshake(MeteredSocket { socket, meter: meter.clone() });
+            .handshake(MeteredSocket { socket, unread: unread.freeze(), meter: meter.clone() });
         let (event_sender, events) = mpsc::unbounded_channel();
         Some(Self {
             gateway,
@@ -102,7 +108,10 @@ impl Http2Connection {
             events,
             event_sender,
             awaiting_write: Vec::new(),
+            deliveries: Vec::new(),
             has_unattended_frames: false,
+            accepted_streams: 0,
+            is_up_to_date: false,
             open_streams: 0,
             whole_streams: 0,
             resets_forgiven_at: Instant::now(),
@@ -133,23 +142,10 @@ impl Http2Connection {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Accepted>> {
         loop {
-            while let Poll::Ready(Some(event)) = self.events.poll_recv(cx) {
-                self.on_event(event);
-            }
-            let accepted = self.h2.poll_accept(cx);
-            if let Err(refusal) = self.account() {
-                return self.abort(refusal, cx);
-            }
-            match accepted {
-                Poll::Ready(Some(Ok((_, mut respond)))) if self.has_reset_too_many => {
-                    respond.send_reset(Reason::REFUSED_STREAM);
-                    continue;
-                }
-                Poll::Ready(Some(Ok((request, respond)))) => {
-                    return Poll::Ready(Some(self.open_stream(request, respond)));
-                }
-                Poll::Ready(None | Some(Err(_))) => return Poll::Ready(None),
-                Poll::Pending => {}
+            if !std::mem::take(&mut self.is_up_to_date)
+                && let Poll::Ready(accepted) = self.poll_frames(cx)
+            {
+                return Poll::Ready(accepted);
             }
             if self.drain.as_mut().is_some_and(|drain| drain.poll_unpin(cx).is_ready()) {
                 self.go_away();
@@ -169,12 +165,37 @@ impl Http2Connection {
         }
     }
 
+    /// Reads and writes all that it can, or until there is a new stream.
+    fn poll_frames(&mut self, cx: &mut Context<'_>) -> Poll<Option<Accepted>> {
+        loop {
+            while let Poll::Ready(Some(event)) = self.events.poll_recv(cx) {
+                self.on_event(event);
+            }
+            let accepted = self.h2.poll_accept(cx);
+            if let Err(refusal) = self.account() {
+                return self.abort(refusal, cx);
+            }
+            match ready!(accepted) {
+                Some(Ok((_, mut respond))) if self.has_reset_too_many => {
+                    respond.send_reset(Reason::REFUSED_STREAM);
+                }
+                Some(Ok((request, respond))) => {
+                    return Poll::Ready(Some(self.open_stream(request, respond)));
+                }
+                None | Some(Err(_)) => return Poll::Ready(None),
+            }
+        }
+    }
+
     fn open_stream(
         &mut self,
         request: http::Request<RecvStream>,
         respond: SendResponse<Bytes>,
     ) -> Accepted {
         self.open_streams += 1;
+        self.accepted_streams += 1;
+        // `h2` gives out a stream only after it has done all its I/O, and has asked to be woken for more.
+        self.is_up_to_date = self.accepted_streams == self.meter.lock().heads_begun;
         let (parts, body) = request.into_parts();
         let method = parts.method.clone();
         let head = decode_request(parts, body.is_end_stream());
@@ -184,10 +205,14 @@ impl Http2Connection {
     }
 
     fn on_event(&mut self, event: StreamEvent) {
-        let end = match event {
-            StreamEvent::Queued(waiter) => return self.awaiting_write.push(waiter),
-            StreamEvent::Ended(end) => end,
-        };
+        match event {
+            StreamEvent::Queued(waiter) => self.awaiting_write.push(waiter),
+            StreamEvent::HandedOver(reservation) => self.deliveries.push(reservation),
+            StreamEvent::Ended(end) => self.end_stream(end),
+        }
+    }
+
+    fn end_stream(&mut self, end: StreamEnd) {
         let now = Instant::now();
         self.open_streams -= 1;
         self.idle_deadline = now + if self.is_going_away() { CLOSING_GRACE } else { KEEP_ALIVE };
@@ -212,13 +237,10 @@ impl Http2Connection {
     /// Accounts for what has just been read and written. The error is why the connection cannot be
     /// kept.
     fn account(&mut self) -> Result<(), Refusal> {
-        let meter = self.meter.lock();
-        if !meter.is_congested {
-            self.has_unattended_frames = false;
-            for waiter in self.awaiting_write.drain(..) {
-                let _ = waiter.send(());
-            }
+        if !self.meter.lock().is_congested {
+            self.note_all_written();
         }
+        let meter = self.meter.lock();
         if !meter.has_unfinished_head() {
             self.head_deadline = None;
         } else if self.head_deadline.is_none_or(|(unit, _)| unit != meter.units_finished) {
@@ -236,6 +258,16 @@ impl Http2Connection {
             + meter.frames_this_turn * BYTES_PER_FRAME;
         let is_covered = !self.has_unattended_frames && self.session_memory.grow_to(bytes);
         is_covered.then_some(()).ok_or(Refusal::TooManyConnections)
+    }
+
+    fn note_all_written(&mut self) {
+        self.has_unattended_frames = false;
+        for waiter in self.awaiting_write.drain(..) {
+            let _ = waiter.send(());
+        }
+        while self.deliveries.pop().is_some() {
+            self.end_stream(StreamEnd::Whole);
+        }
     }
 
     fn is_going_away(&self) -> bool {

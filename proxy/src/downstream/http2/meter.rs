@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
@@ -21,6 +22,8 @@ const FRAMES_PER_TURN: usize = 256;
 
 pub struct MeteredSocket {
     pub socket: Socket,
+    /// These bytes were read before the connection was known to speak HTTP/2.
+    pub unread: Bytes,
     pub meter: Arc<Mutex<Meter>>,
 }
 
@@ -117,7 +120,12 @@ impl AsyncRead for MeteredSocket {
             return Poll::Pending;
         }
         let start = buffer.filled().len();
-        ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
+        if self.unread.is_empty() {
+            ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
+        } else {
+            let count = self.unread.len().min(buffer.remaining());
+            buffer.put_slice(&self.unread.split_to(count));
+        }
         self.meter.lock().scan(&buffer.filled()[start..]);
         Poll::Ready(Ok(()))
     }

@@ -8,7 +8,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures_util::FutureExt;
 use h2::server::SendResponse;
 use h2::{Reason, RecvStream, SendStream};
@@ -18,13 +18,16 @@ use tokio::time::{Sleep, sleep};
 
 use super::head::encode_response;
 use crate::downstream::{Downstream, Phase};
-use crate::message::{Fields, Piece, ResponseHead};
-use crate::transport::{BodyStream, ReadError, Wire};
+use crate::message::{Piece, ResponseHead};
+use crate::transport::{BodyStream, Http2Body, ReadError, Reservation, Wire, send_piece};
 
 /// A stream tells its connection these things.
 pub enum StreamEvent {
     /// Frames have been queued. The connection answers once it has written them.
     Queued(oneshot::Sender<()>),
+    /// The client has sent all of its request, and the rest of the response is queued. The stream ends
+    /// whole once the connection has written that, and the reservation covers it until then.
+    HandedOver(Reservation),
     Ended(StreamEnd),
 }
 
@@ -41,7 +44,7 @@ pub enum StreamEnd {
 
 pub struct Http2Stream {
     method: Method,
-    body: RequestBody,
+    body: Http2Body,
     respond: SendResponse<Bytes>,
     /// The sender exists once the final head has been sent.
     sender: Option<SendStream<Bytes>>,
@@ -51,52 +54,14 @@ pub struct Http2Stream {
     piece: Option<Piece>,
     has_sent_all: bool,
     is_unattended: bool,
+    /// With this, the end of the response is left to the connection.
+    delivery: Option<Reservation>,
     /// This is there while frames of the stream's may be in the connection's queue.
     written: Option<oneshot::Receiver<()>>,
     stall_timeout: Duration,
     /// This runs while the client's window is shut.
     stall: Option<Pin<Box<Sleep>>>,
     connection: mpsc::UnboundedSender<StreamEvent>,
-}
-
-struct RequestBody {
-    /// Dropping this frees whatever else the client sends.
-    stream: Option<RecvStream>,
-    /// Frames are copied here as they come, since `h2` spends far more on a small one than its size.
-    /// The window is opened only when they are read, so this holds one window at most.
-    received: BytesMut,
-    has_ended: bool,
-}
-
-impl RequestBody {
-    fn receive(&mut self, cx: &mut Context<'_>) -> Result<(), h2::Error> {
-        while !self.has_ended
-            && let Some(stream) = &mut self.stream
-            && let Poll::Ready(data) = stream.poll_data(cx)
-        {
-            match data {
-                Some(data) => self.received.extend_from_slice(&data?),
-                None => self.has_ended = true,
-            }
-        }
-        Ok(())
-    }
-
-    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, h2::Error>> {
-        self.receive(cx)?;
-        let Some(stream) = &mut self.stream else { return Poll::Ready(Err(Reason::CANCEL.into())) };
-        let mut trailers = None;
-        if self.has_ended {
-            trailers = ready!(stream.poll_trailers(cx))?.map(|map| Box::new(Fields::from(&map)));
-        } else if self.received.is_empty() {
-            return Poll::Pending;
-        }
-        let data = std::mem::take(&mut self.received).freeze();
-        if !data.is_empty() {
-            stream.flow_control().release_capacity(data.len())?;
-        }
-        Poll::Ready(Ok(Piece { data, is_last: self.has_ended, trailers }))
-    }
 }
 
 impl Http2Stream {
@@ -107,10 +72,9 @@ impl Http2Stream {
         stall_timeout: Duration,
         connection: mpsc::UnboundedSender<StreamEvent>,
     ) -> Self {
-        let has_ended = body.is_end_stream();
         Self {
             method,
-            body: RequestBody { stream: Some(body), received: BytesMut::new(), has_ended },
+            body: Http2Body::new(body),
             respond,
             sender: None,
             head: None,
@@ -118,6 +82,7 @@ impl Http2Stream {
             piece: None,
             has_sent_all: false,
             is_unattended: false,
+            delivery: None,
             written: None,
             stall_timeout,
             stall: None,
@@ -134,18 +99,13 @@ impl Http2Stream {
     }
 
     fn send(&mut self, piece: Piece) -> io::Result<()> {
-        let Piece { data, is_last, trailers } = piece;
-        let ends_with_data = is_last && trailers.is_none();
-        let ends_with_head = ends_with_data && data.is_empty() && self.head.is_some();
-        let sender = self.sender(ends_with_head)?;
-        if !data.is_empty() || (ends_with_data && !ends_with_head) {
-            sender.send_data(data, ends_with_data).map_err(broken)?;
-        }
-        if let Some(trailers) = trailers {
-            sender.send_trailers(trailers.to_header_map()).map_err(broken)?;
+        let is_last = piece.is_last;
+        if self.head.is_some() && is_last && piece.data.is_empty() && piece.trailers.is_none() {
+            self.sender(true)?;
+        } else {
+            send_piece(self.sender(false)?, piece)?;
         }
         self.has_sent_all = is_last;
-        self.note_queued();
         Ok(())
     }
 
@@ -170,7 +130,7 @@ fn broken(_: impl std::error::Error) -> io::Error {
 
 impl BodyStream for Http2Stream {
     fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, ReadError>> {
-        self.body.poll_read(cx).map_err(|_| ReadError::Broken)
+        self.body.poll_read(cx)
     }
 
     fn write(&mut self, piece: Piece) {
@@ -183,6 +143,7 @@ impl BodyStream for Http2Stream {
         if self.piece.is_some() || self.head.is_some() {
             let piece = self.piece.take().unwrap_or_default();
             self.send(piece)?;
+            self.note_queued();
         }
         self.poll_written(cx)
     }
@@ -208,7 +169,7 @@ impl Downstream for Http2Stream {
 
     fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         // A reset shows when something is sent.
-        let _ = self.body.receive(cx);
+        self.body.receive(cx);
         while let Some(length @ 1..) = self.piece.as_ref().map(|piece| piece.data.len()) {
             // A window that opens a byte at a time must not fill the connection's queue with frames.
             ready!(self.poll_written(cx))?;
@@ -222,6 +183,7 @@ impl Downstream for Http2Stream {
                 let part = self.piece.as_mut().map(|piece| piece.data.split_to(room));
                 self.stall = None;
                 self.send(Piece::partial(part.unwrap_or_default()))?;
+                self.note_queued();
             } else if let Poll::Ready(opened) = sender.poll_capacity(cx) {
                 opened.ok_or(ErrorKind::ConnectionReset)?.map_err(broken)?;
             } else {
@@ -233,18 +195,29 @@ impl Downstream for Http2Stream {
         Poll::Ready(Ok(()))
     }
 
+    fn hand_over(&mut self, reservation: Reservation) -> io::Result<Option<Reservation>> {
+        let has_request_ended = self.body.has_ended();
+        let Some(piece) = self.piece.take_if(|_| has_request_ended) else {
+            return Ok(Some(reservation));
+        };
+        self.send(piece)?;
+        self.written = None;
+        self.delivery = Some(reservation);
+        Ok(None)
+    }
+
     fn flush_without_waiting(&mut self) {
         let _ = self.poll_flush(&mut Context::from_waker(Waker::noop()));
         self.is_unattended = true;
     }
 
     fn discard_body(&mut self) {
-        self.body.stream = None;
-        self.body.received = BytesMut::new();
+        self.body.discard();
     }
 
     fn poll_disconnect(&mut self, cx: &mut Context<'_>, _: Phase) -> Poll<()> {
-        if self.body.receive(cx).is_err() {
+        self.body.receive(cx);
+        if self.body.is_broken() {
             return Poll::Ready(());
         }
         match &mut self.sender {
@@ -256,8 +229,12 @@ impl Downstream for Http2Stream {
 
 impl Drop for Http2Stream {
     fn drop(&mut self) {
+        if let Some(reservation) = self.delivery.take() {
+            let _ = self.connection.send(StreamEvent::HandedOver(reservation));
+            return;
+        }
         let end = match (self.has_sent_all, self.written.is_none()) {
-            (true, true) if self.body.has_ended => StreamEnd::Whole,
+            (true, true) if self.body.has_ended() => StreamEnd::Whole,
             (true, true) => StreamEnd::AnsweredEarly,
             (true, false) if self.is_unattended => StreamEnd::Unattended,
             _ => StreamEnd::Reset,
