@@ -16,7 +16,9 @@ use std::task::{Context, Poll};
 pub use budget::{Budget, Reservation};
 pub use connect::connect;
 pub use hangup::{Hangup, HangupWatch};
-pub use http2::{Batch, Http2Body, Http2Connection, Http2Destination, Http2Pool, send_piece};
+pub use http2::{
+    Batch, GatheringSocket, Http2Body, Http2Connection, Http2Destination, Http2Pool, send_piece,
+};
 pub use pool::ConnectionPool;
 pub use socket::Socket;
 pub use wire::Wire;

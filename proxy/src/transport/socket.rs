@@ -157,7 +157,11 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.get_mut().writer().poll_write_vectored(cx, parts)
+        match parts {
+            // `send` costs the kernel less than `writev`, which passes through its file layer.
+            [only] => self.poll_write(cx, only),
+            _ => self.get_mut().writer().poll_write_vectored(cx, parts),
+        }
     }
 
     fn is_write_vectored(&self) -> bool {

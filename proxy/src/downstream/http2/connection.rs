@@ -2,7 +2,7 @@
 //! holds.
 
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -14,17 +14,18 @@ use h2::server::{Connection, SendResponse};
 use h2::{Reason, RecvStream};
 use parking_lot::Mutex;
 use pingora::protocols::http::v2::server::default_h2_options;
+use tokio::io::{Join, join};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, Sleep, timeout_at};
 
 use super::head::decode_request;
-use super::meter::{Meter, MeteredSocket};
+use super::meter::{Meter, MeteredReader};
 use super::stream::{Http2Stream, StreamEnd, StreamEvent};
 use crate::clock;
 use crate::message::RequestHead;
 use crate::policy::deadlines::KEEP_ALIVE;
 use crate::policy::{Gateway, Peer, Refusal};
-use crate::transport::{Reservation, Wire};
+use crate::transport::{GatheringSocket, Reservation, Wire};
 
 const MAX_STREAMS: u32 = 256;
 /// At most this much of a request's body waits in memory to be read.
@@ -35,8 +36,8 @@ const RESET_PERIOD: Duration = Duration::from_millis(10);
 /// A client with no streams gets this long to acknowledge a GOAWAY.
 const CLOSING_GRACE: Duration = Duration::from_secs(1);
 
-/// This covers the `h2` crate's buffers and header tables.
-const CONNECTION_BYTES: usize = 64 * 1024;
+/// This covers the `h2` crate's buffers and header tables, and the writes that have been gathered.
+const CONNECTION_BYTES: usize = 96 * 1024;
 /// The `h2` crate keeps a stream's state, and the room for a frame, in tables that never shrink.
 const BYTES_PER_STREAM: usize = 1024;
 const BYTES_PER_FRAME: usize = 512;
@@ -47,7 +48,8 @@ const LARGE_HEAD_BYTES: usize = 384 * 1024;
 
 pub struct Http2Connection {
     gateway: &'static Gateway,
-    h2: Connection<MeteredSocket, Bytes>,
+    h2: Connection<Join<MeteredReader, GatheringSocket>, Bytes>,
+    socket: GatheringSocket,
     meter: Arc<Mutex<Meter>>,
     events: mpsc::UnboundedReceiver<StreamEvent>,
     event_sender: mpsc::UnboundedSender<StreamEvent>,
@@ -93,17 +95,27 @@ impl Http2Connection {
         deadline: Instant,
     ) -> Option<Self> {
         socket.unwrap_client();
+        let socket = GatheringSocket::new(socket, unread);
         let meter = Arc::new(Mutex::new(Meter::new()));
+        let reader = MeteredReader { socket: socket.clone(), meter: meter.clone() };
         // The connection's window covers every stream's, so held requests cannot stall the others.
         let handshake = default_h2_options()
             .max_concurrent_streams(MAX_STREAMS)
             .initial_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(STREAM_WINDOW_BYTES * MAX_STREAMS)
-            .handshake(MeteredSocket { socket, unread: unread.freeze(), meter: meter.clone() });
+            .handshake(join(reader, socket.clone()));
+        // A client may wait for the gateway's settings before it sends the rest of its preface.
+        let mut handshake = pin!(handshake);
+        let handshake = poll_fn(|cx| {
+            let progress = handshake.poll_unpin(cx);
+            let _ = socket.poll_send(cx);
+            progress
+        });
         let (event_sender, events) = mpsc::unbounded_channel();
         Some(Self {
             gateway,
             h2: timeout_at(deadline, handshake).await.ok()?.ok()?,
+            socket,
             meter,
             events,
             event_sender,
@@ -172,6 +184,11 @@ impl Http2Connection {
                 self.on_event(event);
             }
             let accepted = self.h2.poll_accept(cx);
+            match self.socket.poll_send(cx) {
+                Poll::Ready(Ok(())) => self.note_all_written(),
+                Poll::Ready(Err(_)) => return Poll::Ready(None),
+                Poll::Pending => {}
+            }
             if let Err(refusal) = self.account() {
                 return self.abort(refusal, cx);
             }
@@ -237,9 +254,6 @@ impl Http2Connection {
     /// Accounts for what has just been read and written. The error is why the connection cannot be
     /// kept.
     fn account(&mut self) -> Result<(), Refusal> {
-        if !self.meter.lock().is_congested {
-            self.note_all_written();
-        }
         let meter = self.meter.lock();
         if !meter.has_unfinished_head() {
             self.head_deadline = None;

@@ -1,16 +1,15 @@
 //! This watches an HTTP/2 connection's socket for what the `h2` crate does not tell: that a head is
-//! unfinished, how many frames it has had to store, and whether all that it wrote has left.
+//! unfinished, and how many frames it has had to store.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, ReadBuf};
 
-use crate::transport::Socket;
+use crate::transport::GatheringSocket;
 
 const PREFACE_BYTES: usize = 24;
 const FRAME_HEADER_BYTES: usize = 9;
@@ -20,16 +19,12 @@ const END_HEADERS: u8 = 4;
 /// After this many frames the connection yields, so that its streams can take what has come for them.
 const FRAMES_PER_TURN: usize = 256;
 
-pub struct MeteredSocket {
-    pub socket: Socket,
-    /// These bytes were read before the connection was known to speak HTTP/2.
-    pub unread: Bytes,
+pub struct MeteredReader {
+    pub socket: GatheringSocket,
     pub meter: Arc<Mutex<Meter>>,
 }
 
 pub struct Meter {
-    /// The last write or flush had to wait.
-    pub is_congested: bool,
     /// This many frames have been read since the connection's task last began its turn.
     pub frames_this_turn: usize,
     pub heads_begun: usize,
@@ -47,7 +42,6 @@ pub struct Meter {
 impl Meter {
     pub fn new() -> Self {
         Self {
-            is_congested: false,
             frames_this_turn: 0,
             heads_begun: 0,
             units_finished: 0,
@@ -102,14 +96,7 @@ impl Meter {
     }
 }
 
-impl MeteredSocket {
-    fn note_write<T>(&self, outcome: Poll<T>) -> Poll<T> {
-        self.meter.lock().is_congested = outcome.is_pending();
-        outcome
-    }
-}
-
-impl AsyncRead for MeteredSocket {
+impl AsyncRead for MeteredReader {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -120,47 +107,9 @@ impl AsyncRead for MeteredSocket {
             return Poll::Pending;
         }
         let start = buffer.filled().len();
-        if self.unread.is_empty() {
-            ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
-        } else {
-            let count = self.unread.len().min(buffer.remaining());
-            buffer.put_slice(&self.unread.split_to(count));
-        }
+        ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
         self.meter.lock().scan(&buffer.filled()[start..]);
         Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for MeteredSocket {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        let outcome = Pin::new(&mut self.socket).poll_write(cx, bytes);
-        self.note_write(outcome)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        parts: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let outcome = Pin::new(&mut self.socket).poll_write_vectored(cx, parts);
-        self.note_write(outcome)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let outcome = Pin::new(&mut self.socket).poll_flush(cx);
-        self.note_write(outcome)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }
 

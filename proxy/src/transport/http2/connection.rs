@@ -8,15 +8,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures_util::FutureExt;
 use h2::client::{Builder, Connection, SendRequest};
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use crate::transport::connect;
+use super::GatheringSocket;
 use crate::transport::pool::Reusable;
+use crate::transport::{Socket, connect};
 
 /// A connection carries at most this many requests at once.
 const MAX_STREAMS: u32 = 16;
@@ -41,7 +41,7 @@ pub struct Http2Connection {
 
 impl Http2Connection {
     pub async fn open(address: SocketAddr) -> io::Result<Self> {
-        let socket = connect(address).await?;
+        let socket = GatheringSocket::new(Socket::Tcp(connect(address).await?), BytesMut::new());
         // The connection's window covers every stream's, so a client that reads slowly stalls no other.
         let handshake = Builder::new()
             .enable_push(false)
@@ -51,11 +51,11 @@ impl Http2Connection {
             .data_frame_budget(FRAME_BUDGET_BYTES)
             .max_send_buffer_size(SEND_BUFFER_BYTES)
             .max_header_list_size(MAX_HEAD_BYTES)
-            .handshake(socket);
+            .handshake(socket.clone());
         let (sender, connection) = handshake.await.map_err(io::Error::other)?;
         let turns = Arc::new(AtomicUsize::new(0));
         let (_in_use, unused) = oneshot::channel();
-        tokio::spawn(drive(connection, turns.clone(), unused));
+        tokio::spawn(drive(connection, socket, turns.clone(), unused));
         Ok(Self { sender, turns, _in_use })
     }
 
@@ -71,18 +71,22 @@ impl Http2Connection {
 }
 
 async fn drive(
-    mut connection: Connection<TcpStream>,
+    mut connection: Connection<GatheringSocket>,
+    socket: GatheringSocket,
     turns: Arc<AtomicUsize>,
     unused: oneshot::Receiver<()>,
 ) {
-    let in_turns = poll_fn(|cx| {
+    let mut in_turns = poll_fn(|cx| {
         turns.fetch_add(1, Relaxed);
-        connection.poll_unpin(cx)
+        let end = connection.poll_unpin(cx).map(drop);
+        // A socket that fails a write fails the next read too, but first gives up the responses that it has.
+        let _ = socket.poll_send(cx);
+        end
     });
     tokio::select! {
         biased;
-        _ = in_turns => {}
-        _ = unused => drop(timeout(CLOSING_GRACE, connection).await),
+        () = &mut in_turns => {}
+        _ = unused => drop(timeout(CLOSING_GRACE, in_turns).await),
     }
 }
 
