@@ -7,7 +7,7 @@ use anyhow::Result;
 use rouse_testkit::Site;
 use rouse_testkit::process::free_address;
 
-use crate::testbed::{Addresses, Contender};
+use crate::testbed::{ASSET_BYTES, Addresses, Contender};
 
 pub const HOST: &str = "api.test.localhost";
 pub const BACKEND_CONF: &str = include_str!("../peers/backend.conf");
@@ -105,7 +105,11 @@ impl Peer {
 }
 
 pub fn fill(template: &str, backend: SocketAddr) -> String {
-    template.replace("@BACKEND@", &backend.to_string()).replace("@HOST@", HOST)
+    let asset = "x".repeat(ASSET_BYTES);
+    template
+        .replace("@BACKEND@", &backend.to_string())
+        .replace("@HOST@", HOST)
+        .replace("@ASSET@", &asset)
 }
 
 fn command(line: &str) -> Command {

@@ -133,12 +133,13 @@ impl Gateway {
             (site.listen, Load { tls: tls.clone(), ..paced(Traffic::Browser.load(), 200.0) }),
             (site.listen, Load { tls: tls.clone(), ..paced(to_echo(Traffic::UploadTls), 10.0) }),
         ];
-        let over_http2 = Load { tls, ..Traffic::Http2Tls.load() };
+        let over_http2 = Load { tls, ..Traffic::Http2Streams.load() };
         std::thread::scope(|scope| {
             let runs =
                 loads.each_ref().map(|(to, load)| scope.spawn(move || load.run(*to, seconds)));
             self.configure(lap)?;
-            let mut requests = load::http2::run(site.listen, &over_http2, 8, 2000)?.requests;
+            let mut requests =
+                load::http2::run(site.listen, &over_http2, "/asset", 8, 2000)?.requests;
             requests += load::grpc::run(*plain, "rpc.test.localhost", 16, 0.05)?.requests;
             let mut websocket = Connection::try_open(*plain)?;
             let handshake = streams::handshake().replacen("api.", "echo.", 1);

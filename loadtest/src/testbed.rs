@@ -13,6 +13,7 @@ use crate::machine;
 use crate::peers::{self, BACKEND_CONF, HOST, Peer};
 
 pub const SMALL_BODY: &str = "Hello from the backend.\n";
+pub const ASSET_BYTES: usize = 2048;
 pub const LARGE_BYTES: usize = 1 << 20;
 pub const NGINX_BACKEND: &str = "nginx -p . -e stderr -c backend.conf";
 pub const CERTIFICATE: &str = "site.pem";

@@ -11,7 +11,8 @@ use crate::peers::{
 };
 use crate::streams;
 use crate::testbed::{
-    Backend, CERTIFICATE, Contender, Front, LARGE_BYTES, Round, SMALL_BODY, Setup, Testbed, get,
+    ASSET_BYTES, Backend, CERTIFICATE, Contender, Front, LARGE_BYTES, Round, SMALL_BODY, Setup,
+    Testbed, get,
 };
 
 const UPLOAD_BYTES: usize = 256 * 1024;
@@ -59,7 +60,7 @@ impl Traffic {
             Self::Connect => ("A new connection each", 1.1),
             Self::Http2 => ("HTTP/2 clients", 1.0),
             Self::Http2Tls => ("HTTP/2 over TLS", 1.0),
-            Self::Http2Streams => ("HTTP/2, 8 streams each", 1.0),
+            Self::Http2Streams => ("HTTP/2, 8 streams of 2 KiB", 1.0),
             Self::Grpc => ("Unary gRPC", 0.8),
             Self::Large => ("1 MiB responses", 1.0),
             Self::Upload => ("256 KiB uploads", 1.0),
@@ -115,6 +116,7 @@ impl Traffic {
                     + &"x".repeat(1024)
             }
             Self::Connect | Self::TcpConnect => get("/", "Connection: close\r\n"),
+            Self::Http2Streams => return Load::of(get("/asset", ""), ASSET_BYTES),
             Self::Large | Self::TcpBulk => return Load::of(get("/large", ""), LARGE_BYTES),
             Self::Upload | Self::UploadTls => {
                 head("POST", HOST, "/upload", &format!("Content-Length: {UPLOAD_BYTES}\r\n"))
@@ -139,9 +141,10 @@ impl Traffic {
         }
         match self {
             Self::Http2 | Self::Http2Tls | Self::Http2Streams => {
-                let streams = if self == Self::Http2Streams { 8 } else { 1 };
+                let (target, streams) =
+                    if self == Self::Http2Streams { ("/asset", 8) } else { ("/", 1) };
                 let requests = (HTTP2_REQUESTS_PER_SECOND * seconds) as usize;
-                Round::of(pids, || load::http2::run(http2, &load, streams, requests))
+                Round::of(pids, || load::http2::run(http2, &load, target, streams, requests))
             }
             Self::Grpc => {
                 Round::of(pids, || load::grpc::run(http2, HOST, load.connections, seconds))

@@ -14,6 +14,7 @@ use crate::peers::HOST;
 pub fn run(
     address: SocketAddr,
     load: &Load,
+    target: &str,
     streams: usize,
     requests: usize,
 ) -> Result<LoadResult> {
@@ -24,7 +25,7 @@ pub fn run(
         format!("--requests={requests}"),
         format!("--header=:authority: {HOST}"),
         format!("--tls13-ciphers={}", tls::CIPHER_SUITE),
-        format!("{}://{address}/", rouse_shared::tls::scheme(load.tls.is_some())),
+        format!("{}://{address}{target}", rouse_shared::tls::scheme(load.tls.is_some())),
     ]);
     let began = Instant::now();
     let output = h2load.output().context("cannot run h2load")?;
