@@ -76,7 +76,7 @@ fn requests_of_every_kind_take_turns_on_one_connection_to_the_instance() {
     assert_eq!(stream.response().status, 200);
 }
 
-/// On the way, with more requests waiting in it, the socket leaves Pingora's wrapper.
+/// After the first, with more requests waiting in it, the socket leaves Pingora's wrapper.
 fn a_connection_that_has_carried_many_requests_loses_none_and_is_still_seen_to_close() {
     let rig = Rig::new("", "");
     let mut client = rig.site.connect();

@@ -30,7 +30,7 @@ pub struct MemoryBudgets {
     pub deliveries: Budget,
     /// This covers the state of TLS sessions and HTTP/2 connections.
     pub sessions: Budget,
-    /// This covers the wide receive windows of two-way streams to HTTP/2 instances.
+    /// This covers the wide receive windows that `ProxyHttp` needs for two-way streams to HTTP/2 instances.
     pub windows: Budget,
 }
 

@@ -125,8 +125,8 @@ settings! {
         hakopod_defaults: bool = switch().or(false).flag(),
         /// The proxy has this many worker threads, or with 0 one per available core.
         threads: u32 = whole(0..=1024).or(0).flag(),
-        /// The relay serves instances that speak HTTP/1. With `false` Pingora's `ProxyHttp` serves them,
-        /// more slowly and without trailers.
+        /// Rouse's own relay forwards requests. With `false` Pingora's `ProxyHttp` does, more slowly and with
+        /// [fewer trailers](http.md#where-pingora-sets-the-limit).
         fast_lane: bool = switch().or(true).flag(),
         /// Locally, each instance gets a cgroup if Rouse may make one.
         cgroups: bool = switch().or(has_cgroups_by_default()).flag(),
