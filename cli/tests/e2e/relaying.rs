@@ -20,6 +20,7 @@ on_both_engines!(
     a_response_that_only_http1_clients_would_tolerate_is_mended_or_refused_for_the_others,
     a_target_is_passed_on_byte_for_byte_even_if_it_is_no_valid_uri,
     an_http2_upload_goes_on_while_its_response_is_not_read,
+    large_uploads_that_are_sent_back_to_back_keep_their_bytes_in_order_and_apart,
     an_upload_that_is_accepted_before_it_ends_is_still_delivered_whole,
     an_upload_that_the_instance_stops_reading_leaves_a_connection_that_was_promised_usable,
     an_http2_client_is_told_to_continue_and_gets_interim_responses,
@@ -217,6 +218,29 @@ fn an_http2_upload_goes_on_while_its_response_is_not_read() {
         assert_eq!(received.join().unwrap(), LENGTH);
         assert_eq!(stream.response().body.len(), LENGTH);
     });
+}
+
+/// The first bytes of each are read with the head, and the kernel moves the rest.
+fn large_uploads_that_are_sent_back_to_back_keep_their_bytes_in_order_and_apart() {
+    let rig = Rig::new("", "");
+    let bodies = [36_000, 37_000, 50_000, 300_000]
+        .map(|length| Vec::from_iter((0..length).map(|place| (place % 251) as u8)));
+    let requests = bodies.each_ref().map(|body| {
+        let length = format!("Content-Length: {}\r\n", body.len());
+        [head("POST", HOST, "/", &length).as_bytes(), body].concat()
+    });
+    let mut client = rig.site.connect();
+    std::thread::scope(|scope| {
+        scope.spawn(|| client.send(requests.concat()));
+        let mut instance = rig.accept();
+        for body in &bodies {
+            assert!(instance.request().body == *body);
+            instance.send(OK);
+        }
+    });
+    for _ in &bodies {
+        assert_eq!(client.response().status, 200);
+    }
 }
 
 fn an_upload_that_is_accepted_before_it_ends_is_still_delivered_whole() {

@@ -2,7 +2,6 @@
 
 use std::task::{Context, Poll, ready};
 
-use bytes::Bytes;
 use tokio::task::coop;
 
 use crate::message::Piece;
@@ -11,8 +10,8 @@ use crate::transport::{BodyStream, ReadError};
 /// A transfer is a part of a body, whose piece is yet to be written to the sink.
 pub struct Transfer {
     pub piece: Piece,
-    /// The part has this many bytes of content. They are not in the piece if the kernel has moved
-    /// them.
+    /// The part has this many bytes of content. Those that the kernel has moved are not in the
+    /// piece, and follow it.
     pub length: usize,
 }
 
@@ -33,9 +32,8 @@ pub fn poll_transfer(
     {
         // Tokio does not see a splice, so it is told, or one fast body would have the thread to itself.
         let turn = ready!(coop::poll_proceed(cx));
-        if let Some(length) = source.splice_to(sink) {
+        if let Some((piece, length)) = source.splice_to(sink) {
             turn.made_progress();
-            let piece = Piece::new(Bytes::new(), source.decoder.is_complete());
             return Poll::Ready(Ok(Transfer { piece, length }));
         }
     }

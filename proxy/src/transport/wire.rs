@@ -111,20 +111,21 @@ impl Wire {
 
     /// Says whether much of the body is still to come, and can pass to `sink` unchanged.
     pub fn can_splice_to(&self, sink: &Self) -> bool {
-        matches!(self.decoder, BodyDecoder::Length(MIN_SPLICE_BYTES..))
+        let least = self.unread.len() as u64 + MIN_SPLICE_BYTES;
+        matches!(self.decoder, BodyDecoder::Length(left) if left >= least)
             && sink.encoder == BodyEncoder::Length
-            && self.unread.is_empty()
             && !self.socket.is_encrypted()
             && !sink.socket.is_encrypted()
     }
 
-    /// Has the kernel queue more of such a body on `sink`, and says how much. Returns nothing if
-    /// that is not possible just now, and the body is then read in the ordinary way.
-    pub fn splice_to(&mut self, sink: &mut Self) -> Option<usize> {
+    /// Has the kernel queue more of such a body on `sink`. Returns the piece that was read before that and so goes
+    /// first, with the length of both. Returns nothing if the body must be read in the ordinary way just now.
+    pub fn splice_to(&mut self, sink: &mut Self) -> Option<(Piece, usize)> {
         let BodyDecoder::Length(left) = &mut self.decoder else { return None };
-        let count = sink.queue_from(&self.socket, *left)?;
-        *left -= count as u64;
-        Some(count)
+        let in_socket = left.checked_sub(self.unread.len() as u64)?;
+        let length = self.unread.len() + sink.queue_from(&self.socket, in_socket)?;
+        *left -= length as u64;
+        Some((Piece::new(std::mem::take(&mut self.unread).freeze(), *left == 0), length))
     }
 
     /// Does the same for a tunnel between two plain sockets.
@@ -162,8 +163,10 @@ impl Wire {
     /// Sends what is queued in memory.
     #[inline]
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Unsent { before, content, after, precedes_close, .. } = &mut self.unsent;
-        let flags = if *precedes_close { SendFlags::MORE } else { SendFlags::empty() };
+        let Unsent { before, content, after, pipe, precedes_close, .. } = &mut self.unsent;
+        // These bytes can share a packet with what follows at once.
+        let is_followed = *precedes_close || pipe.is_some();
+        let flags = if is_followed { SendFlags::MORE } else { SendFlags::empty() };
         while !(before.is_empty() && content.is_empty() && after.is_empty()) {
             let is_in_one_part = content.is_empty() && after.is_empty();
             let sent = is_in_one_part.then(|| self.socket.try_send_with(before, flags));
