@@ -18,7 +18,8 @@ use crate::testbed::{self, CERTIFICATE, NGINX_BACKEND};
 use crate::traffic::Traffic;
 use crate::{machine, program, streams};
 
-const LAP: Duration = Duration::from_secs(10);
+/// A connection that a load does not need stays silent for a lap, and must not reach the head timeout.
+const LAP: Duration = Duration::from_secs(8);
 /// These services sleep after a second without a request, and each is woken twice a lap.
 const NAPPERS: usize = 4;
 /// The last quarter of the run may have this much more than the second. The first is left to caches and pools.
