@@ -31,6 +31,8 @@ pub struct Setup {
     pub front: Front,
     /// Proxies, backend and load all run on both cores, instead of having one each.
     pub shares_cores: bool,
+    /// Rouse has `defer_accept`. nginx and HAProxy always have their settings for that.
+    pub defers_accept: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,7 +80,7 @@ pub struct Round {
 
 impl Setup {
     pub const fn plain(backend: Backend) -> Self {
-        Self { backend, front: Front::Plain, shares_cores: false }
+        Self { backend, front: Front::Plain, shares_cores: false, defers_accept: false }
     }
 
     /// Returns the proxies' cores, and those of the backend.
@@ -142,7 +144,9 @@ impl Testbed {
             port = backend.port(),
             http2_key = if setup.backend == Backend::Grpc { "backend_http2 = true" } else { "" },
         ));
-        let up = machine::on_cores(&proxy_cores, || site.up())?;
+        let mut command = site.command("up");
+        command.envs(setup.defers_accept.then_some(("ROUSE_DEFER_ACCEPT", "true")));
+        let up = machine::on_cores(&proxy_cores, || site.up_with(&mut command))?;
         let rouse = Contender {
             name: "Rouse",
             version: String::new(),

@@ -34,6 +34,7 @@ pub enum Traffic {
     Browser,
     Post,
     Connect,
+    ConnectDeferred,
     Http2,
     Http2Tls,
     Http2Streams,
@@ -58,6 +59,7 @@ impl Traffic {
             Self::Browser => ("A browser's headers", 1.0),
             Self::Post => ("1 KiB POSTs", 1.0),
             Self::Connect => ("A new connection each", 1.1),
+            Self::ConnectDeferred => ("The same, with defer_accept", 1.1),
             Self::Http2 => ("HTTP/2 clients", 1.0),
             Self::Http2Tls => ("HTTP/2 over TLS", 1.0),
             Self::Http2Streams => ("HTTP/2, 8 streams of 2 KiB", 1.0),
@@ -83,7 +85,7 @@ impl Traffic {
             Self::Tcp | Self::TcpBulk | Self::TcpConnect => Front::Tcp,
             _ => Front::Plain,
         };
-        Setup { front, ..Setup::plain(backend) }
+        Setup { front, defers_accept: self == Self::ConnectDeferred, ..Setup::plain(backend) }
     }
 
     pub fn peers(self) -> &'static [Peer] {
@@ -115,7 +117,9 @@ impl Traffic {
                 head("POST", HOST, "/", "Content-Type: text/plain\r\nContent-Length: 1024\r\n")
                     + &"x".repeat(1024)
             }
-            Self::Connect | Self::TcpConnect => get("/", "Connection: close\r\n"),
+            Self::Connect | Self::ConnectDeferred | Self::TcpConnect => {
+                get("/", "Connection: close\r\n")
+            }
             Self::Http2Streams => return Load::of(get("/asset", ""), ASSET_BYTES),
             Self::Large | Self::TcpBulk => return Load::of(get("/large", ""), LARGE_BYTES),
             Self::Upload | Self::UploadTls => {

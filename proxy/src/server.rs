@@ -12,6 +12,7 @@ use std::time::Duration;
 use rouse_shared::config::{self, FrontProxy, Listener, Server, Tls};
 use rouse_shared::handover::{self, InheritedListeners};
 use rouse_shared::listen::ListenError;
+use rouse_shared::listen::defer_accept;
 use rouse_shared::management;
 use rouse_shared::signals::StopSignals;
 use rouse_shared::state_dir::Socket;
@@ -222,6 +223,10 @@ fn request_listeners(
                 tls::for_listener(server, Listener::Pools)?,
             ),
         ));
+    }
+    // A predecessor may have had the other setting.
+    for (socket, _) in &listeners {
+        defer_accept(socket, server.defer_accept)?;
     }
     Ok(listeners)
 }

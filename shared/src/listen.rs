@@ -3,7 +3,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use rustix::net::sockopt;
@@ -28,6 +28,24 @@ pub fn bind(key: &str, address: SocketAddr) -> Result<TcpListener, ListenError> 
         Ok(listener)
     });
     bound.map_err(|cause| ListenError { key: key.into(), address, cause })
+}
+
+/// Says whether the kernel is to keep each new connection until its client has sent something, or for a second. The
+/// process is then woken once for a connection and its first request, and not for each.
+pub fn defer_accept(listener: &TcpListener, is_deferred: bool) -> io::Result<()> {
+    let seconds = libc::c_int::from(is_deferred);
+    #[expect(unsafe_code, reason = "neither std, rustix nor socket2 has this option")]
+    // SAFETY: the descriptor is open, and the pointer is to a value of the stated size that outlives the call.
+    let outcome = unsafe {
+        libc::setsockopt(
+            listener.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_DEFER_ACCEPT,
+            (&raw const seconds).cast(),
+            size_of_val(&seconds) as libc::socklen_t,
+        )
+    };
+    if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Has the kernel end a connection whose peer takes nothing for `timeout`, or has vanished for that
@@ -65,13 +83,15 @@ fn explain(cause: &io::Error) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::net::TcpStream;
+
     use super::*;
 
     #[test]
     fn a_connection_inherits_no_delay_from_its_listener() {
         let listener = bind("listen", ([127, 0, 0, 1], 0).into()).unwrap();
         listener.set_nonblocking(false).unwrap();
-        let _client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let _client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         assert!(listener.accept().unwrap().0.nodelay().unwrap());
     }
 }

@@ -37,6 +37,20 @@ fn a_connection_past_the_limit_is_refused_at_once_and_the_others_go_on() {
     assert_eq!(site.get(&app, "/").status, 200);
 }
 
+#[test]
+fn with_defer_accept_a_silent_connection_is_counted_only_after_a_second_and_is_then_served() {
+    let (site, app, _up) = warm("[server]\ndefer_accept = true", "");
+    let await_open =
+        |count| eventually("they are counted", || site.metric("rouse_connections", &[]) == count);
+    assert_eq!(site.get(&app, "/").status, 200);
+    await_open(0.0);
+    let began = now();
+    let mut silent = site.connect();
+    await_open(1.0);
+    assert!(now() > began + 0.9);
+    assert_eq!(silent.send(head("GET", &app.host(), "/", "")).response().status, 200);
+}
+
 fn a_body_that_stalls_is_refused_but_a_stream_without_a_deadline_may_be_quiet() {
     let (site, app, _up) = warm(STALL, NO_DEADLINE);
     let begin = |framing, start: &[u8]| {

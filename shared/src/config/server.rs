@@ -55,6 +55,8 @@ pub struct Server {
     /// With 0, there is one per available core.
     pub threads: u32,
     pub fast_lane: bool,
+    #[serde(default)]
+    pub defer_accept: bool,
     #[serde(default = "has_cgroups_by_default")]
     pub cgroups: bool,
     pub drain_seconds: u32,
@@ -128,6 +130,9 @@ settings! {
         /// Rouse's own relay forwards requests. With `false` Pingora's `ProxyHttp` does, more slowly and with
         /// [fewer trailers](http.md#where-pingora-sets-the-limit).
         fast_lane: bool = switch().or(true).flag(),
+        /// The kernel keeps a new connection until its first bytes have come, or for a second. That makes
+        /// [short connections cheaper](http.md#connections), but a shutdown resets those that it still keeps.
+        defer_accept: bool = switch().or(false).flag(),
         /// Locally, each instance gets a cgroup if Rouse may make one.
         cgroups: bool = switch().or(has_cgroups_by_default()).flag(),
         /// A shutdown waits this long for requests.
@@ -186,6 +191,7 @@ impl Server {
                 hakopod_defaults: settings.hakopod_defaults,
                 threads: settings.threads,
                 fast_lane: settings.fast_lane,
+                defer_accept: settings.defer_accept,
                 cgroups: settings.cgroups,
                 drain_seconds: settings.drain_seconds,
                 access_log: settings.access_log.unwrap_or(AccessLog::Off),
