@@ -11,6 +11,9 @@ use crate::testbed::{ASSET_BYTES, Addresses, Contender};
 
 pub const HOST: &str = "api.test.localhost";
 pub const BACKEND_CONF: &str = include_str!("../peers/backend.conf");
+/// By default glibc gives large buffers back to the kernel after each request, which doubles nginx's cost of an upload.
+const KEEP_FREED_MEMORY: &str =
+    "glibc.malloc.trim_threshold=1073741824:glibc.malloc.mmap_threshold=4194304";
 
 /// A peer is a program with one configuration. Where two have the same name, the better one counts.
 pub struct Peer {
@@ -85,7 +88,9 @@ impl Peer {
         for (name, text) in self.files {
             site.write(name, fill(text));
         }
-        let running = site.spawn(command(&fill(self.command)).current_dir(site.path("")));
+        let mut command = command(&fill(self.command));
+        let running =
+            site.spawn(command.current_dir(site.path("")).env("GLIBC_TUNABLES", KEEP_FREED_MEMORY));
         let pids = vec![running.pid()];
         Ok(Contender {
             name: self.name,
