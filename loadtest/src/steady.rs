@@ -140,7 +140,7 @@ impl Gateway {
                 loads.each_ref().map(|(to, load)| scope.spawn(move || load.run(*to, seconds)));
             self.configure(lap)?;
             let mut requests =
-                load::http2::run(site.listen, &over_http2, "/asset", 8, 2000)?.requests;
+                Traffic::Http2Streams.send_over_http2(site.listen, &over_http2, 2000)?.requests;
             requests += load::grpc::run(*plain, "rpc.test.localhost", 16, 0.05)?.requests;
             let mut websocket = Connection::try_open(*plain)?;
             let handshake = streams::handshake().replacen("api.", "echo.", 1);

@@ -1,10 +1,12 @@
 //! These are the kinds of traffic that the proxies are compared on.
 
+use std::net::SocketAddr;
+
 use anyhow::Result;
 use clap::ValueEnum;
 use rouse_testkit::http::head;
 
-use crate::load::{self, Load};
+use crate::load::{self, Load, LoadResult};
 use crate::peers::{
     BARE_PINGORA, HAPROXY, HAPROXY_FOR_BULK, HAPROXY_FOR_TCP, HAPROXY_FOR_TCP_BULK, HOST, NGINX,
     Peer, TRAEFIK,
@@ -135,6 +137,16 @@ impl Traffic {
         Load::of(request, SMALL_BODY.len())
     }
 
+    pub fn send_over_http2(
+        self,
+        to: SocketAddr,
+        load: &Load,
+        requests: usize,
+    ) -> Result<LoadResult> {
+        let (target, streams) = if self == Self::Http2Streams { ("/asset", 8) } else { ("/", 1) };
+        load::http2::run(to, load, target, streams, requests)
+    }
+
     pub fn measure(self, testbed: &Testbed, contender: &Contender, seconds: f64) -> Result<Round> {
         let Contender { addresses, pids, .. } = contender;
         let mut load = self.load();
@@ -145,10 +157,8 @@ impl Traffic {
         }
         match self {
             Self::Http2 | Self::Http2Tls | Self::Http2Streams => {
-                let (target, streams) =
-                    if self == Self::Http2Streams { ("/asset", 8) } else { ("/", 1) };
                 let requests = (HTTP2_REQUESTS_PER_SECOND * seconds) as usize;
-                Round::of(pids, || load::http2::run(http2, &load, target, streams, requests))
+                Round::of(pids, || self.send_over_http2(http2, &load, requests))
             }
             Self::Grpc => {
                 Round::of(pids, || load::grpc::run(http2, HOST, load.connections, seconds))
