@@ -11,8 +11,7 @@ use std::time::Duration;
 
 use rouse_shared::config::{self, FrontProxy, Listener, Server, Tls};
 use rouse_shared::handover::{self, InheritedListeners};
-use rouse_shared::listen::ListenError;
-use rouse_shared::listen::defer_accept;
+use rouse_shared::listen::{ListenError, defer_accept};
 use rouse_shared::management;
 use rouse_shared::signals::StopSignals;
 use rouse_shared::state_dir::Socket;

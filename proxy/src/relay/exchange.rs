@@ -49,35 +49,29 @@ impl<'a, Client: Downstream> Exchange<'a, Client> {
         Self { context, request, client, upload, download: Download::default(), deadlines, timer }
     }
 
-    /// The future yields the connection to the instance if that has switched protocols. An `async fn` would hold
-    /// its arguments twice, and make each request too large for the allocator's quick path.
-    pub fn run(
-        mut self,
-        mut instance: impl Upstream,
-    ) -> impl Future<Output = Result<Option<Box<Wire>>, Failure>> {
+    /// Returns the connection to the instance if that has switched protocols.
+    pub async fn run(&mut self, mut instance: impl Upstream) -> Result<Option<Box<Wire>>, Failure> {
         self.upload.begin(&mut instance);
         if self.upload.take_continue() {
             self.download.send_continue(self.client);
         }
-        async move {
-            let ending = poll_fn(|cx| {
-                let progress = self.poll_pumps(&mut instance, cx);
-                self.within_deadlines(progress, cx)
-            });
-            let ending = ending.await?;
-            let keeps_alive = instance.keeps_alive();
-            match (ending, instance.into_wire()) {
-                (Ending::Upgraded, Some(wire)) => return Ok(Some(Box::new(wire))),
-                (Ending::Whole, wire) => {
-                    let connection = wire.filter(|_| keeps_alive).and_then(Wire::into_reusable);
-                    if let Some((slot, connection)) = self.context.slot().zip(connection) {
-                        slot.keep_connection(connection);
-                    }
+        let ending = poll_fn(|cx| {
+            let progress = self.poll_pumps(&mut instance, cx);
+            self.within_deadlines(progress, cx)
+        });
+        let ending = ending.await?;
+        let keeps_alive = instance.keeps_alive();
+        match (ending, instance.into_wire()) {
+            (Ending::Upgraded, Some(wire)) => return Ok(Some(Box::new(wire))),
+            (Ending::Whole, wire) => {
+                let connection = wire.filter(|_| keeps_alive).and_then(Wire::into_reusable);
+                if let Some((slot, connection)) = self.context.slot().zip(connection) {
+                    slot.keep_connection(connection);
                 }
-                _ => self.client.discard_body(),
             }
-            self.deliver_end().await.map(|()| None)
+            _ => self.client.discard_body(),
         }
+        self.deliver_end().await.map(|()| None)
     }
 
     fn poll_pumps(
