@@ -98,7 +98,6 @@ impl ControlPlane {
         let audit = json!({
             "apiVersion": "audit.k8s.io/v1",
             "kind": "Policy",
-            "omitStages": ["RequestReceived"],
             "rules": [{ "level": "Metadata", "userGroups": ["system:serviceaccounts"] }],
         });
         fs::write(self.file("audit.json"), audit.to_string()).unwrap();

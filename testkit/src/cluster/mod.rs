@@ -69,7 +69,7 @@ pub struct Cluster {
     node: Arc<Node>,
     node_server: SocketAddr,
     served_kinds: Mutex<HashMap<String, ServedKind>>,
-    audit_log: Mutex<AuditLog>,
+    audit_log: AuditLog,
     /// This is made when a test first asks for it.
     pod_network: Mutex<Option<SharedNetwork>>,
     control_plane: ControlPlane,
@@ -123,7 +123,7 @@ impl Cluster {
             node,
             node_server,
             served_kinds: Mutex::default(),
-            audit_log: Mutex::default(),
+            audit_log: AuditLog::new(control_plane.file("audit.log")),
             pod_network: Mutex::default(),
             control_plane,
             _directory: directory,
@@ -240,6 +240,7 @@ impl Cluster {
 
     pub fn restart_api_server(&self) {
         self.control_plane.restart_api_server();
+        self.audit_log.forget_unanswered();
     }
 
     /// Reports when a watcher that does nothing else is told of a pod of the namespace that has an
@@ -271,7 +272,7 @@ impl Cluster {
 
     /// Returns a service account's calls, from the audit log.
     pub fn calls_by(&self, user: &str) -> Vec<Value> {
-        self.audit_log.lock().calls_by(&self.control_plane.file("audit.log"), user)
+        self.audit_log.calls_by(user)
     }
 
     /// Returns `kubectl` with these arguments, as an administrator.
