@@ -13,10 +13,14 @@ use wait4::Wait4;
 
 pub fn describe() -> Result<String> {
     let cpus = CpuInfo::current()?;
+    // A virtual machine may give every generation of a processor the same name.
+    let generation = cpus.get_field(0, "cpu family").zip(cpus.get_field(0, "model"));
+    let generation = generation.map(|(family, model)| format!(" (family {family}, model {model})"));
     Ok(format!(
-        "{} cores of {}, {} GiB, Linux {}",
+        "{} cores of {}{}, {} GiB, Linux {}",
         cores()?.len(),
         cpus.model_name(0).unwrap_or("an unknown processor"),
+        generation.unwrap_or_default(),
         Meminfo::current()?.mem_total.div_ceil(1 << 30),
         std::fs::read_to_string("/proc/sys/kernel/osrelease")?
             .split('-')
