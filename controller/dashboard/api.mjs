@@ -1,4 +1,8 @@
-// The admin API, and the token for it.
+// This calls the admin API.
+
+import { forgetToken, token } from "./token.mjs";
+
+const TIMEOUT_MS = 15000;
 
 export class ApiError extends Error {
   /**
@@ -11,23 +15,18 @@ export class ApiError extends Error {
   }
 }
 
-/** @param {string} text The token, or the link that has it. */
-export function keepToken(text) {
-  sessionStorage.setItem("token", text.trim().replace(/^.*#token=/, ""));
-}
-
 /**
  * @param {string} method
  * @param {string} path
  * @returns {Promise<Response>}
  */
 export async function call(method, path) {
-  const token = sessionStorage.getItem("token")?.replace(/[^!-~]/g, "");
-  const headers = token ? { Authorization: `Bearer ${token}` } : undefined;
-  const response = await fetch(`api/v1/${path}`, { method, headers, signal: AbortSignal.timeout(15000) });
+  const sent = token();
+  const headers = sent ? { Authorization: `Bearer ${sent}` } : undefined;
+  const response = await fetch(`api/v1/${path}`, { method, headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (response.ok) return response;
-  if (response.status === 401) sessionStorage.removeItem("token");
-  const said = await response.json().catch(() => ({ error: response.statusText }));
+  if (response.status === 401 && sent) forgetToken(sent);
+  const said = await response.json().catch(() => ({ error: `status ${response.status}` }));
   throw new ApiError(response.status, said.error);
 }
 

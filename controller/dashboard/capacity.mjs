@@ -32,22 +32,22 @@ export async function capacity(query) {
  * @returns {Element}
  */
 function node({ name, cpu_milli, memory_bytes, holders }) {
-  const coloured = holders.map((it, index) => ({ ...it, hue: it.is_own ? index % HUES : "other" }));
-  /** @type {(label: string, total: number, amount: (it: Holder) => number, spell: (amount: number) => string) => Element} */
+  const coloured = holders.map((holder, index) => ({ ...holder, hue: holder.is_own ? index % HUES : "other" }));
+  /** @type {(label: string, total: number, amount: (holder: Holder) => number, spell: (amount: number) => string) => Element} */
   const gauge = (label, total, amount, spell) => {
-    const free = Math.max(0, holders.reduce((left, it) => left - amount(it), total));
+    const free = Math.max(0, holders.reduce((left, holder) => left - amount(holder), total));
     const figures = tag("div.row", tag("span", label), tag("span.quiet", `${spell(free)} free of ${spell(total)}`));
-    return tag("div.gauge", figures, bar(coloured.map((it) => ({ amount: amount(it), hue: it.hue })), total));
+    return tag("div.gauge", figures, bar(coloured.map((holder) => ({ amount: amount(holder), hue: holder.hue })), total));
   };
   return card(
     name,
-    gauge("Cores", cpu_milli, (it) => it.cpu_milli, cores),
-    gauge("Memory", memory_bytes, (it) => it.memory_bytes, bytes),
+    gauge("Cores", cpu_milli, (holder) => holder.cpu_milli, cores),
+    gauge("Memory", memory_bytes, (holder) => holder.memory_bytes, bytes),
     table(coloured, "Nothing counts against it now.", [
-      ["Who", ".text", (it) => key(it.hue, it.is_own ? serviceLink(it.name) : it.name)],
-      ["Instances", ".number.minor", (it) => number(it.instances)],
-      ["Cores", ".number", (it) => cores(it.cpu_milli)],
-      ["Memory", ".number", (it) => bytes(it.memory_bytes)],
+      ["Who", ".text", (holder) => key(holder.hue, holder.is_own ? serviceLink(holder.name) : holder.name)],
+      ["Instances", ".number.minor", (holder) => number(holder.instances)],
+      ["Cores", ".number", (holder) => cores(holder.cpu_milli)],
+      ["Memory", ".number", (holder) => bytes(holder.memory_bytes)],
     ]),
   );
 }

@@ -35,7 +35,7 @@ export function timeline(description, stepSeconds, lines, top) {
  */
 export function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
-  return unit * ([2, 4, 6, 10].find((it) => it * unit >= value) ?? 10);
+  return unit * ([2, 4, 6, 10].find((factor) => factor * unit >= value) ?? 10);
 }
 
 /**

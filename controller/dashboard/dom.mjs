@@ -38,28 +38,54 @@ export function tag(selector, ...content) {
 }
 
 /**
- * Gives `shown` the children of `next` by changing only what differs, which keeps focus, selection
- * and scrolling.
+ * Gives `shown` the children of `next` by changing only what differs, which keeps focus and scrolling. A child that has a
+ * `data-key` stays itself when others come and go around it. One in which text is selected is left as it is, for copying.
  * @param {Element} shown
  * @param {Element} next
  */
 export function update(shown, next) {
   const wanted = [...next.childNodes];
   wanted.forEach((node, index) => {
-    const old = shown.childNodes[index];
-    if (!old) {
-      shown.append(node);
-    } else if (old.nodeName !== node.nodeName) {
-      old.replaceWith(node);
-    } else if (old instanceof Element && node instanceof Element) {
-      old.getAttributeNames().filter((name) => !node.hasAttribute(name)).forEach((name) => old.removeAttribute(name));
-      for (const { name, value } of node.attributes) {
-        if (old.getAttribute(name) !== value) old.setAttribute(name, value);
-      }
-      update(old, node);
-    } else if (old.nodeValue !== node.nodeValue) {
-      old.nodeValue = node.nodeValue;
+    const key = keyOf(node);
+    // Moving a node would lose its scrolling, so what stands in its place goes instead.
+    if (key !== null && [...shown.childNodes].slice(index).some((old) => keyOf(old) === key)) {
+      while (keyOf(shown.childNodes[index]) !== key) shown.childNodes[index].remove();
     }
+    const old = shown.childNodes[index];
+    if (!old || keyOf(old) !== key) shown.insertBefore(node, old ?? null);
+    else if (key === null || !hasSelection(old)) updateNode(old, node);
   });
-  [...shown.childNodes].slice(wanted.length).forEach((node) => node.remove());
+  for (const left of [...shown.childNodes].slice(wanted.length)) left.remove();
+}
+
+/**
+ * @param {ChildNode} old
+ * @param {ChildNode} next
+ */
+function updateNode(old, next) {
+  if (old.nodeName !== next.nodeName) {
+    old.replaceWith(next);
+  } else if (old instanceof Element && next instanceof Element) {
+    for (const name of old.getAttributeNames()) {
+      if (!next.hasAttribute(name)) old.removeAttribute(name);
+    }
+    for (const { name, value } of next.attributes) {
+      if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    }
+    update(old, next);
+  } else if (old.nodeValue !== next.nodeValue) {
+    old.nodeValue = next.nodeValue;
+  }
+}
+
+/** @type {(node: Node) => string | null} */
+const keyOf = (node) => (node instanceof Element ? node.getAttribute("data-key") : null);
+
+/**
+ * @param {Node} node
+ * @returns {boolean}
+ */
+export function hasSelection(node) {
+  const selection = getSelection();
+  return selection?.type === "Range" && node.contains(selection.anchorNode);
 }

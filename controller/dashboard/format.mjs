@@ -10,12 +10,23 @@ export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ?
 export const latency = (milliseconds) =>
   milliseconds < 1000 ? `${number(milliseconds)} ms` : `${number(milliseconds / 1000)} s`;
 
-/** @type {(milliseconds: number) => string} */
-export const clock = (milliseconds) => new Date(milliseconds).toLocaleTimeString([], { hourCycle: "h23" });
+/**
+ * Returns the time of day, after the date unless that is today's.
+ * @param {number} milliseconds
+ * @returns {string}
+ */
+export function moment(milliseconds) {
+  const date = new Date(milliseconds);
+  const time = date.toLocaleTimeString([], { hourCycle: "h23" });
+  const isToday = date.toDateString() === new Date().toDateString();
+  return isToday ? time : `${date.toLocaleDateString([], { month: "short", day: "numeric" })}, ${time}`;
+}
 
-/** @type {(milliseconds: number) => string} */
-export const moment = (milliseconds) =>
-  new Date(milliseconds).toLocaleString([], { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
+/** @type {(part: number) => string} */
+export const percent = (part) => `${number(100 * part)}%`;
+
+/** @type {(text: string) => string} */
+export const sentence = (text) => `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
 
 /** @type {(milli: number) => string} */
 export const cores = (milli) => (milli / 1000).toLocaleString("en", { maximumFractionDigits: 2 });

@@ -6,13 +6,29 @@ import { number } from "./format.mjs";
 /** @import { Content } from "./dom.mjs" */
 
 /** @type {(title: string, ...content: Content[]) => Element} */
-export const card = (title, ...content) => tag("section.card", tag("h2", title), ...content);
+export const card = (title, ...content) => element("section.card", { "data-key": title }, tag("h2", title), ...content);
 
 /** @type {(name: State) => Element} */
 export const state = (name) => tag(`span.state.${name}`, name);
 
 /** @type {(name: string) => Element} */
 export const serviceLink = (name) => element("a", { href: `#/services/${name}` }, name);
+
+/** @type {(names: string[]) => Element | false} */
+export const serviceLinks = (names) => names.length > 0 && tag("span.names", names.map(serviceLink));
+
+/** @type {Record<Protocol, string>} */
+export const PROTOCOLS = { http: "HTTP", tcp: "TCP", postgres: "PostgreSQL" };
+
+/**
+ * Only a web address that stands for one host becomes a link.
+ * @param {string} url
+ * @returns {Element}
+ */
+export function address(url) {
+  const text = tag("code", url);
+  return url.startsWith("http") && !url.includes("*") ? element("a", { href: url, rel: "noreferrer" }, text) : text;
+}
 
 /** @type {(texts: string[]) => Element | false} */
 export const notices = (texts) => texts.length > 0 && tag("div.stack", texts.map((text) => tag("p.notice", text)));
@@ -32,6 +48,7 @@ export function here(changes) {
 }
 
 /**
+ * On a narrow screen, a column of the class `minor` is left out, and one of the class `note` goes below its row.
  * @template T
  * @param {T[]} rows
  * @param {string} ifNone

@@ -1,12 +1,14 @@
 // One service or function.
 
-import { call, pathOf, read } from "./api.mjs";
-import { bar, roundUp, timeline } from "./charts.mjs";
+import { pathOf, read } from "./api.mjs";
+import { roundUp, timeline } from "./charts.mjs";
 import { element, tag } from "./dom.mjs";
-import { clock, counted, latency, number, span } from "./format.mjs";
-import { card, facts, key, notices, serviceLink, state, table } from "./parts.mjs";
+import { counted, latency, moment, number, sentence, span } from "./format.mjs";
+import { instanceState, place } from "./instances.mjs";
+import { logs, output } from "./logs.mjs";
+import { address, card, facts, key, notices, PROTOCOLS, serviceLink, serviceLinks, state, table } from "./parts.mjs";
+import { stackWake, wakes } from "./wakes.mjs";
 
-const LOG_LINES = 200;
 const LEAST_CHART_SECONDS = 300;
 
 /**
@@ -15,35 +17,44 @@ const LEAST_CHART_SECONDS = 300;
  */
 export async function service(name) {
   const path = pathOf(name);
-  /** @type {[Explanation, Activity, string]} */
-  const [now, activity, log] = await Promise.all([
-    read(`${path}/explain`),
-    read(`${path}/activity`),
-    call("GET", `${path}/logs?tail=${LOG_LINES}`).then((it) => it.text(), (error) => `The log cannot be read: ${error.message}`),
-  ]);
+  /** @type {[Explanation, Activity, Element]} */
+  const [now, activity, log] = await Promise.all([read(`${path}/explain`), read(`${path}/activity`), logs(path)]);
+  const failure = now.last_failure;
+  const resumeRefusal = activity.refused_commands.resume;
   return tag(
     "main",
-    tag("div.row", tag("h1", now.name), element("span", { role: "status" }, state(now.state)), commands(now)),
-    tag("p.quiet", now.reason),
+    tag("div.row", tag("h1", now.name), element("span", { role: "status" }, state(now.state)), commands(path, now.state, activity.refused_commands)),
+    tag("p.quiet", sentence(now.reason), now.state === "Stopped" && resumeRefusal && ` It cannot be resumed from here: ${resumeRefusal}.`),
     notices(now.warnings),
-    now.last_failure && card("Last failure", tag("p.bad", `It ${now.last_failure.message}.`), output(now.last_failure.last_lines.join("\n"), "Its last lines")),
+    failure?.is_over === false && lastFailure(failure),
     now.refusals.length > 0 && refusals(now.refusals),
-    tag("div.columns", charts(now, activity.series)),
-    tag("div.columns", runtime(now, activity), tag("div.stack", decision(now), route(now, activity.urls))),
+    element("div.columns", { "data-key": "charts" }, charts(now, activity.series)),
+    element("div.columns", { "data-key": "facts" }, runtime(now, activity), tag("div.stack", decision(now), route(now, activity.urls))),
     stack(now),
-    wakes(activity.wakes),
+    wakes(activity),
     requests(activity.requests),
     card("Events", table(activity.events, "Nothing has happened yet.", [
-      ["Time", ".quiet", (it) => clock(it.at)],
-      ["Event", ".text.fill", (it) => tag(it.is_warning ? "span.bad" : "span", it.text)],
+      ["Time", ".quiet", (event) => moment(event.at)],
+      ["Event", ".text.fill", (event) => tag(event.is_warning ? "span.bad" : "span", event.text)],
     ])),
-    card("Logs", output(log, "Logs") || tag("p.quiet", "There is no output. A pod's goes with the pod.")),
+    failure?.is_over && lastFailure(failure),
+    log,
   );
 }
 
-/** @type {(text: string, label: string) => Element | false} */
-const output = (text, label) =>
-  text !== "" && element("div.log", { tabindex: 0, role: "region", "aria-label": label }, tag("pre", text));
+/**
+ * @param {Failure} failure
+ * @returns {Element}
+ */
+function lastFailure({ message, last_lines, seconds_ago, is_over }) {
+  const when = seconds_ago === null ? "This was before the controller last started." : `This was ${span(seconds_ago)} ago.`;
+  return card(
+    is_over ? "Earlier failure" : "Failure",
+    tag(is_over ? "p" : "p.bad", `It ${message}.`),
+    tag("p.quiet", when, is_over && " It has started well since."),
+    last_lines.length > 0 && output(last_lines.join("\n"), "Its last lines"),
+  );
+}
 
 /**
  * @param {Refusals[]} all
@@ -51,29 +62,35 @@ const output = (text, label) =>
  */
 function refusals(all) {
   return card("Refused by a limit", table(all, "", [
-    ["Requests", ".number", (it) => number(it.count)],
-    ["Reason", "", (it) => it.reason],
-    ["Last", ".quiet.minor", (it) => `${span(it.seconds_ago)} ago`],
-    ["Raise", ".text.fill", (it) => tag("code", it.keys.join(" or "))],
+    ["Requests", ".number", (refusal) => number(refusal.count)],
+    ["Reason", "", (refusal) => refusal.reason],
+    ["Last", ".quiet.minor", (refusal) => `${span(refusal.seconds_ago)} ago`],
+    ["Raise", ".text.fill.note", (refusal) => tag("code", refusal.keys.join(" or "))],
   ]));
 }
 
 /**
- * A button that does not apply stays where it is, and keeps the focus.
- * @param {Explanation} now
+ * Each button keeps its place and its meaning, so that a second click cannot undo the first. One that the gateway would
+ * refuse says why.
+ * @param {string} path
+ * @param {State} state
+ * @param {Activity["refused_commands"]} refused
  * @returns {Element}
  */
-function commands({ name, state, min_replicas }) {
-  const isService = name.split("/").length === 2;
-  /** @type {[string, boolean][]} */
+function commands(path, state, refused) {
+  /** @type {[label: string, hasEffect: boolean][]} */
   const all = [
-    ["Wake", isService && (state === "Sleeping" || state === "Failed")],
-    ["Sleep", state === "Running" && !(isService && min_replicas > 0)],
-    [state === "Stopped" ? "Resume" : "Stop", isService],
+    ["Wake", state === "Sleeping" || state === "Failed"],
+    ["Sleep", state === "Running"],
+    ["Stop", state !== "Stopped"],
+    ["Resume", state === "Stopped"],
   ];
-  return tag("div.actions", all.map(([label, applies]) =>
-    element("button", { type: "button", "data-post": `${pathOf(name)}/${label.toLowerCase()}`, "aria-disabled": !applies && "true" }, label),
-  ));
+  return tag("div.actions", all.map(([label, hasEffect]) => {
+    const command = label.toLowerCase();
+    const title = hasEffect && refused[command] && `Not possible: ${refused[command]}.`;
+    const isDisabled = !hasEffect || command in refused;
+    return element("button", { type: "button", "data-post": `${path}/${command}`, "aria-disabled": isDisabled && "true", title }, label);
+  }));
 }
 
 /**
@@ -86,7 +103,7 @@ function charts(now, series) {
   // Nothing is known from before the controller started, and all three are zero there.
   const first = series.ceiling.findIndex((limit, at) => limit + series.instances[at] + series.requests[at] > 0);
   const steps = Math.max(first < 0 ? 0 : series.ceiling.length - first, LEAST_CHART_SECONDS / step_seconds);
-  const [requests, instances, ceiling] = [series.requests, series.instances, series.ceiling].map((it) => it.slice(-steps));
+  const [requests, instances, ceiling] = [series.requests, series.instances, series.ceiling].map((values) => values.slice(-steps));
   const rates = requests.map((count) => count / step_seconds);
   const [mostRequests, mostInstances] = [Math.max(...rates), Math.max(...instances)];
   // A ceiling of hundreds would flatten a count of two.
@@ -114,6 +131,8 @@ function charts(now, series) {
 function runtime(now, { runtime, saved_seconds }) {
   return card("Runtime", facts([
     ["Runs", tag("code", runtime.runs)],
+    ["Speaks", PROTOCOLS[now.protocol]],
+    ["Falls back on", now.fallback && serviceLink(now.fallback)],
     ["Placement", [runtime.node ?? "wherever there is room", runtime.architecture].filter(Boolean).join(", ")],
     ["Each asks for", runtime.requests],
     [now.on_probation ? "On probation" : "Release", now.release && tag("code", now.release)],
@@ -136,10 +155,11 @@ function runtime(now, { runtime, saved_seconds }) {
  */
 function decision({ wanted, advice, room, prewarm }) {
   return card(
-    `Last decision: ${counted(wanted, "instance")}`,
+    "Last decision",
+    tag("p", `It should have ${counted(wanted, "instance")}.`),
     table(advice, "No rule has spoken yet.", [
-      ["Asks for", ".number", (it) => it.instances],
-      ["Because", ".text.fill", (it) => tag(it.decides ? "span" : "span.quiet", it.reason)],
+      ["Asks for", ".number", (rule) => rule.instances],
+      ["Because", ".text.fill", (rule) => tag(rule.decides ? "span" : "span.quiet", rule.reason)],
     ]),
     room && tag("p.quiet", `There is room for ${number(room.fit)}, bound by ${room.bound_by}.`),
     prewarm && tag("p.quiet", `Prewarm: ${prewarm}.`),
@@ -152,19 +172,13 @@ function decision({ wanted, advice, room, prewarm }) {
  * @returns {Element}
  */
 function route({ instances }, urls) {
-  /** @type {(it: Instance) => string} */
-  const place = ({ placement, container, pid }) => {
-    if (placement) return `pod ${placement.pod}${placement.node ? ` on ${placement.node}` : ""}`;
-    if (container) return `container ${container}`;
-    return pid ? `process ${pid}` : "";
-  };
   return card(
-    "Route and endpoints",
-    urls.map((url) => tag("p", element(url.includes("*") || !url.startsWith("http") ? "span" : "a", { href: url, rel: "noreferrer" }, tag("code", url)))),
-    table(instances, "It has no endpoint until it wakes.", [
-      ["Endpoint", "", (it) => tag("code", it.address ?? "none yet")],
-      ["State", "", (it) => (it.frozen ? "frozen" : it.spare ? "spare" : it.state)],
-      ["Where", ".text", (it) => [place(it), it.obstacle && tag("p.bad", it.obstacle), it.last_probe && tag("p.quiet", `It ${it.last_probe}.`)]],
+    "Addresses and instances",
+    urls.map((url) => tag("p", address(url))),
+    table(instances, "It has no instance until it wakes.", [
+      ["Endpoint", "", (instance) => tag("code", instance.address ?? "none yet")],
+      ["State", "", instanceState],
+      ["Where", ".text", place],
     ]),
   );
 }
@@ -175,57 +189,8 @@ function route({ instances }, urls) {
  * @returns {Element | false}
  */
 function stack({ depends_on, group, kept_awake_by, stack_wake }) {
-  /** @type {(names: string[]) => Element | false} */
-  const links = (names) => names.length > 0 && tag("span.names", names.map(serviceLink));
-  const relations = facts([["Depends on", links(depends_on)], ["Group", group], ["Kept awake by", links(kept_awake_by)]]);
+  const relations = facts([["Depends on", serviceLinks(depends_on)], ["Group", group], ["Kept awake by", serviceLinks(kept_awake_by)]]);
   return (relations.hasChildNodes() || stack_wake !== null) && card("Stack", relations, stack_wake && stackWake(stack_wake));
-}
-
-/**
- * @param {StackWake} wake
- * @returns {Element[]}
- */
-function stackWake({ at, steps }) {
-  const whole = Math.max(...steps.map((it) => it.ended_ms ?? it.began_ms));
-  /** @type {(it: StackWakeStep) => Element} */
-  const stages = (it) => bar([{ amount: it.began_ms, hue: 3 }, { amount: (it.ended_ms ?? whole) - it.began_ms, hue: 1 }], whole);
-  return [
-    tag("p.quiet", `Its latest wake, at ${clock(at)}:`),
-    table(steps, "", [
-      ["Service", "", (it) => serviceLink(it.service)],
-      ["Why", ".text.minor", (it) => it.reason],
-      ["Timeline", "", stages],
-      ["Started at", ".number.minor", (it) => latency(it.began_ms)],
-      ["Ready at", ".number", (it) => (it.has_failed ? tag("span.bad", "failed") : it.ended_ms === null ? "not ready" : latency(it.ended_ms))],
-    ]),
-    tag("p.legend", key(3, "Waiting for a turn, for room or for its dependencies"), key(1, "Starting")),
-  ];
-}
-
-/**
- * @param {Wake[]} all
- * @returns {Element}
- */
-function wakes(all) {
-  /** @type {(it: Wake) => number[]} */
-  const stages = (it) => [it.queued_ms, it.launch_ms ?? 0, it.start_ms ?? 0];
-  /** @type {(it: Wake) => number} */
-  const total = (it) => stages(it).reduce((sum, stage) => sum + stage);
-  const [longest, hues] = [Math.max(...all.map(total)), [3, 0, 1]];
-  const legend = ["Queued for a turn, for room or for its dependencies", "Launching, until it has an address", "Starting, until it is ready"];
-  return card(
-    "Recent wakes",
-    table(all, "It has not been woken yet.", [
-      ["Time", ".quiet", (it) => clock(it.at)],
-      ["Why", ".text.minor", (it) => it.reason],
-      ["Stages", "", (it) => bar(stages(it).map((amount, index) => ({ amount, hue: hues[index] })), longest)],
-      ["Queued", ".number.minor", (it) => latency(it.queued_ms)],
-      ["Launching", ".number.minor", (it) => it.launch_ms !== null && latency(it.launch_ms)],
-      ["Starting", ".number.minor", (it) => it.start_ms !== null && latency(it.start_ms)],
-      ["Total", ".number", (it) => (it.has_failed ? tag("span.bad", "failed") : it.start_ms === null ? "not ready" : latency(total(it)))],
-    ]),
-    all.length > 0 && tag("p.legend", legend.map((label, index) => key(hues[index], label))),
-  );
 }
 
 /**
@@ -236,11 +201,11 @@ function requests(all) {
   return card(
     "Recent requests",
     table(all, "There have been none yet.", [
-      ["Time", ".quiet.minor", (it) => clock(it.at)],
-      ["Request", ".text.fill", (it) => tag("code", `${it.method} ${it.path}`)],
-      ["Status", "", (it) => tag(it.status >= 500 ? "span.bad" : "span", it.status, it.reason && tag("span.minor", ` ${it.reason}`))],
-      ["Held", ".number.minor", (it) => it.held_ms !== null && latency(it.held_ms)],
-      ["Took", ".number", (it) => latency(it.duration_ms)],
+      ["Time", ".quiet.minor", (request) => moment(request.at)],
+      ["Request", ".text.fill", (request) => tag("code", `${request.method} ${request.path}`)],
+      ["Status", "", (request) => tag(request.status >= 500 ? "span.bad" : "span", request.status, request.reason && tag("span.reason", ` ${request.reason}`))],
+      ["Held", ".number.minor", (request) => request.held_ms !== null && latency(request.held_ms)],
+      ["Took", ".number", (request) => latency(request.duration_ms)],
     ]),
     all.length > 0 && tag("p.legend.quiet", "Up to ten a second. Queries, headers and bodies are never kept."),
   );

@@ -130,7 +130,7 @@ impl Controller {
             if instances.shows_states() {
                 planner = planner.noting_states();
             }
-            let driver = Driver::new(
+            let mut driver = Driver::new(
                 planner,
                 broker,
                 parts,
@@ -143,6 +143,7 @@ impl Controller {
             owner.send_replace(Owner::This);
             info!(admin = %server.admin_listen, state_dir = %server.state_dir.path().display(), "controller started");
             stopping.run_until_cancelled(driver.run(inputs, startup.has_peers)).await;
+            driver.close();
             instances.close().await;
             store.flush().await;
             Ok(())

@@ -77,10 +77,15 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Unreadable> {
 }
 
 pub fn write(path: &Path, content: &impl Serialize, durability: Durability) -> io::Result<()> {
+    create_private(path.parent().ok_or(ErrorKind::InvalidInput)?)?;
+    replace(path, encode(content)?.as_bytes(), durability)
+}
+
+/// Writes a document that is encoded already, into a directory that exists.
+pub fn replace(path: &Path, document: &[u8], durability: Durability) -> io::Result<()> {
     let directory = path.parent().ok_or(ErrorKind::InvalidInput)?;
-    create_private(directory)?;
     let mut file = NamedTempFile::new_in(directory)?;
-    file.write_all(encode(content)?.as_bytes())?;
+    file.write_all(document)?;
     if durability == Durability::PowerCut {
         file.as_file().sync_all()?;
     }

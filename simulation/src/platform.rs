@@ -9,14 +9,14 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use parking_lot::Mutex;
 use rouse_controller::allocator::Allocator;
-use rouse_controller::api::LogQuery;
+use rouse_controller::api::{InstanceKind, LogQuery};
 use rouse_controller::planner::{
     Adopted, Event, Failure, InstanceState, Observation, PersistedState,
 };
 use rouse_controller::platform::budget::{Budget, Reservation, Start};
 use rouse_controller::platform::{
-    Confirmation, Connection, Context, Discovery, Inbox, InstanceList, Instances, LogPlace, Logs,
-    Owner, Parts, Platform, PlatformError, PoolMembers, Report, StateStore, Takeover,
+    Confirmation, Connection, Context, Discovery, Inbox, InstanceList, Instances, Logs, Owner,
+    Parts, Platform, PlatformError, PoolMembers, Report, StateStore, Takeover,
 };
 use rouse_controller::pools::{Assignment, ClaimOutcome, FoundMember, PoolReport};
 use rouse_controller::warnings::Warnings;
@@ -87,8 +87,8 @@ impl Platform for Simulated {
 }
 
 impl Logs for Connected {
-    fn kept_in(&self) -> LogPlace {
-        LogPlace::StateDir
+    fn instance_kind(&self) -> InstanceKind {
+        InstanceKind::Process
     }
 
     fn read(
@@ -120,6 +120,7 @@ impl Takeover for Connected {
         let owned = Arc::new(owned);
         Ok(Parts {
             persisted_states,
+            history: None,
             discovery: owned.clone(),
             instances: owned.clone(),
             pools: owned.clone(),

@@ -88,11 +88,7 @@ fn text(status: &Status, name: Option<&str>) -> String {
             .filter_map(failure),
     );
     let is_troubled = |service: &&ServiceStatus| {
-        let is_obstructed = service.instances.iter().any(|instance| instance.obstacle.is_some());
-        name.is_some()
-            || service.state != State::Running
-            || service.pending_release.is_some()
-            || is_obstructed
+        name.is_some() || service.last_failure.as_ref().is_some_and(|failure| !failure.is_over)
     };
     parts.extend(status.services.iter().filter(is_troubled).filter_map(failure));
     parts.extend(refusals(&status.refusals));
@@ -178,7 +174,7 @@ fn refusals(all: &[Refusals]) -> Option<String> {
             refusals.count.to_string(),
             refusals.service.as_deref().map_or("-".into(), plain),
             plain(&refusals.reason),
-            format!("{} s ago", refusals.seconds_ago),
+            terminal::ago(refusals.seconds_ago),
             plain(&refusals.keys.join(" or ")),
         ]
     };
@@ -272,7 +268,11 @@ pub fn warnings(service: &ServiceStatus) -> impl Iterator<Item = String> {
 
 /// Returns the last failure, with the end of the program's output.
 pub fn failure(service: &ServiceStatus) -> Option<String> {
-    let Failure { message, last_lines, .. } = service.last_failure.as_ref()?;
+    let Failure { message, last_lines, seconds_ago, is_over, .. } =
+        service.last_failure.as_ref()?;
     let lines: String = last_lines.iter().map(|line| format!("\n  | {}", plain(line))).collect();
-    Some(format!("Last failure of {}: it {}{lines}", service.name, plain(message)))
+    let when =
+        seconds_ago.map(|seconds| format!(" ({})", terminal::ago(seconds))).unwrap_or_default();
+    let since = if *is_over { "\nIt has started well since." } else { "" };
+    Some(format!("Last failure of {}: it {}{when}{lines}{since}", service.name, plain(message)))
 }

@@ -17,7 +17,7 @@ pub struct Browser {
 }
 
 impl Browser {
-    /// Starts a browser that can reach the site, and nothing else.
+    /// Starts a browser that can reach the site and the address in `url`, and nothing else.
     pub fn open(chromium: &Path, site: &Site, url: &str) -> Self {
         let mut command = Command::new(chromium);
         command.args([
@@ -36,8 +36,10 @@ impl Browser {
         ]);
         command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
         command.arg(format!("--user-data-dir={}", site.path("profile").display()));
+        let host = url.split(['/', ':']).nth(3).unwrap();
+        let address = host.parse().unwrap_or(site.listen.ip());
         command.arg(format!(
-            "--host-resolver-rules=MAP *.localhost {}, MAP * ~NOTFOUND, EXCLUDE 127.*",
+            "--host-resolver-rules=MAP *.localhost {}, MAP * ~NOTFOUND, EXCLUDE 127.*, EXCLUDE {address}",
             site.listen.ip()
         ));
         let _process = site.spawn(command.arg("about:blank"));
@@ -111,6 +113,29 @@ impl Browser {
             self.evaluate("document.activeElement.textContent") == label
         });
         self.press("Enter", 13, "\r");
+    }
+
+    /// Opens another page of the dashboard.
+    pub fn go(&mut self, page: &str) {
+        self.evaluate(&format!("location.hash = {page:?}"));
+    }
+
+    /// Scrolls an element into view, and returns where its middle is in the window.
+    pub fn place_of(&mut self, selector: &str) -> [f64; 2] {
+        let element = format!("document.querySelector({selector:?})");
+        self.evaluate(&format!("{element}.scrollIntoView({{ block: 'nearest' }})"));
+        let middle = "({ x, y, width, height }) => [x + width / 2, y + height / 2]";
+        serde_json::from_value(
+            self.evaluate(&format!("({middle})({element}.getBoundingClientRect())")),
+        )
+        .unwrap()
+    }
+
+    pub fn click(&mut self, [x, y]: [f64; 2]) {
+        for kind in ["mousePressed", "mouseReleased"] {
+            let event = json!({ "type": kind, "x": x, "y": y, "button": "left", "clickCount": 1 });
+            self.call("Input.dispatchMouseEvent", event);
+        }
     }
 
     pub fn press(&mut self, key: &str, code: u8, text: &str) {

@@ -34,10 +34,16 @@ pub fn files() -> Router<Admin> {
         "charts.mjs",
         "dom.mjs",
         "format.mjs",
+        "instances.mjs",
+        "logs.mjs",
         "main.mjs",
         "overview.mjs",
         "parts.mjs",
-        "service.mjs"
+        "routes.mjs",
+        "service.mjs",
+        "stacks.mjs",
+        "token.mjs",
+        "wakes.mjs"
     );
     let all = page
         .into_iter()

@@ -2,6 +2,7 @@
 
 mod dashboard;
 mod guard;
+mod lists;
 mod overview;
 mod peering;
 mod services;
@@ -75,6 +76,10 @@ fn api() -> (Router<Admin>, utoipa::openapi::OpenApi) {
         .routes(routes!(overview::proxies))
         .routes(routes!(overview::overview))
         .routes(routes!(overview::capacity))
+        .routes(routes!(lists::stacks))
+        .routes(routes!(lists::routes))
+        .routes(routes!(lists::ports))
+        .routes(routes!(lists::instances))
         .routes(routes!(services::service))
         .routes(routes!(services::explain))
         .routes(routes!(services::activity))

@@ -6,11 +6,19 @@ use std::time::Instant;
 use axum::Json;
 use axum::extract::{self, Query};
 use http::StatusCode;
+use rouse_shared::config::Service;
 
 use super::{Admin, Error, Errors};
-use crate::api::{Capacity, Overview, PoolSummary, Search, State, Status, Summary};
+use crate::allocator::Allocator;
+use crate::api::{
+    Capacity, Freed, InstanceKind, Overview, PoolStatus, PoolSummary, Refusals, Search, State,
+    Status, Summary, Trouble,
+};
 use crate::driver::{self, Driver};
-use crate::platform::LogPlace;
+use crate::planner::ServiceStatus;
+use crate::warnings::Warnings;
+
+const MOST_TROUBLES: usize = 10;
 
 /// Lists every service, pool and function, as `rouse status --output json` prints them.
 #[utoipa::path(get, path = "/status", responses((status = OK, body = Status), Errors))]
@@ -26,8 +34,8 @@ pub async fn status(extract::State(admin): extract::State<Admin>) -> Result<Json
         config_errors: Vec::new(),
         warnings: admin.links.warnings.about(None),
         refusals: Vec::new(),
-        has_pods: admin.logs.kept_in() == LogPlace::Pods,
-        has_containers: admin.logs.kept_in() == LogPlace::Containers,
+        has_pods: admin.logs.instance_kind() == InstanceKind::Pod,
+        has_containers: admin.logs.instance_kind() == InstanceKind::Container,
     };
     let read = |driver: &mut Driver| {
         let services = driver.planner().statuses(driver::now());
@@ -57,11 +65,8 @@ pub async fn overview(
     extract::State(admin): extract::State<Admin>,
     Query(search): Query<Search>,
 ) -> Result<Json<Overview>, Error> {
-    let mut overview = admin.ask(move |driver| summarize(driver, &search, driver::now())).await?;
-    overview.warnings.extend(
-        admin.links.warnings.about(None).into_iter().map(|warning| format!("Warning: {warning}.")),
-    );
-    Ok(Json(overview))
+    let warnings = admin.links.warnings.clone();
+    admin.ask(move |driver| summarize(driver, &warnings, &search, driver::now())).await.map(Json)
 }
 
 /// Lists one page of the nodes, each with its room and who has it.
@@ -76,8 +81,49 @@ pub async fn capacity(
     capacity.map(Json).ok_or(Error(StatusCode::NOT_FOUND, unknown.into()))
 }
 
-fn summarize(driver: &Driver, search: &Search, now: Instant) -> Overview {
-    let blank = |pool: crate::api::PoolStatus| {
+fn summarize(driver: &Driver, warnings: &Warnings, search: &Search, now: Instant) -> Overview {
+    let mut statuses = Vec::from_iter(driver.planner().statuses(now));
+    statuses.sort_unstable_by_key(|status| &status.spec.id);
+    let time_spent = |status: &ServiceStatus<'_>| driver.history().time_spent(&status.spec.id, now);
+
+    let mut counts = BTreeMap::new();
+    let mut matching = Vec::new();
+    for status in statuses.iter().filter(|status| search.finds(status.spec)) {
+        let state = State::in_lists(status);
+        *counts.entry(state).or_default() += 1;
+        if search.allows(state) {
+            matching.push(status);
+        }
+    }
+    let (page, paging) = search.page_of(matching);
+    let summary = |status| Summary {
+        saved_seconds: time_spent(status).map(|spent| spent.asleep_seconds),
+        ..Summary::from(status)
+    };
+
+    let all_spent = Vec::from_iter(statuses.iter().filter_map(time_spent));
+    let can_sleep = || statuses.iter().filter(|status| status.spec.can_sleep());
+    let asleep = || can_sleep().filter(|status| State::in_lists(status) == State::Sleeping);
+    let troubles = troubles(driver, warnings, &statuses);
+    Overview {
+        services: page.map(summary).collect(),
+        paging,
+        counts,
+        pools: summarize_pools(driver, &statuses),
+        saved_seconds: all_spent.iter().map(|spent| spent.asleep_seconds).sum(),
+        awake_seconds: all_spent.iter().map(|spent| spent.awake_seconds).sum(),
+        since: driver.history().since(),
+        can_sleep: can_sleep().count(),
+        asleep: asleep().count(),
+        freed: freed_by(asleep().map(|status| status.spec), driver.allocator()),
+        trouble_count: troubles.len(),
+        troubles: troubles.into_iter().take(MOST_TROUBLES).collect(),
+        warnings: general_warnings(driver, warnings),
+    }
+}
+
+fn summarize_pools(driver: &Driver, statuses: &[ServiceStatus<'_>]) -> Vec<PoolSummary> {
+    let blank = |pool: PoolStatus| {
         let state = match (pool.unassigned, pool.waiting) {
             (1.., _) => State::Running,
             (0, 1..) => State::Waking,
@@ -86,46 +132,66 @@ fn summarize(driver: &Driver, search: &Search, now: Instant) -> Overview {
         (pool.name.clone(), PoolSummary { pool, state, functions: 0, assigned: 0 })
     };
     let mut pools: BTreeMap<String, PoolSummary> = driver.pools().into_iter().map(blank).collect();
-    let matches = search.matcher();
-    let mut counts = BTreeMap::new();
-    let mut matching = Vec::new();
-    let mut saved_seconds = 0.0;
-    for status in driver.planner().statuses(now) {
-        let spec = status.spec;
-        let mut summary = Summary::from(status);
-        summary.saved_seconds = driver.history().saved_seconds(&spec.id, now);
-        saved_seconds += summary.saved_seconds.unwrap_or_default();
-        match pools.get_mut(spec.id.label()) {
-            Some(pool) if spec.id.is_function() => {
+    for status in statuses {
+        match pools.get_mut(status.spec.id.label()) {
+            Some(pool) if status.spec.id.is_function() => {
                 pool.functions += 1;
-                pool.assigned += summary.ready;
+                pool.assigned +=
+                    status.instances.iter().filter(|instance| instance.is_ready()).count();
             }
-            Some(local) => local.state = summary.state,
+            Some(local) => local.state = State::in_lists(status),
             None => {}
         }
-        if matches(spec.id.as_str()) || spec.routes.iter().any(|route| matches(&route.host)) {
-            *counts.entry(summary.state).or_default() += 1;
-            if search.state.is_none_or(|state| state == summary.state) {
-                matching.push(summary);
-            }
-        }
     }
-    matching.sort_unstable_by(|one, other| one.name.cmp(&other.name));
-    let (page, paging) = search.page_of(matching);
+    pools.into_values().collect()
+}
+
+fn freed_by<'a>(sleeping: impl Iterator<Item = &'a Service>, allocator: &Allocator) -> Freed {
+    let mut freed = Freed::default();
+    for service in sleeping {
+        let Some(request) = allocator.request_of(&service.id) else { continue };
+        let replicas = u64::from(service.scaling.awake_replicas.max(1));
+        freed.services += 1;
+        freed.cpu_milli =
+            freed.cpu_milli.saturating_add(request.cpu_milli.saturating_mul(replicas));
+        freed.memory_bytes =
+            freed.memory_bytes.saturating_add(request.memory_bytes.saturating_mul(replicas));
+    }
+    freed
+}
+
+/// Returns the failures first, then the warnings, and then the refusals.
+fn troubles(driver: &Driver, warnings: &Warnings, statuses: &[ServiceStatus<'_>]) -> Vec<Trouble> {
+    let about = |status: &ServiceStatus<'_>, text| Trouble {
+        service: Some(status.spec.id.to_string()),
+        is_service: true,
+        text,
+    };
+    let failing = statuses.iter().filter(|status| status.is_failing);
+    let mut troubles = Vec::from_iter(failing.map(|status| about(status, status.reason.clone())));
+    for status in statuses {
+        let own_warnings = warnings.about(Some(&status.spec.id));
+        troubles.extend(own_warnings.into_iter().map(|warning| about(status, warning)));
+    }
+    let is_service = |name: &str| name.parse().is_ok_and(|id| driver.planner().spec(&id).is_some());
+    troubles.extend(driver.refusals().map(|Refusals { service, reason, keys, count, .. }| {
+        Trouble {
+            is_service: service.as_deref().is_some_and(is_service),
+            service,
+            text: format!("{count} refused with {reason}; raise {}", keys.join(" or ")),
+        }
+    }));
+    troubles
+}
+
+fn general_warnings(driver: &Driver, warnings: &Warnings) -> Vec<String> {
     let unserved = (driver.proxies() == 0)
         .then(|| "No proxy is connected, so no request is being served.".into());
     let unloaded = driver
         .config_errors()
         .iter()
         .map(|problem| format!("The configuration was not reloaded: {problem}"));
-    let warnings = unserved.into_iter().chain(unloaded).collect();
-    Overview {
-        services: page.collect(),
-        paging,
-        counts,
-        pools: pools.into_values().collect(),
-        saved_seconds,
-        since: driver.history().since,
-        warnings,
-    }
+    let of_platform =
+        warnings.about(None).into_iter().map(|warning| format!("Warning: {warning}."));
+    unserved.into_iter().chain(unloaded).chain(of_platform).collect()
 }

@@ -20,8 +20,8 @@ use utoipa::IntoParams;
 use super::{Admin, Error, Errors};
 use crate::api::{Activity, Command, Explanation, LogQuery, Runtime, ServiceStatus};
 use crate::driver::{self, Driver, DriverHandle};
-use crate::planner::CommandError;
-use crate::planner::Placement;
+use crate::history::RecentActivity;
+use crate::planner::{self, CommandError, Placement};
 use crate::platform::InstanceList;
 
 #[derive(Deserialize, IntoParams)]
@@ -126,10 +126,25 @@ pub async fn activity(
     let has_tls = admin.has_tls();
     let port = admin.server.advertised.port();
     let read = move |driver: &Driver, id: &ServiceId, now| {
-        let spec = driver.planner().spec(id)?;
+        let planner::ServiceStatus { spec, queued_for, .. } = driver.planner().status(id, now)?;
         let own_ports = spec.ports.iter().map(|port| port.protocol.url(port.address));
         let urls = route::urls(&spec.routes, has_tls, port).chain(own_ports).collect();
-        Some(driver.history().activity(id, Runtime::of(spec), urls, now))
+        let refusal = |command: Command| {
+            let cause = driver.planner().check_command(id, command.into()).err()?;
+            Some((command.name().into(), cause.to_string()))
+        };
+        let RecentActivity { series, wakes, events, requests } = driver.history().recent(id, now);
+        Some(Activity {
+            runtime: Runtime::of(spec),
+            urls,
+            refused_commands: Command::ALL.into_iter().filter_map(refusal).collect(),
+            saved_seconds: driver.history().time_spent(id, now).map(|spent| spent.asleep_seconds),
+            queued_ms: queued_for.map(|queued| queued.as_secs_f64() * 1000.0),
+            series,
+            wakes,
+            events,
+            requests,
+        })
     };
     admin.look_up(&name, read).await.map(Json)
 }

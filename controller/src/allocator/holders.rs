@@ -15,9 +15,8 @@ impl AllocatorState {
     /// Reports who has each node's room. A local instance is no pod, so it is counted from its
     /// service's bid.
     pub fn holders(&self, room: &Room<'_>, search: &Search, is_one_machine: bool) -> Capacity {
-        let matches = search.matcher();
         let (page, paging) = search.page_of(
-            room.nodes.iter().enumerate().filter(|(_, node)| matches(node.name)).collect(),
+            room.nodes.iter().enumerate().filter(|(_, node)| search.is_in(node.name)).collect(),
         );
         let mut nodes: BTreeMap<usize, Holders<'_>> =
             page.map(|(index, _)| (index, Holders::new())).collect();

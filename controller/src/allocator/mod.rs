@@ -10,11 +10,12 @@ mod stacks;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use rouse_shared::config::{Capacity, CapacityModel};
 use rouse_shared::name::ServiceId;
 use tokio::sync::{mpsc, oneshot};
@@ -64,6 +65,15 @@ enum AllocatorInput {
 pub struct Allocator {
     inputs: mpsc::UnboundedSender<AllocatorInput>,
     is_one_machine: bool,
+    /// The dashboard reads these every second, which would keep the allocator's own thread from its work.
+    requests: Arc<Mutex<HashMap<ServiceId, InstanceRequest>>>,
+}
+
+/// One instance of a service requests this much.
+#[derive(Clone, Copy)]
+pub struct InstanceRequest {
+    pub cpu_milli: u64,
+    pub memory_bytes: u64,
 }
 
 /// This is the allocator's own task, which has yet to be run.
@@ -91,7 +101,11 @@ impl Allocator {
         report: impl Fn(Changes) + Send + 'static,
     ) -> (Self, Option<AllocatorTask>) {
         let (sender, inputs) = mpsc::unbounded_channel();
-        let handle = Self { inputs: sender, is_one_machine: source.is_one_machine() };
+        let handle = Self {
+            inputs: sender,
+            is_one_machine: source.is_one_machine(),
+            requests: Arc::default(),
+        };
         let model = match settings.model {
             CapacityModel::Scheduler => Model::Scheduler,
             CapacityModel::Autofission => Model::AUTOFISSION,
@@ -118,7 +132,21 @@ impl Allocator {
 
     /// Says what a consumer's instances are like. Without a template, the room sets it no limit.
     pub fn describe(&self, consumer: Consumer, template: Option<Arc<Template>>) {
+        if let Consumer::Service(service) = &consumer {
+            let mut requests = self.requests.lock();
+            match template.as_ref().and_then(|template| template.stated_request()) {
+                Some((cpu_milli, memory_bytes)) => {
+                    requests.insert(service.clone(), InstanceRequest { cpu_milli, memory_bytes })
+                }
+                None => requests.remove(service),
+            };
+        }
         self.send(AllocatorInput::Template(consumer, template));
+    }
+
+    /// Returns what one instance of a service requests, if that is known.
+    pub fn request_of(&self, service: &ServiceId) -> Option<InstanceRequest> {
+        self.requests.lock().get(service).copied()
     }
 
     pub async fn explain(&self, service: ServiceId) -> Option<RoomReport> {

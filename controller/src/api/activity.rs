@@ -1,19 +1,25 @@
 //! These types say what one service is, and what it has been doing. Times are in milliseconds since
 //! 1970.
 
-use rouse_shared::config::{Program, Service};
+use std::collections::BTreeMap;
+
+use rouse_shared::config::{Program, Release, Service};
 use rouse_shared::link::Served;
 use rouse_shared::name::ServiceId;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// A service's activity is kept in memory, since the owner started. Each list has the latest first.
+/// This is what a service has been doing lately. Each list has the latest first.
 #[derive(Serialize, ToSchema)]
 pub struct Activity {
     pub runtime: Runtime,
     pub urls: Vec<String>,
-    /// This is the time that the service has spent asleep. It is null for a pool or a function.
+    /// These are the commands that would be refused now, each with the reason.
+    pub refused_commands: BTreeMap<String, String>,
+    /// This is the time that the service has spent asleep. It is null until it has run, and for a pool or a function.
     pub saved_seconds: Option<f64>,
+    /// The service has been waiting this long to begin its next wake.
+    pub queued_ms: Option<f64>,
     pub series: Series,
     pub wakes: Vec<Wake>,
     pub events: Vec<ServiceEvent>,
@@ -55,13 +61,16 @@ pub struct Series {
 pub struct Wake {
     pub at: i64,
     pub reason: String,
-    /// This stage lasts from the report of a held request until the start has a turn, room and its dependencies.
+    /// This stage lasts from when an instance is wanted until its start has a turn, room and its dependencies.
     pub queued_ms: f64,
     /// This stage lasts until the process runs, the pod has an address, or the pool has an
     /// instance.
     pub launch_ms: Option<f64>,
     /// This stage lasts until the instance is ready.
     pub start_ms: Option<f64>,
+    /// The first stage that is null has lasted this long so far, or lasted this long until the wake ended in it.
+    pub unfinished_ms: Option<f64>,
+    pub is_underway: bool,
     pub has_failed: bool,
 }
 
@@ -85,7 +94,7 @@ pub struct StackWakeStep {
     pub has_failed: bool,
 }
 
-#[derive(Clone, Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Happening)]
 pub struct ServiceEvent {
     pub at: i64,
@@ -96,25 +105,8 @@ pub struct ServiceEvent {
 impl Runtime {
     pub fn of(Service { release, policy, scaling, .. }: &Service) -> Self {
         let pod = release.pod.as_ref();
-        let program = match &release.program {
-            Program::Command(words) => words.first().cloned(),
-            Program::Source(source) => Some(source.file_name().into()),
-            Program::Workload { workload, .. } => Some(workload.to_string()),
-            Program::Container { name, .. } => Some(format!("container {name}")),
-            Program::Function(function) => Some(format!("pool {}", function.pool())),
-            Program::External(external) => {
-                let command = external.start_command.as_ref().and_then(|words| words.first());
-                Some(format!(
-                    "{} at {}",
-                    command.map_or("something else", String::as_str),
-                    external.address
-                ))
-            }
-            Program::Image => None,
-        };
         Self {
-            runs: Vec::from_iter(program.into_iter().chain(pod.map(|pod| pod.image.clone())))
-                .join(" in "),
+            runs: what_runs(release),
             node: pod.and_then(|pod| pod.node_name.clone()),
             architecture: pod.and_then(|pod| pod.architecture.clone()),
             requests: pod
@@ -132,4 +124,23 @@ impl Runtime {
             freeze_seconds: scaling.freeze.map(|delay| delay.as_secs_f64()),
         }
     }
+}
+
+/// Names a release's program, without its arguments, and its image.
+pub fn what_runs(release: &Release) -> String {
+    let program = match &release.program {
+        Program::Command(words) => words.first().cloned(),
+        Program::Source(source) => Some(source.file_name().into()),
+        Program::Workload { workload, .. } => Some(workload.to_string()),
+        Program::Container { name, .. } => Some(format!("container {name}")),
+        Program::Function(function) => Some(format!("pool {}", function.pool())),
+        Program::External(external) => {
+            let command = external.start_command.as_ref().and_then(|words| words.first());
+            let command = command.map_or("something else", String::as_str);
+            Some(format!("{command} at {}", external.address))
+        }
+        Program::Image => None,
+    };
+    let image = release.pod.as_ref().map(|pod| pod.image.clone());
+    Vec::from_iter(program.into_iter().chain(image)).join(" in ")
 }

@@ -34,19 +34,27 @@ impl From<planner::ServiceStatus<'_>> for ServiceStatus {
             instances: status.instances.iter().map(InstanceStatus::from).collect(),
             release: status.release.map(|release| release.to_string()),
             pending_release: status.pending_release.map(|release| release.to_string()),
-            last_failure: status.last_failure.cloned().map(Failure::from),
+            last_failure: status.last_failure.map(Failure::from),
             warnings: Vec::new(),
         }
     }
 }
 
-impl From<planner::ServiceStatus<'_>> for Summary {
-    fn from(status: planner::ServiceStatus<'_>) -> Self {
+impl State {
+    /// Returns the state under which lists show a service. They are searched for what needs mending, which an earlier
+    /// release that still runs would hide.
+    pub(crate) fn in_lists(status: &planner::ServiceStatus<'_>) -> Self {
+        if status.is_failing { Self::Failed } else { status.state.into() }
+    }
+}
+
+impl From<&planner::ServiceStatus<'_>> for Summary {
+    fn from(status: &planner::ServiceStatus<'_>) -> Self {
         Self {
             name: status.spec.id.clone(),
-            // A list is searched for what needs mending, which an earlier release that still runs would hide.
-            state: if status.is_failing { State::Failed } else { status.state.into() },
-            reason: status.reason,
+            state: State::in_lists(status),
+            reason: status.reason.clone(),
+            protocol: status.spec.release.protocol,
             ready: status.instances.iter().filter(|instance| instance.is_ready()).count(),
             ceiling: status.ceiling,
             requests: status.requests,
@@ -103,11 +111,11 @@ impl From<NodeReplicas> for NodeReport {
     }
 }
 
-impl From<planner::Failure> for Failure {
-    fn from(
-        planner::Failure { message, exit_status, signal, last_lines }: planner::Failure,
-    ) -> Self {
-        Self { message, exit_status, signal, last_lines }
+impl From<planner::LastFailure<'_>> for Failure {
+    fn from(planner::LastFailure { failure, age, is_over }: planner::LastFailure<'_>) -> Self {
+        let planner::Failure { message, exit_status, signal, last_lines } = failure.clone();
+        let seconds_ago = age.map(|age| age.as_secs());
+        Self { message, exit_status, signal, last_lines, seconds_ago, is_over }
     }
 }
 

@@ -2,8 +2,10 @@
 
 mod activity;
 mod convert;
+mod lists;
 mod monitors;
 mod overview;
+mod search;
 
 use std::net::SocketAddr;
 
@@ -13,9 +15,16 @@ use rouse_shared::route::{self, Route};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-pub use activity::{Activity, Runtime, Series, ServiceEvent, StackWake, StackWakeStep, Wake};
+pub use activity::{
+    Activity, Runtime, Series, ServiceEvent, StackWake, StackWakeStep, Wake, what_runs,
+};
+pub use lists::{
+    InstanceEntry, InstanceKind, InstancePage, PortEntry, PortPage, RouteEntry, RoutePage, Side,
+    Stack, StackMember, StackPage,
+};
 pub use monitors::MonitorRule;
-pub use overview::{Capacity, Holder, NodeUse, Overview, Paging, PoolSummary, Search, Summary};
+pub use overview::{Capacity, Freed, Holder, NodeUse, Overview, PoolSummary, Summary, Trouble};
+pub use search::{Paging, Search};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Status {
@@ -274,6 +283,12 @@ pub struct Failure {
     /// These are the last lines of the instance's output. They are the program's own text, and are
     /// never logged.
     pub last_lines: Vec<String>,
+    /// The failure was this long ago. That is null if an earlier controller saw it.
+    #[serde(default)]
+    pub seconds_ago: Option<u64>,
+    /// An instance has become ready since, and nothing needs mending.
+    #[serde(default)]
+    pub is_over: bool,
 }
 
 /// A command is what an operator can tell a service to do.
@@ -287,6 +302,8 @@ pub enum Command {
 }
 
 impl Command {
+    pub const ALL: [Self; 4] = [Self::Wake, Self::Sleep, Self::Stop, Self::Resume];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Stop => "stop",

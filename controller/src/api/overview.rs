@@ -1,34 +1,13 @@
-//! These lists may be long, so the controller searches and pages them.
+//! These types sum up all services, and all nodes.
 
 use std::collections::BTreeMap;
 
+use rouse_shared::config::Protocol;
 use rouse_shared::name::ServiceId;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Serialize;
+use utoipa::ToSchema;
 
-use super::{PoolStatus, State};
-
-const PAGE_LENGTH: usize = 50;
-
-#[derive(Clone, Debug, Default, Deserialize, IntoParams)]
-#[serde(default)]
-#[into_params(parameter_in = Query)]
-pub struct Search {
-    /// This matches part of a name or a host, in any case.
-    pub search: String,
-    /// This filters services by their state. Nodes have none.
-    #[param(inline)]
-    pub state: Option<State>,
-    /// Pages count from 1, and each has 50 entries.
-    pub page: usize,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Paging {
-    pub page: usize,
-    pub pages: usize,
-    pub matching: usize,
-}
+use super::{Paging, PoolStatus, State};
 
 #[derive(Serialize, ToSchema)]
 pub struct Overview {
@@ -40,9 +19,39 @@ pub struct Overview {
     pub pools: Vec<PoolSummary>,
     /// This is the time that all services together have spent asleep.
     pub saved_seconds: f64,
-    /// That time has been counted since this moment, in milliseconds since 1970.
+    /// This is the time that the same services have spent awake.
+    pub awake_seconds: f64,
+    /// Both have been counted since this moment, in milliseconds since 1970.
     pub since: i64,
+    /// This many services can sleep, whatever the search. Pools and functions are not among them.
+    pub can_sleep: usize,
+    /// This many of those are asleep.
+    pub asleep: usize,
+    pub freed: Freed,
+    /// These are the first ten troubles, failures first, whatever the search.
+    pub troubles: Vec<Trouble>,
+    pub trouble_count: usize,
+    /// These concern the whole installation.
     pub warnings: Vec<String>,
+}
+
+/// The sleeping services would request this much if they were awake.
+#[derive(Default, Serialize, ToSchema)]
+pub struct Freed {
+    /// This many of them say what they request, and only those count.
+    pub services: usize,
+    pub cpu_milli: u64,
+    pub memory_bytes: u64,
+}
+
+/// A trouble is a failure, a warning about a service, or a limit that has refused requests within the last hour.
+#[derive(Serialize, ToSchema)]
+pub struct Trouble {
+    /// This names a service or a pool. It is null for a limit that strikes before routing.
+    pub service: Option<String>,
+    /// The name is that of something in the list of services. A pool on Kubernetes is not.
+    pub is_service: bool,
+    pub text: String,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -50,11 +59,12 @@ pub struct Summary {
     pub name: ServiceId,
     pub state: State,
     pub reason: String,
+    pub protocol: Protocol,
     pub ready: usize,
     pub ceiling: u32,
     /// This many requests are in flight or held.
     pub requests: u32,
-    /// This is the time spent asleep. It is null for a pool or a function.
+    /// This is the time spent asleep. It is null until the service has run, and for a pool or a function.
     pub saved_seconds: Option<f64>,
 }
 
@@ -94,25 +104,4 @@ pub struct Holder {
     pub instances: u32,
     pub cpu_milli: u64,
     pub memory_bytes: u64,
-}
-
-impl Search {
-    /// Returns a function that says whether a name matches.
-    pub fn matcher(&self) -> impl Fn(&str) -> bool + use<> {
-        let wanted = self.search.trim().as_bytes().to_vec();
-        move |name| {
-            wanted.is_empty()
-                || name
-                    .as_bytes()
-                    .windows(wanted.len())
-                    .any(|part| part.eq_ignore_ascii_case(&wanted))
-        }
-    }
-
-    /// Returns the page that was asked for. A page past the end is the last one.
-    pub fn page_of<T>(&self, matching: Vec<T>) -> (impl Iterator<Item = T> + use<T>, Paging) {
-        let pages = matching.len().div_ceil(PAGE_LENGTH).max(1);
-        let paging = Paging { page: self.page.clamp(1, pages), pages, matching: matching.len() };
-        (matching.into_iter().skip((paging.page - 1) * PAGE_LENGTH).take(PAGE_LENGTH), paging)
-    }
 }

@@ -94,6 +94,13 @@ impl Template {
         }
     }
 
+    /// Returns the CPU and memory that the template itself requests, without a namespace's defaults.
+    pub fn stated_request(&self) -> Option<(u64, u64)> {
+        let Amounts { cpu, memory, .. } =
+            self.spec.as_ref()?.admitted(&Resources::default()).requests;
+        (cpu > 0 || memory > 0).then_some((cpu, memory))
+    }
+
     /// Returns `None` if there is neither a spec nor a pod to go by.
     pub fn shape<'a>(&'a self, room: &Room<'_>, own: Vec<Placed<'a>>) -> Option<Shape<'a>> {
         let blank = PodSpec::default();

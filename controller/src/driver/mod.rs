@@ -3,6 +3,7 @@
 //! blocks.
 
 mod handle;
+mod history_schedule;
 mod notes;
 mod proxies;
 mod refusals;
@@ -14,7 +15,7 @@ use rouse_shared::config::Problem;
 use rouse_shared::link::{Down, Hello, Up};
 use rouse_shared::name::ServiceId;
 use tokio::sync::{mpsc, watch};
-use tracing::info;
+use tracing::{info, warn};
 
 pub use handle::{DriverHandle, DriverInput};
 pub use proxies::LinkId;
@@ -28,6 +29,7 @@ use crate::platform::{Confirmation, Inbox, Parts, Report, probe};
 use crate::pools::{Broker, PoolCommand};
 use crate::timer;
 use crate::warnings::Warnings;
+use history_schedule::HistorySchedule;
 use proxies::{LinkedProxies, ProxyLink};
 use refusals::RefusalLog;
 
@@ -45,6 +47,7 @@ pub struct Driver {
     pool_ceilings: BTreeMap<String, u32>,
     config_errors: Vec<Problem>,
     history: History,
+    history_schedule: HistorySchedule,
     refusals: RefusalLog,
     metrics: Metrics,
     warnings: Warnings,
@@ -59,13 +62,19 @@ impl Driver {
     pub(crate) fn new(
         planner: Planner,
         broker: Broker,
-        platform: Parts,
+        mut platform: Parts,
         inbox: Inbox,
         allocator: Allocator,
         metrics: Metrics,
         warnings: Warnings,
     ) -> Self {
+        let mut history = History::new(planner.epoch(), now());
+        if let Some(document) = platform.history.take() {
+            history.restore(&document);
+        }
         Self {
+            history,
+            history_schedule: HistorySchedule::new(platform.store.history_delay()),
             planner,
             broker,
             platform,
@@ -74,7 +83,6 @@ impl Driver {
             proxies: LinkedProxies::default(),
             pool_ceilings: BTreeMap::new(),
             config_errors: Vec::new(),
-            history: History::new(now()),
             refusals: RefusalLog::default(),
             metrics,
             warnings,
@@ -83,7 +91,7 @@ impl Driver {
 
     /// Runs until it is dropped, which can only happen with every plan carried out. It keeps `has_peers` up to date.
     pub(crate) async fn run(
-        mut self,
+        &mut self,
         mut inputs: mpsc::UnboundedReceiver<DriverInput>,
         has_peers: watch::Sender<bool>,
     ) {
@@ -93,8 +101,13 @@ impl Driver {
             if *has_peers.borrow() != self.planner.has_peers() {
                 has_peers.send_replace(self.planner.has_peers());
             }
-            let deadline =
-                self.planner.next_deadline().into_iter().chain(self.broker.next_deadline()).min();
+            self.save_history_if_due(now());
+            let deadlines = [
+                self.planner.next_deadline(),
+                self.broker.next_deadline(),
+                self.history_schedule.due(),
+            ];
+            let deadline = deadlines.into_iter().flatten().min();
             timer::receive(&mut inputs, &mut batch, MOST_PER_PLAN, deadline.map(Into::into)).await;
             for input in batch.drain(..) {
                 self.handle(input);
@@ -102,8 +115,20 @@ impl Driver {
         }
     }
 
+    /// Hands the platform the last of the history. The controller is about to exit.
+    pub(crate) fn close(mut self) {
+        self.history.close(now());
+        if self.history.has_unsaved_changes() && self.platform.store.history_delay().is_some() {
+            self.save_history();
+        }
+    }
+
     pub fn planner(&self) -> &Planner {
         &self.planner
+    }
+
+    pub(crate) fn allocator(&self) -> &Allocator {
+        &self.allocator
     }
 
     pub(crate) fn history(&self) -> &History {
@@ -144,7 +169,7 @@ impl Driver {
         stored: Confirmation,
     ) -> Result<(), CommandError> {
         self.planner.command(service, command, now())?;
-        self.history.note_command(service, command);
+        self.history.record_command(service, command, now());
         self.act();
         if matches!(command, Command::Stop | Command::Resume) {
             self.platform.store.confirm(service.clone(), stored);
@@ -156,6 +181,24 @@ impl Driver {
     pub fn begin_shutdown(&mut self) {
         self.planner.handle(Event::ShuttingDown, now());
         self.act();
+    }
+
+    fn save_history_if_due(&mut self, now: Instant) {
+        if self.history.has_unsaved_changes() {
+            self.history_schedule.note_change(now);
+        }
+        if self.history_schedule.due().is_some_and(|due| due <= now) {
+            self.save_history();
+        }
+    }
+
+    fn save_history(&mut self) {
+        let document = self.history.save(|service| self.planner.spec(service).is_some());
+        self.history_schedule.note_save(document.as_ref().map_or(0, String::len));
+        match document {
+            Ok(document) => self.platform.store.save_history(document),
+            Err(error) => warn!(%error, "cannot encode the history"),
+        }
     }
 
     fn handle(&mut self, input: DriverInput) {
@@ -200,8 +243,9 @@ impl Driver {
                     self.proxies.broadcast(&Down::Limits((*limits).into()))
                 }
                 Event::Observed(service, _, Observation::Launched { .. }) => {
-                    self.history.note_launch(service, now)
+                    self.history.record_launch(service, now)
                 }
+                Event::ClockSet(epoch) => self.history.set_epoch(*epoch),
                 _ => {}
             }
             self.planner.handle(event, now);
@@ -250,7 +294,7 @@ impl Driver {
             (Up::Refused(counts), _) => self.refusals.record(counts, now),
             (Up::Served(requests), _) => {
                 for (service, request) in requests {
-                    self.history.record_request(&service, request);
+                    self.history.record_request(&service, request, now);
                 }
             }
             (Up::Demand(demand), _) => {
@@ -270,8 +314,8 @@ impl Driver {
             }
             let actions = self.planner.plan(now);
             self.proxies.set_roster(self.planner.roster());
+            self.history.record_plan(&actions, &self.planner, now);
             for action in actions {
-                self.history.record(&action, &self.planner, now);
                 if let Some(action) = self.broker.on_action(action, now) {
                     self.carry_out(action);
                 }

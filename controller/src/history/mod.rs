@@ -1,160 +1,148 @@
-//! This says what each service has been doing, for people to look at. Nothing is decided from it,
-//! and it is kept in memory only, within a few kilobytes per service.
+//! This says what each service has been doing, for people to look at. Nothing is decided from it. It takes a few
+//! kilobytes per service, and is stored so that the next controller can go on with it.
 
 mod series;
-mod stack_wake;
+mod stored;
+#[cfg(test)]
+mod tests;
+mod uptime;
+mod wakes;
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use foldhash::HashMap;
 use jiff::Timestamp;
 use rouse_shared::link::{Demand, Served};
 use rouse_shared::name::ServiceId;
+use serde::{Deserialize, Serialize};
 
-use crate::api::{Activity, Runtime, ServiceEvent, StackWake, Wake};
+use crate::api::{Series, ServiceEvent, StackWake, Wake};
 use crate::planner::{Action, Command, InstanceCount, Note, Planner};
 use series::Buckets;
-use stack_wake::Part;
+pub use uptime::TimeSpent;
+use uptime::{Phase, Uptime};
+use wakes::{Outcome, Wakes};
 
 /// This many wakes, events and requests are kept of each service.
 const MOST_KEPT: usize = 20;
 
 pub struct History {
-    began: Instant,
-    /// This is the same moment, in milliseconds since 1970.
-    pub since: i64,
+    /// This is the beginning of 1970 on the driver's clock.
+    epoch: Instant,
+    since: Timestamp,
     services: HashMap<ServiceId, ServiceHistory>,
+    has_unsaved_changes: bool,
 }
 
 #[derive(Default)]
 struct ServiceHistory {
+    /// Only a service that can sleep has this, and only once it has run.
+    uptime: Option<Uptime>,
+    recent: Recent,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Recent {
+    changed_at: Timestamp,
     buckets: Buckets,
-    wakes: VecDeque<Wake>,
-    /// These are the service's parts in its latest wakes together with others.
-    parts: VecDeque<Part>,
+    wakes: Wakes,
     events: VecDeque<ServiceEvent>,
     requests: VecDeque<Served>,
-    /// A request has been held since then, with no instance coming.
-    awaited: Option<Instant>,
-    /// The latest wake entered its present stage then.
-    stage: Option<Instant>,
-    instances: u32,
-    /// This is the time spent asleep. It is `None` for a pool or a function.
-    saved: Option<Duration>,
-    asleep_since: Option<Instant>,
+}
+
+/// This is what a service has been doing lately. Each list has the latest first.
+pub struct RecentActivity {
+    pub series: Series,
+    pub wakes: Vec<Wake>,
+    pub events: Vec<ServiceEvent>,
+    pub requests: Vec<Served>,
 }
 
 impl History {
-    pub fn new(now: Instant) -> Self {
-        Self { began: now, since: Timestamp::now().as_millisecond(), services: HashMap::default() }
+    pub fn new(epoch: Instant, now: Instant) -> Self {
+        let since = time_of_day(epoch, now);
+        Self { epoch, since, services: HashMap::default(), has_unsaved_changes: false }
     }
 
-    /// Records an action that the planner has just decided on.
-    pub fn record(&mut self, action: &Action, planner: &Planner, now: Instant) {
-        let service = match action {
-            Action::Forget(service) => return self.forget(service),
-            Action::Note(service, note) => {
-                self.note(service, note, now);
-                service
+    /// Follows the time of day, which has jumped.
+    pub fn set_epoch(&mut self, epoch: Instant) {
+        self.epoch = epoch;
+    }
+
+    /// Records a plan. The planner's counts are those at the end of it, so they are read after all its notes.
+    pub fn record_plan(&mut self, actions: &[Action], planner: &Planner, now: Instant) {
+        for action in actions {
+            match action {
+                Action::Note(service, note) => self.record_note(service, note, now),
+                Action::Forget(service) => {
+                    self.has_unsaved_changes |= self.services.remove(service).is_some()
+                }
+                _ => {}
             }
-            Action::Start(service, ..) => service,
-            Action::Publish(snapshot) => &snapshot.service,
-            _ => return,
-        };
-        if let Some(count) = planner.instance_count(service) {
-            self.set_instance_count(service, count, now);
         }
-    }
-
-    fn set_instance_count(&mut self, id: &ServiceId, count: InstanceCount, now: Instant) {
-        let history = self.services.entry(id.clone()).or_default();
-        history.buckets.set_size(count.instances, count.ceiling, now - self.began);
-        history.saved = count.is_asleep.map(|_| history.saved(now).unwrap_or_default());
-        history.instances = count.instances;
-        history.asleep_since = (count.is_asleep == Some(true)).then_some(now);
+        for action in actions {
+            let service = match action {
+                Action::Note(service, _) | Action::Start(service, ..) => service,
+                Action::Publish(snapshot) => &snapshot.service,
+                _ => continue,
+            };
+            if let Some(count) = planner.instance_count(service) {
+                self.record_count(service, count, now);
+            }
+        }
     }
 
     pub fn record_demand(&mut self, demand: &Demand, now: Instant) {
-        if let Some(history) = self.services.get_mut(&demand.service) {
-            history.buckets.count_requests(demand.ended, now - self.began);
-            history.awaited =
-                (demand.held > 0 && history.instances == 0).then(|| history.awaited.unwrap_or(now));
+        if demand.ended > 0 && self.services.contains_key(&demand.service) {
+            let (recent, at) = self.change(&demand.service, now);
+            recent.buckets.count_requests(demand.ended, at);
         }
     }
 
-    pub fn record_request(&mut self, id: &ServiceId, served: Served) {
-        if let Some(history) = self.services.get_mut(id) {
-            push_latest(&mut history.requests, served);
+    pub fn record_request(&mut self, id: &ServiceId, served: Served, now: Instant) {
+        if self.services.contains_key(id) {
+            push_latest(&mut self.change(id, now).0.requests, served);
         }
     }
 
-    pub fn note_launch(&mut self, id: &ServiceId, now: Instant) {
-        if let Some(ServiceHistory { wakes, stage: Some(stage), .. }) = self.services.get_mut(id)
-            && let Some(wake) = wakes.front_mut().filter(|wake| wake.launch_ms.is_none())
-        {
-            wake.launch_ms = Some(milliseconds(now - std::mem::replace(stage, now)));
+    pub fn record_launch(&mut self, id: &ServiceId, now: Instant) {
+        if self.services.contains_key(id) {
+            let (recent, at) = self.change(id, now);
+            recent.wakes.launch(at);
         }
     }
 
-    pub fn note_command(&mut self, id: &ServiceId, command: Command) {
+    pub fn record_command(&mut self, id: &ServiceId, command: Command, now: Instant) {
         let text = match command {
             Command::Stop => "Told to stop",
             Command::Resume => "Told to resume",
             Command::Wake => "Told to wake",
             Command::Sleep => "Told to sleep",
         };
-        self.services.entry(id.clone()).or_default().add_event(text.into());
+        let (recent, at) = self.change(id, now);
+        recent.add_event(text.into(), at);
     }
 
-    fn note(&mut self, id: &ServiceId, note: &Note, now: Instant) {
-        let history = self.services.entry(id.clone()).or_default();
-        match note {
-            Note::Waking { reason, with } => {
-                if let Some(wake) = with {
-                    push_latest(&mut history.parts, Part::begin(wake, reason, now));
-                }
-                let queued_ms = milliseconds(now - history.awaited.take().unwrap_or(now));
-                let at = Timestamp::now().as_millisecond();
-                push_latest(
-                    &mut history.wakes,
-                    Wake {
-                        at,
-                        reason: reason.clone(),
-                        queued_ms,
-                        launch_ms: None,
-                        start_ms: None,
-                        has_failed: false,
-                    },
-                );
-                history.stage = Some(now);
-                history.add_event(format!("Waking: {reason}"));
-            }
-            Note::Ready { after, .. } => {
-                history.end_part(false, now);
-                history.end_wake(|wake, stage| wake.start_ms = Some(milliseconds(now - stage)));
-                history.add_event(format!("An instance is ready after {} ms", after.as_millis()));
-            }
-            Note::Failed { message, .. } => {
-                history.end_part(true, now);
-                history.end_wake(|wake, _| wake.has_failed = true);
-                history.add_warning(format!("An instance {message}"));
-            }
-            Note::Proven(release) => history.add_event(format!("Release {release} is proven")),
-            Note::RolledBack(release) => history.add_warning(format!(
-                "Release {release} failed on probation, and the last good one is back"
-            )),
-            Note::Obstructed { message } => history.add_warning(format!("An instance {message}")),
-            Note::Sleeping { reason } => history.add_event(format!("Going to sleep: {reason}")),
-            Note::State(..) => {}
-            Note::DrainLimit(_) => {
-                history.add_warning("An instance was stopped at the drain limit".into())
-            }
+    /// Returns the moment at which the first controller began this history, in milliseconds since 1970.
+    pub fn since(&self) -> i64 {
+        self.since.as_millisecond()
+    }
+
+    pub fn time_spent(&self, id: &ServiceId, now: Instant) -> Option<TimeSpent> {
+        Some(self.services.get(id)?.uptime.as_ref()?.spent(time_of_day(self.epoch, now)))
+    }
+
+    pub fn recent(&self, id: &ServiceId, now: Instant) -> RecentActivity {
+        let blank = Recent::default();
+        let recent = self.services.get(id).map_or(&blank, |history| &history.recent);
+        let at = time_of_day(self.epoch, now);
+        RecentActivity {
+            series: recent.buckets.series(at),
+            wakes: recent.wakes.describe(at),
+            events: recent.events.clone().into(),
+            requests: recent.requests.clone().into(),
         }
-    }
-
-    fn forget(&mut self, id: &ServiceId) {
-        self.services.remove(id);
     }
 
     /// Returns a service's latest wake together with any of its `relatives`.
@@ -163,105 +151,95 @@ impl History {
         id: &ServiceId,
         relatives: impl Iterator<Item = &'a ServiceId>,
     ) -> Option<StackWake> {
-        let parts_of = |id: &'a ServiceId| Some((id, &self.services.get(id)?.parts));
-        let all: Vec<_> = relatives.filter_map(parts_of).collect();
-        self.services.get(id)?.parts.iter().find_map(|own| own.timeline(&all))
+        let wakes_of = |id: &'a ServiceId| Some((id, &self.services.get(id)?.recent.wakes));
+        let all: Vec<_> = relatives.filter_map(wakes_of).collect();
+        self.services.get(id)?.recent.wakes.latest_with(&all)
     }
 
-    pub fn saved_seconds(&self, id: &ServiceId, now: Instant) -> Option<f64> {
-        Some(self.services.get(id)?.saved(now)?.as_secs_f64())
-    }
-
-    pub fn activity(
-        &self,
-        id: &ServiceId,
-        runtime: Runtime,
-        urls: Vec<String>,
-        now: Instant,
-    ) -> Activity {
-        let blank = ServiceHistory::default();
-        let history = self.services.get(id).unwrap_or(&blank);
-        Activity {
-            runtime,
-            urls,
-            saved_seconds: self.saved_seconds(id, now),
-            series: history.buckets.series(now - self.began),
-            wakes: history.wakes.clone().into(),
-            events: history.events.clone().into(),
-            requests: history.requests.clone().into(),
+    fn record_note(&mut self, id: &ServiceId, note: &Note, now: Instant) {
+        if matches!(note, Note::State(..)) {
+            return;
         }
+        let epoch = self.epoch;
+        let (recent, at) = self.change(id, now);
+        match note {
+            Note::Waking { reason, queued_since, with } => {
+                let stack = with.as_ref().map(|wake| (&wake.stack, time_of_day(epoch, wake.began)));
+                recent.wakes.begin(reason, time_of_day(epoch, *queued_since), stack, at);
+                recent.add_event(format!("Waking: {reason}"), at);
+            }
+            Note::Ready { after, .. } => {
+                recent.wakes.end(Outcome::Ready, at);
+                recent
+                    .add_event(format!("An instance is ready after {} ms", after.as_millis()), at);
+            }
+            Note::Failed { message, .. } => {
+                recent.wakes.end(Outcome::Failed, at);
+                recent.add_warning(format!("An instance {message}"), at);
+            }
+            Note::Proven(release) => recent.add_event(format!("Release {release} is proven"), at),
+            Note::RolledBack(release) => recent.add_warning(
+                format!("Release {release} failed on probation, and the last good one is back"),
+                at,
+            ),
+            Note::Obstructed { message } => {
+                recent.add_warning(format!("An instance {message}"), at)
+            }
+            Note::Sleeping { reason } => recent.add_event(format!("Going to sleep: {reason}"), at),
+            Note::DrainLimit(_) => {
+                recent.add_warning("An instance was stopped at the drain limit".into(), at)
+            }
+            Note::State(..) => {}
+        }
+    }
+
+    fn record_count(&mut self, id: &ServiceId, count: InstanceCount, now: Instant) {
+        let at = time_of_day(self.epoch, now);
+        let ServiceHistory { uptime, recent } = self.services.entry(id.clone()).or_default();
+        if !count.is_starting {
+            recent.wakes.end(Outcome::BrokenOff, at);
+        }
+        if count.can_sleep && count.is_ready {
+            uptime.get_or_insert_with(|| Uptime::new(at));
+        }
+        let has_new_phase =
+            uptime.as_mut().is_some_and(|uptime| uptime.enter(Phase::of(count), at));
+        let has_new_size = recent.buckets.set_size(count.instances, count.ceiling, at);
+        self.has_unsaved_changes |= has_new_phase || has_new_size;
+    }
+
+    /// Returns what is about to change, and the time of day.
+    fn change(&mut self, id: &ServiceId, now: Instant) -> (&mut Recent, Timestamp) {
+        let at = time_of_day(self.epoch, now);
+        let recent = &mut self.services.entry(id.clone()).or_default().recent;
+        recent.changed_at = at;
+        self.has_unsaved_changes = true;
+        (recent, at)
     }
 }
 
-impl ServiceHistory {
-    fn saved(&self, now: Instant) -> Option<Duration> {
-        Some(self.saved? + (now - self.asleep_since.unwrap_or(now)))
+impl Recent {
+    fn add_event(&mut self, text: String, at: Timestamp) {
+        let event = ServiceEvent { at: at.as_millisecond(), text, is_warning: false };
+        push_latest(&mut self.events, event);
     }
 
-    fn add_event(&mut self, text: String) {
-        let at = Timestamp::now().as_millisecond();
-        push_latest(&mut self.events, ServiceEvent { at, text, is_warning: false });
+    fn add_warning(&mut self, text: String, at: Timestamp) {
+        let event = ServiceEvent { at: at.as_millisecond(), text, is_warning: true };
+        push_latest(&mut self.events, event);
     }
+}
 
-    fn add_warning(&mut self, text: String) {
-        let at = Timestamp::now().as_millisecond();
-        push_latest(&mut self.events, ServiceEvent { at, text, is_warning: true });
-    }
+fn time_of_day(epoch: Instant, moment: Instant) -> Timestamp {
+    Timestamp::UNIX_EPOCH.checked_add(moment - epoch).unwrap_or(Timestamp::MAX)
+}
 
-    fn end_part(&mut self, has_failed: bool, now: Instant) {
-        if let Some(part) = self.parts.front_mut().filter(|_| self.stage.is_some()) {
-            part.end(has_failed, now);
-        }
-    }
-
-    fn end_wake(&mut self, end: impl FnOnce(&mut Wake, Instant)) {
-        if let Some((stage, wake)) = self.stage.take().zip(self.wakes.front_mut()) {
-            end(wake, stage);
-        }
-    }
+/// Returns the seconds from one time of day to a later one. That is never negative, though the clock may be set back.
+fn seconds_between(earlier: Timestamp, later: Timestamp) -> f64 {
+    later.duration_since(earlier).as_secs_f64().max(0.0)
 }
 
 fn push_latest<T>(latest: &mut VecDeque<T>, item: T) {
     latest.truncate(MOST_KEPT - 1);
     latest.push_front(item);
-}
-
-fn milliseconds(duration: Duration) -> f64 {
-    duration.as_micros() as f64 / 1000.0
-}
-
-#[cfg(test)]
-mod tests {
-    use rouse_shared::name::InstanceId;
-
-    use super::*;
-
-    #[test]
-    fn a_wake_is_split_into_its_stages_and_only_time_asleep_counts_as_saved() {
-        let (began, id): (_, ServiceId) = (Instant::now(), "a/b".parse().unwrap());
-        let mut history = History::new(began);
-        let at = |seconds| began + Duration::from_secs(seconds);
-        let count = |instances, is_asleep| InstanceCount {
-            instances,
-            ceiling: 1,
-            is_asleep: Some(is_asleep),
-        };
-        let held = serde_json::json!({ "service": id, "generation": 1, "requests": 1, "held": 1, "at_micros": 0, "request_micros": 0, "busy": [], "refused": [] });
-        history.set_instance_count(&id, count(0, true), at(0));
-        for second in [10, 11] {
-            history.record_demand(&serde_json::from_value(held.clone()).unwrap(), at(second));
-        }
-        history.note(&id, &Note::Waking { reason: "asked".into(), with: None }, at(12));
-        history.set_instance_count(&id, count(1, false), at(12));
-        history.note_launch(&id, at(15));
-        history.note(&id, &Note::Ready { instance: InstanceId(1), after: Duration::ZERO }, at(19));
-        let wake = &history.services[&id].wakes[0];
-        assert_eq!(
-            (wake.queued_ms, wake.launch_ms, wake.start_ms),
-            (2000.0, Some(3000.0), Some(4000.0))
-        );
-
-        history.set_instance_count(&id, count(0, true), at(100));
-        assert_eq!(history.saved_seconds(&id, at(105)), Some(17.0));
-    }
 }

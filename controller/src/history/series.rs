@@ -1,18 +1,21 @@
 //! This is a service's last half hour, in steps. Only those in which something happened take room.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::api::Series;
 
 const STEP_SECONDS: u32 = 10;
 const STEPS: u32 = 180;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Buckets(VecDeque<Bucket>);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Bucket {
+    /// Steps are numbered from the beginning of 1970.
     number: u32,
     requests: u32,
     most_instances: u32,
@@ -22,27 +25,24 @@ struct Bucket {
 }
 
 impl Buckets {
-    /// Times here count from when the history began.
-    pub fn count_requests(&mut self, count: u32, now: Duration) {
-        if count > 0 {
-            self.change(now, |bucket| bucket.requests = bucket.requests.saturating_add(count));
-        }
+    pub fn count_requests(&mut self, count: u32, now: Timestamp) {
+        self.change(now, |bucket| bucket.requests = bucket.requests.saturating_add(count));
     }
 
-    pub fn set_size(&mut self, instances: u32, ceiling: u32, now: Duration) {
-        if self.0.back().is_none_or(|last| (last.instances, last.ceiling) != (instances, ceiling)) {
+    /// Says whether the size is a new one.
+    pub fn set_size(&mut self, instances: u32, ceiling: u32, now: Timestamp) -> bool {
+        let is_new =
+            self.0.back().is_none_or(|last| (last.instances, last.ceiling) != (instances, ceiling));
+        if is_new {
             self.change(now, |bucket| {
-                *bucket = Bucket {
-                    instances,
-                    ceiling,
-                    most_instances: bucket.most_instances.max(instances),
-                    ..*bucket
-                }
+                let most_instances = bucket.most_instances.max(instances);
+                *bucket = Bucket { instances, ceiling, most_instances, ..*bucket }
             });
         }
+        is_new
     }
 
-    pub fn series(&self, now: Duration) -> Series {
+    pub fn series(&self, now: Timestamp) -> Series {
         let mut series = Series { step_seconds: STEP_SECONDS, ..Series::default() };
         for ago in (0..STEPS).rev() {
             let bucket =
@@ -69,20 +69,21 @@ impl Buckets {
         }
     }
 
-    fn change(&mut self, now: Duration, change: impl FnOnce(&mut Bucket)) {
+    fn change(&mut self, now: Timestamp, change: impl FnOnce(&mut Bucket)) {
         let mut bucket = self.at(number(now));
         change(&mut bucket);
-        self.0.pop_back_if(|last| last.number == bucket.number);
+        // There are later ones if the clock has been set back.
+        self.0.truncate(self.0.partition_point(|earlier| earlier.number < bucket.number));
         self.0.push_back(bucket);
         // The last one before the window says how that begins.
-        while self.0.get(1).is_some_and(|second| second.number + STEPS <= bucket.number) {
+        while self.0.get(1).is_some_and(|second| bucket.number.abs_diff(second.number) >= STEPS) {
             self.0.pop_front();
         }
     }
 }
 
-fn number(time: Duration) -> u32 {
-    (time.as_secs() / u64::from(STEP_SECONDS)) as u32
+fn number(time: Timestamp) -> u32 {
+    (time.as_second() / i64::from(STEP_SECONDS)) as u32
 }
 
 #[cfg(test)]
@@ -92,7 +93,7 @@ mod tests {
     #[test]
     fn a_count_holds_through_quiet_steps_a_brief_peak_shows_and_old_steps_go() {
         let mut buckets = Buckets::default();
-        let at = Duration::from_secs;
+        let at = |second| Timestamp::from_second(second).unwrap();
         buckets.set_size(1, 5, at(0));
         buckets.set_size(3, 5, at(21));
         buckets.set_size(2, 4, at(22));

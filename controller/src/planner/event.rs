@@ -186,6 +186,8 @@ pub struct Allowance {
 pub enum Note {
     Waking {
         reason: String,
+        /// The service has waited since then for a turn, for room or for its dependencies.
+        queued_since: Instant,
         with: Option<StackWake>,
     },
     Ready {

@@ -29,4 +29,4 @@ pub use model::{
     StackId, StackRoom, StackRooms,
 };
 pub use service::Instance;
-pub use status::{Advice, Explanation, InstanceCount, ServiceState, ServiceStatus};
+pub use status::{Advice, Explanation, InstanceCount, LastFailure, ServiceState, ServiceStatus};

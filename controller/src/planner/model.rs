@@ -88,7 +88,7 @@ pub enum Command {
 pub enum CommandError {
     #[error("there is no such service; `rouse status` lists them")]
     Unknown,
-    #[error("its file says suspended = true; remove that line")]
+    #[error("its settings say suspended = true; remove that line, label or annotation")]
     Suspended,
     #[error("it was stopped by hand; use `rouse resume` first")]
     Stopped,

@@ -1,5 +1,7 @@
 //! These types are what the planner can tell of a service.
 
+use std::time::Duration;
+
 use rouse_shared::config::{ReleaseId, Service};
 use rouse_shared::name::ServiceId;
 
@@ -36,9 +38,20 @@ pub struct ServiceStatus<'a> {
     pub is_on_probation: bool,
     /// Something needs mending, though an earlier release may be running.
     pub is_failing: bool,
-    pub last_failure: Option<&'a Failure>,
+    pub last_failure: Option<LastFailure<'a>>,
+    /// The service has been waiting this long to start its first instance.
+    pub queued_for: Option<Duration>,
     /// These are the dependents and the members of its group for whose sake the service is awake.
     pub kept_awake_by: Vec<ServiceId>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LastFailure<'a> {
+    pub failure: &'a Failure,
+    /// This is `None` if the failure was in an earlier controller's time.
+    pub age: Option<Duration>,
+    /// An instance has become ready since, and nothing needs mending.
+    pub is_over: bool,
 }
 
 /// An explanation says why a service has as many instances as it does.
@@ -61,7 +74,10 @@ pub struct InstanceCount {
     /// Instances that are stopping are not counted.
     pub instances: u32,
     pub ceiling: u32,
-    /// A service is asleep if it has no instance and is neither stopped nor failed. A pool or a
-    /// function has `None`.
-    pub is_asleep: Option<bool>,
+    pub is_starting: bool,
+    pub is_ready: bool,
+    /// Pools and functions do not sleep.
+    pub can_sleep: bool,
+    /// The service is neither stopped nor failing.
+    pub would_wake: bool,
 }

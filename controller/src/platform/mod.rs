@@ -21,6 +21,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
@@ -33,7 +34,7 @@ use tokio_util::sync::CancellationToken;
 pub use inbox::{Inbox, Report};
 
 use crate::allocator::{Allocator, RoomSource};
-use crate::api::LogQuery;
+use crate::api::{InstanceKind, LogQuery};
 use crate::planner::{Note, PersistedState, Placement};
 use crate::pools::Assigner;
 use crate::warnings::Warnings;
@@ -146,8 +147,9 @@ pub struct Context {
 
 /// Only the owner has these parts. One value may be several of them.
 pub struct Parts {
-    /// This is what earlier controllers stored.
+    /// These two are what earlier controllers stored.
     pub persisted_states: HashMap<ServiceId, PersistedState>,
+    pub history: Option<Vec<u8>>,
     pub discovery: Arc<dyn Discovery>,
     pub instances: Arc<dyn Instances>,
     pub pools: Arc<dyn PoolMembers>,
@@ -209,7 +211,7 @@ pub trait PoolMembers: Send + Sync {
 /// The error says why a service's state could not be stored.
 pub type Confirmation = oneshot::Sender<Result<(), String>>;
 
-/// Services' states are stored here, and read back by the next takeover.
+/// Services' states and the dashboard's history are stored here, and read back by the next takeover.
 #[async_trait]
 pub trait StateStore: Send + Sync {
     /// A write that fails is tried again until a newer one takes its place.
@@ -218,21 +220,22 @@ pub trait StateStore: Send + Sync {
     /// Answers once everything that was saved of the service is stored, or has failed to be.
     fn confirm(&self, service: ServiceId, answer: Confirmation);
 
+    /// Says for how long changes to the history are gathered before it is saved. With `None` it never is.
+    fn history_delay(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Replaces the stored history.
+    fn save_history(&self, _document: String) {}
+
     /// Waits for the last writes. The controller is about to exit.
     async fn flush(&self);
 }
 
-/// Output that is not in the state directory can be read only through the platform.
-#[derive(Clone, Copy, PartialEq)]
-pub enum LogPlace {
-    StateDir,
-    Containers,
-    Pods,
-}
-
 /// What instances have printed is read here.
 pub trait Logs: Send + Sync {
-    fn kept_in(&self) -> LogPlace;
+    /// Only a process's output is in the state directory. Any other can be read only through the platform.
+    fn instance_kind(&self) -> InstanceKind;
 
     /// The error says what is wrong with the query.
     fn read(

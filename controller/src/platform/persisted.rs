@@ -1,23 +1,25 @@
-//! This keeps each service's [`PersistedState`] on disk, without making the planner wait for the
-//! disk.
+//! This keeps each service's [`PersistedState`] and the dashboard's history on disk, without making the planner
+//! wait for the disk.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rouse_shared::name::ServiceId;
 use rouse_shared::state_dir::StateDir;
 use tokio::sync::oneshot;
-use tracing::error;
+use tracing::{debug, error};
 
 use crate::planner::PersistedState;
 use crate::platform::Confirmation;
 use crate::store::{self, Durability, StateDocument};
 
 const FILE: &str = "memory.json";
+const HISTORY_FILE: &str = "history.json";
+pub const HISTORY_DELAY: Duration = Duration::from_secs(1);
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 pub fn load_state(state_dir: &StateDir) -> io::Result<HashMap<ServiceId, PersistedState>> {
@@ -30,12 +32,17 @@ pub fn load_state(state_dir: &StateDir) -> io::Result<HashMap<ServiceId, Persist
     Ok(persisted_states)
 }
 
+pub fn load_history(state_dir: &StateDir) -> Option<Vec<u8>> {
+    fs::read(state_dir.path().join(HISTORY_FILE)).ok()
+}
+
 /// This writes services' states in order, on a thread of its own.
 #[derive(Clone)]
 pub struct StateWriter(mpsc::Sender<WriteJob>);
 
 enum WriteJob {
     Write(ServiceId, PersistedState),
+    WriteHistory(String),
     Confirm(Option<ServiceId>, Confirmation),
 }
 
@@ -54,6 +61,10 @@ impl StateWriter {
 
     pub fn write(&self, service: ServiceId, persisted: PersistedState) {
         let _ = self.0.send(WriteJob::Write(service, persisted));
+    }
+
+    pub fn write_history(&self, document: String) {
+        let _ = self.0.send(WriteJob::WriteHistory(document));
     }
 
     /// Answers after every write so far, with why the last one for `service` failed, if it did.
@@ -85,8 +96,9 @@ fn work(
             .map_err(|error| format!("cannot write {}: {error}", path.display()))
     };
     let mut unwritten: HashMap<ServiceId, (PersistedState, String)> = HashMap::new();
+    let mut next_retry = Instant::now() + RETRY_PERIOD;
     loop {
-        match inbox.recv_timeout(RETRY_PERIOD) {
+        match inbox.recv_timeout(next_retry.saturating_duration_since(Instant::now())) {
             Ok(WriteJob::Write(service, persisted)) => {
                 unwritten.remove(&service);
                 if persisted == PersistedState::default() {
@@ -99,12 +111,20 @@ fn work(
                     unwritten.insert(service, (persisted, cause));
                 }
             }
+            // The next change brings another attempt. A directory that has been deleted is not made again for this alone.
+            Ok(WriteJob::WriteHistory(document)) => {
+                let path = state_dir.path().join(HISTORY_FILE);
+                if let Err(error) = store::replace(&path, document.as_bytes(), Durability::Crash) {
+                    debug!(%error, "cannot save the history");
+                }
+            }
             Ok(WriteJob::Confirm(service, answer)) => {
                 unwritten.retain(|service, (persisted, _)| write(service, persisted).is_err());
                 let failed = service.and_then(|service| unwritten.get(&service));
                 let _ = answer.send(failed.map_or(Ok(()), |(_, cause)| Err(cause.clone())));
             }
             Err(RecvTimeoutError::Timeout) => {
+                next_retry = Instant::now() + RETRY_PERIOD;
                 let old_inode = directory.as_ref().and_then(|old| Some(old.metadata().ok()?.ino()));
                 if state_dir.path().metadata().is_ok_and(|now| Some(now.ino()) != old_inode) {
                     directory = open();

@@ -169,6 +169,11 @@ pub(super) fn pool_keys() -> Vec<Key> {
 }
 
 impl Service {
+    /// Says whether the service is of a kind that sleeps. A pool, a function and a bare address are not.
+    pub fn can_sleep(&self) -> bool {
+        !self.is_pool && !self.id.is_function() && !self.is_always_there()
+    }
+
     /// Returns a stand-in for a service that has instances but is no longer in any file.
     pub fn unconfigured(id: ServiceId) -> Self {
         Self {

@@ -209,6 +209,17 @@ impl Installation {
 
     /// Returns Rouse's writes but those of the Lease, as `VERB RESOURCE[/SUBRESOURCE]`.
     pub fn writes(&self) -> Vec<String> {
+        Self::writes_among(&self.calls())
+    }
+
+    /// Leaves out those of the dashboard's history too, which follow any activity at a time of their own.
+    pub fn writes_but_history(&self) -> Vec<String> {
+        let mut calls = self.calls();
+        calls.retain(|call| call["objectRef"]["name"] != "rouse-history");
+        Self::writes_among(&calls)
+    }
+
+    fn writes_among(calls: &[Value]) -> Vec<String> {
         let name = |call: &Value| {
             let object = &call["objectRef"];
             let part = object["subresource"]
@@ -221,7 +232,7 @@ impl Installation {
             ["get ", "list ", "watch "].iter().any(|verb| name.starts_with(verb))
                 || name.ends_with("leases")
         };
-        self.calls().iter().filter_map(name).filter(|write| !is_other(write)).collect()
+        calls.iter().filter_map(name).filter(|write| !is_other(write)).collect()
     }
 }
 

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::{await_status, site};
 
-const OWNED: &str = "deployments,configmaps,networkpolicies --selector rouse/installation";
+const OWNED: &str =
+    "deployments,configmaps,networkpolicies --selector rouse/installation,!rouse/history";
 
 fn rendered(site: &Site) -> Vec<Value> {
     serde_json::from_str::<Value>(&site.rouse("render --output json")).unwrap()["items"]
@@ -117,7 +118,7 @@ fn a_wake_is_one_write_and_an_event_and_a_restart_writes_nothing() {
     };
     await_events("HTTPIdleSleep", 1);
     super::await_pinned_image(&site);
-    let before = installation.writes().len();
+    let before = installation.writes_but_history().len();
     assert!(site.get(&app, "/").was_held());
     await_events("HTTPIdleWake", 2);
     up.stop();
@@ -126,7 +127,7 @@ fn a_wake_is_one_write_and_an_event_and_a_restart_writes_nothing() {
     site.rouse("sleep api");
     await_events("HTTPIdleSleep", 2);
     assert_eq!(
-        installation.writes()[before..],
+        installation.writes_but_history()[before..],
         ["patch deployments/scale", "create events"].repeat(2)
     );
 }

@@ -58,7 +58,7 @@ fn a_claim_is_one_write_that_leaves_skippers_marks_and_frees_the_pod_from_its_re
         pool.function("t-42", json!({ "metadata": "\"}, \n", "scale": { "maxInstances": "4" } }));
     pool.ask(&function, "/print?text=hello");
     pool.await_unassigned(1);
-    eventually("it is noted ready", || pool.site.installation().writes().len() == 2);
+    eventually("it is noted ready", || pool.site.installation().writes_but_history().len() == 2);
     let pod = pool.pods("skipper/tenant=t-42").remove(0)["metadata"].take();
     let note = |name: &str| pod["annotations"][format!("skipper/{name}")].as_str().unwrap();
     let noted: Value = serde_json::from_str(note("function")).unwrap();
@@ -75,7 +75,7 @@ fn a_claim_is_one_write_that_leaves_skippers_marks_and_frees_the_pod_from_its_re
         (note("replica-set"), &pod["ownerReferences"]),
         (replica_set.as_str().unwrap(), &Value::Null)
     );
-    assert_eq!(pool.site.installation().writes(), ["patch pods"; 2]);
+    assert_eq!(pool.site.installation().writes_but_history(), ["patch pods"; 2]);
     assert_eq!(pool.site.rouse(&format!("logs {}/echo/t-42", pool.namespace)), "hello\n");
 
     let elsewhere = pool.function("a", json!({ "namespace": pool.site.installation().namespace }));

@@ -13,7 +13,8 @@ use super::{
 };
 use crate::Platform;
 
-const OWNED: &str = "deployments,configmaps,networkpolicies --selector rouse/installation";
+const OWNED: &str =
+    "deployments,configmaps,networkpolicies --selector rouse/installation,!rouse/history";
 
 /// The objects name their namespace, so that is the same whenever a release's are used.
 fn install(release: &Path) -> Option<Arc<Installation>> {
@@ -70,7 +71,7 @@ fn released_objects_are_taken_over_with_nothing_restarted_or_proven_again_and_a_
         let _up = site.up();
 
         assert_carried_on(&site, &recording["release_ids"], answer.unwrap().pid());
-        assert_eq!(installation.writes(), Vec::<String>::new());
+        assert_eq!(installation.writes_but_history(), Vec::<String>::new());
         assert_sleeper_wakes(&site);
     }
 }

@@ -9,32 +9,45 @@ use crate::planner::model::{Command, CommandError};
 use crate::planner::service::Lifecycle;
 
 impl Planner {
+    /// Says why a command would be refused, without following it.
+    pub fn check_command(&self, id: &ServiceId, command: Command) -> Result<(), CommandError> {
+        self.services.get(id).ok_or(CommandError::Unknown)?.check_command(command)?;
+        if command == Command::Sleep { self.check_group_can_sleep(id) } else { Ok(()) }
+    }
+
     pub fn command(
         &mut self,
         id: &ServiceId,
         command: Command,
         now: Instant,
     ) -> Result<(), CommandError> {
-        self.services.get(id).ok_or(CommandError::Unknown)?.check_command(command)?;
-        match command {
-            Command::Sleep => return self.put_group_to_sleep(id, now),
-            // Whoever asks has probably just mended what was wrong, which may be in a dependency.
+        self.check_command(id, command)?;
+        let concerned = match command {
+            Command::Sleep => self.coordinator.group_of(id),
+            Command::Stop => vec![id.clone()],
             Command::Resume | Command::Wake => {
-                for member in self.coordinator.stack_of(id).iter().filter(|member| *member != id) {
-                    self.change(member, Lifecycle::retry_for_dependent);
-                }
-                // Otherwise the service would give up at once, on a failure that has just been pardoned.
-                let mut actions = std::mem::take(&mut self.undelivered);
-                self.settle(now, &mut actions);
-                self.undelivered = actions;
+                self.retry_dependencies(id, now);
+                vec![id.clone()]
             }
-            Command::Stop => {}
+        };
+        for member in &concerned {
+            self.change(member, |service| service.command(command, now));
         }
-        self.change(id, |service| service.command(command, now));
         Ok(())
     }
 
-    fn put_group_to_sleep(&mut self, id: &ServiceId, now: Instant) -> Result<(), CommandError> {
+    /// Whoever asks has probably just mended what was wrong, which may be in a dependency.
+    fn retry_dependencies(&mut self, id: &ServiceId, now: Instant) {
+        for member in self.coordinator.stack_of(id).iter().filter(|member| *member != id) {
+            self.change(member, Lifecycle::retry_for_dependent);
+        }
+        // Otherwise the service would give up at once, on a failure that has just been pardoned.
+        let mut actions = std::mem::take(&mut self.undelivered);
+        self.settle(now, &mut actions);
+        self.undelivered = actions;
+    }
+
+    fn check_group_can_sleep(&self, id: &ServiceId) -> Result<(), CommandError> {
         if let Some(dependent) = self.coordinator.awake_dependent(id) {
             return Err(CommandError::HasDependent(dependent));
         }
@@ -46,9 +59,6 @@ impl Planner {
             {
                 return Err(CommandError::OfMember(member.spec().id.clone(), cause.into()));
             }
-        }
-        for member in &members {
-            self.change(member, |service| service.command(Command::Sleep, now));
         }
         Ok(())
     }

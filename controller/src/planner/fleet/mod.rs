@@ -244,6 +244,11 @@ impl Planner {
         self.proxies.has_peers()
     }
 
+    /// Returns the beginning of 1970, on the clock that `now` is read from.
+    pub fn epoch(&self) -> Instant {
+        self.epoch
+    }
+
     pub fn limits(&self) -> Limits {
         self.limits
     }
@@ -263,6 +268,11 @@ impl Planner {
 
     pub fn spec(&self, id: &ServiceId) -> Option<&Service> {
         self.services.get(id).map(|service| service.spec())
+    }
+
+    /// Returns the settings of every service, in no order.
+    pub fn specs(&self) -> impl Iterator<Item = &Service> {
+        self.services.values().map(|service| service.spec())
     }
 
     pub fn instance_count(&self, id: &ServiceId) -> Option<InstanceCount> {

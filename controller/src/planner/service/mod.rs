@@ -83,6 +83,8 @@ pub struct Lifecycle {
     /// So many instances in a row have exited in good order, at once and without answering anything.
     empty_runs: u32,
     takes_tls: Option<bool>,
+    /// The service has wanted a first instance since then, and has not been able to start it.
+    queued_since: Option<Instant>,
     /// These are from the last plan.
     directives: Directives,
     needs: Needs,
@@ -114,6 +116,7 @@ impl Lifecycle {
             slots: SlotDivider::default(),
             function: None,
             empty_runs: 0,
+            queued_since: None,
             needs: Needs::default(),
             outbox: Outbox::new(spec.id.clone()),
             routes: RouteList::new(&spec.routes),

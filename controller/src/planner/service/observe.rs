@@ -114,7 +114,7 @@ impl Lifecycle {
         }
         self.outbox.note(Note::Obstructed { message: failure.message.clone() });
         if severity != Severity::Delay {
-            self.rollout.record_obstacle(failure);
+            self.rollout.show_failure(failure, now);
         }
     }
 

@@ -22,6 +22,8 @@ pub struct Rollout {
     /// that waits for an operator.
     rejected: Option<(ReleaseId, String)>,
     last_failure: Option<Failure>,
+    failed_at: Option<Instant>,
+    has_started_since_failure: bool,
 }
 
 /// One plan runs these releases.
@@ -40,7 +42,15 @@ pub struct Releases {
 impl Rollout {
     pub fn new(good: Option<Arc<Release>>, rejected: Option<(ReleaseId, String)>) -> Self {
         let good = good.map(ReleaseState::new);
-        Self { good, candidate: None, probation: None, rejected, last_failure: None }
+        Self {
+            good,
+            candidate: None,
+            probation: None,
+            rejected,
+            last_failure: None,
+            failed_at: None,
+            has_started_since_failure: false,
+        }
     }
 
     /// Returns the last release that became ready and has not been turned down.
@@ -95,6 +105,14 @@ impl Rollout {
         self.last_failure.as_mut()
     }
 
+    pub fn failed_at(&self) -> Option<Instant> {
+        self.failed_at
+    }
+
+    pub fn has_started_since_failure(&self) -> bool {
+        self.has_started_since_failure
+    }
+
     /// Says where to look if the release is one that someone else owns, whose instances Rouse cannot replace.
     pub fn how_to_inspect(&self, release: ReleaseId) -> Option<&'static str> {
         self.good().filter(|good| good.id == release)?.release.how_to_inspect()
@@ -139,6 +157,7 @@ impl Rollout {
 
     /// Notes that an instance has become ready, and says whether its release has no failures against it.
     pub fn record_start(&mut self, release: ReleaseId) -> bool {
+        self.has_started_since_failure = true;
         let Some(release_state) = self.state_mut(release) else { return false };
         release_state.started();
         release_state.failures == 0
@@ -153,7 +172,7 @@ impl Rollout {
         served: Option<Duration>,
         now: Instant,
     ) -> Duration {
-        self.last_failure = Some(failure);
+        self.show_failure(failure, now);
         match (self.state_mut(release), served) {
             (Some(release_state), Some(served)) => release_state.crashed(served, now),
             (Some(release_state), None) => release_state.failed_to_start(now),
@@ -162,8 +181,10 @@ impl Rollout {
     }
 
     /// Shows a failure to operators without holding it against a release.
-    pub fn record_obstacle(&mut self, failure: Failure) {
+    pub fn show_failure(&mut self, failure: Failure, now: Instant) {
         self.last_failure = Some(failure);
+        self.failed_at = Some(now);
+        self.has_started_since_failure = false;
     }
 
     pub fn retry_now(&mut self, strategy: UpdateStrategy) {

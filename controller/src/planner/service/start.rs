@@ -55,6 +55,10 @@ impl Lifecycle {
         } else {
             self.start_for_service(releases, context);
         }
+        let wants_instance =
+            self.scaling.advised() > 0 || matches!(self.needs.turn, Turn::Wanted(_));
+        let is_queued = wants_instance && !self.instances.any(Instance::is_up);
+        self.queued_since = is_queued.then(|| self.queued_since.unwrap_or(context.alarm.now));
     }
 
     /// Waking and proving take a turn under `max_starts`. Growing a service that already serves does not.
@@ -190,7 +194,9 @@ impl Lifecycle {
             } else {
                 self.describe(self.scaling.reason())
             };
-            self.outbox.note(Note::Waking { reason, with: self.directives.wake.clone() });
+            let queued_since = self.queued_since.unwrap_or(context.alarm.now);
+            let with = self.directives.wake.clone();
+            self.outbox.note(Note::Waking { reason, queued_since, with });
         }
         for _ in 0..count {
             *context.next_instance = context.next_instance.wrapping_add(1);

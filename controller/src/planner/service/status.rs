@@ -13,7 +13,9 @@ use crate::planner::coordinator::Condition;
 use crate::planner::event::Note;
 use crate::planner::model::InstanceState;
 use crate::planner::start_queue::Turn;
-use crate::planner::status::{Explanation, InstanceCount, ServiceState, ServiceStatus};
+use crate::planner::status::{
+    Explanation, InstanceCount, LastFailure, ServiceState, ServiceStatus,
+};
 
 /// This many crashes in quick succession are a loop.
 const CRASH_LOOP: u32 = 3;
@@ -21,13 +23,26 @@ const CRASH_LOOP: u32 = 3;
 impl Lifecycle {
     pub fn instance_count(&self) -> InstanceCount {
         let instances = self.instances.count(|instance| instance.state != InstanceState::Stopping);
-        let can_sleep = !self.spec.is_pool && !self.spec.id.is_function();
-        let is_asleep = can_sleep.then(|| instances == 0 && self.is_open());
-        InstanceCount { instances, ceiling: self.ceiling(), is_asleep }
+        let has_failed = self.rollout.current().is_none_or(|current| current.failures > 0);
+        InstanceCount {
+            instances,
+            ceiling: self.ceiling(),
+            is_starting: self.instances.any(Instance::is_starting),
+            is_ready: self.instances.any(Instance::is_ready),
+            can_sleep: self.spec.can_sleep(),
+            would_wake: self.is_open() && !has_failed,
+        }
     }
 
     pub fn status(&self, now: Instant) -> ServiceStatus<'_> {
         let (state, reason) = self.state(now);
+        let is_failing =
+            state == ServiceState::Failed || (!self.is_halted() && self.has_new_release_failed());
+        let last_failure = self.rollout.last_failure().map(|failure| LastFailure {
+            failure,
+            age: self.rollout.failed_at().map(|failed_at| now - failed_at),
+            is_over: self.rollout.has_started_since_failure() && !is_failing,
+        });
         ServiceStatus {
             spec: &self.spec,
             state,
@@ -41,9 +56,9 @@ impl Lifecycle {
             release: self.rollout.current().map(|release_state| release_state.id),
             pending_release: self.rollout.pending().map(|release_state| release_state.id),
             is_on_probation: self.rollout.is_on_probation(),
-            is_failing: state == ServiceState::Failed
-                || (!self.is_halted() && self.has_new_release_failed()),
-            last_failure: self.rollout.last_failure(),
+            is_failing,
+            last_failure,
+            queued_for: self.queued_since.map(|since| now - since),
             kept_awake_by: Vec::new(),
         }
     }

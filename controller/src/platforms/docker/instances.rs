@@ -23,7 +23,7 @@ use super::record::{Record, Stage};
 use super::shared::{Control, Shared};
 use crate::planner::{Adopted, Event, InstanceState, PersistedState, Usage};
 use crate::platform::assignment::AssignmentRecord;
-use crate::platform::persisted::StateWriter;
+use crate::platform::persisted::{HISTORY_DELAY, StateWriter};
 use crate::platform::{Confirmation, Discovery, Instances, PoolMembers, StateStore};
 use crate::pools::{Assignment, ClaimOutcome, PoolReport};
 
@@ -232,6 +232,14 @@ impl StateStore for Containers {
 
     fn confirm(&self, service: ServiceId, answer: Confirmation) {
         self.state_writer.confirm(service, answer);
+    }
+
+    fn history_delay(&self) -> Option<Duration> {
+        Some(HISTORY_DELAY)
+    }
+
+    fn save_history(&self, document: String) {
+        self.state_writer.write_history(document);
     }
 
     async fn flush(&self) {

@@ -23,9 +23,9 @@ use tracing::warn;
 
 use super::engine::{CONFLICT, Engine, NOT_FOUND};
 use super::shared::Shared;
-use crate::api::LogQuery;
+use crate::api::{InstanceKind, LogQuery};
 use crate::platform::environment::LAST_LINES;
-use crate::platform::{InstanceList, LogPlace, Logs, output};
+use crate::platform::{InstanceList, Logs, output};
 use crate::task::unblock;
 
 const KEPT_LINES: u32 = 1000;
@@ -142,8 +142,8 @@ fn without_time(line: &[u8]) -> (Option<Timestamp>, Vec<u8>) {
 }
 
 impl Logs for ContainerLogs {
-    fn kept_in(&self) -> LogPlace {
-        LogPlace::Containers
+    fn instance_kind(&self) -> InstanceKind {
+        InstanceKind::Container
     }
 
     fn read(

@@ -107,10 +107,13 @@ impl Takeover for DockerTakeover {
         shared.inbox.send_all(reports);
         shared.spawn(discovery.run());
 
+        let state_dir = server.state_dir.clone();
+        let history = unblock(move || persisted::load_history(&state_dir)).await;
         let state_writer = StateWriter::start(server.state_dir, persisted_states.clone())?;
         let containers = Arc::new(Containers { shared, state_writer });
         Ok(Parts {
             persisted_states,
+            history,
             discovery: containers.clone(),
             instances: containers.clone(),
             pools: containers.clone(),

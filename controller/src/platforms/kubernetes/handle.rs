@@ -2,6 +2,7 @@
 //! pools' watcher.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use rouse_shared::config::{Config, Release};
@@ -13,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::notices::Notice;
 use super::operator::{OperatorInput, OperatorRequest};
-use super::{EXIT_TIMEOUT, OperatorHandle, pools};
+use super::{EXIT_TIMEOUT, OperatorHandle, history, pools};
 use crate::planner::{Note, PersistedState};
 use crate::platform::{Confirmation, Discovery, Instances, PoolMembers, StateStore};
 
@@ -118,6 +119,14 @@ impl StateStore for Handle {
 
     fn confirm(&self, service: ServiceId, answer: Confirmation) {
         self.operator.send(OperatorInput::Confirm(service, answer));
+    }
+
+    fn history_delay(&self) -> Option<Duration> {
+        Some(history::SAVE_DELAY)
+    }
+
+    fn save_history(&self, document: String) {
+        self.request(OperatorRequest::SaveHistory(document));
     }
 
     async fn flush(&self) {

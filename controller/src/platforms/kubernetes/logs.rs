@@ -15,9 +15,9 @@ use tokio::task::JoinSet;
 
 use super::Handles;
 use super::api::{Api, ApiError, Kind, Scope};
-use crate::api::LogQuery;
+use crate::api::{InstanceKind, LogQuery};
 use crate::planner::{Event, Placement};
-use crate::platform::{InstanceList, LogPlace, Logs};
+use crate::platform::{InstanceList, Logs};
 
 const LAST_LINES: i64 = 20;
 const LAST_BYTES: i64 = 64 * 1024;
@@ -51,8 +51,8 @@ pub(super) fn report_last_lines(handles: Handles, service: ServiceId, placement:
 }
 
 impl Logs for Api {
-    fn kept_in(&self) -> LogPlace {
-        LogPlace::Pods
+    fn instance_kind(&self) -> InstanceKind {
+        InstanceKind::Pod
     }
 
     fn read(

@@ -11,6 +11,7 @@ mod cache;
 mod client;
 mod gateways;
 mod handle;
+mod history;
 mod identity;
 mod installation;
 mod inventory;
@@ -191,8 +192,12 @@ impl Takeover for Cluster {
         let (sender, inputs) = mpsc::unbounded_channel();
         let handles = Handles { api, warnings, inbox, allocator, operator: OperatorHandle(sender) };
 
-        let stored = state::load_state(&handles, &install).await?;
-        let operator = Operator::new(handles.clone(), install.clone(), server, config, stored);
+        let (stored, history) = state::load(&handles, &install).await?;
+        let mut operator = Operator::new(handles.clone(), install.clone(), server, config, stored);
+        // What is not wanted would be deleted.
+        if let Some(document) = &history {
+            operator.want_history(document.clone());
+        }
         let persisted_states = operator.persisted_states();
         let (started, has_started) = oneshot::channel();
         let mut tasks = vec![AbortOnDropHandle::new(tokio::spawn(operator.run(inputs, started)))];
@@ -209,6 +214,7 @@ impl Takeover for Cluster {
         let handle = Arc::new(Handle::new(handles.operator, pools, tasks));
         Ok(Parts {
             persisted_states,
+            history: history.map(String::into_bytes),
             discovery: handle.clone(),
             instances: handle.clone(),
             pools: handle.clone(),

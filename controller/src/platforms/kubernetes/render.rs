@@ -26,6 +26,8 @@ pub(super) mod label {
     pub const RELEASE: &str = "rouse/release";
     /// This label is on the ConfigMaps that hold persisted state.
     pub const STATE: &str = "rouse/state";
+    /// This label is on the ConfigMap that holds the dashboard's history.
+    pub const HISTORY: &str = "rouse/history";
     /// This label is on the gateway's own pods, with the installation's name.
     pub const GATEWAY: &str = "rouse/gateway";
     /// This label is on those of them that can be the endpoints of workloads' Services.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use futures_util::future::try_join;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
 use rouse_shared::config::{Annotations, ReleaseId, Workload};
@@ -13,7 +14,7 @@ use tracing::warn;
 use super::api::{Api, ApiError, Kind, Scope};
 use super::borrowed::BorrowRecord;
 use super::render::{self, RenderedObject, label};
-use super::{Error, Handles, InstallationInfo};
+use super::{Error, Handles, InstallationInfo, history};
 use crate::planner::PersistedState;
 use crate::store::{self, StateFormat, Unreadable};
 
@@ -67,22 +68,20 @@ impl StoredService {
     }
 }
 
-/// Reads every service's state, waiting for the API server if need be.
-pub async fn load_state(
+/// Reads every service's state and the history, waiting for the API server if need be.
+pub async fn load(
     handles: &Handles,
     install: &InstallationInfo,
-) -> Result<HashMap<ServiceId, StoredService>, Error> {
+) -> Result<(HashMap<ServiceId, StoredService>, Option<String>), Error> {
     let mut failures = 0;
     loop {
-        let listed = list(&handles.api, install).await;
-        handles.warnings.set(
-            None,
-            "state",
-            listed.as_ref().err().map(|api_error| api_error.message.clone()),
-        );
+        let read =
+            try_join(list(&handles.api, install), history::read(&handles.api, install)).await;
+        let cause = read.as_ref().err().map(|api_error| api_error.message.clone());
+        handles.warnings.set(None, "state", cause);
         failures += 1;
-        match listed {
-            Ok(found) => return decode_all(found),
+        match read {
+            Ok((found, history)) => return Ok((decode_all(found)?, history)),
             Err(api_error) => tokio::time::sleep(api_error.pause(failures)).await,
         }
     }

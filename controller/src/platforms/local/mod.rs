@@ -105,9 +105,10 @@ impl Platform for Local {
 impl Takeover for LocalTakeover {
     async fn take_over(self: Box<Self>, context: Context) -> Result<Parts, PlatformError> {
         let state_dir = self.server.state_dir.clone();
-        let (persisted_states, survivors) = unblock(move || {
+        let (persisted_states, history, survivors) = unblock(move || {
             io::Result::Ok((
                 persisted::load_state(&state_dir)?,
+                persisted::load_history(&state_dir),
                 processes::find_survivors(&state_dir)?,
             ))
         })
@@ -116,6 +117,7 @@ impl Takeover for LocalTakeover {
             Processes::take_over(&self.server, self.budget, context, &persisted_states, survivors)?;
         Ok(Parts {
             persisted_states,
+            history,
             discovery: Arc::new(processes.clone()),
             instances: Arc::new(processes.clone()),
             pools: Arc::new(processes.clone()),

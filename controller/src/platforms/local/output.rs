@@ -13,10 +13,10 @@ use rouse_shared::name::ServiceId;
 use rouse_shared::state_dir::{StateDir, create_private};
 
 use super::shim::CAP_BYTES;
-use crate::api::LogQuery;
+use crate::api::{InstanceKind, LogQuery};
 use crate::platform::environment::SecretValues;
 use crate::platform::output::{read_end, read_from, tail};
-use crate::platform::{InstanceList, LogPlace, Logs};
+use crate::platform::{InstanceList, Logs};
 use crate::task::unblock;
 use crate::timer;
 
@@ -37,8 +37,8 @@ pub struct OutputLog {
 pub struct OutputFiles(pub StateDir);
 
 impl Logs for OutputFiles {
-    fn kept_in(&self) -> LogPlace {
-        LogPlace::StateDir
+    fn instance_kind(&self) -> InstanceKind {
+        InstanceKind::Process
     }
 
     fn read(

@@ -29,7 +29,7 @@ use crate::allocator::Allocator;
 use crate::planner::{Adopted, Event, Failure, InstanceState, Observation, PersistedState};
 use crate::platform::assignment::{AssignmentRecord, FoundClaim};
 use crate::platform::budget::{Budget, Reservation, Start};
-use crate::platform::persisted::StateWriter;
+use crate::platform::persisted::{HISTORY_DELAY, StateWriter};
 use crate::platform::{
     Confirmation, Context, Discovery, Inbox, Instances, PoolMembers, Report, StateStore,
 };
@@ -377,6 +377,14 @@ impl StateStore for Processes {
 
     fn confirm(&self, service: ServiceId, answer: Confirmation) {
         self.0.state_writer.confirm(service, answer);
+    }
+
+    fn history_delay(&self) -> Option<Duration> {
+        Some(HISTORY_DELAY)
+    }
+
+    fn save_history(&self, document: String) {
+        self.0.state_writer.write_history(document);
     }
 
     async fn flush(&self) {

@@ -88,7 +88,7 @@ impl Release {
     }
 
     /// Returns a labelled Deployment of the watched namespace, which sleeps soon. It is not created yet.
-    fn deployment(&self, name: &str, replicas: u32) -> Workload<'_> {
+    pub fn deployment(&self, name: &str, replicas: u32) -> Workload<'_> {
         Workload::new(&self.site, "Deployment", name, replicas)
             .opting_in(json!({ "rouse/idle-seconds": "2" }))
     }

@@ -60,7 +60,7 @@ fn each_labelled_namespace_is_a_group_of_its_own_and_is_as_it_was_found_once_the
     eventually("no state is left", || {
         release
             .installation()
-            .list("configmaps,networkpolicies --selector rouse/installation")
+            .list("configmaps,networkpolicies --selector rouse/installation,!rouse/history")
             .is_empty()
     });
 }

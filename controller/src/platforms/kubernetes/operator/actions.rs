@@ -4,12 +4,11 @@ use std::collections::HashMap;
 
 use rouse_shared::config::{ReleaseId, Workload};
 use rouse_shared::name::{InstanceId, ServiceId};
-
 use tokio::time::Instant;
 
 use super::Operator;
-use crate::planner::Failure;
-use crate::planner::{Event, Observation, PersistedState, ServiceState};
+use crate::planner::{Event, Failure, Observation, PersistedState, ServiceState};
+use crate::platforms::kubernetes::history;
 use crate::platforms::kubernetes::notices::Notice;
 use crate::platforms::kubernetes::target::Target;
 use crate::platforms::kubernetes::usage::{self, Batch};
@@ -21,6 +20,7 @@ pub enum OperatorRequest {
     Check(InstanceId),
     Measure(ServiceId, Vec<InstanceId>),
     Save(ServiceId, PersistedState),
+    SaveHistory(String),
     /// The notice is about the start that follows.
     AnnounceWake(Notice),
     AnnounceSleep(ServiceId, Notice),
@@ -49,6 +49,7 @@ impl Operator {
             OperatorRequest::Save(service, persisted) => {
                 self.services.change(&service, |record| record.state.persisted = persisted)
             }
+            OperatorRequest::SaveHistory(document) => self.want_history(document),
             OperatorRequest::AnnounceWake(notice) => self.waking = Some(notice),
             OperatorRequest::AnnounceSleep(service, notice) => {
                 if let Some(good) = self.services.good_release(&service)
@@ -62,6 +63,13 @@ impl Operator {
                 self.show_state(&service, state, reason)
             }
         }
+    }
+
+    pub fn want_history(&mut self, document: String) {
+        let install = &self.services.install;
+        self.services
+            .inventory
+            .want(&history::name(install), vec![history::object(install, document)]);
     }
 
     /// Records a complaint on the service's newest workload, unless that has just had the same. `None` says that all is

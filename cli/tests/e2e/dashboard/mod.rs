@@ -1,33 +1,40 @@
 //! These tests cover the dashboard, in a real browser.
 
-use rouse_testkit::eventually;
-use rouse_testkit::process::program;
+mod pages;
+mod service_page;
+
+use std::path::Path;
+
+use rouse_testkit::process::{self, Signal, program};
+use rouse_testkit::{Site, eventually};
 use serde_json::{Value, json};
 
 use crate::browser::Browser;
-use crate::{Platform, site, warm};
+use crate::{site, warm};
 
-on_every_platform!(
-    a_service_is_seen_to_wake_and_is_stopped_and_resumed_with_the_keyboard_and_the_token
-);
+/// Opens a page from this machine, without the token.
+pub fn open(chromium: &Path, site: &Site, page: &str) -> Browser {
+    Browser::open(chromium, site, &format!("http://{}/#{page}", site.admin_listen))
+}
 
-fn a_service_is_seen_to_wake_and_is_stopped_and_resumed_with_the_keyboard_and_the_token(
-    platform: &Platform,
-) {
+/// Returns the cells of a service's row in the list of services.
+fn row_of(browser: &mut Browser, name: &str) -> Value {
+    let link = format!("#services a[href='#/services/{name}']");
+    browser.evaluate(&format!(
+        "[...document.querySelector({link:?}).closest('tr').cells].map((cell) => cell.textContent)"
+    ))
+}
+
+#[test]
+fn a_service_is_seen_to_wake_and_is_stopped_and_resumed_with_the_keyboard_and_the_token() {
     let Some(chromium) = program("chromium") else { return };
-    let (site, app, _up) = platform.cold("size = \"small\"", "");
-    let mut browser = Browser::open(&chromium, &site, &format!("http://{}/", site.admin_listen));
+    let (site, app, _up) = crate::cold("", "");
+    let mut browser = open(&chromium, &site, "/");
     browser.await_text("tbody", "test/apiSleeping");
     browser.evaluate("window.isSamePage = true");
     site.get(&app, "/print?text=greetings");
     browser.await_text("tbody", "test/apiRunning");
 
-    browser.choose("Capacity");
-    browser.await_text("main", "Cores");
-    browser.await_text("main", "test/api10.12154 MiB");
-    browser.choose("Services");
-    // The page that is being left has the same link.
-    browser.await_text("h1", "Services");
     browser.choose("test/api");
     for text in [
         "GET /print200",
@@ -43,6 +50,11 @@ fn a_service_is_seen_to_wake_and_is_stopped_and_resumed_with_the_keyboard_and_th
         browser.evaluate("document.querySelector('dialog').open") == true
     });
     assert_eq!(site.status("api")["state"], "Running");
+    let complaint = "document.querySelector('dialog[open] .bad').checkVisibility()";
+    assert_eq!(browser.evaluate(complaint), false);
+    browser.write("wrong");
+    browser.choose("Continue");
+    eventually("it says that the token is wrong", || browser.evaluate(complaint) == true);
     browser.write(site.rouse("dashboard").trim());
     browser.choose("Continue");
     browser.await_text("[role=status]", "Stopped");
@@ -69,6 +81,19 @@ fn markup_in_a_path_or_a_log_line_stays_text_and_a_phone_does_not_scroll_sideway
     let fits = "document.documentElement.scrollWidth <= 360";
     browser.await_text("tbody", "test/api");
     assert_eq!(browser.evaluate(&format!("[location.hash, {fits}]")), json!(["#/", true]));
+    let reason = site.status("api")["reason"].take();
+    assert!(
+        browser
+            .evaluate("document.body.innerText")
+            .as_str()
+            .unwrap()
+            .contains(&reason.as_str().unwrap()[..8])
+    );
+    for page in ["Stacks", "Routes", "Ports", "Instances", "Capacity", "Services"] {
+        browser.choose(page);
+        browser.await_text("nav [aria-current]", page);
+        assert_eq!(browser.evaluate(fits), true, "{page}");
+    }
 
     browser.choose("test/api");
     browser.await_text("main", &path);
@@ -104,8 +129,9 @@ fn a_services_page_and_every_answer_about_it_say_which_limit_has_refused_how_man
     app.clear("busy");
     assert_eq!(busy.response().status, 200);
 
-    let page = format!("http://{}/#/services/test/api", site.admin_listen);
-    let mut browser = Browser::open(&chromium, &site, &page);
+    let mut browser = open(&chromium, &site, "/");
+    browser.await_text("[data-key=Problems]", "test/api3 refused with service_busy");
+    browser.choose("test/api");
     browser.await_text("main", "3service_busy");
     browser.await_text("main", "max_concurrency or queue_depth");
     for command in ["explain", "wake"] {
@@ -127,19 +153,35 @@ fn thousands_of_services_are_paged_and_searched_and_a_lost_controller_is_reporte
         .collect();
     site.configure(&format!("[limits]\nmax_services = 2000\n[services]\n{services}"));
     let up = site.up();
-    let mut browser =
-        Browser::open(&chromium, &site, &format!("http://{}/#/?page=39", site.admin_listen));
-    browser.await_text("main", "Page 39 of 40");
+    let mut browser = open(&chromium, &site, "/?page=38");
+    browser.await_text("main", "Page 38 of 40");
     assert_eq!(browser.evaluate("document.querySelectorAll('tbody tr').length"), 50);
+    let next = browser.place_of("a[href$='page=39']");
+    assert!(browser.evaluate("scrollY").as_f64() > Some(0.0));
+    browser.click(next);
+    browser.await_text("main", "Page 39 of 40");
+    assert_eq!(browser.evaluate("scrollY"), 0);
+
+    // Whoever has scrolled down sees the notice too.
+    browser.evaluate("scrollTo(0, 1000)");
+    let controller = up.child("controller").unwrap();
+    process::signal(controller, Signal::STOP);
+    browser.await_text("#trouble", "No news from the controller (it does not answer)");
+    let top = browser.evaluate("document.querySelector('#trouble').getBoundingClientRect().top");
+    process::signal(controller, Signal::CONT);
+    assert!((0.0..100.0).contains(&top.as_f64().unwrap()), "{top}");
+
+    let url = format!("http://S1234.test.localhost:{}/a/page?query", site.listen.port());
     browser.press("/", 191, "/");
-    browser.write("S1234.test");
+    browser.write(&url);
     browser.await_text("tbody tr:only-child", "test/s1234Stopped");
+    assert_eq!(row_of(&mut browser, "test/s1234")[4], "");
 
     up.stop();
-    browser.await_text("[role=alert]", "No news from the controller");
+    browser.await_text("#trouble", "No news from the controller (Failed to fetch)");
     let _up = site.up();
     eventually("it has caught up", || {
-        browser.evaluate("document.querySelector('[role=alert]').hidden") == true
+        browser.evaluate("document.querySelector('#trouble').hidden") == true
     });
-    assert_eq!(browser.evaluate("document.activeElement.value"), "S1234.test");
+    assert_eq!(browser.evaluate("document.activeElement.value"), url);
 }
