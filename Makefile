@@ -11,7 +11,7 @@ TEST_THREADS ?= 4
 TEST = cargo test --workspace --locked --no-fail-fast
 FUZZ_SECONDS ?= 600
 # The manual's examples are the configuration's seeds.
-SEED_configuration = awk '/^```/ { keep = /toml/; n++; next } keep { print > "fuzz/corpus/configuration/" n }' docs/*.md
+SEED_configuration = awk '/^```/ { keep = /toml/; n++; next } keep { print > "fuzz/corpus/configuration/" n }' docs/*/*.md
 FUZZ_TARGETS := $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 
 .PHONY: run build dist bench soak fuzz cluster
@@ -47,7 +47,7 @@ test-binaries: lint-rust
 
 test-programs: lint-others
 	@scripts/need --optional haproxy chromium curl git gitea pg_ctl redis-server prometheus promtool openssl kubernetes helm \
-		caddy traefik ip docker compose docker-registry
+		caddy traefik ip docker compose docker-registry nginx llama-server autofission man
 
 # These share one control plane. They run as a process of their own, so that the other tests go on while
 # one of these waits to have the cluster to itself.

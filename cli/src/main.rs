@@ -50,6 +50,7 @@ fn main() -> ExitCode {
         Command::Dashboard(gateway) => block_on(reference::dashboard(&config, &gateway)),
         Command::Schema => reference::schema(),
         Command::Completions { shell } => reference::completions(shell),
+        Command::ManPages { directory } => reference::man_pages(&directory),
         Command::Explain(options) => block_on(explain::run(&config, &options)),
         Command::Stop(target) => block_on(control::run(&config, &target, ServiceCommand::Stop)),
         Command::Resume(target) => block_on(control::run(&config, &target, ServiceCommand::Resume)),

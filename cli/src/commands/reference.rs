@@ -1,9 +1,10 @@
-//! These are the commands that print something for another program: a browser, an editor or a
-//! shell.
+//! These are the commands that print something for another program: a browser, an editor, a
+//! shell or `man`.
 
+use std::fs;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::CommandFactory;
 use clap_complete::Shell;
 use rouse_shared::config;
@@ -26,4 +27,10 @@ pub fn completions(shell: Shell) -> Result<()> {
     clap_complete::generate(shell, &mut Args::command(), "rouse", &mut script);
     terminal::say(String::from_utf8(script)?.trim_end());
     Ok(())
+}
+
+pub fn man_pages(directory: &Path) -> Result<()> {
+    fs::create_dir_all(directory)
+        .and_then(|()| clap_mangen::generate_to(Args::command(), directory))
+        .with_context(|| format!("cannot write the manual pages to {}", directory.display()))
 }

@@ -6,6 +6,10 @@ use std::process::Command;
 
 use rouse_testkit::process::Running;
 use rouse_testkit::{Site, TIMEOUT, eventually, http};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
 use serde_json::{Value, json};
 use tungstenite::{Message, WebSocket};
 
@@ -42,7 +46,7 @@ impl Browser {
             "--host-resolver-rules=MAP *.localhost {}, MAP * ~NOTFOUND, EXCLUDE 127.*, EXCLUDE {address}",
             site.listen.ip()
         ));
-        let _process = site.spawn(command.arg("about:blank"));
+        let _process = without_netlink(|| site.spawn(command.arg("about:blank")));
         let mut found = None;
         eventually("the browser has a page", || {
             let port = site
@@ -150,4 +154,23 @@ impl Browser {
     pub fn write(&mut self, text: &str) {
         self.call("Input.insertText", json!({ "text": text }));
     }
+}
+
+/// Starts a process that cannot watch the machine's network interfaces. Chromium fails every request that is under way
+/// when one comes or goes, as they do all the time under the tests on Docker, and has no flag against that.
+fn without_netlink(spawn: impl FnOnce() -> Running + Send) -> Running {
+    let family = libc::AF_NETLINK as u64;
+    let is_netlink =
+        SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, family).unwrap();
+    let rules = [(libc::SYS_socket, vec![SeccompRule::new(vec![is_netlink]).unwrap()])];
+    let refusal = SeccompAction::Errno(libc::EAFNOSUPPORT as u32);
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let filter =
+        SeccompFilter::new(rules.into(), SeccompAction::Allow, refusal, architecture).unwrap();
+    // The filter stays on the thread that applies it, and on what that starts.
+    let filtered = || {
+        seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
+        spawn()
+    };
+    std::thread::scope(|scope| scope.spawn(filtered).join().unwrap())
 }

@@ -66,17 +66,22 @@ fn wake_says_what_it_waits_for_and_watch_shows_each_change() {
 }
 
 #[test]
-fn bash_completes_commands_and_flags() {
+fn bash_completes_commands_flags_and_their_values() {
     let site = site();
     site.write("completions", site.rouse("completions bash"));
-    let script = "source completions; COMP_WORDS=(rouse status --wa); COMP_CWORD=2; _rouse rouse --wa status; echo ${COMPREPLY[@]}";
-    assert_eq!(
-        Command::new("bash")
-            .args(["-c", script])
-            .current_dir(site.path(""))
-            .output()
-            .unwrap()
-            .stdout,
-        b"--watch\n"
-    );
+    for (typed, offered) in [
+        ("status --wa", "--watch"),
+        ("res", "resume restore"),
+        ("up --platform d", "docker"),
+        ("up --namespace-s", "--namespace-selector"),
+        ("explain --me", "--method"),
+    ] {
+        let script = format!(
+            "source completions; COMP_WORDS=(rouse {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+             _rouse rouse ${{COMP_WORDS[-1]}} ${{COMP_WORDS[-2]}}; echo ${{COMPREPLY[@]}}"
+        );
+        let mut bash = Command::new("bash");
+        let output = bash.args(["-c", &script]).current_dir(site.path("")).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stdout).trim(), offered);
+    }
 }

@@ -201,5 +201,6 @@ fn write_skeleton(root: &Path) {
         "root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\ntester:x:{own_user}::/:/bin/sh\n"
     );
     fs::write(root.join("etc/passwd"), users).unwrap();
+    fs::write(root.join("etc/group"), "root:x:0:\n").unwrap();
     fs::write(root.join("etc/nsswitch.conf"), "hosts: files dns\n").unwrap();
 }

@@ -1,5 +1,7 @@
 //! These tests cover projects that the real Compose has made.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -9,7 +11,7 @@ use rouse_testkit::{App, Site, eventually};
 use serde_json::{Value, json};
 
 use super::{await_container, await_warning, changes, docker_site, sandbox};
-use crate::recipes::run;
+use crate::guides::{copy_example, example, run};
 use crate::routes::{HOST, is_from};
 use crate::stacks::database::Database;
 use crate::under_load;
@@ -25,8 +27,18 @@ impl<'a> Project<'a> {
         Some(Self { site, compose: program("compose")? })
     }
 
-    /// Writes the file. Each service runs the machine's programs, and JSON is YAML too.
-    fn define(&self, mut services: Value) {
+    fn define(&self, services: Value) {
+        self.write("compose.yaml", services);
+    }
+
+    /// Takes the files of one of the examples, and lays these keys over its services.
+    pub fn define_over_example(&self, directory: &str, services: Value) {
+        copy_example(directory, self.site);
+        self.write("compose.override.yaml", services);
+    }
+
+    /// Each service runs the machine's programs, and JSON is YAML too.
+    fn write(&self, name: &str, mut services: Value) {
         let sandbox = sandbox(self.site);
         for service in services.as_object_mut().unwrap().values_mut() {
             let usual = json!({ "image": sandbox.image, "user": own_user(), "working_dir": self.site.path(""), "volumes": [] });
@@ -38,7 +50,7 @@ impl<'a> Project<'a> {
         }
         let owned = json!({ "labels": [sandbox.label()] });
         let file = json!({ "services": services, "networks": { "default": owned }, "volumes": { "data": owned } });
-        self.site.write("compose.yaml", file.to_string());
+        self.site.write(name, file.to_string());
     }
 
     fn command(&self, arguments: &str) -> Command {
@@ -57,16 +69,16 @@ impl<'a> Project<'a> {
         format!("{}-{service}-1", sandbox(self.site).name)
     }
 
-    fn service(&self, name: &str) -> String {
+    pub fn service(&self, name: &str) -> String {
         format!("{}/{name}", sandbox(self.site).name)
     }
 
-    fn host(&self, service: &str) -> String {
+    pub fn host(&self, service: &str) -> String {
         format!("{service}.{}.localhost", sandbox(self.site).name)
     }
 
     #[track_caller]
-    fn await_state(&self, services: &[&str], state: &str) {
+    pub fn await_state(&self, services: &[&str], state: &str) {
         for name in services {
             self.site.await_state(&self.service(name), state);
         }
@@ -93,50 +105,44 @@ fn labelled(app: &App, keys: Value) -> Value {
 #[test]
 fn django_its_migration_and_postgresql_sleep_wake_on_one_request_and_keep_their_data() {
     let Some(site) = docker_site() else { return };
-    let [Some(django_admin), Some(gunicorn), Some(python), Some(pg_ctl)] =
-        ["django-admin", "gunicorn", "test-python", "pg_ctl"].map(program)
+    let [Some(django_admin), Some(gunicorn), Some(pg_ctl)] =
+        ["django-admin", "gunicorn", "pg_ctl"].map(program)
     else {
         return;
     };
     let Some(project) = Project::new(&site) else { return };
     run(&site, &django_admin, "startproject shop .");
     let add = |name: &str, text: &str| site.write(name, site.read(name) + text);
-    add(
-        "shop/settings.py",
-        "ALLOWED_HOSTS = ['*']\n\
-         DATABASES['default'] = dict(ENGINE='django.db.backends.postgresql', HOST='db', NAME='postgres', USER='postgres')\n",
-    );
+    add("shop/settings.py", &(example("database/settings.py") + "ALLOWED_HOSTS = ['*']\n"));
     add(
         "shop/urls.py",
         "from django.contrib.auth.models import Group\nfrom django.http import HttpResponse\nimport uuid\n\
          urlpatterns += [path('', lambda _: HttpResponse(Group.objects.create(name=uuid.uuid4()).id))]\n",
     );
     let database_image = format!("{}/postgres", sandbox(&site).name);
-    sandbox(&site).import(&database_image, &["EXPOSE 5432"], |_| {});
+    sandbox(&site).import(&database_image, &["EXPOSE 5432"], |root| {
+        let data = root.join("var/lib/postgresql/data");
+        fs::create_dir_all(&data).unwrap();
+        fs::set_permissions(data, Permissions::from_mode(0o777)).unwrap();
+    });
     let programs = pg_ctl.canonicalize().unwrap().with_file_name("");
-    let serve = "test -d $$PGDATA || { initdb --no-sync -U postgres && echo 'host all all all trust' >>$$PGDATA/pg_hba.conf; } \
-                 && exec postgres -h '*' -k /tmp";
-    project.define(json!({
+    // The official image's entry point does this.
+    let serve = "test -d $$PGDATA || { initdb --no-sync -U shop && echo 'host all all all trust' >>$$PGDATA/pg_hba.conf \
+                 && echo 'create database shop' | postgres --single -F postgres; } && exec postgres -h '*' -k /tmp";
+    site.write(".env", "DB_PASSWORD=example");
+    let python_path = json!({ "PATH": format!("{}:/usr/bin", gunicorn.canonicalize().unwrap().with_file_name("").display()) });
+    project.define_over_example("database/compose", json!({
         "db": {
             "image": database_image,
             "user": Database::owner(),
             "command": ["sh", "-c", serve],
-            "environment": { "PGDATA": "/tmp/data", "PATH": format!("{}:/usr/bin", programs.display()) },
-            "volumes": ["data:/tmp"],
+            "environment": { "PGDATA": "/var/lib/postgresql/data/15", "PATH": format!("{}:/usr/bin", programs.display()) },
             "stop_signal": "SIGINT",
-            // Docker itself will not run this while the test lasts.
-            "healthcheck": { "test": "pg_isready -h localhost -U postgres", "interval": "1h" },
-            "labels": { "rouse.enabled": "true" },
+            // Docker itself will not run the check while the test lasts.
+            "healthcheck": { "interval": "1h" },
         },
-        "migrate": {
-            "command": [python, "manage.py", "migrate"],
-            "depends_on": { "db": { "condition": "service_healthy" } },
-        },
-        "web": {
-            "command": [gunicorn, "--bind=0.0.0.0:8000", "shop.wsgi"],
-            "depends_on": { "migrate": { "condition": "service_completed_successfully" } },
-            "labels": { "rouse.enabled": "true", "rouse.hosts": "shop.example.com", "rouse.port": "8000", "rouse.idle-seconds": "2" },
-        },
+        "migrate": { "environment": python_path },
+        "web": { "environment": python_path, "labels": { "rouse.idle-seconds": "2" } },
     }));
     project.run("create");
     let up = site.up();

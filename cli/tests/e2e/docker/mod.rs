@@ -1,6 +1,6 @@
 //! These tests cover what is particular to Docker, against the machine's own engine.
 
-mod compose;
+pub mod compose;
 mod engine;
 mod health;
 pub mod image;
@@ -18,14 +18,14 @@ use rouse_testkit::{App, Site, eventually};
 use crate::Platform;
 
 /// Returns a gateway without a file, which reaches the engine through a proxy.
-fn docker_site() -> Option<Site> {
+pub fn docker_site() -> Option<Site> {
     let site = Platform::docker()?.site().with_socket_proxy();
     // Containers of other users write here too.
     fs::set_permissions(site.path(""), Permissions::from_mode(0o777)).unwrap();
     Some(site)
 }
 
-fn sandbox(site: &Site) -> &Sandbox {
+pub fn sandbox(site: &Site) -> &Sandbox {
     site.sandbox.as_ref().unwrap()
 }
 

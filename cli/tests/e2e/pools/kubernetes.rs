@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::{Pool, checked};
 use crate::Platform;
+use crate::guides::example_values;
 
 impl Pool {
     fn pods(&self, selector: &str) -> Vec<Value> {
@@ -186,14 +187,16 @@ fn the_charts_gateway_serves_the_example_pool_and_only_its_controller_has_the_ke
         return;
     };
     cluster.add_image("built:here", Path::new(env!("CARGO_BIN_EXE_rouse")));
-    let values = json!({ "replicaCount": 1, "image": { "repository": "built", "tag": "here" }, "pools": { "enabled": true, "keySecret": "key" } });
+    let mut values = example_values("from-skipper");
+    values["replicaCount"] = 1.into();
+    values["image"] = json!({ "repository": "built", "tag": "here" });
     let mut site = crate::site();
     let installation = Installation::new(cluster, values);
     site.rouse("keygen");
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../conf/pools");
     let shop = &installation.shop;
     installation.kubectl(&format!(
-        "create secret generic key --from-file {}",
+        "create secret generic paseto --from-file {}",
         site.path("key.pem").display()
     ));
     installation.kubectl(&format!(

@@ -12,7 +12,7 @@ use rouse_testkit::{Site, eventually};
 
 use super::database::Database;
 use super::{port_of, put_all_to_sleep};
-use crate::recipes::{recipe, run};
+use crate::guides::{example, run};
 use crate::{Platform, site, under_load};
 
 on_every_platform!(
@@ -182,8 +182,7 @@ fn django_and_its_database_go_from_nothing_to_a_page_and_back_to_nothing(platfor
     };
     run(&site, &django_admin, "startproject shop .");
     let add = |name: &str, text: &str| site.write(name, site.read(name) + text);
-    let page = std::fs::read_to_string(crate::manual::in_project("docs/recipes.md")).unwrap();
-    add("shop/settings.py", page.split_once("```python\n").unwrap().1.split_once("```").unwrap().0);
+    add("shop/settings.py", &example("database/settings.py"));
     add(
         "shop/settings.py",
         "ALLOWED_HOSTS = ['*']\nDATABASES['default'].update(NAME='db', USER='postgres')\n",
@@ -193,9 +192,8 @@ fn django_and_its_database_go_from_nothing_to_a_page_and_back_to_nothing(platfor
         "from django.contrib.auth.models import Group\nfrom django.http import HttpResponse\nimport uuid\n\
          urlpatterns += [path('', lambda _: HttpResponse(Group.objects.create(name=uuid.uuid4()).id))]\n",
     );
-    // The recipe's own tables are used as far as they can be: its paths and its user are the reader's.
-    let recipe = recipe("Django with PostgreSQL");
-    let web = recipe
+    // The example's own tables are used as far as they can be: its paths and its user are the reader's.
+    let web = example("database/local/rouse.toml")
         .split_once("[services.web]")
         .unwrap()
         .1

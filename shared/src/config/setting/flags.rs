@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{Flag, Key, Shape};
 use crate::config::{root_keys, skipper};
@@ -87,11 +88,10 @@ fn arguments() -> Vec<Arg> {
 }
 
 fn argument(key: &Key, flag: &Flag) -> Arg {
-    let first_sentence = key.description.split(". ").next().unwrap_or_default();
     let mut argument = Arg::new(flag.long(key.name))
         .long(flag.long(key.name))
         .ignore_case(true)
-        .help(first_sentence.trim_end_matches('.').replace('`', ""))
+        .help(help(key))
         .value_name(flag.syntax.placeholder)
         .value_parser(flag.syntax.parser.clone())
         .hide(flag.is_hidden)
@@ -111,4 +111,23 @@ fn argument(key: &Key, flag: &Flag) -> Arg {
         argument = argument.num_args(0..=1).default_missing_value("true");
     }
     argument
+}
+
+/// Returns the first sentence of a key's description without its Markdown, and the default.
+fn help(key: &Key) -> String {
+    let first_sentence = key.description.split(". ").next().unwrap_or_default();
+    let mut help = first_sentence.trim_end_matches('.').replace('`', "");
+    while let Some((before, link)) = help.split_once("](")
+        && let Some((lead, words)) = before.rsplit_once('[')
+        && let Some((_, rest)) = link.split_once(')')
+    {
+        help = format!("{lead}{words}{rest}");
+    }
+    let plain =
+        |default: &Value| default.as_str().map_or_else(|| default.to_string(), String::from);
+    match (key.default.as_ref().map(plain), key.app_default.as_ref().map(plain)) {
+        (Some(usual), Some(in_app)) => format!("{help} [default: {usual}; for app: {in_app}]"),
+        (Some(usual), None) => format!("{help} [default: {usual}]"),
+        (None, _) => help,
+    }
 }

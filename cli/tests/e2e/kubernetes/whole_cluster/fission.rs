@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use rouse_testkit::cluster::fission::function;
 use rouse_testkit::cluster::{Access, Installation};
-use rouse_testkit::process::Running;
+use rouse_testkit::process::{Running, program};
 use rouse_testkit::{Site, eventually};
 use serde_json::{Value, json};
 
 use super::fission_cluster;
+use crate::guides::{example_values, run};
 
 /// The cluster has one node of 1,000 cores, and the Function `hello`, of which 9 fit.
 struct Fission {
@@ -26,7 +27,8 @@ impl Fission {
             json!({ "requests": { "cpu": "100", "memory": "1Mi" } }),
             Value::Null,
         ));
-        let values = json!({ "gateway": { "enabled": false }, "capacity": { "enabled": true, "watch": may_watch } });
+        let mut values = example_values("from-autofission");
+        values["capacity"]["watch"] = may_watch.into();
         let site = crate::site();
         let installation = Installation::with_helm(cluster, values);
         Some(Self {
@@ -127,6 +129,19 @@ fn with_only_list_it_patches_once_survives_a_conflict_and_a_bad_function_and_its
             .contains("may not list pods in the cluster")
     });
     assert_eq!(fission.calls("patch", "functions"), patches);
+}
+
+#[test]
+fn after_autofission_itself_it_has_nothing_to_change_until_the_cluster_does() {
+    let Some(autofission) = program("autofission") else { return };
+    let Some(fission) = Fission::install(true) else { return };
+    run(&fission.site, &autofission, "--once --kubeconfig kubeconfig --state-directory theirs");
+    fission.await_max_scale(9);
+    let _running = fission.spawn("--state-directory state");
+    eventually("it is ready", || fission.probe("readiness", "") == 0);
+    assert_eq!(fission.calls("patch", "functions"), 1);
+    fission.occupy("a");
+    fission.await_max_scale(7);
 }
 
 #[test]

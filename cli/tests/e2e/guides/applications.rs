@@ -1,40 +1,15 @@
-//! These tests run the manual's recipes as they are printed, with the programs that they name.
+//! These tests follow the guide to Django, Gitea and a static site.
 
 use std::fs;
-use std::path::Path;
-use std::process::Command;
 
 use rouse_testkit::http::Response;
-use rouse_testkit::process::{PYTHON, Running, is_alive, program};
+use rouse_testkit::process::{PYTHON, Running, program};
 use rouse_testkit::{Site, eventually};
 use serde_json::json;
 
+use super::{assert_nothing_was_refused, example, example_with, run};
 use crate::browser::Browser;
-use crate::manual::in_project;
 use crate::{edge, site, under_load};
-
-pub fn recipe(heading: &str) -> String {
-    let page = fs::read_to_string(in_project("docs/recipes.md")).unwrap();
-    let section = page.split_once(&format!("## {heading}\n")).unwrap().1;
-    section.split_once("```toml\n").unwrap().1.split_once("```").unwrap().0.into()
-}
-
-/// Runs a program in the site's directory, and returns what it printed.
-#[track_caller]
-pub fn run(site: &Site, program: &Path, arguments: &str) -> String {
-    let mut command = Command::new(program);
-    command.args(arguments.split(' ')).current_dir(site.path(""));
-    let output = command.env("HOME", site.path("")).env("no_proxy", "*").output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
-#[track_caller]
-fn assert_nothing_was_refused(site: &Site) {
-    site.await_no_requests();
-    assert!(site.metric("rouse_requests_total", &["200"]) > 0.0);
-    assert_eq!(site.metric("rouse_refusals_total", &[]), 0.0);
-}
 
 const SHOP: &str = "shop/web";
 
@@ -63,7 +38,7 @@ fn visit(site: &Site) -> Response {
 
 #[test]
 fn django_serves_every_request_through_a_broken_release_and_a_good_one() {
-    let good = recipe("Django");
+    let good = example("django/rouse.toml");
     let Some((site, _up)) = django(&good) else { return };
     site.put_to_sleep(SHOP);
     assert_eq!(site.get_host("web.shop.localhost").status, 400);
@@ -90,7 +65,7 @@ fn django_serves_every_request_through_a_broken_release_and_a_good_one() {
 
 #[test]
 fn without_a_health_check_django_comes_back_by_itself_from_a_release_that_listens_and_dies() {
-    let good = recipe("Django").replace("healthcheck", "# healthcheck");
+    let good = example_with("django/rouse.toml", &[("healthcheck", "# healthcheck")]);
     let Some((site, _up)) = django(&good) else { return };
     assert_eq!(visit(&site).text(), "first");
     let release = site.status(SHOP)["release"].take();
@@ -119,10 +94,7 @@ fn chromium_loads_a_page_of_200_modules_over_http2_from_a_sleeping_server() {
         "public/index.html",
         page + "document.title = `${window.count} loaded`;</script><title></title>",
     );
-    site.write(
-        "rouse.toml",
-        recipe("A page of many files").replace("\"python3\"", &format!("{:?}", *PYTHON)),
-    );
+    site.write("rouse.toml", example_with("static-site/rouse.toml", &[("python3", &PYTHON)]));
     let _up = site.up();
     site.put_to_sleep("site/www");
 
@@ -169,7 +141,7 @@ fn a_git_push_of_50_mib_wakes_gitea_and_is_still_there_after_a_new_release() {
     git("init work");
     git("-C work add noise");
     git("-C work -c user.name=tester -c user.email=tester@example.com commit --message noise");
-    site.write("rouse.toml", recipe("Gitea"));
+    site.write("rouse.toml", example("gitea/rouse.toml"));
     let _up = site.up();
     site.put_to_sleep("code/gitea");
 
@@ -187,40 +159,5 @@ fn a_git_push_of_50_mib_wakes_gitea_and_is_still_there_after_a_new_release() {
     assert!(statuses.iter().all(|status| *status == 200));
     git(&format!("clone --branch main {url} copy"));
     assert!(fs::read(site.path("copy/noise")).unwrap() == noise);
-    assert_nothing_was_refused(&site);
-}
-
-#[test]
-fn two_programs_take_turns_in_one_memory_budget_and_no_request_is_refused() {
-    let Some(_) = program("gunicorn") else { return };
-    let site = site();
-    let module = "import os\ndef application(environ, start_response):\n    \
-                  start_response('200 OK', [])\n    return [b'%d' % os.getpid()]\n";
-    for name in ["chat", "search"] {
-        site.write(&format!("{name}.py"), module);
-    }
-    site.write("rouse.toml", recipe("Two programs that do not fit together"));
-    let _up = site.up();
-    let ask = |name: &str| -> i32 {
-        let response = site.get_host(&format!("{name}.models.localhost"));
-        assert_eq!(response.status, 200, "{response:?}");
-        response.text().parse().unwrap()
-    };
-
-    let mut previous = None;
-    for name in ["chat", "search"].repeat(3) {
-        assert!(!previous.replace(ask(name)).is_some_and(is_alive), "both ran at once");
-    }
-    // One that never stops asking does not keep the other out.
-    under_load(
-        2,
-        || ask("search"),
-        || {
-            for _ in 0..2 {
-                site.await_state("models/search", "Running");
-                ask("chat");
-            }
-        },
-    );
     assert_nothing_was_refused(&site);
 }

@@ -8,11 +8,14 @@ use rouse_shared::config::Overrides;
 
 use crate::commands::capacity::Capacity;
 
-/// A scale-to-zero HTTP gateway: services sleep when idle, and the next request wakes them.
+/// A scale-to-zero gateway: services sleep when idle, and the next request or connection wakes them
+///
+/// Rouse stands in front of your processes, Docker containers or Kubernetes pods, and speaks HTTP, gRPC, TCP and
+/// PostgreSQL. Describe the services in rouse.toml, or label containers or namespaces, and run `rouse up`.
 #[derive(Parser)]
 #[command(name = "rouse", version)]
 #[command(
-    after_help = "Examples:\n  rouse init && rouse up\n  rouse status --watch\n\nExit status: 0 done, 1 failed, 2 bad usage or configuration."
+    after_help = "Examples:\n  rouse init && rouse up\n  rouse up --platform docker\n  rouse status --watch\n\nExit status: 0 done, 1 failed, 2 bad usage or configuration."
 )]
 pub struct Args {
     /// The configuration file
@@ -46,12 +49,20 @@ pub enum Command {
         #[command(flatten)]
         overrides: Overrides,
     },
-    /// Run the proxy and the controller, and restart either if it dies
+    /// Serve the services, and follow changes to the file and the labels
+    ///
+    /// This runs the proxy and the controller, and restarts either if it dies.
+    ///
+    /// With --platform docker, containers opt in by the label rouse.enabled=true, and take further labels such as
+    /// rouse.hosts, rouse.port and rouse.idle-seconds. Sablier's labels are read too.
+    ///
+    /// With --platform kubernetes, namespaces opt in by --namespace-selector, and single workloads of
+    /// --watch-namespaces by the label rouse/enabled=true. They take annotations such as rouse/idle-seconds.
     #[command(
         after_help = "Examples:\n  rouse up\n  rouse up --platform docker\n  rouse up --listen 0.0.0.0:8082 --domain apps.example.com"
     )]
     Up(Overrides),
-    /// Show the services, or one in detail
+    /// Show whether the services sleep or run, and why; or one in detail
     #[command(
         after_help = "Examples:\n  rouse status --watch\n  rouse status shop/api --output json"
     )]
@@ -67,10 +78,10 @@ pub enum Command {
     /// Print what a service's instances have written
     #[command(after_help = "Examples:\n  rouse logs api --follow --tail 20")]
     Logs(Logs),
-    /// Start a service now, and wait until it is ready
+    /// Start a service now, with what it depends on, and wait until it is ready
     #[command(after_help = "Examples:\n  rouse wake api")]
     Wake(ControlArgs),
-    /// Put a service to sleep as soon as it has no requests
+    /// Put a service and its group to sleep as soon as they have no requests
     #[command(after_help = "Examples:\n  rouse sleep api")]
     Sleep(ControlArgs),
     /// Stop a service and refuse its requests, also after a restart
@@ -102,7 +113,16 @@ pub enum Command {
     #[command(
         after_help = "Examples:\n  rouse completions bash > ~/.local/share/bash-completion/completions/rouse\n  rouse completions fish > ~/.config/fish/completions/rouse.fish"
     )]
-    Completions { shell: Shell },
+    Completions {
+        /// The shell that is to read them
+        shell: Shell,
+    },
+    /// Write the manual pages, for `man`
+    #[command(after_help = "Examples:\n  rouse man-pages ~/.local/share/man/man1")]
+    ManPages {
+        /// Where they go; it is made if need be
+        directory: PathBuf,
+    },
     /// Run only the proxy
     #[command(after_help = "Examples:\n  rouse proxy --threads 4")]
     Proxy(Serve),
@@ -228,19 +248,4 @@ pub enum Language {
 }
 
 #[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    use super::*;
-
-    #[test]
-    fn every_command_has_examples_and_they_are_accepted() {
-        for command in Args::command().get_subcommands() {
-            let examples = command.get_after_help().unwrap().to_string();
-            for example in examples.lines().skip(1) {
-                let words = example.split_whitespace().take_while(|word| *word != ">");
-                assert!(Args::try_parse_from(words).is_ok(), "{example}");
-            }
-        }
-    }
-}
+mod tests;
