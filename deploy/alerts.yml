@@ -1,4 +1,4 @@
-# Alert rules for Prometheus. docs/troubleshooting.md says what to do about each reason.
+# Alert rules for Prometheus. docs/reference/troubleshooting.md says what to do about each reason.
 groups:
   - name: rouse
     rules:

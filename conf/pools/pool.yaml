@@ -1,4 +1,4 @@
-# The same pool on Kubernetes. It needs the ConfigMap that docs/pools.md makes.
+# The same pool on Kubernetes. It needs the ConfigMap that docs/guides/tenant-pools.md makes.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -61,7 +61,7 @@ export async function ports(query) {
     ["Service", ".name", (port) => serviceLink(port.service.name)],
     ["State", "", (port) => state(port.service.state)],
     ["Speaks", "", (port) => PROTOCOLS[port.protocol]],
-    ["Listens at", ".text.note", (port) => [tag("code", port.address), ...restrictions(port).map((text) => tag("p.quiet", text))]],
+    ["Listens at", ".text.note", (port) => [tag("code", port.address), ...restrictions(port, ports).map((text) => tag("p.quiet", text))]],
     ["Open now", ".number.minor", (port) => number(port.service.requests)],
   ]);
   return tag(
@@ -74,12 +74,14 @@ export async function ports(query) {
 
 /**
  * @param {Port} port
+ * @param {Port[]} all
  * @returns {string[]}
  */
-function restrictions({ protocol, databases, allowed_networks }) {
-  const all = [
-    protocol === "postgres" && databases.length > 0 && `Where the port is shared: ${databases.join(", ")}`,
+function restrictions({ address, databases, allowed_networks }, all) {
+  const isShared = all.filter((other) => other.address === address).length > 1;
+  const texts = [
+    isShared && `Only the databases ${databases.join(", ")}`,
     allowed_networks.length > 0 && `Only from ${allowed_networks.join(", ")}`,
   ];
-  return all.filter((text) => typeof text === "string");
+  return texts.filter((text) => typeof text === "string");
 }

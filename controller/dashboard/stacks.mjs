@@ -25,12 +25,14 @@ export async function stacks(query) {
 }
 
 /**
- * A stack is named after its group, or else after the service that comes last in it, on which nothing depends.
+ * A stack is named after its group, or else after its first service on which nothing depends.
  * @param {Stack} stack
  * @returns {Element}
  */
 function stack({ members, member_count, asleep }) {
-  const name = members.find((member) => member.group)?.group ?? members[members.length - 1].name;
+  const dependencies = new Set(members.flatMap((member) => member.depends_on));
+  const top = members.find((member) => !dependencies.has(member.name)) ?? members[0];
+  const name = members.find((member) => member.group)?.group ?? top.name;
   const hasGroups = members.some((member) => member.group !== members[0].group);
   return card(
     name,

@@ -23,7 +23,7 @@ profile: ""
 # Every service answers at SERVICE.NAME.DOMAIN. Empty leaves that to the file.
 domain: ""
 # Each namespace that matches opts in as a whole, such as "rouse/enabled=true". The terms KEY=VALUE, KEY!=VALUE, KEY
-# and !KEY may be joined by commas. See docs/kubernetes.md for the rights that this takes.
+# and !KEY may be joined by commas. See docs/reference/kubernetes.md for the rights that this takes.
 namespaceSelector: ""
 # Let `rouse logs` and `rouse status` show pods' output in those. That is a right to every pod's output in the cluster.
 readLogsEverywhere: false
@@ -37,7 +37,7 @@ restoreOnUninstall: true
 ipv6: false
 
 # Ceilings from the room that is left, for which the controller reads every node and pod of the
-# cluster; see docs/capacity.md. Their other settings go under [capacity] in `config`.
+# cluster; see docs/reference/capacity.md. Their other settings go under [capacity] in `config`.
 ceilings:
   enabled: true
   # Give the services' pods the runtime PriorityClass below, so that they yield to all others.
@@ -45,7 +45,7 @@ ceilings:
   # The cluster adds nodes for pods that are Pending, so a wake asks for its pod even when there is no room.
   clusterAutoscaler: false
 
-# Warm pools; see docs/pools.md. Their other settings go under [pools] in `config`.
+# Warm pools; see docs/reference/pools.md. Their other settings go under [pools] in `config`.
 pools:
   enabled: false
   # Where the pools are.
@@ -59,7 +59,7 @@ pools:
         matchLabels:
           rouse/pool-caller: "true"
 
-# Every gateway admits and wakes, and one of them owns the Lease; see docs/reliability.md.
+# Every gateway admits and wakes, and one of them owns the Lease; see docs/reference/reliability.md.
 replicaCount: 2
 podDisruptionBudget:
   enabled: true
@@ -125,7 +125,7 @@ networkPolicy:
   enabled: true
   # Who may send requests, as NetworkPolicy peers. Empty is anyone.
   from: []
-  # Who may connect to services' own ports; see docs/stacks.md. By default, the pods of this namespace.
+  # Who may connect to services' own ports; see docs/reference/tcp.md. By default, the pods of this namespace.
   servicePortsFrom:
     - podSelector: {}
   # The ports that `listen` names in `config`, such as 5432.
@@ -148,7 +148,7 @@ serviceMonitor:
   interval: 30s
   labels: {}
 
-# `rouse capacity`, for Fission's Functions; see docs/capacity.md. It needs no gateway.
+# `rouse capacity`, for Fission's Functions; see docs/reference/capacity.md. It needs no gateway.
 capacity:
   enabled: false
   # The copies elect one writer.

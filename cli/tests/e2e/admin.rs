@@ -92,7 +92,7 @@ fn every_route_answers_as_the_openapi_file_says() {
         site.api("services/test/api/activity")["requests"][0].is_object()
     });
     let description = http::get(site.admin_listen, "/api/v1/openapi.json").unwrap().json();
-    let file = in_project("docs/openapi.json");
+    let file = in_project("docs/reference/openapi.json");
     if std::env::var_os("REGENERATE").is_some() {
         std::fs::write(&file, format!("{description:#}\n")).unwrap();
     }

@@ -122,7 +122,7 @@ fn troubleshooting_has_every_reason_and_operating_every_command() {
         .collect();
     assert!(reasons.len() > 20);
     for reason in &reasons {
-        assert!(read("docs/troubleshooting.md").contains(&format!("| `{reason}` |")), "{reason}");
+        assert!(read("docs/reference/troubleshooting.md").contains(&format!("| `{reason}` |")), "{reason}");
     }
 
     let help = site().rouse("--help");
@@ -135,7 +135,7 @@ fn troubleshooting_has_every_reason_and_operating_every_command() {
         commands
             .filter(|command| *command != "help")
             .inspect(|command| assert!(
-                read("docs/operating.md").contains(&format!("`rouse {command}")),
+                read("docs/reference/operating.md").contains(&format!("`rouse {command}")),
                 "{command}"
             ))
             .count()

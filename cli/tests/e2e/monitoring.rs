@@ -87,7 +87,7 @@ fn prometheus_scrapes_both_processes_and_every_metric_that_is_documented_or_quer
         query("count(count_over_time((up == 1)[1m:1s]) > 2)")[0]["value"][1] == "2"
     });
     let scraped = metrics_in(&query("{__name__=~'rouse_.+'}").to_string());
-    assert_eq!(metrics_in(&read("docs/monitoring.md")), scraped);
+    assert_eq!(metrics_in(&read("docs/reference/monitoring.md")), scraped);
     assert!(metrics_in(&read("deploy/alerts.yml")).is_subset(&scraped));
 
     let grafana: Value = serde_json::from_str(&read("deploy/grafana.json")).unwrap();

@@ -2,7 +2,7 @@
 //!
 //! What an admitted request holds is bounded by `max_requests`. Everything else that can grow is
 //! reserved here first. Each use has a budget of its own, so that running out of one leaves the rest.
-//! The section on memory in docs/reliability.md adds it all up.
+//! The section on memory in docs/reference/limits.md adds it all up.
 
 use rouse_shared::config::Limits;
 use rustix::process::{Resource, getrlimit};

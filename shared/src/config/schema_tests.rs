@@ -107,7 +107,7 @@ fn the_schema_has_exactly_the_keys_that_are_read_and_their_upper_bounds() {
 
 #[test]
 fn the_manuals_page_of_settings_is_current() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference/settings.md");
     if std::env::var_os("REGENERATE").is_some() {
         std::fs::write(path, reference()).unwrap();
     }

@@ -123,12 +123,12 @@ settings! {
         secrets_dir: PathBuf = path("DIR").or("secrets".into()).flag(),
         /// An application's `ref = "NAME"` means the secret `APP.NAME`, so that none can name another's. Changing it makes new releases.
         scope_secrets: bool = switch().or(false).flag(),
-        /// Services get [Hakopod's defaults](kubernetes.md#moving-from-hakopod) where Rouse's differ. Changing it makes new releases.
+        /// Services get [Hakopod's defaults](hakopod.md#defaults-that-differ) where Rouse's differ. Changing it makes new releases.
         hakopod_defaults: bool = switch().or(false).flag(),
         /// The proxy has this many worker threads, or with 0 one per available core.
         threads: u32 = whole(0..=1024).or(0).flag(),
         /// Rouse's own relay forwards requests. With `false` Pingora's `ProxyHttp` does, more slowly and with
-        /// [fewer trailers](http.md#where-pingora-sets-the-limit).
+        /// [fewer trailers](http.md#without-the-fast-lane).
         fast_lane: bool = switch().or(true).flag(),
         /// The kernel keeps a new connection until its first bytes have come, or for a second. That makes
         /// [short connections cheaper](http.md#connections), but a shutdown resets those that it still keeps.

@@ -55,7 +55,7 @@ pub(super) fn fix(unknown: &str, known: &[&str]) -> String {
         (None, Some(homes), _) => format!("remove it from here; it is a key of {homes}"),
         (None, None, Some((_, fix))) => (*fix).into(),
         (None, None, None) => {
-            "remove it; docs/settings.md and `rouse schema` list every key".into()
+            "remove it; docs/reference/settings.md and `rouse schema` list every key".into()
         }
     }
 }

@@ -2,7 +2,7 @@
 //! open.
 //!
 //! Each folder of `tests/released` was written by the release that it is named after, through the
-//! `record` tests here. docs/contributing.md says how to add one.
+//! `record` tests here. CONTRIBUTING.md says how to add one.
 
 mod interface;
 mod kubernetes;
