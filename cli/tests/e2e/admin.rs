@@ -7,7 +7,7 @@ use rouse_testkit::process::program;
 use rouse_testkit::{Site, eventually};
 use serde_json::Value;
 
-use crate::manual::{assert_valid, in_project};
+use crate::manual::{assert_generated, assert_valid, in_project};
 use crate::{site, warm};
 
 fn ask(site: &Site, method: &str, host: &str, path: &str, headers: &str) -> Response {
@@ -83,6 +83,46 @@ fn a_token_of_ones_own_is_read_however_it_was_saved_and_a_short_one_is_refused()
     );
 }
 
+const API_PAGE_OPENING: &str = r#"# Admin API
+
+<!-- This page is generated from the routes in controller/src/admin. -->
+
+The dashboard and the `rouse` commands use this API, and so can your scripts. It is under `/api/v1` on port 9083, and on the
+socket `admin.sock` in the state directory. [Dashboard](dashboard.md#who-may-use-it) says who needs the token.
+
+```sh
+curl http://127.0.0.1:9083/api/v1/services/shop/api
+curl -X POST -H "Authorization: Bearer $(cat .rouse/admin-token)" http://127.0.0.1:9083/api/v1/services/shop/api/stop
+curl --unix-socket .rouse/admin.sock -X POST http://localhost/api/v1/services/shop/api/resume
+```
+
+For a tenant's function, `{app}/{service}` is `NAMESPACE/POOL%2FTENANT`. [openapi.json](openapi.json) describes every field,
+and is also served at `/api/v1/openapi.json`.
+
+| Route | Query | What it does |
+|---|---|---|
+"#;
+
+fn api_page(description: &Value) -> String {
+    let mut page = String::from(API_PAGE_OPENING);
+    for (path, methods) in description["paths"].as_object().unwrap() {
+        for (method, operation) in methods.as_object().unwrap() {
+            let parameters = operation["parameters"].as_array().into_iter().flatten();
+            let in_query = parameters.filter(|parameter| parameter["in"] == "query");
+            let query = Vec::from_iter(
+                in_query.map(|parameter| format!("`{}`", parameter["name"].as_str().unwrap())),
+            );
+            let summary = operation["summary"].as_str().unwrap().replace('\n', " ");
+            page += &format!(
+                "| `{} {path}` | {} | {summary} |\n",
+                method.to_uppercase(),
+                query.join(", ")
+            );
+        }
+    }
+    page
+}
+
 #[test]
 fn every_route_answers_as_the_openapi_file_says() {
     let Some(python) = program("test-python") else { return };
@@ -93,13 +133,8 @@ fn every_route_answers_as_the_openapi_file_says() {
     });
     let description = http::get(site.admin_listen, "/api/v1/openapi.json").unwrap().json();
     let file = in_project("docs/reference/openapi.json");
-    if std::env::var_os("REGENERATE").is_some() {
-        std::fs::write(&file, format!("{description:#}\n")).unwrap();
-    }
-    assert!(
-        serde_json::from_slice::<Value>(&std::fs::read(&file).unwrap()).unwrap() == description,
-        "run this test with REGENERATE=1"
-    );
+    assert_generated("docs/reference/openapi.json", &format!("{description:#}\n"));
+    assert_generated("docs/reference/api.md", &api_page(&description));
 
     let paths = description["paths"].as_object().unwrap();
     assert!(paths.len() > 8);

@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rouse_testkit::App;
+use rouse_testkit::docker::output_of;
 use rouse_testkit::process::program;
 
+use crate::guides::copy_example;
 use crate::{edge, site};
 
 pub fn in_project(path: &str) -> PathBuf {
@@ -34,33 +36,94 @@ fn files(directory: &Path, extension: &str) -> Vec<PathBuf> {
 }
 
 fn pages() -> Vec<(PathBuf, String)> {
-    let paths = files(&in_project("docs"), "md").into_iter().chain([in_project("README.md")]);
+    let at_the_top = ["README.md", "ARCHITECTURE.md", "CONTRIBUTING.md"].map(in_project);
+    let paths = files(&in_project("docs"), "md").into_iter().chain(at_the_top);
     paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
+}
+
+/// A block of code on a page is a copy of the file that the line before it links to, if that line is only a link.
+struct Block<'a> {
+    language: &'a str,
+    text: &'a str,
+    copy_of: Option<&'a str>,
+}
+
+fn blocks(page: &str) -> Vec<Block<'_>> {
+    let pieces = Vec::from_iter(page.split("```"));
+    let block = |[before, code]: [_; 2]| {
+        let (language, text) = str::split_once(code, '\n').unwrap();
+        let last_line = str::trim_end(before).lines().last().unwrap_or_default();
+        let link = last_line.strip_prefix('[').and_then(|rest| rest.strip_suffix("):"));
+        Block {
+            language,
+            text,
+            copy_of: link.and_then(|link| Some(link.split_once("](../../")?.1)),
+        }
+    };
+    pieces.as_chunks().0.iter().copied().map(block).collect()
+}
+
+/// Holds a generated file to its source, or with `REGENERATE` writes it.
+#[track_caller]
+pub fn assert_generated(path: &str, text: &str) {
+    if std::env::var_os("REGENERATE").is_some() {
+        fs::write(in_project(path), text).unwrap();
+    }
+    assert!(
+        fs::read_to_string(in_project(path)).unwrap() == text,
+        "run this test with REGENERATE=1"
+    );
+}
+
+#[test]
+fn every_example_is_printed_in_a_guide_exactly_as_it_is_in_its_file() {
+    let mut printed = Vec::new();
+    for (path, page) in pages() {
+        for Block { text, copy_of, .. } in blocks(&page) {
+            let Some(file) = copy_of.map(in_project) else { continue };
+            assert_eq!(text, fs::read_to_string(&file).unwrap(), "{file:?} in {path:?}");
+            printed.push(file);
+        }
+    }
+    for extension in ["toml", "yaml", "yml", "py"] {
+        for file in files(&in_project("examples"), extension) {
+            assert!(printed.contains(&file), "{file:?}");
+        }
+    }
 }
 
 #[test]
 fn every_configuration_that_is_shown_or_shipped_passes_check_and_the_schema() {
     let Some(python) = program("openssl").and(program("test-python")) else { return };
     let site = site();
-    // The recipes name these files of the reader's own, and `check` reads them.
-    site.write(".env", "SECRET_KEY=example\n");
-    site.write("gitea.env", "GITEA_WORK_DIR=/srv/gitea\n");
+    copy_example("", &site);
+    // The manual names these files of the reader's own, and `check` reads them.
+    site.write("django/.env", "SECRET_KEY=example\n");
+    site.write("gitea/gitea.env", "GITEA_WORK_DIR=/srv/gitea\n");
     for name in ["site", "shop", "blog"] {
         edge::issue(&site, name);
     }
+    for name in ["site.crt", "site.key"] {
+        fs::rename(site.path(name), site.path("static-site").join(name)).unwrap();
+    }
+    let directories = [in_project("conf"), in_project("deploy"), site.path("")];
     let mut examples =
-        [files(&in_project("conf"), "toml"), files(&in_project("deploy"), "toml")].concat();
+        Vec::from_iter(directories.iter().flat_map(|directory| files(directory, "toml")));
     for (_, page) in pages() {
-        for block in page.split("```").filter_map(|block| block.strip_prefix("toml\n")) {
+        for block in
+            blocks(&page).iter().filter(|block| block.language == "toml" && block.copy_of.is_none())
+        {
             let name = format!("example{}.toml", examples.len());
-            site.write(&name, block);
+            site.write(&name, block.text);
             examples.push(site.path(name));
         }
     }
     assert!(examples.len() > 10);
     for path in &examples {
         let text = fs::read_to_string(path).unwrap();
-        let platform = if text.contains("workload =") { "--platform kubernetes" } else { "" };
+        let is_for_cluster =
+            text.contains("workload =") || path.starts_with(site.path("from-hakopod"));
+        let platform = if is_for_cluster { "--platform kubernetes" } else { "" };
         let outcome = site.run(&format!("check --config {} {platform}", path.display()));
         assert!(
             outcome.code == 0
@@ -86,11 +149,8 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
     };
     let readme = fs::read_to_string(in_project("README.md")).unwrap();
     for (path, page) in pages() {
-        assert!(
-            page == readme
-                || readme.contains(&format!("(docs/{})", path.file_name().unwrap().display())),
-            "{path:?}"
-        );
+        let name = path.strip_prefix(in_project("")).unwrap().display();
+        assert!(page == readme || readme.contains(&format!("({name})")), "{name}");
         for link in page
             .split("](")
             .skip(1)
@@ -104,7 +164,7 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
                     .unwrap()
                     .lines()
                     .filter_map(anchor)
-                    .any(|found| found == heading.trim_end_matches("-1"))
+                    .any(|found| found == heading)
             };
             assert!(target.exists() && (heading.is_empty() || has_heading()), "{link} in {path:?}");
         }
@@ -112,7 +172,7 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
 }
 
 #[test]
-fn troubleshooting_has_every_reason_and_operating_every_command() {
+fn troubleshooting_has_every_reason() {
     let read = |path| fs::read_to_string(in_project(path)).unwrap();
     let refusals = read("proxy/src/policy/refusal.rs");
     let reasons: Vec<&str> = refusals
@@ -122,30 +182,16 @@ fn troubleshooting_has_every_reason_and_operating_every_command() {
         .collect();
     assert!(reasons.len() > 20);
     for reason in &reasons {
-        assert!(read("docs/reference/troubleshooting.md").contains(&format!("| `{reason}` |")), "{reason}");
+        assert!(
+            read("docs/reference/troubleshooting.md").contains(&format!("| `{reason}` |")),
+            "{reason}"
+        );
     }
-
-    let help = site().rouse("--help");
-    let commands = help
-        .lines()
-        .skip_while(|line| *line != "Commands:")
-        .skip(1)
-        .map_while(|line| line.split_whitespace().next());
-    assert!(
-        commands
-            .filter(|command| *command != "help")
-            .inspect(|command| assert!(
-                read("docs/reference/operating.md").contains(&format!("`rouse {command}")),
-                "{command}"
-            ))
-            .count()
-            > 15
-    );
 }
 
 #[test]
-fn the_tarball_and_the_package_each_run_from_init_to_a_first_wake() {
-    let Some(dpkg) = program("dpkg-deb") else { return };
+fn the_tarball_and_the_package_each_have_manual_pages_and_run_from_init_to_a_first_wake() {
+    let [Some(dpkg), Some(man)] = ["dpkg-deb", "man"].map(program) else { return };
     let built = site();
     let run = |command: &mut Command| {
         let output = command.current_dir(built.path("")).output().unwrap();
@@ -163,7 +209,18 @@ fn the_tarball_and_the_package_each_run_from_init_to_a_first_wake() {
         built.read("root/lib/systemd/system/rouse.service"),
         built.read("deploy/rouse.service")
     );
-    for binary in ["rouse", "root/usr/bin/rouse"] {
+    for (binary, share) in [("rouse", "share"), ("root/usr/bin/rouse", "root/usr/share")] {
+        for (page, words) in [("rouse", "rouse-restore(1)"), ("rouse-up", "ROUSE_PLATFORM")] {
+            let text = output_of(
+                Command::new(&man)
+                    .arg("--manpath")
+                    .arg(built.path(share).join("man"))
+                    .arg(page)
+                    .env("LC_ALL", "C"),
+            );
+            assert!(text.contains(words), "{text}");
+        }
+        assert!(built.path(share).join("bash-completion/completions/rouse").exists());
         let mut site = site();
         site.set_binary(built.path(binary));
         site.rouse("init python --name test");

@@ -163,7 +163,7 @@ async fn description() -> Json<utoipa::openapi::OpenApi> {
     Json(description)
 }
 
-/// The key that verifies pools' tokens, as PEM. It is served to anyone.
+/// Returns the key that verifies pools' tokens, as PEM. It is served to anyone.
 #[utoipa::path(get, path = "/public-key", security(()), responses((status = OK, body = String), Errors))]
 async fn public_key(State(admin): State<Admin>) -> Result<String, Error> {
     admin

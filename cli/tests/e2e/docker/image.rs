@@ -12,6 +12,7 @@ use super::compose::Project;
 use super::{await_container, create_labelled, docker_site, sandbox};
 use crate::manual::in_project;
 
+const ROUSE: &str = env!("CARGO_BIN_EXE_rouse");
 /// A distroless base has these of the C libraries, beside the loader.
 const BASE_LIBRARIES: [&str; 4] = ["libc.so", "libm.so", "libgcc_s.so", "ld-linux"];
 
@@ -20,23 +21,38 @@ const BASE_LIBRARIES: [&str; 4] = ["libc.so", "libm.so", "libgcc_s.so", "ld-linu
 /// Neither base can be pulled. The one that runs has no more than a distroless one has. The one that builds has a
 /// `cargo` which supplies the binary under test, since a release build would take longer than all the tests.
 pub fn build_image(sandbox: &Sandbox) -> String {
-    let rouse = env!("CARGO_BIN_EXE_rouse");
-    let [builder, base, image] =
-        ["builder", "distroless", "rouse"].map(|name| format!("{}/{name}", sandbox.name));
+    let builder = format!("{}/builder", sandbox.name);
     sandbox.import(&builder, &[], |root| {
         for program in ["/usr/bin/sh", "/usr/bin/mkdir", "/usr/bin/mv"] {
             for file in libraries_of(program).iter().map(String::as_str).chain([program]) {
                 copy_into(root, file);
             }
         }
-        output_of(Command::new("strip").arg(rouse).arg("-o").arg(root.join("built")));
+        copy_stripped_rouse(&root.join("built"));
         let script = "#!/bin/sh\ntest -f Cargo.lock && mkdir -p target/release && mv /built target/release/rouse\n";
         fs::write(root.join("usr/bin/cargo"), script).unwrap();
         fs::set_permissions(root.join("usr/bin/cargo"), Permissions::from_mode(0o755)).unwrap();
     });
+    let arguments = ["--file=deploy/Dockerfile", &format!("--build-arg=BUILD_IMAGE={builder}")];
+    build_on_stand_in(sandbox, &arguments, &in_project(""))
+}
+
+/// Builds deploy/Dockerfile.binary around the binary under test, and returns the image's name.
+fn wrap_binary(sandbox: &Sandbox, context: &Path) -> String {
+    fs::create_dir(context).unwrap();
+    copy_stripped_rouse(&context.join("rouse"));
+    build_on_stand_in(sandbox, &["--file=deploy/Dockerfile.binary"], context)
+}
+
+fn copy_stripped_rouse(target: &Path) {
+    output_of(Command::new("strip").arg(ROUSE).arg("-o").arg(target));
+}
+
+fn build_on_stand_in(sandbox: &Sandbox, arguments: &[&str], context: &Path) -> String {
+    let [base, image] = ["distroless", "rouse"].map(|name| format!("{}/{name}", sandbox.name));
     sandbox.import(&base, &["WORKDIR /home/nonroot", "ENV PATH=/usr/local/bin"], |root| {
         fs::create_dir_all(root.join("home/nonroot")).unwrap();
-        let libraries = libraries_of(rouse).into_iter();
+        let libraries = libraries_of(ROUSE).into_iter();
         for library in
             libraries.filter(|path| BASE_LIBRARIES.iter().any(|name| path.contains(name)))
         {
@@ -44,19 +60,9 @@ pub fn build_image(sandbox: &Sandbox) -> String {
         }
     });
     let mut build = Command::new("docker");
-    build.args([
-        "build",
-        "--force-rm",
-        "--network=none",
-        "--file=deploy/Dockerfile",
-        "--tag",
-        &image,
-    ]);
-    build.args([
-        format!("--build-arg=BUILD_IMAGE={builder}"),
-        format!("--build-arg=RUNTIME_IMAGE={base}"),
-    ]);
-    output_of(build.arg(".").current_dir(in_project("")));
+    build.args(["build", "--force-rm", "--network=none", "--tag", &image]).args(arguments);
+    build.arg(format!("--build-arg=RUNTIME_IMAGE={base}"));
+    output_of(build.arg(context).current_dir(in_project("")));
     image
 }
 
@@ -97,7 +103,7 @@ fn the_shipped_compose_file_wakes_its_application_from_a_container_and_can_give_
 networks: {{ default: {{ labels: [{label}] }} }}
 volumes: {{ state: {{ labels: [{label}] }} }}
 ",
-        rouse = build_image(sandbox),
+        rouse = wrap_binary(sandbox, &site.path("image")),
         admin = site.admin_listen,
         installation = sandbox.name,
         config = site.path("rouse.toml").display().to_string(),
