@@ -28,17 +28,8 @@ pub(crate) fn read_limited(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 /// Decodes UTF-8, or UTF-16 with a byte order mark as PowerShell writes. The error is the readable
 /// part.
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-            return std::str::from_utf8(bytes)
-                .map(String::from)
-                .map_err(|cause| String::from_utf8_lossy(&bytes[..cause.valid_up_to()]).into());
-        }
-    };
-    let (pairs, odd) = bytes[2..].as_chunks();
-    let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-    String::from_utf16(&units).ok().filter(|_| odd.is_empty()).ok_or_else(String::new)
+    match encoding_rs::UTF_8.decode(bytes) {
+        (text, _, false) => Ok(text.into()),
+        (text, _, true) => Err(text.split(char::REPLACEMENT_CHARACTER).take(1).collect()),
+    }
 }

@@ -1,8 +1,8 @@
 //! This reads a List in JSON item by item, since a large cluster's is larger than memory.
 
-use std::io::{Cursor, Read};
+use std::io::Read;
 
-use rouse_shared::text::decode;
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Error};
 
@@ -23,13 +23,16 @@ impl View {
             view.put(kind, item);
             Ok(())
         };
-        let read = ListReader::open(Box::new(source)).and_then(|mut reader| reader.list(&mut put));
-        read.map(|()| view).map_err(|cause| format!("{cause}; {FIX}"))
+        // PowerShell saves output as UTF-16.
+        let source =
+            DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
+        let mut reader = ListReader { source, buffer: Vec::new(), at: 0, before: 0 };
+        reader.list(&mut put).map(|()| view).map_err(|cause| format!("{cause}; {FIX}"))
     }
 }
 
-struct ListReader<'a> {
-    source: Box<dyn Read + 'a>,
+struct ListReader<R> {
+    source: R,
     buffer: Vec<u8>,
     /// `at` is the position of the buffer's first unread byte, and `before` is how many bytes came
     /// before the buffer.
@@ -39,23 +42,7 @@ struct ListReader<'a> {
 
 type Put<'a> = dyn FnMut(usize, &str) -> Result<(), String> + 'a;
 
-impl<'a> ListReader<'a> {
-    fn open(source: Box<dyn Read + 'a>) -> Result<Self, String> {
-        let mut reader = Self { source, buffer: Vec::new(), at: 0, before: 0 };
-        reader.refill()?;
-        match reader.buffer[..] {
-            [0xef, 0xbb, 0xbf, ..] => reader.at = 3,
-            // PowerShell's way of saving output.
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-                reader.source.read_to_end(&mut reader.buffer).map_err(|error| error.to_string())?;
-                let text = decode(&reader.buffer).or(Err("this is not Unicode text"))?;
-                return Self::open(Box::new(Cursor::new(text)));
-            }
-            _ => {}
-        }
-        Ok(reader)
-    }
-
+impl<R: Read> ListReader<R> {
     fn list(&mut self, put: &mut Put<'_>) -> Result<(), String> {
         let mut has_items = false;
         self.sequence(*b"{}", |reader, _| {
