@@ -1,4 +1,4 @@
-// What the pages read of the admin API. docs/reference/openapi.json has all of it.
+// These types are what the pages read of the admin API. docs/reference/openapi.json has all of it.
 
 type State = "Sleeping" | "Waking" | "Running" | "Stopped" | "Failed";
 type Protocol = "http" | "tcp" | "postgres";

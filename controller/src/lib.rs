@@ -21,11 +21,12 @@
 //! | `api`, `store` | The types of the admin API, and the stored formats |
 //! | `planner` | Deciding what should run |
 //! | `capacity` | How many replicas fit, without I/O |
-//! | `lock`, `task`, `timer`, `warnings` | Small tools |
+//! | `backoff`, `lock`, `task`, `timer`, `warnings` | Small tools |
 
 mod admin;
 pub mod allocator;
 pub mod api;
+mod backoff;
 pub mod capacity;
 pub mod controller;
 pub mod driver;

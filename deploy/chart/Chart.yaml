@@ -1,6 +1,6 @@
 apiVersion: v2
 name: rouse
-description: A scale-to-zero HTTP gateway
+description: A scale-to-zero gateway
 type: application
 version: 0.1.0
 appVersion: 0.1.0

@@ -10,7 +10,7 @@ use rouse_shared::heap;
 
 use crate::policy::Gateway;
 
-type Shared = State<&'static Gateway>;
+type GatewayState = State<&'static Gateway>;
 
 pub fn router(gateway: &'static Gateway) -> Router {
     Router::new()
@@ -20,7 +20,7 @@ pub fn router(gateway: &'static Gateway) -> Router {
         .with_state(gateway)
 }
 
-async fn metrics(State(gateway): Shared) -> Response {
+async fn metrics(State(gateway): GatewayState) -> Response {
     let text = render(gateway);
     heap::shrink();
     match text {
@@ -30,7 +30,7 @@ async fn metrics(State(gateway): Shared) -> Response {
 }
 
 /// A proxy that has lost its controller stays ready, because it still serves whatever is awake.
-async fn ready(State(gateway): Shared) -> (StatusCode, &'static str) {
+async fn ready(State(gateway): GatewayState) -> (StatusCode, &'static str) {
     if gateway.is_draining() {
         (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
     } else if gateway.is_synced() {

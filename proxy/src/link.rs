@@ -155,9 +155,9 @@ impl Link {
     fn apply(&mut self, message: Down, is_synced: bool) {
         match message {
             Down::Roster(roster) => self.gateway.peer_proxies.set_roster(roster),
-            Down::Limits(terms) => {
-                self.reports_refusals = terms.takes_refusals;
-                self.gateway.set_limits(terms.limits);
+            Down::Limits(settings) => {
+                self.reports_refusals = settings.takes_refusals;
+                self.gateway.set_limits(settings.limits);
             }
             Down::Pools(pools) => {
                 if let Some(functions) = &self.gateway.functions {
@@ -193,8 +193,9 @@ impl Link {
     ) -> Result<(), LinkError> {
         let waiting = self.report_requests.len();
         let rest = std::iter::from_fn(|| self.report_requests.try_recv().ok()).take(waiting);
-        let (now, soon): (Vec<_>, Vec<_>) =
-            std::iter::once(first).chain(rest).partition(|(kind, _)| *kind == ReportTrigger::Now);
+        let (now, soon): (Vec<_>, Vec<_>) = std::iter::once(first)
+            .chain(rest)
+            .partition(|(trigger, _)| *trigger == ReportTrigger::Now);
         if self.due.is_empty() {
             self.due_at = Instant::now() + REPORT_PERIOD;
         }
@@ -206,14 +207,16 @@ impl Link {
     /// its name may already be another service's.
     async fn report(
         &self,
-        kind: ReportTrigger,
+        trigger: ReportTrigger,
         services: impl IntoIterator<Item = Arc<Service>>,
         frames: &mut Frames<impl AsyncRead + AsyncWrite + Unpin>,
     ) -> Result<(), LinkError> {
         // All are made first. Making one is what lets its service ask again, and that must happen
         // even if the link breaks halfway.
         let current = services.into_iter().filter(|service| self.gateway.has(service));
-        for message in current.map(|service| Up::Demand(service.demand(kind))).collect::<Vec<_>>() {
+        for message in
+            current.map(|service| Up::Demand(service.demand(trigger))).collect::<Vec<_>>()
+        {
             frames.feed(message).await?;
         }
         SinkExt::<Up>::flush(frames).await

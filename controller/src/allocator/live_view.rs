@@ -61,8 +61,8 @@ impl LiveView {
     /// Returns `None` until every kind has been asked for, and then an error for as long as one is not known.
     pub fn completeness(&self) -> Option<Result<(), String>> {
         let mut completeness = Ok(());
-        for reading in self.kinds.borrow().as_ref()?.values() {
-            match reading {
+        for list_state in self.kinds.borrow().as_ref()?.values() {
+            match list_state {
                 ListState::Awaited => return None,
                 ListState::Failed(cause) if completeness.is_ok() => {
                     completeness = Err(cause.clone())
@@ -73,8 +73,8 @@ impl LiveView {
         Some(completeness)
     }
 
-    fn set_list_state(&self, kind: ViewKind, reading: ListState) {
-        self.kinds.borrow_mut().get_or_insert_default().insert(kind, reading);
+    fn set_list_state(&self, kind: ViewKind, list_state: ListState) {
+        self.kinds.borrow_mut().get_or_insert_default().insert(kind, list_state);
         self.changed.notify_one();
     }
 }

@@ -159,8 +159,8 @@ impl<'a> Packing<'a> {
 
     fn quota(&self, index: usize) -> Option<(u64, String)> {
         let Shape { namespace, request, limit, .. } = &self.shapes[index];
-        let (further, line) = self.quotas.tightest(namespace, request, limit)?;
-        Some((further.saturating_add(self.placed_count(index).into()), line.to_string()))
+        let (further, quota_limit) = self.quotas.tightest(namespace, request, limit)?;
+        Some((further.saturating_add(self.placed_count(index).into()), quota_limit.to_string()))
     }
 
     fn further(&self, index: usize) -> impl Iterator<Item = NodeFit<'a>> {

@@ -27,12 +27,12 @@ impl<'a> RemainingQuotas<'a> {
         let mut remaining = Self::default();
         for ((namespace, name), quota) in view.quotas.iter().filter(|(_, quota)| !quota.has_scopes)
         {
-            let line = |(resource, hard): &'a (String, u64)| QuotaLimit {
+            let quota_limit = |(resource, hard): &'a (String, u64)| QuotaLimit {
                 quota: name,
                 resource,
                 left: (*hard).into(),
             };
-            remaining.0.entry(namespace).or_default().extend(quota.hard.iter().map(line));
+            remaining.0.entry(namespace).or_default().extend(quota.hard.iter().map(quota_limit));
         }
         for namespace in Vec::from_iter(remaining.0.keys().copied()) {
             for pod in within(&view.pods, namespace) {
@@ -44,17 +44,17 @@ impl<'a> RemainingQuotas<'a> {
 
     pub fn part<'n>(&self, namespaces: impl Iterator<Item = &'n str>) -> Self {
         let found = namespaces.filter_map(|namespace| self.0.get_key_value(namespace));
-        Self(found.map(|(namespace, lines)| (*namespace, lines.clone())).collect())
+        Self(found.map(|(namespace, limits)| (*namespace, limits.clone())).collect())
     }
 
     pub fn charge(&mut self, namespace: &str, request: &Amounts, limit: &Amounts) {
-        for entry in self.lines(namespace) {
+        for entry in self.limits(namespace) {
             entry.left -= entry.price(request, limit);
         }
     }
 
     pub fn refund(&mut self, namespace: &str, request: &Amounts, limit: &Amounts) {
-        for entry in self.lines(namespace) {
+        for entry in self.limits(namespace) {
             entry.left += entry.price(request, limit);
         }
     }
@@ -76,7 +76,7 @@ impl<'a> RemainingQuotas<'a> {
             .min_by_key(|(most, _)| *most)
     }
 
-    fn lines(&mut self, namespace: &str) -> impl Iterator<Item = &mut QuotaLimit<'a>> {
+    fn limits(&mut self, namespace: &str) -> impl Iterator<Item = &mut QuotaLimit<'a>> {
         self.0.get_mut(namespace).into_iter().flatten()
     }
 }

@@ -14,6 +14,14 @@ pub const LAST_LINES: usize = 20;
 #[derive(Default)]
 pub struct SecretValues(Vec<String>);
 
+/// Returns the variables that Rouse sets unless the service does. Only a pool's members have a `public_key`.
+pub fn defaults(public_key: Option<&str>) -> Variables {
+    // Python would otherwise keep its output back, since that does not go to a terminal.
+    let mut defaults = Variables::from([("PYTHONUNBUFFERED".into(), "1".into())]);
+    defaults.extend(public_key.map(|pem| ("ROUSE_PASETO_PUBLIC_KEY".into(), pem.into())));
+    defaults
+}
+
 /// Returns the service's own variables, which `$(NAME)` can refer to. The program is to listen at `address`, and
 /// `adapt` may change a value of `env` before it is expanded. This may block.
 pub fn variables(

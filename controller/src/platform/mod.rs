@@ -15,6 +15,7 @@ pub mod output;
 pub mod persisted;
 pub mod probe;
 pub mod secrets;
+pub mod shutdown;
 pub mod usage;
 
 use std::collections::HashMap;

@@ -15,7 +15,9 @@ use tracing::warn;
 
 use super::planned::PlannedPools;
 use super::queue::{WaitQueue, Waiter};
-use super::{Assignment, Blockage, ClaimOutcome, FoundMember, PoolCommand, PoolReport};
+use super::{
+    Assignment, Blockage, ClaimOutcome, ENDED_EARLY, FoundMember, PoolCommand, PoolReport,
+};
 use crate::api::PoolStatus;
 use crate::planner::{Action, Adopted, Event, Failure, InstanceState, Observation, PersistedState};
 use crate::warnings::Warnings;
@@ -294,7 +296,7 @@ impl Broker {
                 self.retry(member, waiter.clone(), failure);
             }
             (Some(Claim::Pending(waiter)), Observation::Gone) => {
-                self.retry(member, waiter.clone(), Failure::new("ended just as it was assigned"));
+                self.retry(member, waiter.clone(), Failure::new(ENDED_EARLY));
             }
             _ => {}
         }

@@ -26,6 +26,9 @@ pub use key::{KeyError, SigningKey};
 
 use crate::planner::{Observation, Obstacle, Placement};
 
+/// This follows "it" in the failure of a member that went away during its claim.
+pub const ENDED_EARLY: &str = "ended just as it was assigned";
+
 /// A platform says this about pools, which it names `NAMESPACE/POOL`.
 ///
 /// If the planner fills a pool, as it does a service, only `Claimed` and `Found` are needed. The rest

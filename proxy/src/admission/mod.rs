@@ -33,7 +33,7 @@ mod sync {
 }
 
 pub use gateway_load::GatewayLoad;
-pub use permit::{Permit, Slot, Target};
+pub use permit::{Permit, PortChoice, Slot};
 pub use rejection::Rejection;
 pub use report::{ReportRequests, ReportTrigger};
 pub use service::Service;

@@ -118,8 +118,8 @@ impl Fixture {
     fn report(&mut self) -> Option<Demand> {
         let report_requests = std::iter::from_fn(|| self.requested_reports.try_recv().ok());
         report_requests
-            .filter(|(kind, _)| *kind == ReportTrigger::Now)
-            .map(|(kind, service)| service.demand(kind))
+            .filter(|(trigger, _)| *trigger == ReportTrigger::Now)
+            .map(|(trigger, service)| service.demand(trigger))
             .last()
     }
 }
@@ -155,8 +155,8 @@ fn a_proxy_never_uses_more_than_its_share_or_what_it_reported_when_that_was_lowe
 #[test]
 fn the_end_of_a_drain_or_of_a_recalled_slots_request_is_always_reported() {
     fn ends_under(next: Snapshot, mut fixture: Fixture) {
-        let passes = [(); 2].map(|()| fixture.permit());
-        let requests = passes.map(|permit| thread::spawn(move || drop(permit.free_slot())));
+        let permits = [(); 2].map(|()| fixture.permit());
+        let requests = permits.map(|permit| thread::spawn(move || drop(permit.free_slot())));
         fixture.service.apply(next);
         let first = fixture.report();
         for request in requests {
@@ -172,8 +172,8 @@ fn the_end_of_a_drain_or_of_a_recalled_slots_request_is_always_reported() {
 #[test]
 fn a_oneshot_instance_takes_one_request_and_a_recall_says_whether_it_has() {
     check(Snapshot { is_oneshot: true, ..with_share(1) }, |mut fixture| {
-        let passes = [(); 2].map(|()| fixture.permit());
-        let requests = passes.map(|permit| thread::spawn(move || permit.free_slot().is_some()));
+        let permits = [(); 2].map(|()| fixture.permit());
+        let requests = permits.map(|permit| thread::spawn(move || permit.free_slot().is_some()));
         fixture.service.apply(Snapshot { is_oneshot: true, ..with_share(0) });
         let spent = fixture.report().unwrap().spent.len();
         assert_eq!(

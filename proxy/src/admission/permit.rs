@@ -38,7 +38,7 @@ pub struct Permit {
     /// With this, it is the permit's use that keeps the service awake, and not that it exists or has ended.
     pub usage: Option<Usage>,
     pub key: AffinityKey,
-    pub target: Target,
+    pub port_choice: PortChoice,
     failures_on_side_port: u8,
     admitted: Instant,
     ticket: Option<Ticket>,
@@ -48,7 +48,7 @@ pub struct Permit {
 
 /// This says how a request is to reach its instance, where that differs from the instance's endpoint.
 #[derive(Clone, Copy, Default)]
-pub struct Target {
+pub struct PortChoice {
     /// This is a side port: one of the instance's other than that at which it was found ready.
     pub port: Option<u16>,
     pub needs_http2: bool,
@@ -59,7 +59,7 @@ pub struct Target {
 pub struct Slot {
     service: Arc<Service>,
     pub(super) instance: Arc<Instance>,
-    target: Target,
+    port_choice: PortChoice,
 }
 
 impl Permit {
@@ -93,7 +93,7 @@ impl Permit {
             counts,
             usage: None,
             key: None,
-            target: Target::default(),
+            port_choice: PortChoice::default(),
             failures_on_side_port: 0,
             admitted,
             ticket: None,
@@ -129,7 +129,9 @@ impl Permit {
 
     /// Returns a slot, if one is free and nobody is ahead.
     pub fn free_slot(&self) -> Option<Slot> {
-        self.service.free_slot(self.key.as_deref()).map(|slot| slot.aimed_at(self.target))
+        self.service
+            .free_slot(self.key.as_deref())
+            .map(|slot| slot.with_port_choice(self.port_choice))
     }
 
     /// Returns a free slot, or the next one in turn. Dropping the future leaves the queue.
@@ -147,7 +149,7 @@ impl Permit {
             .join(*self.ticket.get_or_insert_with(|| service.queue.ticket()), self.key.clone());
         service.serve_queue();
         if let Some(Ok(answer)) = (&mut place.answer).now_or_never() {
-            return answer.map(|slot| slot.aimed_at(self.target));
+            return answer.map(|slot| slot.with_port_choice(self.port_choice));
         }
         self.has_woken |= waking;
         service.ask_for_room();
@@ -160,7 +162,7 @@ impl Permit {
         if waking {
             service.metrics.record_wake(held);
         }
-        Ok(slot.aimed_at(self.target))
+        Ok(slot.with_port_choice(self.port_choice))
     }
 
     /// Says whether the request has to wait a moment before it takes another slot.
@@ -172,7 +174,7 @@ impl Permit {
     ///
     /// A side port that refuses says nothing of the instance, so that goes on serving its other ports.
     pub fn connect_failed(&mut self, slot: Slot, was_refused: bool) -> bool {
-        if was_refused && self.target.port.is_some() {
+        if was_refused && self.port_choice.port.is_some() {
             self.failures_on_side_port += 1;
         } else {
             slot.unreachable(was_refused);
@@ -206,21 +208,25 @@ impl Slot {
         if instance.is_spent() {
             service.request_report(ReportTrigger::Now);
         }
-        Self { service: service.clone(), instance: instance.clone(), target: Target::default() }
+        Self {
+            service: service.clone(),
+            instance: instance.clone(),
+            port_choice: PortChoice::default(),
+        }
     }
 
-    fn aimed_at(mut self, target: Target) -> Self {
-        self.target = target;
+    fn with_port_choice(mut self, port_choice: PortChoice) -> Self {
+        self.port_choice = port_choice;
         self
     }
 
     pub fn endpoint(&self) -> Endpoint {
         let mut endpoint = self.instance.endpoint;
-        if let Some(port) = self.target.port {
+        if let Some(port) = self.port_choice.port {
             endpoint.address.set_port(port);
             endpoint.http2 = false;
         }
-        endpoint.http2 |= self.target.needs_http2;
+        endpoint.http2 |= self.port_choice.needs_http2;
         endpoint
     }
 

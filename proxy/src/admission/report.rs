@@ -51,17 +51,17 @@ impl Unreported {
         }
     }
 
-    pub fn request_report(&self, kind: ReportTrigger, service: &Arc<Service>) {
-        let is_requested = &self.is_requested[kind as usize];
+    pub fn request_report(&self, trigger: ReportTrigger, service: &Arc<Service>) {
+        let is_requested = &self.is_requested[trigger as usize];
         if !is_requested.load(SeqCst) && !is_requested.swap(true, SeqCst) {
             // Fails only when the process is exiting.
-            let _ = self.report_requests.send((kind, service.clone()));
+            let _ = self.report_requests.send((trigger, service.clone()));
         }
     }
 
     /// This must be called before reading the service, so that a change during the reading asks for
     /// another report.
-    pub fn begin_report(&self, kind: ReportTrigger) {
-        self.is_requested[kind as usize].store(false, SeqCst);
+    pub fn begin_report(&self, trigger: ReportTrigger) {
+        self.is_requested[trigger as usize].store(false, SeqCst);
     }
 }

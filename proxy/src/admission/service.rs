@@ -249,8 +249,8 @@ impl Service {
         }
     }
 
-    pub fn request_report(self: &Arc<Self>, kind: ReportTrigger) {
-        self.unreported.request_report(kind, self);
+    pub fn request_report(self: &Arc<Self>, trigger: ReportTrigger) {
+        self.unreported.request_report(trigger, self);
     }
 
     /// This is called when a request has to wait. The controller hears at once if it could do

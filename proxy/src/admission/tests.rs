@@ -77,7 +77,7 @@ impl Fixture {
 
     fn urgent_report(&mut self) -> Option<rouse_shared::link::Demand> {
         let urgent = std::iter::from_fn(|| self.requested_reports.try_recv().ok())
-            .any(|(kind, _)| kind == ReportTrigger::Now);
+            .any(|(trigger, _)| trigger == ReportTrigger::Now);
         urgent.then(|| self.service.demand(ReportTrigger::Now))
     }
 }
@@ -97,12 +97,12 @@ async fn a_warm_request_tells_the_controller_nothing_and_a_held_one_tells_it_at_
 #[tokio::test]
 async fn held_requests_count_towards_both_limits_and_leave_no_trace() {
     let fixture = Fixture::new(&[]);
-    let passes: Vec<Permit> = (0..14).map(|_| fixture.permit()).collect();
+    let permits: Vec<Permit> = (0..14).map(|_| fixture.permit()).collect();
     assert_eq!(
         fixture.service.admit(&fixture.gateway_load, &Limits::default(), true).err(),
         Some(Rejection::ServiceBusy)
     );
-    drop(passes);
+    drop(permits);
     let _only = fixture
         .service
         .admit(&fixture.gateway_load, &Limits { max_requests: 1, ..Limits::default() }, true)
@@ -188,7 +188,7 @@ async fn an_instance_that_refused_is_reported_and_tried_again_after_a_rest() {
 #[tokio::test]
 async fn the_less_loaded_instance_is_chosen() {
     let fixture = Fixture::new(&[1, 2]);
-    let (first, _pass) = fixture.warm_request();
+    let (first, _permit) = fixture.warm_request();
     for _ in 0..50 {
         assert_ne!(fixture.warm_request().0.endpoint(), first.endpoint());
     }
@@ -238,7 +238,7 @@ async fn under_racing_requests_and_snapshots_no_slot_is_exceeded_and_no_request_
         let in_flight = in_flight.clone();
         tokio::spawn(async move {
             for _ in 0..2000 {
-                let (slot, _pass) = fixture.request().await.unwrap();
+                let (slot, _permit) = fixture.request().await.unwrap();
                 let count = &in_flight[slot.endpoint().instance.0 as usize];
                 assert!(count.fetch_add(1, SeqCst) < 2);
                 tokio::task::yield_now().await;

@@ -1,4 +1,4 @@
-//! These tests cover one test for each thing that Rouse relies on inside Pingora. If one fails
+//! There is one test here for each thing that Rouse relies on inside Pingora. If one fails
 //! after an upgrade of Pingora, its comment names the code that has to follow.
 //!
 //! Which errors mean that an HTTP/2 instance has not processed a request is tested end to end, in

@@ -43,7 +43,7 @@ impl ConnectionContext {
         };
         let mut permit =
             permit.map_err(|refusal| Self::turn_down(gateway, Some(service), peer, refusal))?;
-        permit.target.port = peer.stand_in().and_then(|stand_in| stand_in.target);
+        permit.port_choice.port = peer.stand_in().and_then(|stand_in| stand_in.target);
         permit.follow_usage(gateway.group_members.is_call_within(peer.address, service));
         Ok(Self {
             gateway,

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::caller::Caller;
 use super::{Answer, Gateway, Peer, Refusal, streams};
-use crate::admission::{Permit, Service, Slot, Target};
+use crate::admission::{Permit, PortChoice, Service, Slot};
 use crate::message::{BodyLength, RequestHead};
 
 /// A wake that is over this soon is better waited for than announced.
@@ -65,7 +65,7 @@ impl Admitted {
         }
         if let Some(stand_in) = peer.stand_in() {
             let needs_http2 = request.version == Version::HTTP_2;
-            permit.target = Target { port: stand_in.target, needs_http2 };
+            permit.port_choice = PortChoice { port: stand_in.target, needs_http2 };
         }
         permit.key = policy
             .affinity
@@ -125,7 +125,7 @@ impl Admitted {
 /// A person cannot act on a refusal that will pass, and the waiting page tries again by itself.
 fn refuse_browser(service: &Service, refusal: Refusal) -> Answer {
     let view = service.view();
-    let Some(page) = view.snapshot.policy.waiting_page.as_ref().filter(|_| refusal.is_passing())
+    let Some(page) = view.snapshot.policy.waiting_page.as_ref().filter(|_| refusal.is_transient())
     else {
         return Answer::refusing(service, refusal);
     };

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use rouse_shared::link::TRUST;
+use rouse_shared::link::SNAPSHOT_VALIDITY;
 use rouse_shared::name::ProxyId;
 
 use crate::clock;
@@ -44,7 +44,7 @@ impl PeerProxies {
     /// Says whether the other proxies may have gone on without this one, so that its snapshots are
     /// no longer true.
     pub fn may_be_left_behind(&self) -> bool {
-        self.roster.load().len() > 1 && self.silence() > TRUST
+        self.roster.load().len() > 1 && self.silence() > SNAPSHOT_VALIDITY
     }
 
     /// Returns how long ago the proxy said the last thing that the owner has answered.

@@ -142,7 +142,7 @@ impl Refusal {
     }
 
     /// Says whether the service had no instance to offer, so that nothing of the request has been sent.
-    pub fn is_for_want_of_instance(self) -> bool {
+    pub fn is_lack_of_instance(self) -> bool {
         matches!(
             self,
             Self::Stopped
@@ -155,7 +155,7 @@ impl Refusal {
     }
 
     /// Says whether the same request may well be served in a few seconds.
-    pub fn is_passing(self) -> bool {
+    pub fn is_transient(self) -> bool {
         matches!(
             self,
             Self::ServiceBusy

@@ -26,7 +26,7 @@ pub struct Rerouting {
 impl Rerouting {
     /// Says whether a request with this refusal might be served elsewhere.
     pub fn may_follow(refusal: Refusal) -> bool {
-        refusal == Refusal::UnknownHost || refusal.is_for_want_of_instance()
+        refusal == Refusal::UnknownHost || refusal.is_lack_of_instance()
     }
 
     /// Admits a request that `service` has refused to the first of its successors that takes it.
@@ -47,7 +47,7 @@ impl Rerouting {
             let caller = self.peer.as_ref()?.without_port();
             match Admitted::new(gateway, &next, request, &caller) {
                 Ok(admitted) => {
-                    if refusal.is_for_want_of_instance() {
+                    if refusal.is_lack_of_instance() {
                         service.metrics.record_fallback(refusal.reason());
                     }
                     return Some(admitted);
@@ -73,7 +73,7 @@ impl Rerouting {
         }
         let view = refuser.view();
         let policy = &view.snapshot.policy;
-        let fallback = policy.fallback.as_ref().filter(|_| refusal.is_for_want_of_instance())?;
+        let fallback = policy.fallback.as_ref().filter(|_| refusal.is_lack_of_instance())?;
         // A monitor is there to notice that the service is down.
         let is_monitor = matches!(Caller::of(request, policy, peer), Caller::Monitor(_));
         if is_monitor { None } else { gateway.service(fallback) }

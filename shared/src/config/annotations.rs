@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use super::Overrides;
 use super::app::Catalog;
 use super::defaults::{Defaults, MainDefaults, Profile};
-use super::description::{Description, GivenSetting, Layout, as_name};
+use super::description::{Description, GivenSetting, Layout, to_name};
 use super::limits::LimitsSettings;
 use super::problem::Findings;
 use super::reader::File;
@@ -31,7 +31,7 @@ const LAYOUT: Layout = Layout {
         "update_strategy",
         "protocol",
     ],
-    name_of: as_name,
+    name_of: to_name,
 };
 
 /// These keys name things in the cluster, which no file could. The rest are read as a file's.
@@ -66,9 +66,9 @@ impl Annotated {
         server: &Server,
         main: &MainDefaults,
     ) -> Result<Self, String> {
-        let app = as_name(&workload.namespace);
+        let app = to_name(&workload.namespace);
         let id =
-            |name: &str| ServiceId::new(&app, &as_name(name)).map_err(|error| error.to_string());
+            |name: &str| ServiceId::new(&app, &to_name(name)).map_err(|error| error.to_string());
         let (of_cluster, mut settings): (Vec<_>, Vec<_>) = given_settings(annotations)
             .partition(|setting| OF_CLUSTER.contains(&setting.key.as_str()));
         let given = |key: &str| of_cluster.iter().find(|setting| setting.key == key);
@@ -87,11 +87,10 @@ impl Annotated {
 
         // It is reached through its Services, whose ports the controller chooses.
         service.ports.clear();
-        match given("own_host") {
-            Some(setting) if !setting.as_switch()? => {
-                service.routes.drain(..service.routes.len().min(1));
-            }
-            _ => {}
+        if let Some(setting) = given("own_host")
+            && !setting.as_switch()?
+        {
+            service.routes.drain(..service.routes.len().min(1));
         }
         let dependencies = given("depends_on").map_or(Ok(Vec::new()), |setting| {
             setting.as_names(is_object_name, "list workloads of the same namespace by name")
@@ -162,8 +161,8 @@ fn read_description(
     let findings = Findings::default();
     let read = File::parse(&document, &findings).and_then(|file| {
         // What is wrong with the main file has been reported with it.
-        let unheard = Findings::default();
-        let main_file = File::salvage(&main.document, &unheard);
+        let discarded = Findings::default();
+        let main_file = File::salvage(&main.document, &discarded);
         let defaults = Defaults::read(&main_file.root(), &Defaults::default());
         let limits = LimitsSettings {
             max_body_bytes: main.limits.max_body_bytes,

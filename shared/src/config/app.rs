@@ -7,6 +7,7 @@ use serde_json::json;
 use super::Overrides;
 use super::defaults::{Defaults, DefaultsTable, Profile, TopProfileSetting};
 use super::environment::{Environment, EnvironmentKeys};
+use super::hakopod;
 use super::limits::{Limits, LimitsSettings};
 use super::pools::{Pools, PoolsSettings};
 use super::reader::{Entry, Table};
@@ -48,8 +49,7 @@ settings! {
 
 /// Returns the keys that any application's file may have at its top.
 pub(super) fn keys() -> Vec<Key> {
-    let ignored = WITHOUT_EFFECT
-        .map(|name| Key::new(name, "This key of Hakopod's has no effect.", Shape::Ignored));
+    let ignored = WITHOUT_EFFECT.map(hakopod::key_without_effect);
     let applied = [
         AppSettings::keys(),
         TopProfileSetting::keys(),
@@ -162,9 +162,7 @@ impl<'a> Catalog<'a> {
             );
         }
         let without_effect = WITHOUT_EFFECT.into_iter().filter_map(|key| root.get(key));
-        for entry in without_effect.filter(|entry| !entry.is_empty()) {
-            entry.notice("has no effect in Rouse", "it can stay, for Hakopod");
-        }
+        without_effect.filter(|entry| !entry.is_empty()).for_each(hakopod::note_without_effect);
         let services = AppSettings::services(root).and_then(|entry| entry.table());
         let app = self.name(root, services.is_some());
         let platform = &self.server.platform;

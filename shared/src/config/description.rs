@@ -207,12 +207,12 @@ impl Description {
 }
 
 /// Docker's names may have capitals, dots and underscores.
-pub fn plain_name(name: &str) -> String {
-    as_name(&name.to_ascii_lowercase().replace(['_', '.'], "-"))
+pub fn docker_to_name(name: &str) -> String {
+    to_name(&name.to_ascii_lowercase().replace(['_', '.'], "-"))
 }
 
 /// A platform's name that is not one of Rouse's is cut to fit, and kept apart by a hash.
-pub fn as_name(name: &str) -> String {
+pub fn to_name(name: &str) -> String {
     if is_name(name) {
         return name.into();
     }

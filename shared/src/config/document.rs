@@ -12,8 +12,8 @@ use super::reader::File;
 use crate::text::{decode, read_limited};
 
 const MAX_FILE_BYTES: u64 = 256 * 1024;
-const DOCKER_STAND_IN: &str = "profile = \"app\"\nserver.platform = \"docker\" # absent";
-const KUBERNETES_STAND_IN: &str = "server.platform = \"kubernetes\" # absent";
+const DOCKER_MAIN_FILE: &str = "profile = \"app\"\nserver.platform = \"docker\" # absent";
+const KUBERNETES_MAIN_FILE: &str = "server.platform = \"kubernetes\" # absent";
 
 /// A document is one file's text, without a byte order mark and with LF line ends.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,23 +54,23 @@ impl Document {
         }
     }
 
-    /// Returns a stand-in for a main file that is not there, if the flags say where services are to be found.
-    pub(super) fn stand_in(path: &Path, overrides: &Overrides) -> Option<Self> {
+    /// Returns the main file that the flags imply when there is none, if they say where services are to be found.
+    pub(super) fn implied_by(path: &Path, overrides: &Overrides) -> Option<Self> {
         let platform = overrides.get("platform").unwrap_or_default();
         let names_namespaces = ["watch-namespaces", "namespace-selector", "function-namespaces"]
             .iter()
             .any(|flag| overrides.get(flag).is_some());
         let text = if platform.iter().any(|name| name.eq_ignore_ascii_case("docker")) {
-            DOCKER_STAND_IN
+            DOCKER_MAIN_FILE
         } else {
-            names_namespaces.then_some(KUBERNETES_STAND_IN)?
+            names_namespaces.then_some(KUBERNETES_MAIN_FILE)?
         };
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
         Some(Self { path, text: text.into() })
     }
 
     pub(super) fn is_stand_in(&self) -> bool {
-        [DOCKER_STAND_IN, KUBERNETES_STAND_IN].contains(&self.text.as_str())
+        [DOCKER_MAIN_FILE, KUBERNETES_MAIN_FILE].contains(&self.text.as_str())
     }
 
     /// Returns where the relative paths in this file start.
@@ -81,9 +81,9 @@ impl Document {
     /// Returns the entries of `apps`, as absolute glob patterns.
     pub fn app_patterns(&self) -> Vec<PathBuf> {
         // `Config::check` reports what is wrong with the file.
-        let unheard = Findings::default();
+        let discarded = Findings::default();
         let base = PathBuf::from(glob::Pattern::escape(&self.directory().to_string_lossy()));
-        File::parse(self, &unheard)
+        File::parse(self, &discarded)
             .and_then(|file| file.root().get("apps")?.texts())
             .unwrap_or_default()
             .iter()

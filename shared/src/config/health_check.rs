@@ -55,9 +55,7 @@ pub(super) fn shape() -> Shape {
 /// Returns the path if there is one, and how the service is asked.
 pub(super) fn read(entry: &Entry<'_>) -> Option<(Option<String>, HealthCheckOptions)> {
     if !entry.raw().is_table() {
-        let path =
-            path(entry.text()?).map_or_else(|fix| entry.error("not a valid value", fix), Some);
-        return Some((Some(path?), HealthCheckOptions::default()));
+        return Some((Some(entry.checked(path)?), HealthCheckOptions::default()));
     }
     Table::with(Some(entry.clone()), |table| {
         let HealthCheckSettings {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::Config;
 use super::app::Catalog;
 use super::defaults::{Defaults, Profile};
-use super::description::{Description, Layout, plain_name};
+use super::description::{Description, Layout, docker_to_name};
 use super::limits::Limits;
 use super::problem::{Findings, Problem};
 use super::reader::File;
@@ -28,7 +28,7 @@ const LAYOUT: Layout = Layout {
         "databases",
         "depends_on",
     ],
-    name_of: plain_name,
+    name_of: docker_to_name,
 };
 
 pub struct LabelledServices {
@@ -60,8 +60,8 @@ impl Config {
             }
         }
         // What is wrong with the main file has been reported with it.
-        let unheard = Findings::default();
-        let main_file = File::salvage(&self.defaults.document, &unheard);
+        let discarded = Findings::default();
+        let main_file = File::salvage(&self.defaults.document, &discarded);
         let defaults = Defaults::read(&main_file.root(), &Defaults::of_profile(Profile::App));
         let new_catalog =
             || Catalog::new(&self.server, self.defaults.limits.clone(), Profile::Function);

@@ -174,7 +174,7 @@ impl<'a> Fallback<'a> {
 
 /// A gateway that is told where containers, workloads or pools are needs no file.
 fn read_main(path: &Path, overrides: &Overrides) -> Result<Document, Invalid> {
-    match Document::stand_in(path, overrides) {
+    match Document::implied_by(path, overrides) {
         Some(stand_in) if !path.exists() => Ok(stand_in),
         _ => Document::read(path),
     }

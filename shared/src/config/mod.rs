@@ -7,13 +7,9 @@ mod annotations;
 mod app;
 mod awake_hours;
 mod capacity;
-#[cfg(test)]
-mod cluster_tests;
 mod defaults;
 mod description;
 mod docker;
-#[cfg(test)]
-mod docker_tests;
 mod document;
 mod edge;
 mod env_file;
@@ -26,8 +22,6 @@ mod inapplicable;
 mod labels;
 mod limits;
 mod loaded;
-#[cfg(test)]
-mod mistake_tests;
 mod monitor;
 mod platform;
 mod pod;
@@ -35,28 +29,20 @@ mod policy;
 mod pools;
 mod port_map;
 mod problem;
-#[cfg(test)]
-mod profile_tests;
 mod program;
 mod reader;
 mod relations;
 mod release;
-#[cfg(test)]
-mod route_tests;
 mod routes;
 mod routing;
 mod run_options;
 mod scaling;
-#[cfg(test)]
-mod schema_tests;
 mod secret_scope;
 mod server;
 mod service;
 mod service_port;
 mod setting;
 mod skipper;
-#[cfg(test)]
-mod stack_tests;
 mod stacks;
 mod stop_signal;
 mod suggest;
@@ -72,7 +58,7 @@ pub use annotations::{Annotated, Annotations, PREFIX, ServiceChoice};
 pub use awake_hours::AwakeHours;
 pub use capacity::{Capacity, CapacityModel, Footprint};
 pub use defaults::{MainDefaults, Profile};
-pub use description::{Description, GivenSetting, as_name, plain_name};
+pub use description::{Description, GivenSetting, docker_to_name, to_name};
 pub use docker::{ConnectTo, Docker};
 pub use document::{Document, Documents};
 pub use edge::{CertificateFiles, FrontProxy, Listener, Tls};

@@ -190,11 +190,10 @@ impl Affinity {
 
     fn read(entry: &Entry<'_>) -> Option<Self> {
         let fix = "write { header = \"X-User\" } or { cookie = \"session\" }";
-        let table = if entry.raw().is_table() {
-            entry.table()?
-        } else {
+        if !entry.raw().is_table() {
             return entry.error("expected a table", fix);
-        };
+        }
+        let table = entry.table()?;
         let AffinitySettings { header, cookie } =
             AffinitySettings::read(Some(&table), &Overrides::default());
         table.finish();

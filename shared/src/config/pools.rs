@@ -14,7 +14,7 @@ use super::policy::{HoldSettings, MOST_REQUESTS, Policy};
 use super::reader::{Entry, Table};
 use super::release::Release;
 use super::scaling::{MOST_REPLICAS, Scaling};
-use super::service::{self, Service, UpdateStrategy};
+use super::service::{self, Service};
 use super::setting::kinds::{
     Limit, any_text, bytes, choice, custom, list, path, positive, real, seconds, shape,
     shown_by_name, switch, text, whole,
@@ -228,15 +228,6 @@ impl Pools {
             shared => shared,
         };
         Service {
-            id: function.id(),
-            is_pool: false,
-            routes: Vec::new(),
-            ports: Vec::new(),
-            depends_on: Vec::new(),
-            group: None,
-            suspended: false,
-            update_strategy: UpdateStrategy::Rolling,
-            is_strategy_chosen: false,
             policy,
             scaling: Scaling {
                 min_replicas: if function.oneshot {
@@ -258,7 +249,7 @@ impl Pools {
                 ..Scaling::default()
             },
             release: Release::of_function(function.clone()),
-            footprint: None,
+            ..Service::unconfigured(function.id())
         }
     }
 }

@@ -103,9 +103,7 @@ impl Program {
             let fix = "set platform = \"docker\" in [server], or use `command` or `source`";
             return entry.error("only Docker has containers by name", fix);
         }
-        let name = docker_name(entry.text()?);
-        let name = name.map_or_else(|fix| entry.error("not a valid value", fix), Some)?;
-        Some(Self::Container { name, port })
+        Some(Self::Container { name: entry.checked(docker_name)?, port })
     }
 
     /// Returns the service's own image, or the one that has its interpreter.
@@ -122,10 +120,7 @@ impl Program {
                 table.warn(format!("has no image, so it runs in {image}, without your files"), fix);
                 Some(image.into())
             }
-            _ => {
-                let entry = ProgramSettings::image(table)?;
-                image(entry.text()?).map_or_else(|fix| entry.error("not a valid value", fix), Some)
-            }
+            _ => ProgramSettings::image(table)?.checked(image),
         }
     }
 }

@@ -232,7 +232,7 @@ impl<'a> Table<'a> {
     pub fn finish(&self) {
         let known = self.asked_for.borrow();
         #[cfg(test)]
-        super::schema_tests::note(&self.key, &known);
+        super::tests::schema::note(&self.key, &known);
         for (name, entry) in self.entries().filter(|(name, _)| !known.contains(name)) {
             entry.refuse("unknown key", super::suggest::fix(name, &known));
         }
@@ -309,7 +309,15 @@ impl<'a> Entry<'a> {
 
     /// Reads text that `parse` accepts. `fix` says what would be accepted.
     pub fn parsed<T>(&self, parse: impl FnOnce(&'a str) -> Option<T>, fix: &str) -> Option<T> {
-        parse(self.text()?).or_else(|| self.error("not a valid value", fix))
+        self.checked(|text| parse(text).ok_or(fix))
+    }
+
+    /// Reads text that `parse` accepts. Its error says what would be accepted.
+    pub fn checked<T, Fix: Display>(
+        &self,
+        parse: impl FnOnce(&'a str) -> Result<T, Fix>,
+    ) -> Option<T> {
+        parse(self.text()?).map_or_else(|fix| self.error("not a valid value", fix), Some)
     }
 
     /// Reads the name of a header or a cookie.
@@ -328,7 +336,7 @@ impl<'a> Entry<'a> {
         Some(self.directory().join(path).components().collect())
     }
 
-    pub fn flag(&self) -> Option<bool> {
+    pub fn boolean(&self) -> Option<bool> {
         let fix = "write true or false, without quotes";
         self.value.as_bool().or_else(|| self.wrong_type("true or false", fix))
     }

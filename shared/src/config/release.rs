@@ -242,14 +242,14 @@ impl Release {
         inherited: &Environment,
         platform: &Platform,
     ) -> Self {
-        let how_to_ask = Self::read_how_to_ask(table, protocol);
+        let with_protocol = Self::read_protocol(table, protocol);
         if let Some(entry) = ServiceProgramSettings::workload(table) {
             let program = Program::read_workload(&entry, table, platform).unwrap_or_default();
-            return Self { program, ..how_to_ask };
+            return Self { program, ..with_protocol };
         }
         if let Some(entry) = ServiceProgramSettings::container(table) {
             let program = Program::read_container(&entry, table, platform).unwrap_or_default();
-            return Self { program, ..how_to_ask };
+            return Self { program, ..with_protocol };
         }
         let program = if External::is_described_in(table) {
             External::read(table, platform).map_or(Program::Command(Vec::new()), Program::External)
@@ -259,18 +259,18 @@ impl Release {
         let ServiceProgramSettings { local_port } =
             ServiceProgramSettings::read(Some(table), &Overrides::default());
         let read_pod = |image| PodConfig::read(table, image, local_port);
-        let release = how_to_ask.running(program, table, inherited, platform, read_pod);
+        let release = with_protocol.with_program(program, table, inherited, platform, read_pod);
         Self { local_port: local_port.filter(|_| release.pod.is_none()), ..release }
     }
 
     pub(super) fn read_pool(table: &Table<'_>, platform: &Platform) -> Self {
         let program = Program::read(table, platform);
         let read_pod = |image| PodConfig::read_for_pool(table, image);
-        let how_to_ask = Self::read_how_to_ask(table, Protocol::Http);
-        how_to_ask.running(program, table, &Environment::default(), platform, read_pod)
+        let with_protocol = Self::read_protocol(table, Protocol::Http);
+        with_protocol.with_program(program, table, &Environment::default(), platform, read_pod)
     }
 
-    fn read_how_to_ask(table: &Table<'_>, protocol: Protocol) -> Self {
+    fn read_protocol(table: &Table<'_>, protocol: Protocol) -> Self {
         let settings = ProtocolSettings::read(Some(table), &Overrides::default());
         let (healthcheck, options) = settings.healthcheck.unwrap_or_default();
         let is_for_tcp = options.expect.is_some();
@@ -297,7 +297,7 @@ impl Release {
     }
 
     /// Adds the program, and all that it is run with.
-    fn running(
+    fn with_program(
         self,
         program: Program,
         table: &Table<'_>,

@@ -276,8 +276,8 @@ pub fn locate_state_dir(config: &Path) -> Result<StateDir, Invalid> {
         return Ok(StateDir::new(beside));
     }
     let document = Document::read(config)?;
-    let unheard = Findings::default();
-    let file = File::salvage(&document, &unheard);
+    let discarded = Findings::default();
+    let file = File::salvage(&document, &discarded);
     Ok(Server::read(&file.root(), &Overrides::default(), Profile::default()).state_dir)
 }
 

@@ -10,6 +10,7 @@ use super::capacity::Footprint;
 use super::defaults::{Defaults, Profile, ProfileSetting};
 use super::environment::Environment;
 use super::external::ExternalSettings;
+use super::hakopod;
 use super::platform::Platform;
 use super::pod::{self, PodConfig, PodSettings, ResourcesTable};
 use super::policy::{self, Policy};
@@ -133,8 +134,7 @@ settings! {
 }
 
 pub(super) fn keys() -> Vec<Key> {
-    let ignored = WITHOUT_EFFECT
-        .map(|name| Key::new(name, "This key of Hakopod's has no effect.", Shape::Ignored));
+    let ignored = WITHOUT_EFFECT.map(hakopod::key_without_effect);
     let refused = REFUSED.map(|(name, fix)| Key::new(name, fix, Shape::Refused));
     let applied = [
         ServiceSettings::keys(),
@@ -404,7 +404,7 @@ impl UpdateStrategy {
 /// Checks the keys that leave a serverless service no choice.
 fn check_fixed_keys(table: &Table<'_>) {
     if let Some(entry) = ServiceSettings::public(table)
-        && entry.flag() == Some(false)
+        && entry.boolean() == Some(false)
     {
         entry.refuse(
             "only a public service can be woken by requests",
@@ -422,7 +422,8 @@ fn check_fixed_keys(table: &Table<'_>) {
             entry.refuse("cannot be combined with `serverless`", fix);
         }
     }
-    for entry in WITHOUT_EFFECT.into_iter().filter_map(|key| table.get(key)) {
-        entry.notice("has no effect in Rouse", "it can stay, for Hakopod");
-    }
+    WITHOUT_EFFECT
+        .into_iter()
+        .filter_map(|key| table.get(key))
+        .for_each(hakopod::note_without_effect);
 }

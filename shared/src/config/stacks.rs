@@ -38,7 +38,7 @@ pub(super) struct Stacks<'s, 'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Visit {
+enum SearchState {
     NotYet,
     OnPath,
     Done,
@@ -126,7 +126,7 @@ impl Stacks<'_, '_> {
                             "name a key of [services], or APP/SERVICE for one in another file";
                         let fix = Named::fix_for(name, self.services, usual);
                         position.refuse(format!("there is no service {name}"), fix);
-                        self.blame(index);
+                        self.mark_faulty(index);
                     }
                 }
             }
@@ -136,25 +136,27 @@ impl Stacks<'_, '_> {
 
     /// This is a depth-first search, which keeps its own stack because a chain may be thousands of services long.
     fn refuse_cycles(&mut self, dependencies: &[Vec<usize>]) {
-        let mut visits = vec![Visit::NotYet; dependencies.len()];
+        let mut states = vec![SearchState::NotYet; dependencies.len()];
         for root in 0..dependencies.len() {
-            if visits[root] == Visit::Done {
+            if states[root] == SearchState::Done {
                 continue;
             }
             let mut path = vec![(root, dependencies[root].iter())];
             let mut has_found_cycle = false;
             while let Some((current, unvisited)) = path.last_mut() {
-                visits[*current] = Visit::OnPath;
-                match unvisited.next().map(|&next| (next, visits[next])) {
-                    Some((next, Visit::NotYet)) => path.push((next, dependencies[next].iter())),
-                    Some((next, Visit::OnPath)) if !has_found_cycle => {
+                states[*current] = SearchState::OnPath;
+                match unvisited.next().map(|&next| (next, states[next])) {
+                    Some((next, SearchState::NotYet)) => {
+                        path.push((next, dependencies[next].iter()))
+                    }
+                    Some((next, SearchState::OnPath)) if !has_found_cycle => {
                         has_found_cycle = true;
                         let cycle = path.iter().map(|step| step.0).skip_while(|step| *step != next);
                         self.refuse_cycle(cycle.collect());
                     }
                     Some(_) => {}
                     None => {
-                        visits[*current] = Visit::Done;
+                        states[*current] = SearchState::Done;
                         path.pop();
                     }
                 }
@@ -177,7 +179,7 @@ impl Stacks<'_, '_> {
                 "remove one of the dependencies; services that call each other can share a `group` instead",
             );
         }
-        self.blame(latest);
+        self.mark_faulty(latest);
     }
 
     /// Fills in `group`, and returns each group's members by index.
@@ -240,7 +242,7 @@ impl Stacks<'_, '_> {
                     let fix =
                         "add `listen`; requests that come by host name are not checked against it";
                     position.refuse("applies to the service's own port, and it has none", fix);
-                    self.blame(index);
+                    self.mark_faulty(index);
                 }
                 (_, None) => {}
             }
@@ -251,7 +253,7 @@ impl Stacks<'_, '_> {
                 None => {
                     let position = &self.declarations[index].listen_at;
                     position.refuse("no port is left to choose from", "name one in `listen`");
-                    self.blame(index);
+                    self.mark_faulty(index);
                 }
             }
         }
@@ -265,7 +267,7 @@ impl Stacks<'_, '_> {
             Ok(()) => service.ports = vec![port],
             Err((message, fix)) => {
                 declaration.listen_at.refuse(message, fix);
-                self.blame(index);
+                self.mark_faulty(index);
             }
         }
     }
@@ -311,7 +313,7 @@ impl Stacks<'_, '_> {
         self.services[index].release.links = links;
     }
 
-    fn blame(&mut self, index: usize) {
+    fn mark_faulty(&mut self, index: usize) {
         self.faulty.insert(self.services[index].id.clone());
     }
 }

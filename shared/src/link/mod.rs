@@ -32,7 +32,7 @@ pub const ABSENCE: Duration = Duration::from_secs(30);
 /// For this long after its last answered beat one of several proxies goes on using functions'
 /// instances. It is shorter than [`ABSENCE`], after which their addresses may be other tenants',
 /// and longer than a change of owner takes.
-pub const TRUST: Duration = Duration::from_secs(25);
+pub const SNAPSHOT_VALIDITY: Duration = Duration::from_secs(25);
 
 /// These messages come from the controller. It answers `Hello` with `Roster`, `Limits`, `Pools`,
 /// every service's `Snapshot`, and `Synced`.
@@ -42,7 +42,7 @@ pub enum Down {
     /// This lists every proxy that may be serving. If the owner dies, the next learns from this
     /// whom to wait for.
     Roster(BTreeSet<ProxyId>),
-    Limits(Terms),
+    Limits(LinkSettings),
     /// This lists all the pools that are served, as `NAMESPACE/POOL`.
     Pools(BTreeSet<String>),
     Snapshot(Box<Snapshot>),
@@ -54,9 +54,9 @@ pub enum Down {
     Beat(u64),
 }
 
-/// A controller sets these terms for its proxies.
+/// A controller gives its proxies these settings.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct LinkSettings {
     #[serde(flatten)]
     pub limits: Limits,
     /// The controller knows [`Up::Refused`]. One of an earlier release would cut the link at it.
@@ -64,7 +64,7 @@ pub struct Terms {
     pub takes_refusals: bool,
 }
 
-impl From<Limits> for Terms {
+impl From<Limits> for LinkSettings {
     fn from(limits: Limits) -> Self {
         Self { limits, takes_refusals: true }
     }

@@ -118,7 +118,7 @@ fn ensure_named_ports_are_free(services: &[Service]) -> Result<()> {
 /// Makes sure that each port is the running process's own, or free, before an upgrade changes anything.
 fn ensure_ports_can_be_had(server: &Server) -> Result<()> {
     let ask = |socket| InheritedListeners::ask(&server.state_dir, socket);
-    let _proxys = ask(Socket::Proxy)?.copy(server.proxy_listeners())?;
+    let _of_proxy = ask(Socket::Proxy)?.copy(server.proxy_listeners())?;
     ask(Socket::Controller)?.copy(server.controller_listeners())?;
     Ok(())
 }

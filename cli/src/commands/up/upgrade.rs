@@ -104,9 +104,9 @@ impl Upgrade {
 impl UpgradeRequest {
     /// Executes the new program, and returns only if that fails.
     pub async fn execute(self, children: Children) {
-        let Self(asker, upgrade_state) = self;
+        let Self(asker, upgrade) = self;
         signals::block();
-        let command = Upgrade { children: Some(children), ..upgrade_state }.command();
+        let command = Upgrade { children: Some(children), ..upgrade }.command();
         let error = command.map_or_else(|error| error, |mut command| anyhow!(command.exec()));
         signals::unblock();
         answer(asker, &Err(format!("cannot run the new program: {error:#}"))).await;

@@ -41,7 +41,7 @@ impl Planner {
         for member in self.coordinator.stack_of(id).iter().filter(|member| *member != id) {
             self.change(member, Lifecycle::retry_for_dependent);
         }
-        // Otherwise the service would give up at once, on a failure that has just been pardoned.
+        // Otherwise the service would give up at once, on a failure that no longer counts.
         let mut actions = std::mem::take(&mut self.undelivered);
         self.settle(now, &mut actions);
         self.undelivered = actions;

@@ -24,13 +24,13 @@ const PATIENCE: Duration = Duration::from_secs(120);
 #[derive(Default)]
 pub struct BusyWatch {
     measure_at: Option<Instant>,
-    cpu: Reading<f64>,
-    check: Reading<bool>,
+    cpu: LatestAnswer<f64>,
+    check: LatestAnswer<bool>,
 }
 
 /// This is the latest answer to a question, and any asking that is still open.
 #[derive(Default)]
-struct Reading<T> {
+struct LatestAnswer<T> {
     latest: Option<(Instant, T)>,
     asked_at: Option<Instant>,
 }
@@ -46,7 +46,7 @@ impl BusyWatch {
             usage.values().filter_map(|usage| usage.cpu_milli).reduce(f64::max)
         };
         let cpu_milli = usage.map_or(Some(0.0), busiest)?;
-        self.cpu = Reading { latest: Some((now, cpu_milli)), asked_at: None };
+        self.cpu = LatestAnswer { latest: Some((now, cpu_milli)), asked_at: None };
         Some(cpu_milli)
     }
 

@@ -18,7 +18,7 @@ const MOST_EMPTY_RUNS: u32 = 2;
 
 impl Lifecycle {
     /// Takes in what a proxy has seen of each instance.
-    pub(super) fn record_conduct(&mut self, demand: &Demand, now: Instant) {
+    pub(super) fn record_outcomes(&mut self, demand: &Demand, now: Instant) {
         if !demand.outcomes.is_empty() {
             self.empty_runs = 0;
         }

@@ -170,7 +170,7 @@ impl Lifecycle {
         if is_new_release {
             self.begin_rollout();
         } else if is_new_strategy {
-            self.pardon();
+            self.allow_retry();
         }
     }
 
@@ -221,7 +221,7 @@ impl Lifecycle {
         self.idleness.expect_nothing();
         // Whoever asks has probably just mended what was wrong.
         if matches!(command, Command::Resume | Command::Wake) {
-            self.pardon();
+            self.allow_retry();
         }
     }
 
@@ -233,7 +233,7 @@ impl Lifecycle {
             self.take_out_spent_instances(&demand.spent, now);
         }
         self.record_activity(&demand, now);
-        self.record_conduct(&demand, now);
+        self.record_outcomes(&demand, now);
         for instance in self.instances.ready() {
             if demand.refused.contains(&instance.known_as) {
                 self.outbox.push(Action::Check(instance.id));
@@ -344,11 +344,13 @@ impl Lifecycle {
     fn ceiling(&self) -> u32 {
         let is_stack_denied = self.directives.room >= StackRoom::Denied;
         let must_stay = self.directives.must_stay || self.bypass.is_some();
-        self.as_owner_has_it(self.bidder.ceiling(&self.spec, is_stack_denied).max(must_stay.into()))
+        self.round_to_owners_size(
+            self.bidder.ceiling(&self.spec, is_stack_denied).max(must_stay.into()),
+        )
     }
 
     /// A service that its owner sizes has all of its instances or none, so any other count becomes that.
-    fn as_owner_has_it(&self, count: u32) -> u32 {
+    fn round_to_owners_size(&self, count: u32) -> u32 {
         if count == 0 || !self.spec.scaling.is_sized_by_owner {
             return count;
         }

@@ -107,7 +107,7 @@ impl Lifecycle {
             self.advise_by_activity(context)
         };
         for decision in &mut advice {
-            decision.wanted = self.as_owner_has_it(decision.wanted);
+            decision.wanted = self.round_to_owners_size(decision.wanted);
         }
         self.scaling.decide(advice, self.ceiling());
     }

@@ -17,7 +17,7 @@ pub struct Probation {
 }
 
 /// This is how the release's instances are doing.
-pub struct Conduct {
+pub struct ProbationInputs {
     pub is_ready: bool,
     pub has_requests: bool,
 }
@@ -49,14 +49,14 @@ impl Probation {
     /// Failures are judged only at the end, because many programs answer 503 while they warm up.
     pub fn judge(
         &mut self,
-        conduct: &Conduct,
+        inputs: &ProbationInputs,
         length: Duration,
         alarm: &mut Alarm,
     ) -> Option<Verdict> {
         if self.has_finished_a_run && self.outcomes.has_succeeded {
             return Some(Verdict::Passed);
         }
-        if !conduct.is_ready {
+        if !inputs.is_ready {
             self.ends_at = None;
             return None;
         }
@@ -65,7 +65,7 @@ impl Probation {
             None
         } else if self.has_only_failed() {
             Some(Verdict::Failed)
-        } else if conduct.has_requests && !self.outcomes.has_succeeded {
+        } else if inputs.has_requests && !self.outcomes.has_succeeded {
             // It has yet to answer anything, and may be hanging.
             None
         } else {

@@ -13,7 +13,7 @@ impl Lifecycle {
     /// Lets a service whose start has failed try again at once. A release that was turned down stays so.
     pub fn retry_for_dependent(&mut self) {
         if !self.instances.any(Instance::is_ready) && self.rollout.rejected().is_none() {
-            self.pardon();
+            self.allow_retry();
         }
     }
 

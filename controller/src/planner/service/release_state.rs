@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rouse_shared::config::{Release, ReleaseId};
 
+use crate::backoff;
 use crate::planner::alarm::Alarm;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -70,7 +71,7 @@ impl ReleaseState {
     fn back_off(&mut self, step: u32, now: Instant) -> Duration {
         let pause = match step {
             0 => Duration::ZERO,
-            step => (FIRST_PAUSE * (1 << (step - 1).min(16))).min(LONGEST_PAUSE),
+            step => backoff::doubled(FIRST_PAUSE, step - 1, LONGEST_PAUSE),
         };
         self.retry_at = Some(now + pause);
         pause

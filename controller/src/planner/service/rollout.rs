@@ -230,9 +230,9 @@ impl Rollout {
             }
             (current, _) => current.map(|current| current.id),
         };
-        let tracks = self.candidate.iter().chain(&self.good);
-        let chosen =
-            tracks.filter(|release_state| [proving, serving].contains(&Some(release_state.id)));
+        let release_states = self.candidate.iter().chain(&self.good);
+        let chosen = release_states
+            .filter(|release_state| [proving, serving].contains(&Some(release_state.id)));
         let fixed_ports = chosen.filter_map(|release_state| {
             Some((release_state.id, release_state.release.local_port?))
         });

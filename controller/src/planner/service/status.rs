@@ -84,11 +84,9 @@ impl Lifecycle {
             ServiceState::Sleeping => None,
             ServiceState::Waking | ServiceState::Stopped | ServiceState::Failed => Some(reason),
         };
-        let note = Some(Note::State(state, reason));
-        (self.noted_state != note).then(|| {
-            self.noted_state = note;
-            self.noted_state.clone()
-        })?
+        let note = Note::State(state, reason);
+        let earlier = self.noted_state.replace(note.clone());
+        (earlier != self.noted_state).then_some(note)
     }
 
     fn is_open(&self) -> bool {

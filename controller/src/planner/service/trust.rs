@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use rouse_shared::config::ReleaseId;
 
-use super::probation::{Conduct, Verdict};
+use super::probation::{ProbationInputs, Verdict};
 use super::{Instance, Lifecycle};
 use crate::planner::alarm::Alarm;
 use crate::planner::event::{Action, Note};
@@ -47,11 +47,11 @@ impl Lifecycle {
     pub(super) fn judge_probation(&mut self, alarm: &mut Alarm) {
         let Some((release, probation)) = self.rollout.probation_mut() else { return };
         let ready = || self.instances.ready().filter(|instance| instance.release == release);
-        let conduct = Conduct {
+        let inputs = ProbationInputs {
             is_ready: ready().next().is_some(),
             has_requests: ready().any(|instance| self.traffic.in_flight_on(instance.known_as) > 0),
         };
-        match probation.judge(&conduct, self.spec.scaling.probation, alarm) {
+        match probation.judge(&inputs, self.spec.scaling.probation, alarm) {
             Some(Verdict::Passed) => self.trust(release),
             Some(Verdict::Failed) => {
                 let failure = Failure::new("failed every request while it was on probation");
@@ -75,7 +75,7 @@ impl Lifecycle {
     }
 
     /// Gives a release that has failed another try.
-    pub(super) fn pardon(&mut self) {
+    pub(super) fn allow_retry(&mut self) {
         let was_rejected = self.rollout.rejected().is_some();
         self.rollout.retry_now(self.spec.update_strategy);
         // A platform that keeps trying with an instance has a back-off of its own.

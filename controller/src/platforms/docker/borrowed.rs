@@ -202,7 +202,7 @@ async fn follow(monitor: &mut Monitor, container: &Container, is_own_start: bool
         }
         Ending::Exited(_) | Ending::Removed | Ending::Paused => {
             monitor.report(Observation::TakenDown);
-            shared.ledger.forget_stopped(&container.id).await;
+            shared.durable.forget_stopped(&container.id).await;
         }
     }
 }
@@ -245,9 +245,9 @@ fn is_only_for_others(service: &Service, catalog: &Catalog) -> bool {
     (service.routes.is_empty() || is_dependency) && !has_entrance
 }
 
-/// The ledger has the container first, so that `rouse restore` knows of it whatever becomes of this controller.
+/// The container is noted as stopped first, so that `rouse restore` knows of it whatever becomes of this controller.
 async fn stop(monitor: &mut Monitor, container: &Container) {
-    monitor.shared.ledger.note_stopped(&container.id).await;
+    monitor.shared.durable.note_stopped(&container.id).await;
     monitor.shared.registry.lock().activity.begin_own_stop(&container.id);
     monitor.stop_container().await;
 }

@@ -15,7 +15,7 @@ use super::container::Container;
 use super::engine::EngineError;
 use super::events::{ContainerEvent, EngineNews};
 use super::inspections::{Answer, Inspections};
-use super::labels::{Catalog, Surroundings};
+use super::labels::{Catalog, LabelContext};
 use super::made::{self, Owner, Purpose};
 use super::monitor::Monitor;
 use super::shared::{Backlog, Shared};
@@ -145,7 +145,7 @@ impl Discovery {
                     ids.insert(listed.id);
                 }
             }
-            ids.extend(self.inventory.keys().cloned().chain(self.shared.ledger.stopped()));
+            ids.extend(self.inventory.keys().cloned().chain(self.shared.durable.stopped()));
             self.is_catalog_stale = true;
             self.must_be_whole = true;
         }
@@ -198,7 +198,7 @@ impl Discovery {
                     self.is_catalog_stale = true;
                     self.must_be_whole = true;
                 }
-                self.shared.ledger.forget_stopped(&id).await;
+                self.shared.durable.forget_stopped(&id).await;
             }
             Err(cause) => warn!(container = id, %cause, "cannot inspect a container"),
         }
@@ -215,17 +215,17 @@ impl Discovery {
         let incumbents =
             earlier.borrowed.iter().map(|(id, own)| (id.clone(), own.routing.clone())).collect();
         let mut catalog = unblock(move || {
-            let surroundings = Surroundings {
+            let context = LabelContext {
                 config: &config,
                 installation: shared.owner.installation(),
-                own_container: shared.vantage.own_container.as_ref().map(|own| own.id.as_str()),
+                own_container: shared.location.own_container.as_ref().map(|own| own.id.as_str()),
                 incumbents: &incumbents,
             };
-            Catalog::read(&Vec::from_iter(containers.iter().map(Arc::as_ref)), &surroundings)
+            Catalog::read(&Vec::from_iter(containers.iter().map(Arc::as_ref)), &context)
         })
         .await;
         for service in &mut catalog.services {
-            if self.shared.ledger.has_image_volumes(&service.id) {
+            if self.shared.durable.has_image_volumes(&service.id) {
                 service.keep_releases_apart();
             }
         }

@@ -25,7 +25,7 @@ use crate::planner::{Adopted, Event, InstanceState, PersistedState, Usage};
 use crate::platform::assignment::AssignmentRecord;
 use crate::platform::persisted::{HISTORY_DELAY, StateWriter};
 use crate::platform::{Confirmation, Discovery, Instances, PoolMembers, StateStore};
-use crate::pools::{Assignment, ClaimOutcome, PoolReport};
+use crate::pools::{Assignment, ClaimOutcome, ENDED_EARLY, PoolReport};
 
 /// A controller that is exiting waits this long for containers that are being made or started.
 const LAUNCH_TIMEOUT: Duration = Duration::from_secs(3);
@@ -96,21 +96,13 @@ impl Containers {
         let control = self.shared.control(member);
         let address = control.as_ref().and_then(|control| *control.address.lock());
         let (Some(control), Some(address), Some(assigner)) = (control, address, assigner) else {
-            return Err("ended just as it was assigned".into());
-        };
-        let record = async |is_complete| {
-            let assignment = AssignmentRecord { function: function.clone(), is_complete };
-            let (path, stop) = (Record::assignment_of(member, state_dir), control.stop.clone());
-            // Once the container is being stopped, its files may already have been removed.
-            control
-                .disk
-                .run(move || if stop.is_cancelled() { Ok(()) } else { assignment.write(&path) })
-                .await
+            return Err(ENDED_EARLY.into());
         };
         let name = owner.container_name(&control.service, member);
-        record(false).await?;
-        assigner.assign(function, &name, address).await?;
-        record(true).await?;
+        let path = Record::assignment_of(member, state_dir);
+        let assignment = assigner.assign(function, &name, address);
+        AssignmentRecord::keep_around(assignment, function, &path, &control.disk, &control.stop)
+            .await?;
         Ok(Assignment {
             address,
             known_as: member,
@@ -222,7 +214,7 @@ impl StateStore for Containers {
             configured.filter(|id| Some(*id) != rejected),
         ];
         let own_service = service.clone();
-        self.shared.spawn(self.shared.ledger.change(move |entries| {
+        self.shared.spawn(self.shared.durable.change(move |entries| {
             entries
                 .pins
                 .retain(|pin| pin.service != own_service || kept.contains(&Some(pin.release)));
@@ -244,6 +236,6 @@ impl StateStore for Containers {
 
     async fn flush(&self) {
         self.state_writer.finish().await;
-        self.shared.ledger.change(|_| {}).await;
+        self.shared.durable.change(|_| {}).await;
     }
 }

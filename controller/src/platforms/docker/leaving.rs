@@ -10,14 +10,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::changes::Changes;
 use super::container::Container;
+use super::durable::DurableState;
 use super::engine::{Engine, EngineError};
 use super::labels::{self, Prerequisite};
-use super::ledger::Ledger;
+use super::location::GatewayLocation;
 use super::logs;
 use super::made::{self, Networks, Owner};
 use super::prerequisites::Waiter;
 use super::record::{Record, Stage};
-use super::vantage::Vantage;
+use crate::platform::shutdown::dependents_first;
 use crate::platform::{PlatformError, Restored};
 
 /// `rouse restore` waits this long for the dependencies of one container.
@@ -32,7 +33,7 @@ pub async fn stop_instances(
     state_dir: &StateDir,
     hurry: &CancellationToken,
 ) -> Result<(), EngineError> {
-    let (borrowed, mut left): (Vec<_>, Vec<_>) =
+    let (borrowed, made): (Vec<_>, Vec<_>) =
         records.into_iter().partition(|record| record.is_borrowed);
     for record in borrowed {
         if engine.inspect(&record.container).await?.is_some_and(|found| found.is_paused()) {
@@ -43,14 +44,7 @@ pub async fn stop_instances(
             record.remove(state_dir);
         }
     }
-    while !left.is_empty() {
-        let needed: HashSet<_> = left.iter().flat_map(|record| record.depends_on.clone()).collect();
-        let mut unneeded: Vec<_> =
-            left.extract_if(.., |record| !needed.contains(&record.service)).collect();
-        // Instances from before and after a reload may depend on each other.
-        if unneeded.is_empty() {
-            unneeded = std::mem::take(&mut left);
-        }
+    for batch in dependents_first(made, |record| (&record.service, &record.depends_on)) {
         let end = async |record: Record| {
             let record = Record { stage: Stage::Stopping, ..record };
             let _ = record.save(state_dir);
@@ -63,7 +57,7 @@ pub async fn stop_instances(
             record.remove(state_dir);
             Ok(())
         };
-        join_all(unneeded.into_iter().map(end))
+        join_all(batch.into_iter().map(end))
             .await
             .into_iter()
             .collect::<Result<(), EngineError>>()?;
@@ -78,18 +72,18 @@ pub async fn stop_instances(
     Ok(())
 }
 
-/// Starts the containers that the ledger has, each after its dependencies.
+/// Starts the containers that Rouse has stopped, each after its dependencies.
 pub async fn restore(
     engine: &Engine,
-    vantage: &Vantage,
-    ledger: &Ledger,
+    location: &GatewayLocation,
+    durable: &DurableState,
     may_forget: bool,
     on_each: &(dyn Fn(Restored) + Sync),
 ) -> Result<(), PlatformError> {
     let containers = inspect_all(engine).await?;
     let prerequisites = labels::prerequisites_of_all(&Vec::from_iter(&containers));
-    let waiter = Waiter { engine, vantage, changes: &Changes::default() };
-    let stopped = ledger.stopped();
+    let waiter = Waiter { engine, location, changes: &Changes::default() };
+    let stopped = durable.stopped();
     let mut asleep: Vec<(&Container, &Vec<Prerequisite>)> = containers
         .iter()
         .filter(|container| stopped.contains(&container.id) && !container.is_running())
@@ -104,7 +98,7 @@ pub async fn restore(
         on_each(Restored { name: container.name().into(), outcome });
     }
     if may_forget {
-        ledger.change(|entries| entries.stopped.retain(|id| failed.contains(id))).await;
+        durable.change(|entries| entries.stopped.retain(|id| failed.contains(id))).await;
     }
     Ok(())
 }

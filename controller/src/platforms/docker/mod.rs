@@ -9,6 +9,7 @@ mod borrowed;
 mod changes;
 mod container;
 mod discovery;
+mod durable;
 mod engine;
 mod events;
 mod health_command;
@@ -16,7 +17,7 @@ mod inspections;
 mod instances;
 mod labels;
 mod leaving;
-mod ledger;
+mod location;
 mod logs;
 mod made;
 mod monitor;
@@ -24,7 +25,6 @@ mod prerequisites;
 mod record;
 mod shared;
 mod takeover;
-mod vantage;
 
 use std::io;
 use std::sync::Arc;
@@ -41,12 +41,12 @@ use crate::platform::{
     Connection, Owner, Platform, PlatformError, Restoration, Restored, SoleOwner,
 };
 use crate::warnings::Warnings;
+use durable::DurableState;
 use engine::Engine;
-use ledger::Ledger;
+use location::GatewayLocation;
 use logs::ContainerLogs;
 use record::Record;
 use takeover::DockerTakeover;
-use vantage::Vantage;
 
 pub struct Docker {
     server: Server,
@@ -58,13 +58,13 @@ impl Docker {
         Self { server: server.clone(), settings: settings.clone() }
     }
 
-    async fn look_around(&self) -> Result<(Engine, SystemInfo, Vantage), String> {
+    async fn survey_engine(&self) -> Result<(Engine, SystemInfo, GatewayLocation), String> {
         let engine = Engine::connect(self.settings.host.as_deref()).await?;
         // A proxy before the socket may keep this to itself.
         let info =
             engine.call(|client| async move { client.info().await }).await.unwrap_or_default();
-        let vantage = Vantage::find(&engine, &info, self.settings.connect_to).await;
-        Ok((engine, info, vantage))
+        let location = GatewayLocation::find(&engine, &info, self.settings.connect_to).await;
+        Ok((engine, info, location))
     }
 }
 
@@ -75,7 +75,7 @@ impl Platform for Docker {
         _: &watch::Sender<Owner>,
         warnings: &Warnings,
     ) -> Result<Connection, PlatformError> {
-        let (engine, info, vantage) = self.look_around().await?;
+        let (engine, info, location) = self.survey_engine().await?;
         // The room is that of the engine's machine, whatever limits Rouse's own container has.
         let budget = match info.ncpu.zip(info.mem_total) {
             Some((cores, bytes)) => Budget::of_machine(
@@ -94,7 +94,7 @@ impl Platform for Docker {
                 server: self.server.clone(),
                 settings: self.settings.clone(),
                 engine,
-                vantage: Arc::new(vantage),
+                location: Arc::new(location),
                 budget,
                 logs,
                 warnings: warnings.clone(),
@@ -130,9 +130,9 @@ impl Platform for Docker {
         is_alone: bool,
         on_each: &(dyn Fn(Restored) + Sync),
     ) -> Result<Restoration, PlatformError> {
-        let (engine, _, vantage) = self.look_around().await?;
-        let ledger = Ledger::open(&self.server.state_dir).await?;
-        leaving::restore(&engine, &vantage, &ledger, is_alone, on_each).await?;
+        let (engine, _, location) = self.survey_engine().await?;
+        let durable = DurableState::open(&self.server.state_dir).await?;
+        leaving::restore(&engine, &location, &durable, is_alone, on_each).await?;
         let notice = "Rouse is running, and will put them to sleep again; to leave it, stop it and repeat this";
         Ok(Restoration { notice: (!is_alone).then(|| notice.into()) })
     }

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use super::container::{Container, Health};
-use super::ledger::Pin;
+use super::durable::Pin;
 use super::logs;
 use super::prerequisites::Waiter;
 use super::record::{Record, Stage};
@@ -194,7 +194,7 @@ impl Monitor {
     /// Says whether that worked.
     async fn set_paused(&self, container: &Container, is_paused: bool) -> bool {
         if is_paused && self.record.is_borrowed {
-            self.shared.ledger.note_stopped(&container.id).await;
+            self.shared.durable.note_stopped(&container.id).await;
         }
         let refusal = self.shared.engine.set_paused(&container.id, is_paused).await.err();
         let warning = refusal
@@ -215,7 +215,7 @@ impl Monitor {
             record.probe = self.until_ready(container, readiness).await;
             record.stage = Stage::Ready;
             if let Some(pin) = &readiness.pin {
-                self.shared.ledger.change(|entries| entries.add_pin(pin)).await;
+                self.shared.durable.change(|entries| entries.add_pin(pin)).await;
             }
             *self.control.address.lock() = record.probe.as_ref().map(|probe| probe.address);
             self.report(Observation::Ready);
@@ -259,13 +259,13 @@ impl Monitor {
 
     /// Returns the record's probe, aimed at where the container can be reached.
     async fn locate(&self, container: &Container, readiness: &Readiness) -> Option<Probe> {
-        let Shared { engine, vantage, .. } = &*self.shared;
+        let Shared { engine, location, .. } = &*self.shared;
         let probe = self.record.probe.clone()?;
         let port = probe.address.port();
         let mut latest = None;
         loop {
             let container = latest.as_ref().unwrap_or(container);
-            match vantage.target(engine, container, port, readiness.network.as_deref()).await {
+            match location.target(engine, container, port, readiness.network.as_deref()).await {
                 Ok(target) => {
                     if latest.is_some() {
                         self.report(Observation::Obstructed(None));

@@ -10,9 +10,9 @@ use super::container::{Container, Health};
 use super::engine::{Engine, EngineError};
 use super::health_command::DirectCheck;
 use super::labels::{Condition, Prerequisite};
+use super::location::GatewayLocation;
 use super::logs;
 use super::shared::Shared;
-use super::vantage::Vantage;
 use crate::planner::{Failure, InstanceState};
 use crate::platform::environment::SecretValues;
 use crate::platform::probe::Probe;
@@ -22,13 +22,13 @@ const POLL_PERIOD: Duration = Duration::from_millis(500);
 
 pub struct Waiter<'a> {
     pub engine: &'a Engine,
-    pub vantage: &'a Vantage,
+    pub location: &'a GatewayLocation,
     pub changes: &'a Changes,
 }
 
 impl<'a> Waiter<'a> {
     pub fn of(shared: &'a Shared) -> Self {
-        Self { engine: &shared.engine, vantage: &shared.vantage, changes: &shared.changes }
+        Self { engine: &shared.engine, location: &shared.location, changes: &shared.changes }
     }
 
     /// Starts a prerequisite unless it runs, and returns when it is in its condition. A job that has succeeded is
@@ -91,7 +91,7 @@ impl<'a> Waiter<'a> {
             if let Some(check) =
                 DirectCheck::of(&container.definition.health_command).filter(|_| may_ask)
                 && let Ok(target) =
-                    self.vantage.target(self.engine, container, check.port, None).await
+                    self.location.target(self.engine, container, check.port, None).await
             {
                 return Probe { is_forwarded: target.is_published, ..check.probe(target.address) }
                     .until_pass(|_| {})

@@ -16,11 +16,11 @@ use tokio_util::task::TaskTracker;
 use super::activity::Activity;
 use super::changes::Changes;
 use super::container::Container;
+use super::durable::DurableState;
 use super::engine::Engine;
 use super::labels::Catalog;
-use super::ledger::Ledger;
+use super::location::GatewayLocation;
 use super::made::{Networks, Owner};
-use super::vantage::Vantage;
 use crate::platform::Inbox;
 use crate::platform::budget::Budget;
 use crate::platform::usage::UsageGauge;
@@ -32,11 +32,11 @@ pub struct Shared {
     /// Calls through this wait while the engine is away. Those through the next fail instead.
     pub engine: Engine,
     pub impatient_engine: Engine,
-    pub vantage: Arc<Vantage>,
+    pub location: Arc<GatewayLocation>,
     pub owner: Owner,
     pub networks: Networks,
     pub changes: Changes,
-    pub ledger: Ledger,
+    pub durable: DurableState,
     pub state_dir: StateDir,
     pub secrets_dir: PathBuf,
     pub inbox: Inbox,

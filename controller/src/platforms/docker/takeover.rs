@@ -14,15 +14,15 @@ use tracing::info;
 use super::changes::Changes;
 use super::container::Container;
 use super::discovery::{self, Discovery};
+use super::durable::DurableState;
 use super::engine::Engine;
 use super::instances::{self, Containers};
-use super::ledger::Ledger;
+use super::location::GatewayLocation;
 use super::logs::ContainerLogs;
 use super::made::{self, Networks, Owner};
 use super::monitor::Monitor;
 use super::record::{Record, Stage};
 use super::shared::Shared;
-use super::vantage::Vantage;
 use super::{borrowed, events};
 use crate::planner::Event;
 use crate::platform::assignment::{AssignmentRecord, FoundClaim};
@@ -37,7 +37,7 @@ pub struct DockerTakeover {
     pub server: Server,
     pub settings: Docker,
     pub engine: Engine,
-    pub vantage: Arc<Vantage>,
+    pub location: Arc<GatewayLocation>,
     pub budget: Budget,
     pub logs: ContainerLogs,
     pub warnings: Warnings,
@@ -53,7 +53,7 @@ struct Survivor {
 #[async_trait]
 impl Takeover for DockerTakeover {
     async fn take_over(self: Box<Self>, context: Context) -> Result<Parts, PlatformError> {
-        let Self { server, settings, engine, vantage, budget, logs, warnings } = *self;
+        let Self { server, settings, engine, location, budget, logs, warnings } = *self;
         let Context { config, inbox, allocator, assigner } = context;
         let state_dir = server.state_dir.clone();
         let (persisted_states, records) = unblock(move || {
@@ -72,11 +72,11 @@ impl Takeover for DockerTakeover {
         let shared = Arc::new(Shared {
             engine: engine.patient(),
             impatient_engine: engine.clone(),
-            networks: Networks::new(&settings, &owner, vantage.clone()),
-            vantage,
+            networks: Networks::new(&settings, &owner, location.clone()),
+            location,
             owner,
             changes: Changes::default(),
-            ledger: Ledger::open(&server.state_dir).await?,
+            durable: DurableState::open(&server.state_dir).await?,
             state_dir: server.state_dir.clone(),
             secrets_dir: server.secrets_dir,
             inbox,

@@ -20,6 +20,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use super::lease::LeaseTerm;
+use crate::backoff;
 use crate::planner::Obstacle;
 
 /// The API server records Rouse's fields under this name.
@@ -220,7 +221,7 @@ impl ApiError {
     /// Returns the pause before the next attempt, after so many failures in a row.
     pub fn pause(&self, failures: u32) -> Duration {
         let longest = if self.is_refusal() { PAUSE_AFTER_REFUSAL } else { LONGEST_PAUSE };
-        let pause = (FIRST_PAUSE * (1 << failures.saturating_sub(1).min(16))).min(longest);
+        let pause = backoff::doubled(FIRST_PAUSE, failures.saturating_sub(1), longest);
         pause.mul_f64(0.75 + fastrand::f64() / 4.0).max(self.retry_after)
     }
 

@@ -83,7 +83,7 @@ impl Instances for Handle {
                 self.request(OperatorRequest::AnnounceSleep(service.clone(), Notice::sleep(reason)))
             }
             Note::Obstructed { message } => {
-                self.request(OperatorRequest::Complain(service.clone(), Notice::delay(message)))
+                self.request(OperatorRequest::Warn(service.clone(), Notice::delay(message)))
             }
             Note::State(state, reason) => {
                 self.request(OperatorRequest::ShowState(service.clone(), *state, reason.clone()))

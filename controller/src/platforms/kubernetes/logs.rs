@@ -17,9 +17,9 @@ use super::Handles;
 use super::api::{Api, ApiError, Kind, Scope};
 use crate::api::{InstanceKind, LogQuery};
 use crate::planner::{Event, Placement};
+use crate::platform::environment::LAST_LINES;
 use crate::platform::{InstanceList, Logs};
 
-const LAST_LINES: i64 = 20;
 const LAST_BYTES: i64 = 64 * 1024;
 /// A longer line is passed on in pieces, between which another pod's may come.
 const LINE_BYTES: u64 = 64 * 1024;
@@ -32,7 +32,7 @@ pub(super) fn report_last_lines(handles: Handles, service: ServiceId, placement:
         for previous in [true, false] {
             let params = LogParams {
                 previous,
-                tail_lines: Some(LAST_LINES),
+                tail_lines: Some(LAST_LINES as i64),
                 limit_bytes: Some(LAST_BYTES),
                 ..params(&placement)
             };

@@ -73,9 +73,9 @@ impl Notice {
 
 /// These are the latest warnings about a wake, so that a crash loop does not repeat them for ever.
 #[derive(Default)]
-pub struct Complaints(VecDeque<Notice>);
+pub struct RecentWarnings(VecDeque<Notice>);
 
-impl Complaints {
+impl RecentWarnings {
     /// Returns the notice if it is new. After `None`, any is.
     pub fn note(&mut self, notice: Option<Notice>) -> Option<Notice> {
         const MOST_REMEMBERED: usize = 4;

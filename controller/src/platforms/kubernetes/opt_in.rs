@@ -87,20 +87,20 @@ impl OptIns {
         self.accepted.contains_key(workload)
     }
 
-    /// Takes what a workload asks for, which is `None` if it does not opt in or does not exist. `vet` judges its settings
+    /// Takes what a workload asks for, which is `None` if it does not opt in or does not exist. `validate` judges its settings
     /// against the cluster.
     pub fn observe(
         &mut self,
         workload: &Workload,
         request: Option<Result<Annotations, String>>,
-        vet: impl Fn(&Annotated) -> Result<(), String>,
+        validate: impl Fn(&Annotated) -> Result<(), String>,
     ) -> Vec<Change> {
         let mut changes = Vec::new();
         let in_force = self.accepted.get(workload).map(|(annotations, _)| annotations);
         let refusal = match request {
             Some(Err(why)) => Some(why),
             Some(Ok(annotations)) if in_force == Some(&annotations) => None,
-            Some(Ok(annotations)) => match self.admit(workload, &annotations, vet) {
+            Some(Ok(annotations)) => match self.admit(workload, &annotations, validate) {
                 Ok(annotated) => {
                     changes.push(Change::Accepted(Box::new(annotated), annotations));
                     None
@@ -131,13 +131,13 @@ impl OptIns {
         &mut self,
         workload: &Workload,
         annotations: &Annotations,
-        vet: impl Fn(&Annotated) -> Result<(), String>,
+        validate: impl Fn(&Annotated) -> Result<(), String>,
     ) -> Result<Annotated, String> {
         let annotated = Annotated::read(workload, annotations, &self.server, &self.defaults)?;
         let service = &annotated.service;
         self.refuse_conflicts(workload, service)?;
         self.refuse_cycle(workload, &annotated)?;
-        vet(&annotated)?;
+        validate(&annotated)?;
         let limits = if annotated.profile == Profile::App {
             self.defaults.limits_for_apps()
         } else {

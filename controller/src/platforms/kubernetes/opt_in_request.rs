@@ -1,10 +1,10 @@
 //! This says whether a workload opts in and with which settings, from its own label and annotations and those of its
 //! namespace. It does no I/O.
 
-use rouse_shared::config::{Annotated, Annotations, MainDefaults, Port, Program, Service, as_name};
+use rouse_shared::config::{Annotated, Annotations, MainDefaults, Port, Program, Service, to_name};
 use rouse_shared::name::ServiceId;
 
-use super::borrowed::Scene;
+use super::borrowed::WorkloadContext;
 use super::render::label;
 use super::workload::DELETES_CLAIMS;
 
@@ -13,7 +13,7 @@ const NAMESPACES_GROUP: &str = "all";
 
 /// This is what Rouse knows of a workload from before.
 #[derive(Clone, Copy)]
-pub struct Standing {
+pub struct PriorState {
     pub is_accepted: bool,
     /// An earlier release has managed it, so no later default applies.
     pub is_inherited: bool,
@@ -21,15 +21,15 @@ pub struct Standing {
 
 /// Returns the settings of a workload that opts in, or why it cannot.
 pub fn request(
-    scene: Scene<'_>,
-    standing: Standing,
+    context: WorkloadContext<'_>,
+    prior: PriorState,
     main: &MainDefaults,
 ) -> Option<Result<Annotations, String>> {
-    let marks = scene.observed.marks()?;
-    let namespace = scene.surroundings().selected.as_ref();
-    let is_with_namespace = scene.surroundings().opts_in_all();
-    let may_opt_in =
-        namespace.is_some() || scene.install.watch_namespaces.contains(&scene.workload.namespace);
+    let marks = context.observed.marks()?;
+    let namespace = context.surroundings().selected.as_ref();
+    let is_with_namespace = context.surroundings().opts_in_all();
+    let may_opt_in = namespace.is_some()
+        || context.install.watch_namespaces.contains(&context.workload.namespace);
     let refusal = match (marks.enabled.as_deref(), &marks.controller) {
         _ if !may_opt_in => return None,
         (Some("false"), _) => return None,
@@ -42,7 +42,7 @@ pub fn request(
         )),
     };
     // One that is already a service keeps its routes, and its target stops scaling it.
-    let loses_data = scene.observed.deletes_claims && !standing.is_accepted;
+    let loses_data = context.observed.deletes_claims && !prior.is_accepted;
     if let Some(why) = refusal.or(loses_data.then(|| DELETES_CLAIMS.into())) {
         return Some(Err(why));
     }
@@ -56,12 +56,12 @@ pub fn request(
         // A readiness probe that asks the database would otherwise keep the namespace awake for ever.
         set_default(&mut settings, "rouse/group-calls-count", "false");
         set_default(&mut settings, "rouse/profile", "app");
-    } else if standing.is_inherited {
+    } else if prior.is_inherited {
         return Some(Ok(settings));
     }
     let is_left_alone = settings.get("rouse/service").is_some_and(|names| names.trim() == "none");
     // Its Services' callers have never been held to a function's limits.
-    if !main.names_profile && !is_left_alone && scene.services().next().is_some() {
+    if !main.names_profile && !is_left_alone && context.services().next().is_some() {
         set_default(&mut settings, "rouse/profile", "app");
     }
     // A host name on the gateway's own port would lead to it from wherever that port can be reached.
@@ -74,42 +74,49 @@ pub fn request(
 }
 
 /// Refuses settings that the workload or its surroundings rule out.
-pub fn vet(scene: Scene<'_>, standing: Standing, annotated: &Annotated) -> Result<(), String> {
+pub fn validate(
+    context: WorkloadContext<'_>,
+    prior: PriorState,
+    annotated: &Annotated,
+) -> Result<(), String> {
     if let Program::Workload { port: Some(port @ Port::Name(name)), .. } =
         &annotated.service.release.program
-        && scene.observed.number_of(port).is_none()
+        && context.observed.number_of(port).is_none()
     {
         return Err(format!(
             "rouse/port: its pods declare no port named {name}; use one of their ports' names, or a number"
         ));
     }
     let exists = |name: &&String| {
-        scene.cache.workloads_in(&scene.workload.namespace).any(|(other, _)| other.name == **name)
+        context
+            .cache
+            .workloads_in(&context.workload.namespace)
+            .any(|(other, _)| other.name == **name)
     };
     if let Some(name) = annotated.dependencies.iter().find(|name| !exists(name)) {
         return Err(format!(
             "rouse/depends-on: this namespace has no Deployment or StatefulSet {name}; create it, or correct the name"
         ));
     }
-    vet_alternatives(scene, &annotated.service)?;
+    validate_alternatives(context, &annotated.service)?;
     // One that has routes, or a Service that counts on the gateway, is served though it cannot sleep.
-    let is_needed = standing.is_accepted
+    let is_needed = prior.is_accepted
         || !annotated.service.routes.is_empty()
-        || scene.services().any(|(_, service)| service.is_redirected);
-    match scene.survey(&annotated.choice).problem {
+        || context.services().any(|(_, service)| service.is_redirected);
+    match context.survey(&annotated.choice).problem {
         Some(problem) if !is_needed => Err(problem),
         _ => Ok(()),
     }
 }
 
 /// The others need only ask to be services, since two may name each other and one has to be accepted first.
-fn vet_alternatives(scene: Scene<'_>, service: &Service) -> Result<(), String> {
+fn validate_alternatives(context: WorkloadContext<'_>, service: &Service) -> Result<(), String> {
     let asks_to_opt_in = |id: &ServiceId| {
-        scene.cache.workloads_in(&scene.workload.namespace).any(|(workload, observed)| {
+        context.cache.workloads_in(&context.workload.namespace).any(|(workload, observed)| {
             let label = observed.marks().map(|marks| marks.enabled.as_deref());
-            as_name(&workload.name) == id.service()
+            to_name(&workload.name) == id.service()
                 && (label == Some(Some("true"))
-                    || (label == Some(None) && scene.surroundings().opts_in_all()))
+                    || (label == Some(None) && context.surroundings().opts_in_all()))
         })
     };
     let Some(id) = service.alternatives().find(|id| !asks_to_opt_in(id)) else { return Ok(()) };

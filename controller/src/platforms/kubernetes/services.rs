@@ -89,7 +89,7 @@ impl Services {
         for workload in known.iter().filter(|workload| !needed.contains(workload)) {
             self.retire(service, workload);
         }
-        self.tidy(service);
+        self.remove_if_blank(service);
     }
 
     /// Holds a good release to the image that has proven it. That changes its pods' template, and so waits until it has
@@ -163,7 +163,7 @@ impl Services {
         }
         target.release_all(&mut self.events);
         self.records.entry(service.clone()).or_default().workloads.remove(workload);
-        self.tidy(&service);
+        self.remove_if_blank(&service);
     }
 
     fn need(
@@ -232,14 +232,12 @@ impl Services {
         release: ReleaseId,
         probe_spec: ProbeSpec,
     ) {
-        let is_owned = probe_spec.is_owned;
         self.remove(workload);
         let target = Target::new(
             workload.clone(),
             service.clone(),
             release,
             probe_spec,
-            is_owned,
             self.handles.clone(),
         );
         self.targets.insert(workload.clone(), target);
@@ -260,7 +258,7 @@ impl Services {
         }
     }
 
-    fn tidy(&mut self, service: &ServiceId) {
+    fn remove_if_blank(&mut self, service: &ServiceId) {
         let is_blank = |record: &ServiceRecord| {
             record.configured.is_none()
                 && record.workloads.is_empty()

@@ -242,11 +242,7 @@ impl Launch {
             INHERITED.into_iter().filter_map(|name| Some((name.into(), env::var_os(name)?)));
         let mut env: Vec<(String, OsString)> = inherited.collect();
         env.extend(account.iter().flat_map(Account::variables));
-        // Python would otherwise keep its output back, since that does not go to a terminal.
-        env.push(("PYTHONUNBUFFERED".into(), "1".into()));
-        env.extend(
-            self.public_key.iter().map(|pem| ("ROUSE_PASETO_PUBLIC_KEY".into(), pem.into())),
-        );
+        env.extend(environment::defaults(self.public_key.as_deref()));
         env.extend(variables);
         env.push((MARK.into(), self.instance.to_string().into()));
         Ok(ProgramSpec {

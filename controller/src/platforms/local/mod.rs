@@ -20,7 +20,6 @@ mod shim;
 mod survivors;
 mod tree;
 
-use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
@@ -31,6 +30,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::platform::budget::Budget;
+use crate::platform::shutdown::dependents_first;
 use crate::platform::{
     Connection, Context, Owner, Parts, Platform, PlatformError, SoleOwner, Takeover, persisted,
 };
@@ -82,20 +82,13 @@ impl Platform for Local {
 
     async fn stop_instances(&self, hurry: &CancellationToken) -> io::Result<()> {
         let state_dir = &self.server.state_dir;
-        let mut left = survivors::find(state_dir)?;
-        while !left.is_empty() {
-            let needed: HashSet<_> =
-                left.iter().flat_map(|(record, _)| record.depends_on.clone()).collect();
-            let mut unneeded: Vec<_> =
-                left.extract_if(.., |(record, _)| !needed.contains(&record.service)).collect();
-            // Instances from before and after a reload may depend on each other.
-            if unneeded.is_empty() {
-                unneeded = std::mem::take(&mut left);
-            }
+        let running = survivors::find(state_dir)?;
+        for batch in dependents_first(running, |(record, _)| (&record.service, &record.depends_on))
+        {
             let stop = async |(record, tree)| {
                 RecordFile::new(record, state_dir).terminate(tree, hurry).await
             };
-            join_all(unneeded.into_iter().map(stop)).await;
+            join_all(batch.into_iter().map(stop)).await;
         }
         Ok(())
     }

@@ -33,7 +33,7 @@ use crate::platform::persisted::{HISTORY_DELAY, StateWriter};
 use crate::platform::{
     Confirmation, Context, Discovery, Inbox, Instances, PoolMembers, Report, StateStore,
 };
-use crate::pools::{Assigner, Assignment, ClaimOutcome, FoundMember, PoolReport};
+use crate::pools::{Assigner, Assignment, ClaimOutcome, ENDED_EARLY, FoundMember, PoolReport};
 use crate::task::unblock;
 
 /// A controller that is exiting waits this long for launches that a stalled disk holds up.
@@ -242,20 +242,13 @@ impl Processes {
         let process = control.as_ref().and_then(|control| control.process());
         let (Some(control), Some(process), Some(assigner)) = (&control, process, &self.0.assigner)
         else {
-            return Err("ended just as it was assigned".into());
+            return Err(ENDED_EARLY.into());
         };
-        let record = async |is_complete| {
-            let assignment = AssignmentRecord { function: function.clone(), is_complete };
-            let path = InstanceRecord::assignment_of(member, &self.0.state_dir);
-            let stop = control.stop.clone();
-            // Once the process is being stopped, its files may already have been removed.
-            let write = move || if stop.is_cancelled() { Ok(()) } else { assignment.write(&path) };
-            process.disk.run(write).await
-        };
-        let address = *process.address.lock();
-        record(false).await?;
-        assigner.assign(function, &member.to_string(), address).await?;
-        record(true).await?;
+        let (name, address) = (member.to_string(), *process.address.lock());
+        let path = InstanceRecord::assignment_of(member, &self.0.state_dir);
+        let assignment = assigner.assign(function, &name, address);
+        AssignmentRecord::keep_around(assignment, function, &path, &process.disk, &control.stop)
+            .await?;
         Ok(Assignment {
             address,
             known_as: member,

@@ -239,10 +239,7 @@ pub fn text<T: 'static, E: Display + 'static>(
     placeholder: &'static str,
     parse: fn(&str) -> Result<T, E>,
 ) -> Optional<T> {
-    let read = move |entry: &Entry<'_>| match parse(entry.text()?) {
-        Ok(value) => Some(value),
-        Err(fix) => entry.error("not a valid value", fix),
-    };
+    let read = move |entry: &Entry<'_>| entry.checked(parse);
     custom(shape(json!({ "type": "string" })), read).parsed_by(placeholder, parse)
 }
 
@@ -262,7 +259,7 @@ pub fn path(placeholder: &'static str) -> Optional<PathBuf> {
 }
 
 pub fn switch() -> Optional<bool> {
-    let mut setting = custom(shape(json!({ "type": "boolean" })), |entry| entry.flag())
+    let mut setting = custom(shape(json!({ "type": "boolean" })), |entry| entry.boolean())
         .parsed_by("BOOL", bool::from_str);
     setting.syntax.parser = BoolishValueParser::new().map(|is_on| is_on.to_string()).into();
     setting

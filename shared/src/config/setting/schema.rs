@@ -10,7 +10,7 @@ pub fn schema() -> Value {
     let mut schema = of_shape(&Shape::Table(root_keys()), &mut definitions);
     schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
     schema["title"] = "rouse.toml".into();
-    schema["description"] = "The configuration of Rouse, a scale-to-zero HTTP gateway.".into();
+    schema["description"] = "The configuration of Rouse, a scale-to-zero gateway.".into();
     schema["definitions"] = definitions.into();
     schema
 }

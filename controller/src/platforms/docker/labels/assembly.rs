@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use rouse_shared::config::{Description, Limits, Program, Service, plain_name};
+use rouse_shared::config::{Description, Limits, Program, Service, docker_to_name};
 use rouse_shared::name::ServiceId;
 
 use super::draft::{Draft, GroupChoice, UnitLabels, guess_port};
 use super::relations::{Relations, sablier_groups};
 use super::traefik::Middlewares;
 use super::units::{Condition, Units};
-use super::{Borrowed, Catalog, Surroundings, prerequisites};
+use super::{Borrowed, Catalog, LabelContext, prerequisites};
 use crate::platforms::docker::container::Container;
 
 const UNWAKEABLE: &str = "nothing could wake it, since no host or port leads to it, to its group or to a dependent of \
@@ -20,7 +20,7 @@ const UNWAKEABLE: &str = "nothing could wake it, since no host or port leads to 
 pub struct Assembly<'a> {
     units: &'a Units<'a>,
     labels: &'a [UnitLabels<'a>],
-    surroundings: &'a Surroundings<'a>,
+    context: &'a LabelContext<'a>,
     relations: Relations,
     /// A service of the files names one container of each of these.
     named: BTreeMap<usize, (ServiceId, &'a Container)>,
@@ -38,16 +38,16 @@ impl<'a> Assembly<'a> {
         units: &'a Units<'a>,
         labels: &'a [UnitLabels<'a>],
         middlewares: &Middlewares,
-        surroundings: &'a Surroundings<'a>,
+        context: &'a LabelContext<'a>,
     ) -> Self {
-        let named = surroundings.config.services.iter().filter_map(|service| {
+        let named = context.config.services.iter().filter_map(|service| {
             let (index, container) = units.container_named(service.release.container()?)?;
             Some((index, (service.id.clone(), container)))
         });
         let mut assembly = Self {
             units,
             labels,
-            surroundings,
+            context,
             relations: Relations::of(units, labels),
             named: named.collect(),
             drafts: BTreeMap::new(),
@@ -59,7 +59,7 @@ impl<'a> Assembly<'a> {
             if assembly.named.contains_key(&index) || jobs.contains(&index) {
                 continue;
             }
-            let draft = match labels.opts_in(surroundings.installation) {
+            let draft = match labels.opts_in(context.installation) {
                 Ok(false) => continue,
                 Ok(true) if assembly.is_own(labels.unit.newest) => {
                     Err("Rouse runs in it; remove the label".into())
@@ -96,7 +96,7 @@ impl<'a> Assembly<'a> {
     fn retry_or_refuse(&mut self, unit: usize, mistake: String) {
         match self.drafts.get_mut(&unit) {
             Some(draft) if !self.retried.contains_key(&unit) => {
-                let last_good = self.surroundings.incumbents.get(&draft.description.id);
+                let last_good = self.context.incumbents.get(&draft.description.id);
                 let outcome = match last_good.filter(|routing| **routing != draft.routing()) {
                     Some(_) => "Its last good routes stay in force",
                     None => "It is served without that one",
@@ -113,7 +113,7 @@ impl<'a> Assembly<'a> {
     }
 
     fn is_own(&self, container: &Container) -> bool {
-        Some(container.id.as_str()) == self.surroundings.own_container
+        Some(container.id.as_str()) == self.context.own_container
     }
 
     fn service_of(&self, unit: usize) -> Option<&ServiceId> {
@@ -143,7 +143,7 @@ impl<'a> Assembly<'a> {
             }
         }
         if mistakes.is_empty() {
-            let in_files = self.surroundings.config.services.iter().map(|service| &service.id);
+            let in_files = self.context.config.services.iter().map(|service| &service.id);
             let entrances = services
                 .values()
                 .filter(|service| wakes_by_itself(service))
@@ -159,7 +159,7 @@ impl<'a> Assembly<'a> {
     /// Returns the services of the files and of the drafts. Of two that claim the same thing, the one that is a service
     /// already wins, or else the older one.
     fn read_drafts(&self) -> Result<(Limits, Services), BTreeMap<usize, String>> {
-        let Surroundings { config, incumbents, .. } = self.surroundings;
+        let LabelContext { config, incumbents, .. } = self.context;
         let mut in_order: Vec<(usize, &Draft)> =
             self.drafts.iter().map(|(unit, draft)| (*unit, draft)).collect();
         in_order.sort_by_key(|(unit, draft)| {
@@ -224,11 +224,11 @@ impl<'a> Assembly<'a> {
             match (&draft.group, &labels.sablier.groups()[..]) {
                 (GroupChoice::Named(group), _) => Some(group.clone()),
                 (GroupChoice::Unsaid, []) => {
-                    let project = plain_name(labels.unit.project?);
+                    let project = docker_to_name(labels.unit.project?);
                     ServiceId::new(&project, &project).ok()
                 }
                 (GroupChoice::Unsaid, [name]) => {
-                    ServiceId::new((*homes.get(name)?)?.app(), &plain_name(name)).ok()
+                    ServiceId::new((*homes.get(name)?)?.app(), &docker_to_name(name)).ok()
                 }
                 // A member of several groups is their dependency instead.
                 (GroupChoice::Unsaid | GroupChoice::Alone, _) => None,

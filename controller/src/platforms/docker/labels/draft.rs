@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use rouse_shared::config::{Description, Docker, GivenSetting, Protocol, plain_name};
+use rouse_shared::config::{Description, Docker, GivenSetting, Protocol, docker_to_name};
 use rouse_shared::name::{NAME_RULE, ServiceId};
 
 use super::sablier::{self, SablierLabels};
@@ -127,12 +127,11 @@ impl<'a> UnitLabels<'a> {
     }
 
     pub fn id(&self) -> Result<ServiceId, String> {
-        let app = self.unit.project.map_or(LONE_APP.into(), plain_name);
+        let app = self.unit.project.map_or(LONE_APP.into(), docker_to_name);
         match self.get("name") {
             Some(name) => named(&app, name).ok_or_else(|| name_mistake("name")),
-            None => {
-                ServiceId::new(&app, &plain_name(self.unit.name)).map_err(|error| error.to_string())
-            }
+            None => ServiceId::new(&app, &docker_to_name(self.unit.name))
+                .map_err(|error| error.to_string()),
         }
     }
 

@@ -69,7 +69,7 @@ pub struct Prerequisite {
 }
 
 /// Labels are read in the light of this.
-pub struct Surroundings<'a> {
+pub struct LabelContext<'a> {
     pub config: &'a Config,
     pub installation: &'a str,
     /// Rouse runs in the container with this id.
@@ -80,9 +80,9 @@ pub struct Surroundings<'a> {
 }
 
 impl Catalog {
-    pub fn read(containers: &[&Container], surroundings: &Surroundings<'_>) -> Self {
+    pub fn read(containers: &[&Container], context: &LabelContext<'_>) -> Self {
         with_labels(containers, |units, labels, middlewares| {
-            Assembly::new(units, labels, middlewares, surroundings).finish()
+            Assembly::new(units, labels, middlewares, context).finish()
         })
     }
 }

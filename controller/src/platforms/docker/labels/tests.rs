@@ -10,7 +10,7 @@ use rouse_shared::config::{
 };
 use rouse_shared::name::ServiceId;
 
-use super::{Borrowed, Catalog, Condition, Surroundings};
+use super::{Borrowed, Catalog, Condition, LabelContext};
 use crate::platforms::docker::container::{Container, Definition};
 
 const ENABLED: &str = "rouse.enabled=true";
@@ -58,13 +58,13 @@ fn read_after(
     for (second, container) in (0..).zip(&mut containers) {
         container.definition.created_at = Timestamp::from_second(second).unwrap();
     }
-    let surroundings = Surroundings {
+    let context = LabelContext {
         config: &config,
         installation: "rouse",
         own_container: Some("gateway"),
         incumbents,
     };
-    Catalog::read(&Vec::from_iter(&containers), &surroundings)
+    Catalog::read(&Vec::from_iter(&containers), &context)
 }
 
 fn read(containers: &[Container]) -> Catalog {

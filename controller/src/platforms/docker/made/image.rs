@@ -14,8 +14,8 @@ use rouse_shared::text;
 use serde::Deserialize;
 
 use crate::platform::secrets;
+use crate::platforms::docker::durable::Pin;
 use crate::platforms::docker::engine::{Engine, EngineError, unless_missing};
-use crate::platforms::docker::ledger::Pin;
 use crate::task::unblock;
 
 const DOCKER_HUB: &str = "index.docker.io";

@@ -23,8 +23,8 @@ pub use owner::Owner;
 pub use strays::{end_if_stray, end_stray};
 
 use super::container::Container;
+use super::durable::Pin;
 use super::engine::{CONFLICT, Engine, EngineError, unless_missing};
-use super::ledger::Pin;
 use super::logs;
 use super::monitor::{Ending, Monitor, Readiness};
 use super::record::{Record, Stage};
@@ -118,7 +118,7 @@ async fn launch(
             ));
         };
         strays::until_none(shared, &record.service).await;
-        let pin = shared.ledger.pin_of(&record.service, record.release);
+        let pin = shared.durable.pin_of(&record.service, record.release);
         let image =
             image::find(&shared.engine, release, pin.as_ref(), &shared.secrets_dir, on_pull)
                 .await?;
@@ -148,8 +148,8 @@ async fn launch(
     volumes::check_files(&spec)?;
     // Only its image says that a service such as Redis keeps data. Discovery then keeps its releases apart.
     let has_image_volumes = purpose == Purpose::Services && !image.volumes.is_empty();
-    if has_image_volumes && !shared.ledger.has_image_volumes(&record.service) {
-        shared.ledger.note_image_volumes(&record.service).await;
+    if has_image_volumes && !shared.durable.has_image_volumes(&record.service) {
+        shared.durable.note_image_volumes(&record.service).await;
         shared.add_to_backlog(|backlog| backlog.needs_list = true);
     }
     monitor.save(record.clone()).await;

@@ -18,7 +18,7 @@ use tracing::warn;
 
 use super::Owner;
 use crate::platforms::docker::engine::{CONFLICT, Engine, EngineError, NOT_FOUND, unless_missing};
-use crate::platforms::docker::vantage::Vantage;
+use crate::platforms::docker::location::GatewayLocation;
 
 /// The engine answers with this status when several networks have the name that it was asked for.
 const AMBIGUOUS: u16 = 400;
@@ -26,7 +26,7 @@ const AMBIGUOUS: u16 = 400;
 pub struct Networks {
     settings: Docker,
     owner: Owner,
-    vantage: Arc<Vantage>,
+    location: Arc<GatewayLocation>,
     /// An older engine would make two networks of one name if it were asked twice at once.
     making: Mutex<()>,
 }
@@ -50,8 +50,13 @@ pub struct Network {
 }
 
 impl Networks {
-    pub fn new(settings: &Docker, owner: &Owner, vantage: Arc<Vantage>) -> Self {
-        Self { settings: settings.clone(), owner: owner.clone(), vantage, making: Mutex::default() }
+    pub fn new(settings: &Docker, owner: &Owner, location: Arc<GatewayLocation>) -> Self {
+        Self {
+            settings: settings.clone(),
+            owner: owner.clone(),
+            location,
+            making: Mutex::default(),
+        }
     }
 
     /// Says whether pools' containers can reach each other, and whatever else is on their network.
@@ -83,15 +88,15 @@ impl Networks {
         };
         let ranges = found.ipam.and_then(|ipam| ipam.config).into_iter().flatten();
         let mut subnets = ranges.filter_map(|range| range.subnet?.parse::<IpNet>().ok());
-        let bridge = subnets.find_map(|subnet| self.vantage.own_address_in(subnet));
+        let bridge = subnets.find_map(|subnet| self.location.own_address_in(subnet));
         Ok(Network {
             name: name.clone(),
             bridge,
             gateway_address: self.settings.gateway_address.or(bridge.map(|bridge| bridge.addr())),
             publishes_at: self
-                .vantage
+                .location
                 .needs_published_port(bridge.is_some())
-                .then_some(self.vantage.engine_ip),
+                .then_some(self.location.engine_ip),
             is_new,
         })
     }
@@ -122,7 +127,7 @@ impl Networks {
 
     /// Returns the networks of the gateway's container, unless it has none of its own.
     fn gateways_networks(&self) -> Option<Vec<&str>> {
-        let endpoints = &self.vantage.own_container.as_ref()?.endpoints;
+        let endpoints = &self.location.own_container.as_ref()?.endpoints;
         (!endpoints.is_empty())
             .then(|| endpoints.iter().map(|endpoint| endpoint.network.as_str()).collect())
     }

@@ -158,11 +158,7 @@ impl Spec<'_> {
     }
 
     fn env(&self) -> Result<Vec<String>, String> {
-        // Python would otherwise keep its output back, since that does not go to a terminal.
-        let mut all = Variables::from([("PYTHONUNBUFFERED".into(), "1".into())]);
-        all.extend(
-            self.public_key.iter().map(|pem| ("ROUSE_PASETO_PUBLIC_KEY".into(), pem.into())),
-        );
+        let mut all = environment::defaults(self.public_key.as_deref());
         all.extend(self.payload.variables.clone());
         all.into_iter()
             .map(|(name, value)| Ok(format!("{name}={}", as_text(&name, value)?)))

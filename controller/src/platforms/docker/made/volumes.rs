@@ -9,7 +9,7 @@ use bollard::Docker as Client;
 use bollard::models::{
     ContainerCreateBody, HostConfig, Mount, MountTmpfsOptions, MountType, MountVolumeOptions,
 };
-use rouse_shared::config::{VolumeSource, as_name};
+use rouse_shared::config::{VolumeSource, to_name};
 
 use super::archive::{self, Access};
 use super::spec::Spec;
@@ -45,7 +45,7 @@ pub fn mounts(spec: &Spec<'_>) -> Vec<Mount> {
         }
     }
     for path in &spec.image.volumes {
-        let name = format!("{}_{}", service.service(), as_name(path.trim_matches('/')));
+        let name = format!("{}_{}", service.service(), to_name(path.trim_matches('/')));
         // One tenant's files must not be there for the next.
         mounts.insert(
             path.into(),

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 
 pub use super::selector::release;
 
+use super::stand_in::service_in;
 use super::writes::{self, annotate};
 use super::{BorrowRecord, SPREADING};
 use crate::platforms::kubernetes::api::{Api, ApiError, Kind, Scope};
@@ -177,7 +178,7 @@ impl Handback {
         &self,
         slices: &[ObservedSlice],
     ) -> Result<Vec<String>, ApiError> {
-        let recorded = self.record.ports.keys().filter_map(|key| key.split('/').next());
+        let recorded = self.record.ports.keys().map(|key| service_in(key));
         let names: BTreeSet<&str> =
             recorded.chain(slices.iter().map(|own| own.slice.service.as_str())).collect();
         let mut redirected =

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 pub use gateway_ports::GatewayPorts;
-pub use survey::Scene;
+pub use survey::WorkloadContext;
 pub use writes::{Writer, WritesDone};
 
 use super::InstallationInfo;
@@ -75,7 +75,7 @@ pub enum Bypass {
 }
 
 /// A review of a workload needs this much from outside.
-pub struct Circumstances<'a> {
+pub struct ReviewInputs<'a> {
     pub ports: &'a mut GatewayPorts,
     /// `rouse restore` is giving everything back.
     pub is_restoring: bool,
@@ -160,12 +160,12 @@ impl Borrowed {
     /// Takes in what has changed about the workload, and decides what to write. Returns when to look again.
     pub fn review(
         &mut self,
-        scene: Scene<'_>,
-        circumstances: Circumstances<'_>,
+        context: WorkloadContext<'_>,
+        inputs: ReviewInputs<'_>,
     ) -> Option<Instant> {
-        let is_handed_over = self.is_leaving || circumstances.is_restoring;
-        self.follow_size(scene, is_handed_over);
-        let is_awake = scene.observed.replicas > 0;
+        let is_handed_over = self.is_leaving || inputs.is_restoring;
+        self.follow_size(context, is_handed_over);
+        let is_awake = context.observed.replicas > 0;
         if is_handed_over && (self.is_leaving || !self.stand_ins.is_empty()) {
             self.writer.forget_services();
             self.bypass = is_awake.then_some(Bypass::InTransit("it is being given back"));
@@ -174,7 +174,7 @@ impl Borrowed {
 
         let mut survey = match &self.choice {
             Some(choice) if !self.record.is_inherited || choice.names.is_some() => {
-                scene.survey(choice)
+                context.survey(choice)
             }
             _ => Survey::default(),
         };
@@ -182,9 +182,9 @@ impl Borrowed {
         if survey.problem.is_some() || is_handed_over {
             survey.services.retain(|service| service.observed.is_redirected);
         }
-        let Circumstances { ports, now, .. } = circumstances;
+        let ReviewInputs { ports, now, .. } = inputs;
         if let Err(problem) =
-            self.stand_ins.follow(&survey.services, scene, &mut self.record, ports, now)
+            self.stand_ins.follow(&survey.services, context, &mut self.record, ports, now)
         {
             survey = Survey { services: Vec::new(), problem: Some(problem) };
         }
@@ -193,11 +193,11 @@ impl Borrowed {
             return None;
         }
         let next_write = self.writer.plan(
-            scene,
+            context,
             &survey.services,
             &self.stand_ins,
             &self.record,
-            circumstances.is_borrowed,
+            inputs.is_borrowed,
             now,
         );
 
@@ -205,7 +205,7 @@ impl Borrowed {
         let can_be_woken = || {
             self.choice.is_none()
                 || self.wakes_by_itself()
-                || (circumstances.wakes_with_others)(&self.described)
+                || (inputs.wakes_with_others)(&self.described)
         };
         let detour = survey.services.iter().find(|service| !service.observed.is_redirected);
         let bypass = match (survey.problem, detour) {
@@ -231,13 +231,13 @@ impl Borrowed {
             || scaling.awake_hours.is_some()
     }
 
-    fn follow_size(&mut self, scene: Scene<'_>, is_handed_over: bool) {
-        let observed = scene.observed;
+    fn follow_size(&mut self, context: WorkloadContext<'_>, is_handed_over: bool) {
+        let observed = context.observed;
         let noted = observed.marks().and_then(|marks| marks.found_replicas);
         self.record.found.take_if(|(uid, _)| *uid != observed.uid);
         // Rouse may have put an inherited one to sleep, before its namespace opted in.
         let least = u32::from(self.record.is_inherited);
-        self.record.is_inherited &= noted.is_none() && !scene.surroundings().opts_in_all();
+        self.record.is_inherited &= noted.is_none() && !context.surroundings().opts_in_all();
         if self.record.found.is_none() && !self.record.is_inherited {
             let count = noted.unwrap_or(observed.replicas.max(least));
             self.record.found = Some((observed.uid.clone(), count));
@@ -245,7 +245,7 @@ impl Borrowed {
         }
         self.is_recorded |= noted.is_some();
 
-        let autoscalers_minimum = scene.surroundings().autoscalers_minimum(scene.workload);
+        let autoscalers_minimum = context.surroundings().autoscalers_minimum(context.workload);
         let is_kept = !self.record.is_inherited && !self.described.scaling.is_maximum_chosen;
         if is_kept
             && autoscalers_minimum.is_none()

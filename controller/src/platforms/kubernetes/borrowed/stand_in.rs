@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::network_policy::Peers;
-use super::survey::{RoutablePort, RoutableService, Scene};
+use super::survey::{RoutablePort, RoutableService, WorkloadContext};
 use super::{BorrowRecord, GatewayPorts, SPREADING};
 use crate::platforms::kubernetes::api::Kind;
 use crate::platforms::kubernetes::render::{self, RenderedObject, label};
@@ -41,13 +41,18 @@ pub fn key_of(service: &str, port: &str) -> String {
     format!("{service}/{port}")
 }
 
+/// Returns the name of the Service in a [key](key_of).
+pub fn service_in(key: &str) -> &str {
+    key.split_once('/').map_or(key, |(service, _)| service)
+}
+
 impl StandIns {
     pub fn is_empty(&self) -> bool {
         self.ports.is_empty()
     }
 
     pub fn has_port_for(&self, service: &str) -> bool {
-        self.ports.keys().any(|key| key.split('/').next() == Some(service))
+        self.ports.keys().any(|key| service_in(key) == service)
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -64,12 +69,12 @@ impl StandIns {
     pub fn follow(
         &mut self,
         services: &[RoutableService<'_>],
-        scene: Scene<'_>,
+        context: WorkloadContext<'_>,
         record: &mut BorrowRecord,
         free: &mut GatewayPorts,
         now: Instant,
     ) -> Result<(), String> {
-        let workload = scene.workload;
+        let workload = context.workload;
         self.retire_all(now);
         for service in services {
             for port in &service.ports {
@@ -84,7 +89,7 @@ impl StandIns {
                 };
                 record.ports.insert(key.clone(), number);
                 let stand_in = StandInPort {
-                    address: SocketAddr::new(scene.install.listen, number),
+                    address: SocketAddr::new(context.install.listen, number),
                     target: port.target,
                     protocol: port.protocol,
                     callers: port.callers.clone(),
@@ -96,11 +101,10 @@ impl StandIns {
         self.ports.retain(|_, port| port.closes_at.is_none_or(|at| now < at));
         // The record is also what says that a Service has yet to be given back.
         let is_redirected = |key: &str| {
-            let service =
-                key.split('/').next().and_then(|name| scene.surroundings().services.get(name));
+            let service = context.surroundings().services.get(service_in(key));
             service.is_some_and(|service| {
-                service.is_redirected && scene.others_selected_by(service).next().is_none()
-            }) && services.iter().all(|kept| key.split('/').next() != Some(kept.name))
+                service.is_redirected && context.others_selected_by(service).next().is_none()
+            }) && services.iter().all(|kept| service_in(key) != kept.name)
         };
         for (_, number) in record
             .ports
@@ -110,13 +114,13 @@ impl StandIns {
         }
 
         let all = services.iter().flat_map(|service| &service.ports);
-        let main = main_port(all, scene.observed)
+        let main = main_port(all, context.observed)
             .map(|port| (port.observed.target.clone(), port.protocol));
         self.main = main.or(self.main.take().filter(|_| !self.ports.is_empty()));
-        self.declared.clone_from(&scene.observed.ports);
-        let home = scene.policies_of(&scene.install.namespace);
+        self.declared.clone_from(&context.observed.ports);
+        let home = context.policies_of(&context.install.namespace);
         self.is_gateway_isolated =
-            scene.gateways().labels().is_some_and(|labels| home.isolate(labels));
+            context.gateways().labels().is_some_and(|labels| home.isolate(labels));
         Ok(())
     }
 

@@ -17,7 +17,7 @@ const POD_NAME: &str = "statefulset.kubernetes.io/pod-name";
 
 /// This is a workload and all that is around it.
 #[derive(Clone, Copy)]
-pub struct Scene<'a> {
+pub struct WorkloadContext<'a> {
     pub workload: &'a Workload,
     pub observed: &'a ObservedWorkload,
     pub cache: &'a Cache,
@@ -54,7 +54,7 @@ enum Selection {
     All,
 }
 
-impl<'a> Scene<'a> {
+impl<'a> WorkloadContext<'a> {
     pub fn surroundings(self) -> &'a Surroundings {
         self.cache.surroundings(&self.workload.namespace)
     }

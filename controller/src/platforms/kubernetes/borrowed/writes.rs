@@ -9,9 +9,10 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::stand_in::{StandIns, key_of};
-use super::survey::{RoutableService, Scene};
+use super::stand_in::{StandIns, key_of, service_in};
+use super::survey::{RoutableService, WorkloadContext};
 use super::{BorrowRecord, Bypass, selector};
+use crate::backoff;
 use crate::platforms::kubernetes::api::{Api, ApiError, Kind, Scope};
 use crate::platforms::kubernetes::operator::OperatorInput;
 use crate::platforms::kubernetes::render::label;
@@ -24,7 +25,8 @@ const STATUS_DELAY: Duration = Duration::from_secs(1);
 /// A write is not made again for this long, which the watch may take to show it.
 const WATCH_LAG: Duration = Duration::from_secs(2);
 /// A selector that someone has put back is changed again only after this long, and then twice as long each time.
-const FIRST_TRUCE: Duration = Duration::from_secs(60);
+const FIRST_REVERT_PAUSE: Duration = Duration::from_secs(60);
+const LONGEST_REVERT_PAUSE: Duration = Duration::from_mins(1024);
 /// A selector that had been left alone for this long was put back by a deploy, and not by a tool that fights for it.
 const FORGIVEN_AFTER: Duration = Duration::from_secs(3600);
 const LONGEST_REFUSAL_PAUSE: Duration = Duration::from_secs(300);
@@ -89,7 +91,7 @@ impl Writer {
     /// Returns when there may be more to write.
     pub(super) fn plan(
         &mut self,
-        scene: Scene<'_>,
+        context: WorkloadContext<'_>,
         services: &[RoutableService<'_>],
         stand_ins: &StandIns,
         record: &BorrowRecord,
@@ -97,11 +99,11 @@ impl Writer {
         now: Instant,
     ) -> Option<Instant> {
         self.selectors.retain(|uid, _| services.iter().any(|service| service.observed.uid == *uid));
-        let surroundings = scene.surroundings();
+        let surroundings = context.surroundings();
         let mut writes = Vec::new();
         let mut wanted_slices = Vec::new();
         for service in services {
-            let slices = slices_for(service, scene, record);
+            let slices = slices_for(service, context, record);
             let has_endpoints = slices.iter().all(|slice| !slice.addresses.is_empty());
             for slice in slices {
                 let name = slice.name();
@@ -118,19 +120,19 @@ impl Writer {
         for (name, service) in
             surroundings.services.iter().filter(|(_, service)| service.is_redirected)
         {
-            let was_ours = record.ports.keys().any(|key| key.split('/').next() == Some(name))
-                || scene.services().any(|(own, _)| own == name);
+            let was_ours = record.ports.keys().any(|key| service_in(key) == name)
+                || context.services().any(|(own, _)| own == name);
             if !was_ours || services.iter().any(|kept| kept.name == name) {
                 continue;
             }
-            let others: Vec<&Workload> = scene.others_selected_by(service).collect();
-            let has_moved = scene.services().all(|(own, _)| own != name)
+            let others: Vec<&Workload> = context.others_selected_by(service).collect();
+            let has_moved = context.services().all(|(own, _)| own != name)
                 && matches!(others[..], [other] if is_borrowed(other));
             if !has_moved {
                 writes.push(Write::Release { service: name.clone() });
             }
         }
-        let tag = slice::tag_of(scene.install, scene.workload);
+        let tag = slice::tag_of(context.install, context.workload);
         for (name, observed) in
             surroundings.slices.iter().filter(|(_, observed)| observed.slice.tag == tag)
         {
@@ -140,7 +142,7 @@ impl Writer {
                 writes.push(Write::DeleteSlice { name: name.clone(), uid: observed.uid.clone() });
             }
         }
-        let status_due_at = self.plan_annotations(scene, record, &mut writes, now);
+        let status_due_at = self.plan_annotations(context, record, &mut writes, now);
 
         self.last_done.take_if(|(_, at)| now >= *at + WATCH_LAG);
         let count = writes.len();
@@ -154,11 +156,11 @@ impl Writer {
         let retry_at = self.retry_at.filter(|at| now < *at);
         let is_ending = surroundings.selected.as_ref().is_some_and(|namespace| namespace.is_ending);
         self.planned = if retry_at.is_some() || is_ending { Vec::new() } else { writes };
-        let truces = self.selectors.values().filter_map(|history| history.left_alone_until);
+        let revert_pauses = self.selectors.values().filter_map(|history| history.left_alone_until);
         [status_due_at, shown_by, retry_at]
             .into_iter()
             .flatten()
-            .chain(truces)
+            .chain(revert_pauses)
             .filter(|at| now < *at)
             .min()
     }
@@ -166,12 +168,12 @@ impl Writer {
     /// Returns when a status that is not yet shown will be.
     fn plan_annotations(
         &self,
-        scene: Scene<'_>,
+        context: WorkloadContext<'_>,
         record: &BorrowRecord,
         writes: &mut Vec<Write>,
         now: Instant,
     ) -> Option<Instant> {
-        let marks = scene.observed.marks()?;
+        let marks = context.observed.marks()?;
         let mut annotations = json!({});
         if let Some(count) = record.count().filter(|count| marks.found_replicas != Some(*count)) {
             annotations[FOUND_REPLICAS] = count.to_string().into();
@@ -201,7 +203,8 @@ impl Writer {
             if history.redirected_since.take().is_some_and(|since| now >= since + FORGIVEN_AFTER) {
                 history.reverts = 0;
             }
-            history.left_alone_until = Some(now + FIRST_TRUCE * (1 << history.reverts.min(10)));
+            let pause = backoff::doubled(FIRST_REVERT_PAUSE, history.reverts, LONGEST_REVERT_PAUSE);
+            history.left_alone_until = Some(now + pause);
             history.reverts += 1;
         }
         history.left_alone_until.take_if(|until| now >= *until);
@@ -277,14 +280,14 @@ impl Writer {
 /// No request waits for these writes, and there may be a thousand of them that are refused alike.
 pub(super) fn pause_after(api_error: &ApiError, failures: u32) -> Duration {
     match api_error.is_refusal() {
-        true => (Duration::from_millis(250) * (1 << failures.min(16))).min(LONGEST_REFUSAL_PAUSE),
+        true => backoff::doubled(Duration::from_millis(250), failures, LONGEST_REFUSAL_PAUSE),
         false => api_error.pause(failures),
     }
 }
 
 fn slices_for(
     service: &RoutableService<'_>,
-    scene: Scene<'_>,
+    context: WorkloadContext<'_>,
     record: &BorrowRecord,
 ) -> Vec<Slice> {
     let ports = service.observed.ports.iter().filter_map(|port| {
@@ -294,9 +297,9 @@ fn slices_for(
     let slices = service.observed.families.iter().map(|&family| Slice {
         service: service.name.into(),
         service_uid: service.observed.uid.clone(),
-        tag: slice::tag_of(scene.install, scene.workload),
+        tag: slice::tag_of(context.install, context.workload),
         family,
-        addresses: scene.gateways().ready_addresses(family),
+        addresses: context.gateways().ready_addresses(family),
         ports: ports.clone().collect(),
     });
     slices.collect()

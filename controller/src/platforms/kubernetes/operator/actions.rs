@@ -25,7 +25,7 @@ pub enum OperatorRequest {
     AnnounceWake(Notice),
     AnnounceSleep(ServiceId, Notice),
     /// The notice is about a start that is not going well.
-    Complain(ServiceId, Notice),
+    Warn(ServiceId, Notice),
     ShowState(ServiceId, ServiceState, Option<String>),
 }
 
@@ -58,7 +58,7 @@ impl Operator {
                     target.announcement = Some(notice);
                 }
             }
-            OperatorRequest::Complain(service, notice) => self.complain(&service, Some(notice)),
+            OperatorRequest::Warn(service, notice) => self.warn_once(&service, Some(notice)),
             OperatorRequest::ShowState(service, state, reason) => {
                 self.show_state(&service, state, reason)
             }
@@ -72,14 +72,14 @@ impl Operator {
             .want(&history::name(install), vec![history::object(install, document)]);
     }
 
-    /// Records a complaint on the service's newest workload, unless that has just had the same. `None` says that all is
+    /// Records a warning on the service's newest workload, unless that has just had the same. `None` says that all is
     /// well again.
-    fn complain(&mut self, service: &ServiceId, notice: Option<Notice>) {
+    fn warn_once(&mut self, service: &ServiceId, notice: Option<Notice>) {
         let release = self.services.record(service).and_then(|record| record.configured.as_ref());
         let Some(release) = release.map(|release| release.id()) else { return };
         let Some((workload, target)) = self.services.target_of(service, release) else { return };
         let workload = workload.clone();
-        if let Some(notice) = target.complaints.note(notice) {
+        if let Some(notice) = target.recent_warnings.note(notice) {
             self.record(&workload, notice);
         }
     }
@@ -88,8 +88,8 @@ impl Operator {
         let status =
             reason.map_or(format!("{state:?}"), |reason| format!("{state:?}: {reason:.600}"));
         match state {
-            ServiceState::Failed => self.complain(service, Some(Notice::failure(status.clone()))),
-            ServiceState::Running | ServiceState::Sleeping => self.complain(service, None),
+            ServiceState::Failed => self.warn_once(service, Some(Notice::failure(status.clone()))),
+            ServiceState::Running | ServiceState::Sleeping => self.warn_once(service, None),
             ServiceState::Waking | ServiceState::Stopped => {}
         }
         let release = self.services.record(service).and_then(|record| record.configured.as_ref());

@@ -10,7 +10,7 @@ use super::{Operator, OperatorInput};
 use crate::planner::Event;
 use crate::platforms::kubernetes::borrowed::handback::Handback;
 use crate::platforms::kubernetes::borrowed::{
-    BorrowRecord, Borrowed, Bypass, Circumstances, Scene,
+    BorrowRecord, Borrowed, Bypass, ReviewInputs, WorkloadContext,
 };
 use crate::platforms::kubernetes::cache::WorkloadLookup;
 use crate::platforms::kubernetes::state;
@@ -78,7 +78,7 @@ impl Operator {
 
     /// Begins to give a workload back. Returns its service if that has to go on meanwhile, which it cannot if its name
     /// `is_taken`.
-    pub(super) fn let_go(
+    pub(super) fn begin_giving_back(
         &mut self,
         workload: &Workload,
         is_taken: impl Fn(&ServiceId) -> bool,
@@ -121,16 +121,20 @@ impl Operator {
                     others.chain(self.own_services.iter().map(|own| (own, true))),
                 )
             };
-            let circumstances = Circumstances {
+            let inputs = ReviewInputs {
                 ports: &mut self.gateway_ports,
                 is_restoring: self.is_restoring,
                 is_borrowed: &is_borrowed,
                 wakes_with_others: &wakes_with_others,
                 now: Instant::now(),
             };
-            let scene =
-                Scene { workload, observed, cache: &self.cache, install: &self.services.install };
-            borrowing.next_review = borrowing.borrowed.review(scene, circumstances);
+            let context = WorkloadContext {
+                workload,
+                observed,
+                cache: &self.cache,
+                install: &self.services.install,
+            };
+            borrowing.next_review = borrowing.borrowed.review(context, inputs);
             self.reviews.extend(borrowing.next_review.map(|at| (at, workload.clone())));
         }
         let could_wake_others =

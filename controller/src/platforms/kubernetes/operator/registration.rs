@@ -9,11 +9,11 @@ use rouse_shared::name::ServiceId;
 use super::{OWN_KINDS, Operator};
 use crate::planner::Event;
 use crate::platforms::kubernetes::api::Kind;
-use crate::platforms::kubernetes::borrowed::Scene;
+use crate::platforms::kubernetes::borrowed::WorkloadContext;
 use crate::platforms::kubernetes::cache::{SURROUNDING_KINDS, WorkloadLookup};
 use crate::platforms::kubernetes::notices::Notice;
 use crate::platforms::kubernetes::opt_in::{Change, OptIns};
-use crate::platforms::kubernetes::opt_in_request::{self, Standing};
+use crate::platforms::kubernetes::opt_in_request::{self, PriorState};
 use crate::platforms::kubernetes::usage;
 use crate::platforms::kubernetes::watch::WatchSource;
 use crate::platforms::kubernetes::workload::Role;
@@ -61,7 +61,7 @@ impl Operator {
             .cloned()
             .collect();
         for workload in unwanted {
-            let still_served = self.let_go(&workload, |id| kept.contains(id));
+            let still_served = self.begin_giving_back(&workload, |id| kept.contains(id));
             kept.extend(still_served);
         }
         let removed: Vec<ServiceId> = self
@@ -169,12 +169,12 @@ impl Operator {
 
     fn review_opt_in(&mut self, workload: &Workload) {
         let borrowed = self.borrowings.get(workload).map(|borrowing| &borrowing.borrowed);
-        let standing = Standing {
+        let prior = PriorState {
             is_accepted: self.opt_ins.is_accepted(workload),
             is_inherited: borrowed.is_some_and(|borrowed| borrowed.record.is_inherited),
         };
         let install = &self.services.install;
-        let scene = self.cache.workload(workload).map(|observed| Scene {
+        let context = self.cache.workload(workload).map(|observed| WorkloadContext {
             workload,
             observed,
             cache: &self.cache,
@@ -183,16 +183,17 @@ impl Operator {
         // A namespace's label leaves alone the workloads that a file names.
         let is_in_file =
             borrowed.is_some_and(|borrowed| borrowed.choice.is_none() && !borrowed.is_leaving);
-        let has_label =
-            |scene: &Scene<'_>| scene.observed.marks().is_some_and(|marks| marks.enabled.is_some());
-        let asking = scene.filter(|scene| !is_in_file || has_label(scene));
+        let has_label = |context: &WorkloadContext<'_>| {
+            context.observed.marks().is_some_and(|marks| marks.enabled.is_some())
+        };
+        let asking = context.filter(|context| !is_in_file || has_label(context));
         let request = asking
-            .and_then(|scene| opt_in_request::request(scene, standing, &self.opt_ins.defaults));
-        let vet = |annotated: &Annotated| {
-            scene.map_or(Ok(()), |scene| opt_in_request::vet(scene, standing, annotated))
+            .and_then(|context| opt_in_request::request(context, prior, &self.opt_ins.defaults));
+        let validate = |annotated: &Annotated| {
+            context.map_or(Ok(()), |context| opt_in_request::validate(context, prior, annotated))
         };
         let limits = self.opt_ins.limits;
-        for change in self.opt_ins.observe(workload, request, vet) {
+        for change in self.opt_ins.observe(workload, request, validate) {
             match change {
                 Change::Accepted(annotated, annotations) => {
                     self.record(workload, Notice::accepted(how_it_is_served(&annotated.service)));
@@ -200,7 +201,7 @@ impl Operator {
                 }
                 Change::Withdrawn => {
                     self.record(workload, Notice::given_back());
-                    self.let_go(workload, |_| false);
+                    self.begin_giving_back(workload, |_| false);
                 }
                 Change::Refused(why) => {
                     let warning = why.as_ref().map(|why| format!("{workload}: {why}"));

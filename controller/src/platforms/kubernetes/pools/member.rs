@@ -15,11 +15,10 @@ use super::observed::{ClaimState, PodClaim, PoolPod};
 use super::{PodKey, PoolInput, PoolWatcher};
 use crate::planner::{Failure, Observation, Placement};
 use crate::platforms::kubernetes::identity::known_as;
-use crate::pools::{Assignment, Blockage, ClaimOutcome, FoundMember, PoolReport};
+use crate::pools::{Assignment, Blockage, ClaimOutcome, ENDED_EARLY, FoundMember, PoolReport};
 
 /// A tenant's pod that is not ready is kept for this long, since a kubelet that restarts says so of all its pods.
 const UNREADY_GRACE: Duration = Duration::from_secs(15);
-const ENDED_EARLY: &str = "ended just as it was assigned";
 
 pub struct PoolMember {
     id: InstanceId,

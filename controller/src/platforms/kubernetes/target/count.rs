@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::backoff;
 use crate::platforms::kubernetes::api::ApiError;
 use crate::platforms::kubernetes::workload::ObservedWorkload;
 
@@ -98,9 +99,10 @@ impl ReplicaCount {
     pub fn free_at(&self, now: Instant) -> Option<Instant> {
         let pause = match self.known() {
             Some(0) => PAUSE_AT_ZERO,
-            _ => (FIRST_PAUSE
-                * (1 << self.overwrites.saturating_sub(OVERWRITES_TO_CONTEST).min(8)))
-            .min(LONGEST_PAUSE),
+            _ => {
+                let times = self.overwrites.saturating_sub(OVERWRITES_TO_CONTEST);
+                backoff::doubled(FIRST_PAUSE, times, LONGEST_PAUSE)
+            }
         };
         let paused_until = self.overwritten_at.filter(|_| self.is_contested()).map(|at| at + pause);
         (!self.is_writing).then(|| paused_until.max(self.retry_at).unwrap_or(now))

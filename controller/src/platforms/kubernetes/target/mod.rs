@@ -21,7 +21,7 @@ use tracing::info;
 use super::api::ApiError;
 use super::cache::{Pods, WorkloadLookup};
 use super::monitor::{HealthReport, MonitorContext, PodMonitor, ProbeSpec};
-use super::notices::{Complaints, Notice, Notices};
+use super::notices::{Notice, Notices, RecentWarnings};
 use super::pod::ObservedPod;
 use super::workload::Role;
 use super::{Handles, logs};
@@ -48,7 +48,7 @@ pub struct Target {
     pub rights: Rights,
     /// This is the digest of the image that the first pod to serve has run.
     pub proven_digest: Option<Box<str>>,
-    pub complaints: Complaints,
+    pub recent_warnings: RecentWarnings,
     replacements: Replacements,
     monitor_context: Arc<MonitorContext>,
     roster: Roster,
@@ -89,19 +89,18 @@ impl Target {
         service: ServiceId,
         release: ReleaseId,
         probe_spec: ProbeSpec,
-        is_owned: bool,
         handles: Handles,
     ) -> Self {
         let first_ordinal = (workload.kind == WorkloadKind::StatefulSet).then_some(0);
         Self {
             service,
             release,
-            is_owned,
+            is_owned: probe_spec.is_owned,
             is_retired: false,
             announcement: None,
             rights: Rights::default(),
             proven_digest: None,
-            complaints: Complaints::default(),
+            recent_warnings: RecentWarnings::default(),
             replacements: Replacements::default(),
             roster: Roster { port: probe_spec.port.clone(), first_ordinal, ..Roster::default() },
             monitor_context: Arc::new(MonitorContext { workload, probe_spec, handles }),
@@ -164,7 +163,7 @@ impl Target {
             HealthReport::Silent(time) => {
                 self.roster.pass_on(instance, Observation::Unresponsive(time))
             }
-            HealthReport::Unreachable => self.roster.lose_touch(instance),
+            HealthReport::Unreachable => self.roster.mark_unreachable(instance),
             HealthReport::Serves => self.roster.pass(instance),
             HealthReport::Fails(failure) => self.roster.fail(instance, Failure::new(failure)),
             HealthReport::Hint(obstacle) => {
@@ -216,7 +215,7 @@ impl Target {
             self.expect_deletions(pods, now);
         }
         let without_pod = self.report(observed, &prerequisites, notices);
-        self.roster.has_pulled_in_vain = self.replacements.have_failed();
+        self.roster.has_failed_to_pull = self.replacements.have_failed();
         self.roster.review_obstacles(without_pod.as_ref());
         self.report_observations(events);
         self.update_monitors(events);
@@ -313,20 +312,20 @@ impl Target {
         let mut before = std::mem::take(&mut self.monitored);
         for member in self.roster.wanted() {
             let Some(pod) = &member.pod else { continue };
-            let mut tell = |observation| {
+            let mut report = |observation| {
                 events.push(Event::Observed(self.service.clone(), member.id, observation))
             };
             let known = before.remove(&member.id);
             if known.as_ref().is_none_or(|known| known.node != pod.node)
                 && let Some(placement) = self.placement(pod)
             {
-                tell(Observation::Placed(placement));
+                report(Observation::Placed(placement));
             }
             let address = member.server(self.roster.port.as_ref()).and_then(|(_, address)| address);
             if let Some(address) =
                 address.filter(|_| !known.as_ref().is_some_and(|known| known.has_address))
             {
-                tell(Observation::Launched { address, pid: None });
+                report(Observation::Launched { address, pid: None });
             }
             let start = || {
                 PodMonitor::start(

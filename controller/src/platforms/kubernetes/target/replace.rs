@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use tracing::info;
 
 use super::Target;
+use crate::backoff;
 use crate::platforms::kubernetes::monitor::MonitorContext;
 
 /// The first pause is enough to read a container's last lines.
@@ -17,7 +18,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// A pod that has lasted this long was not part of a run of failures.
 const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
-const HOPEFUL_ATTEMPTS: u32 = 2;
+const ATTEMPTS_BEFORE_FATAL: u32 = 2;
 const MOST_AT_ONCE: usize = 8;
 
 #[derive(Default)]
@@ -34,14 +35,14 @@ impl Replacements {
     }
 
     pub fn have_failed(&self) -> bool {
-        self.in_a_row >= HOPEFUL_ATTEMPTS
+        self.in_a_row >= ATTEMPTS_BEFORE_FATAL
     }
 
     fn schedule(&mut self, now: Instant) -> Instant {
         if self.due_at.is_none() && self.last_at.is_some_and(|at| now > at + FORGIVEN_AFTER) {
             self.in_a_row = 0;
         }
-        let pause = (FIRST_PAUSE * (1 << self.in_a_row.min(8))).min(LONGEST_PAUSE);
+        let pause = backoff::doubled(FIRST_PAUSE, self.in_a_row, LONGEST_PAUSE);
         *self.due_at.get_or_insert(now + pause)
     }
 }

@@ -28,7 +28,7 @@ pub struct Roster {
     pub places: Option<u32>,
     pub members: Vec<Member>,
     /// Several pods in a row have been given up, so an image that cannot be pulled is no passing trouble.
-    pub has_pulled_in_vain: bool,
+    pub has_failed_to_pull: bool,
     /// No instance may have these pods, which are keyed by uid.
     pub excluded: HashMap<String, Exclusion>,
     /// These are for the planner, in order.
@@ -101,7 +101,7 @@ impl Roster {
     }
 
     /// Takes note that an instance's pod does not answer attempts to connect.
-    pub fn lose_touch(&mut self, id: InstanceId) {
+    pub fn mark_unreachable(&mut self, id: InstanceId) {
         let Some(member) = self.member(id).filter(|member| member.is_wanted) else { return };
         let cause = ProbeError::Unreachable.to_string();
         member.is_out_of_reach = member.has_served();
@@ -167,7 +167,7 @@ impl Roster {
         for member in self.members.iter_mut().filter(|member| member.is_wanted) {
             let obstacle = match &member.pod {
                 _ if member.is_serving() => None,
-                Some(pod) if pod.back_off == Some(BackOff::Pull) && self.has_pulled_in_vain => {
+                Some(pod) if pod.back_off == Some(BackOff::Pull) && self.has_failed_to_pull => {
                     let obstacle = member.find_obstacle(pod, self.port.as_ref());
                     obstacle.map(|obstacle| Obstacle { severity: Severity::Fatal, ..obstacle })
                 }

@@ -43,7 +43,7 @@ pub fn next(roster: &Roster, pods: &Pods, known: u32, is_in_doubt: bool) -> Opti
     let wanted = roster.wanted().count() as u32;
     let excluded =
         surplus.iter().filter(|pod| roster.excluded.contains_key(&pod.uid)).count() as u32;
-    // A barred pod would count towards a higher number, and so be kept. It has to go first.
+    // An excluded pod would count towards a higher number, and so be kept. It has to go first.
     let replicas = if excluded > 0 {
         roster.wanted().filter(|member| member.pod.is_some()).count() as u32
     } else {

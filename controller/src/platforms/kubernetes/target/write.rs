@@ -77,7 +77,7 @@ impl Target {
             is_lowering && monitor_context.workload.kind == WorkloadKind::StatefulSet;
         let required_version = may_lose_claims.then_some(observed.version);
         tokio::spawn(async move {
-            let outcome = take(&step, required_version, &monitor_context).await;
+            let outcome = apply(&step, required_version, &monitor_context).await;
             monitor_context
                 .handles
                 .operator
@@ -127,7 +127,7 @@ impl Target {
 
 /// Returns the count and version that a change of scale was answered with. With `required_version`,
 /// the scale is changed only if nothing else about the workload has changed since that version.
-async fn take(
+async fn apply(
     step: &ScaleWrite,
     required_version: Option<u64>,
     MonitorContext { workload, handles, .. }: &MonitorContext,

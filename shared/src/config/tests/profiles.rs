@@ -3,8 +3,8 @@
 use std::fs;
 use std::time::Duration;
 
-use super::tests::{app, check, load, only_error};
-use super::*;
+use super::{app, check, load, only_error};
+use crate::config::*;
 
 fn with_files(files: &[(&str, &[u8])]) -> Result<Config, Invalid> {
     let directory = tempfile::tempdir().unwrap();

@@ -1,4 +1,4 @@
-//! The ledger is a file in the state directory. It has what must outlast every instance: which containers Rouse has
+//! This file in the state directory has what must outlast every instance: which containers Rouse has
 //! stopped, which image each release was proven with, and which services have volumes that no file names.
 
 use std::collections::BTreeSet;
@@ -17,7 +17,7 @@ use crate::store::{self, Durability};
 use crate::task::{BlockingQueue, unblock};
 
 #[derive(Clone)]
-pub struct Ledger {
+pub struct DurableState {
     path: PathBuf,
     entries: Arc<Mutex<Entries>>,
     /// This is what the file has.
@@ -56,7 +56,7 @@ impl Entries {
     }
 }
 
-impl Ledger {
+impl DurableState {
     pub async fn open(state_dir: &StateDir) -> io::Result<Self> {
         let path = state_dir.path().join("docker.json");
         let own_path = path.clone();
@@ -105,10 +105,10 @@ impl Ledger {
         change: Change,
     ) -> impl Future<Output = ()> + use<Change> {
         change(&mut self.entries.lock());
-        let ledger = self.clone();
+        let durable = self.clone();
         async move {
-            if *ledger.entries.lock() != *ledger.written.lock() {
-                ledger.disk.clone().run(move || ledger.write()).await;
+            if *durable.entries.lock() != *durable.written.lock() {
+                durable.disk.clone().run(move || durable.write()).await;
             }
         }
     }

@@ -11,7 +11,7 @@ use tokio::net::lookup_host;
 use super::container::Container;
 use super::engine::Engine;
 
-pub struct Vantage {
+pub struct GatewayLocation {
     connect_to: ConnectTo,
     /// Rouse runs in this container of the engine's.
     pub own_container: Option<Container>,
@@ -22,12 +22,12 @@ pub struct Vantage {
 }
 
 /// A container's port is reached here.
-pub struct Target {
+pub struct Destination {
     pub address: SocketAddr,
     pub is_published: bool,
 }
 
-impl Vantage {
+impl GatewayLocation {
     pub async fn find(engine: &Engine, info: &SystemInfo, connect_to: ConnectTo) -> Self {
         let own_container = match own_container_id() {
             Some(id) => engine.inspect(&id).await.ok().flatten(),
@@ -76,14 +76,14 @@ impl Vantage {
         container: &Container,
         port: u16,
         preferred: Option<&str>,
-    ) -> Result<Target, String> {
+    ) -> Result<Destination, String> {
         let network_owner = match container.definition.network_mode.strip_prefix("container:") {
             Some(owner) => engine.inspect(owner).await?,
             None => None,
         };
         let container = network_owner.as_ref().unwrap_or(container);
         if container.definition.network_mode == "host" {
-            return Ok(Target { address: (self.engine_ip, port).into(), is_published: false });
+            return Ok(Destination { address: (self.engine_ip, port).into(), is_published: false });
         }
         let ranked = container.endpoints.iter().map(|endpoint| {
             let is_shared = self.own_address_in(endpoint.address).is_some();
@@ -92,7 +92,7 @@ impl Vantage {
         if let Some(((is_shared, _), ip)) = ranked.rev().max_by_key(|(rank, _)| *rank)
             && !self.needs_published_port(is_shared)
         {
-            return Ok(Target { address: (ip, port).into(), is_published: false });
+            return Ok(Destination { address: (ip, port).into(), is_published: false });
         }
         let address = self.published_address(container, port).ok_or_else(|| match self.connect_to {
             ConnectTo::Published => format!("does not publish its port {port}; publish that"),
@@ -101,7 +101,7 @@ impl Vantage {
                  the two on one network, or publish the port"
             ),
         })?;
-        Ok(Target { address, is_published: true })
+        Ok(Destination { address, is_published: true })
     }
 
     fn published_address(&self, container: &Container, port: u16) -> Option<SocketAddr> {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::{Config, Document, Documents, Overrides, reference, schema};
+use crate::config::{Config, Document, Documents, Overrides, reference, schema};
 
 /// These are one of every table.
 const TABLES: [&str; 23] = [
@@ -39,7 +39,7 @@ thread_local! {
     static KNOWN: RefCell<BTreeMap<String, BTreeSet<&'static str>>> = RefCell::default();
 }
 
-pub(super) fn note(table: &str, keys: &[&'static str]) {
+pub fn note(table: &str, keys: &[&'static str]) {
     KNOWN.with_borrow_mut(|known| known.entry(table.into()).or_default().extend(keys));
 }
 

@@ -1,7 +1,7 @@
 //! These tests cover what a file may say on Docker.
 
-use super::tests::{check, only_error};
-use super::*;
+use super::{check, only_error};
+use crate::config::*;
 
 fn file(keys: &str) -> String {
     format!(

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use super::tests::{app, check, only_error};
-use super::*;
+use super::{app, check, only_error};
+use crate::config::*;
 use crate::link::RouteList;
 
 const SERVICES: &str = r#"name = "shop"

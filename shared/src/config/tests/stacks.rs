@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::tests::{app, check, only_error};
-use super::*;
+use super::{app, check, only_error};
+use crate::config::*;
 
 /// Each service is a name, and keys of its own table.
 fn file(name: &str, services: &[(&str, &str)]) -> String {

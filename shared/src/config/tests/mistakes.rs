@@ -4,8 +4,8 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use super::tests::{app, check, only_error};
-use super::*;
+use super::{app, check, only_error};
+use crate::config::*;
 
 /// This is a main file with the application files `a` and `b`, each of which has two services.
 struct Files(TempDir);

@@ -1,6 +1,6 @@
 //! These tests cover settings that keep applications apart on a cluster, and those that follow other projects.
 
-use super::*;
+use crate::config::*;
 
 const CLUSTER: &str = "[server]\nplatform = \"kubernetes\"\n";
 

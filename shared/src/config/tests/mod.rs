@@ -1,3 +1,13 @@
+//! These tests check whole files, as a user would write them.
+
+mod cluster;
+mod docker;
+mod mistakes;
+mod profiles;
+mod routes;
+pub(super) mod schema;
+mod stacks;
+
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
@@ -12,16 +22,16 @@ fn check_with(text: &str, overrides: &Overrides) -> Result<Config, Invalid> {
     Config::check(&Documents { main, apps: vec![] }, overrides)
 }
 
-pub(super) fn check(text: &str) -> Result<Config, Invalid> {
+fn check(text: &str) -> Result<Config, Invalid> {
     check_with(text, &Overrides::default())
 }
 
-pub(super) fn load(path: &Path) -> Result<Config, Invalid> {
+fn load(path: &Path) -> Result<Config, Invalid> {
     Config::check(&Documents::read(path)?, &Overrides::default())
 }
 
 /// Returns one service, with more keys for its own table and for `serverless`.
-pub(super) fn app(service: &str, serverless: &str) -> String {
+fn app(service: &str, serverless: &str) -> String {
     format!(
         "name = \"demo\"\n[services.api]\ncommand = [\"app\"]\n{service}\n\
          [services.api.serverless]\n{serverless}\n"
@@ -32,7 +42,7 @@ fn spelled(routes: &[crate::route::Route]) -> Vec<String> {
     routes.iter().map(ToString::to_string).collect()
 }
 
-pub(super) fn only_error(text: &str) -> Problem {
+fn only_error(text: &str) -> Problem {
     let Invalid(mut errors) = check(text).unwrap_err();
     assert_eq!(errors.len(), 1, "{errors:#?}");
     errors.remove(0)
