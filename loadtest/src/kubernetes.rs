@@ -13,6 +13,7 @@ use crate::report::{self, Sample};
 use crate::{machine, program};
 
 pub const STILLNESS: Duration = Duration::from_secs(30);
+const LONGEST_WRITE_DELAY: Duration = Duration::from_secs(60);
 const WORKLOADS: usize = 50;
 const PODS_EACH: usize = 100;
 
@@ -79,7 +80,7 @@ fn wake(site: &Site, wakes: u32) -> Result<()> {
         ),
     ];
     let title = format!("A wake on Kubernetes: median (10th to 90th percentile) of {wakes}");
-    report::table(&title, ["Stage", "ms"], rows.map(|(testbed, figure)| [testbed.into(), figure]));
+    report::table(&title, ["Stage", "ms"], rows.map(|(stage, figure)| [stage.into(), figure]));
     report::goal(
         "Rouse's share under 10 ms at the median",
         format!("{:.1} ms", own.median()),
@@ -124,7 +125,7 @@ fn many_pods(site: &Site) -> Result<()> {
     eventually("every pod is an instance", || {
         site.metric("rouse_instances", &["ready"]) == pods as f64
     });
-    std::thread::sleep(Duration::from_secs(5));
+    await_last_write(installation);
     let writes = installation.writes().len();
     let calls = installation.calls().len();
     let cpu = machine::cpu_time(&[controller])?;
@@ -149,6 +150,18 @@ fn many_pods(site: &Site) -> Result<()> {
     report::goal("no writes but the Lease's", format!("{writes} others"), writes == 0);
     report::goal("under 100 MiB", format!("{peak:.1} MiB at the peak"), peak < 100.0);
     Ok(())
+}
+
+/// Events and the dashboard's history are written some time after the change that they tell of. This gives up on a
+/// controller that never stops writing, which the measurement then shows.
+pub fn await_last_write(installation: &Installation) {
+    for _ in 0..4 {
+        let before = installation.writes().len();
+        std::thread::sleep(LONGEST_WRITE_DELAY);
+        if installation.writes().len() == before {
+            return;
+        }
+    }
 }
 
 pub fn peak_mib(pid: i32) -> Result<f64> {

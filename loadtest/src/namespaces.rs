@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rouse_testkit::cluster::{Cluster, Installation, fresh_name};
 use serde_json::{Value, json};
 
-use crate::kubernetes::{STILLNESS, deployment, peak_mib};
+use crate::kubernetes::{STILLNESS, await_last_write, deployment, peak_mib};
 use crate::{machine, report};
 
 const WORKLOADS: usize = 1000;
@@ -97,14 +97,8 @@ impl Stillness {
         };
         let all = [processes(PROXY), processes(CONTROLLER)].concat();
 
-        // The events of the last changes are written one at a time.
-        let mut writes = usize::MAX;
-        let began = Instant::now();
-        while began.elapsed() < STILLNESS * 4
-            && std::mem::replace(&mut writes, installation.writes().len()) != writes
-        {
-            std::thread::sleep(Duration::from_secs(3));
-        }
+        await_last_write(installation);
+        let writes = installation.writes().len();
         let cpu = machine::cpu_time(&all)?;
         std::thread::sleep(STILLNESS);
         Ok(Self {
