@@ -1,4 +1,4 @@
-//! This says what the targets for the HTTP/1 codec share.
+//! This is what the targets for the HTTP/1 codec share.
 
 use std::slice::Chunks;
 

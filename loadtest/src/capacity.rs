@@ -1,4 +1,4 @@
-//! This implements `rouse capacity`: on the largest cluster that Kubernetes supports, and beside
+//! This measures `rouse capacity` on the largest cluster that Kubernetes supports, and beside
 //! Autofission.
 
 use std::fs::File;

@@ -149,8 +149,8 @@ fn warm_cost(rounds: u32, seconds: f64) -> Result<()> {
     let header = format!("X-Skipper-Function: {}\r\n", function("default", "t"));
     let loads = ["", &header].map(|headers| Load::of(testbed::get("/", headers), 0));
     let addresses = [site.listen, site.pools_listen];
-    let costs = machine::interleave(2, rounds, |door| {
-        Ok(Round::of(&pids, || loads[door].run(addresses[door], seconds))?.cpu_micros())
+    let costs = machine::interleave(2, rounds, |listener| {
+        Ok(Round::of(&pids, || loads[listener].run(addresses[listener], seconds))?.cpu_micros())
     })?;
     let pairs: Vec<[f64; 2]> =
         costs[0].iter().zip(&costs[1]).map(|(host, function)| [*host, *function]).collect();

@@ -1,4 +1,4 @@
-//! Rouse and its peers, each on the same one core, in front of one backend on the other.
+//! This starts Rouse and its peers, each on the same one core, in front of one backend on the other.
 
 use std::net::{SocketAddr, TcpListener};
 use std::process::Command;

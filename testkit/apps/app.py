@@ -266,8 +266,6 @@ class Handler(BaseHTTPRequestHandler):
 
     def run_command(self) -> None:
         """Answers with the output of the command in ANSWER_WITH, which is a list in JSON."""
-        import subprocess  # It would slow down every other instance's start.
-
         done = subprocess.run(json.loads(os.environ["ANSWER_WITH"]), capture_output=True)
         body = done.stdout + done.stderr
         self.begin(500 if done.returncode else 200, {"Content-Length": str(len(body))})

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
 
 use serde_json::{Value, json};
 
@@ -14,6 +15,11 @@ pub struct App {
     directory: PathBuf,
     /// A service needs these keys to run the application on its platform.
     pub platform_keys: String,
+}
+
+/// Returns the time in seconds since 1970, as the journal has it.
+pub fn now() -> f64 {
+    UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
 }
 
 impl App {

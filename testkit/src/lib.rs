@@ -9,6 +9,6 @@ pub mod process;
 mod site;
 mod wait;
 
-pub use app::App;
+pub use app::{App, now};
 pub use site::{CommandOutput, Site};
 pub use wait::{TIMEOUT, eventually, eventually_after};

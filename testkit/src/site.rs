@@ -302,6 +302,11 @@ impl Site {
         series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 
+    /// Returns how often a service of `test` has been woken.
+    pub fn wakes(&self, name: &str) -> f64 {
+        self.metric("rouse_wakes_total", &[&format!("test/{name}")])
+    }
+
     pub fn is_owner(&self) -> bool {
         self.metric("rouse_owner", &[]) == 1.0
     }

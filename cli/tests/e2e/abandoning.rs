@@ -11,6 +11,7 @@ use socket2::{Domain, SockFilter, SockRef, Socket, Type};
 use crate::frames::{
     self, END_HEADERS, Frames, GO_AWAY, HEADERS, PREFACE, SETTINGS, WINDOW_UPDATE,
 };
+use crate::limits::NO_DEADLINE;
 use crate::rig::{HOST, Rig};
 use crate::tunnels::open_tunnel;
 use crate::{site, warm};
@@ -21,8 +22,6 @@ on_both_engines!(
     under_a_1_gib_cap_bad_clients_leave_others_served_at_the_default_limits,
     under_a_1_gib_cap_bad_clients_leave_others_served_at_ten_times_the_limits,
 );
-
-const NO_DEADLINE: &str = "request_timeout_seconds = \"unlimited\"";
 
 /// Has the kernel drop every packet for this socket, as if its machine had been unplugged.
 fn vanish(client: &Connection) {

@@ -22,7 +22,7 @@ on_both_engines!(
     a_target_reaches_the_program_as_it_was_sent_except_that_an_absolute_one_becomes_a_path,
 );
 
-fn hex(text: &str) -> String {
+pub fn hex(text: &str) -> String {
     text.bytes().map(|byte| format!("{byte:02x}")).collect()
 }
 

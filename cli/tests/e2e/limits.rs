@@ -20,7 +20,7 @@ on_both_engines!(
 );
 
 const STALL: &str = "[limits]\nstall_timeout_seconds = 1";
-const NO_DEADLINE: &str = "request_timeout_seconds = \"unlimited\"";
+pub const NO_DEADLINE: &str = "request_timeout_seconds = \"unlimited\"";
 
 #[test]
 fn a_connection_past_the_limit_is_refused_at_once_and_the_others_go_on() {

@@ -14,6 +14,7 @@ mod ceilings;
 mod certificates;
 mod commands;
 mod dashboard;
+mod django;
 mod docker;
 mod edge;
 mod engines;
@@ -56,10 +57,9 @@ mod tunnels;
 mod upgrading;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use rouse_testkit::process::Running;
-use rouse_testkit::{App, Site};
+use rouse_testkit::{App, Site, now};
 
 use platform::Platform;
 
@@ -73,11 +73,6 @@ fn warm(keys: &str, serverless: &str) -> (Site, App, Running) {
 
 fn cold(keys: &str, serverless: &str) -> (Site, App, Running) {
     Platform::Local.cold(keys, serverless)
-}
-
-/// Returns the time in seconds since 1970, as the test application's journal has it.
-fn now() -> f64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
 }
 
 /// Has `clients` threads call `request` over and over for as long as `meanwhile` runs, and returns

@@ -11,6 +11,7 @@ use rouse_testkit::process::resident_kib;
 use rouse_testkit::{App, Site};
 use tungstenite::{Message, WebSocket};
 
+use crate::framing::hex;
 use crate::{cold, now, warm};
 
 on_both_engines!(
@@ -148,10 +149,7 @@ fn a_websocket_whose_buffers_fill_in_both_directions_gets_moving_again() {
 
 fn an_answer_that_comes_during_an_upload_reaches_the_client() {
     let (site, app, _up) = warm("", "");
-    let answer: String = "HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n"
-        .bytes()
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
+    let answer = hex("HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n");
     let mut client = site.connect();
     client.send(head(
         "POST",

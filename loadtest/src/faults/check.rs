@@ -67,30 +67,30 @@ fn runs<'a>(
 ) -> HashMap<&'a str, Vec<Delivery<'a>>> {
     let mut runs: HashMap<_, Vec<_>> = HashMap::new();
     for (program, journal) in journals {
-        let mut lives: HashMap<i64, ProcessHistory<'_>> = HashMap::new();
+        let mut histories: HashMap<i64, ProcessHistory<'_>> = HashMap::new();
         for line in journal {
             let pid = line["pid"].as_i64().unwrap_or_default();
-            let life = lives.entry(pid).or_default();
+            let history = histories.entry(pid).or_default();
             match line["event"].as_str() {
                 Some("start") => {
                     report.count("instances started");
-                    *life = ProcessHistory::default();
+                    *history = ProcessHistory::default();
                 }
-                Some("assign") => life.tenants.extend(line["function"]["tenant"].as_str()),
-                Some("term") => life.was_told_to_stop = true,
+                Some("assign") => history.tenants.extend(line["function"]["tenant"].as_str()),
+                Some("term") => history.was_told_to_stop = true,
                 Some("request") => {
                     runs.entry(line["path"].as_str().unwrap_or_default()).or_default().push(
                         Delivery {
                             program,
                             pid,
                             time: line["time"].as_f64().unwrap_or_default(),
-                            tenants: life.tenants.clone(),
-                            earlier_requests: life.requests,
+                            tenants: history.tenants.clone(),
+                            earlier_requests: history.requests,
                             in_flight: line["in_flight"].as_u64().unwrap_or_default(),
-                            was_told_to_stop: life.was_told_to_stop,
+                            was_told_to_stop: history.was_told_to_stop,
                         },
                     );
-                    life.requests += 1;
+                    history.requests += 1;
                 }
                 _ => {}
             }

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rouse_testkit::http::{Connection, Response, head};
+use rouse_testkit::now;
 use serde_json::Value;
 
-use super::now;
 use super::testbed::Target;
 
 /// This is beyond every deadline and the longest pause together.
@@ -50,7 +50,7 @@ pub fn call(
     while !is_over.load(Relaxed) {
         let gateway = random.usize(..addresses.len());
         let mut connection = None;
-        let door = addresses[gateway][usize::from(matches!(target, Target::Tenant { .. }))];
+        let listener = addresses[gateway][usize::from(matches!(target, Target::Tenant { .. }))];
         let burst = if matches!(target, Target::Tenant { is_oneshot: true, .. }) { 2 } else { 30 };
         for _ in 0..random.u32(1..=burst) {
             // Now and then one outlasts the idle period.
@@ -58,7 +58,7 @@ pub fn call(
             let path = format!("/{client}-{}?sleep={}", calls.len(), f64::from(millis) / 1000.0);
             let began = now();
             let outcome =
-                match exchange(&mut connection, door, &request(target, &path, &mut random)) {
+                match exchange(&mut connection, listener, &request(target, &path, &mut random)) {
                     Ok(response) => classify(&response),
                     Err(error)
                         if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) =>
@@ -106,10 +106,10 @@ fn request(target: &Target, path: &str, random: &mut Rng) -> String {
 
 fn exchange(
     kept: &mut Option<Connection>,
-    door: SocketAddr,
+    listener: SocketAddr,
     request: &str,
 ) -> io::Result<Response> {
-    let mut connection = kept.take().map_or_else(|| Connection::try_open(door), Ok)?;
+    let mut connection = kept.take().map_or_else(|| Connection::try_open(listener), Ok)?;
     connection.socket().set_read_timeout(Some(HUNG_AFTER))?;
     connection.socket().write_all(request.as_bytes())?;
     let response = connection.try_response()?;

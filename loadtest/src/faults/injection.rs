@@ -5,12 +5,12 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use fastrand::Rng;
-use rouse_testkit::eventually;
 use rouse_testkit::process::{self, Signal};
+use rouse_testkit::{eventually, now};
 use rustix::process::{Pid, kill_process};
 
+use super::Platform;
 use super::testbed::{Gateway, Testbed};
-use super::{Platform, now};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {

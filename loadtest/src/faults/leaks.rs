@@ -48,7 +48,7 @@ pub fn check_rest(testbed: &Testbed, before: &[ResourceUse], report: &mut CheckR
         wake_failed_services(testbed);
         leftovers(testbed, before)
     }));
-    report.footprints.extend(before.iter().zip(ResourceUse::of(testbed)).map(|(before, after)| {
+    report.notes.extend(before.iter().zip(ResourceUse::of(testbed)).map(|(before, after)| {
         format!(
             "{}: {} to {} KiB, {} to {} descriptors",
             after.name,
@@ -80,7 +80,7 @@ pub fn check_exit(mut testbed: Testbed, report: &mut CheckReport) {
         }
         let stuck = sandbox.list("network").into_iter();
         report
-            .footprints
+            .notes
             .extend(stuck.map(|id| format!("the engine lets nobody remove the network {id}")));
     }
 }

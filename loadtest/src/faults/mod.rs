@@ -13,7 +13,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use rouse_testkit::cluster::Cluster;
@@ -51,13 +51,13 @@ pub struct CheckReport {
     pub violations: Vec<String>,
     /// These say how many requests ended in each way, how often each fault happened, and so on.
     pub counts: BTreeMap<String, usize>,
-    pub footprints: Vec<String>,
+    pub notes: Vec<String>,
 }
 
 pub fn run(plan: &Plan<'_>) -> CheckReport {
     let mut random = Rng::with_seed(plan.seed);
     let mut report = CheckReport::default();
-    let mut testbed = Testbed::set(plan);
+    let mut testbed = Testbed::start(plan);
     let addresses = testbed.addresses();
     let targets = testbed.targets.clone();
     let is_over = AtomicBool::new(false);
@@ -135,11 +135,6 @@ impl Drop for EndOnDrop<'_> {
     }
 }
 
-/// Returns the time in seconds since 1970, as the programs' journals have it.
-fn now() -> f64 {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
-}
-
 impl CheckReport {
     fn count(&mut self, what: impl Into<String>) {
         *self.counts.entry(what.into()).or_default() += 1;
@@ -149,7 +144,7 @@ impl CheckReport {
 impl fmt::Display for CheckReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.counts.iter().try_for_each(|(what, count)| writeln!(f, "- {what}: {count}"))?;
-        self.footprints.iter().try_for_each(|footprint| writeln!(f, "- {footprint}"))?;
+        self.notes.iter().try_for_each(|note| writeln!(f, "- {note}"))?;
         writeln!(f, "\n{} violations", self.violations.len())?;
         self.violations
             .iter()

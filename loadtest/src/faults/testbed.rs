@@ -46,7 +46,7 @@ pub struct Testbed {
 }
 
 impl Testbed {
-    pub fn set(plan: &Plan<'_>) -> Self {
+    pub fn start(plan: &Plan<'_>) -> Self {
         let values = json!({ "pools": { "enabled": true, "keySecret": "key" } });
         let site = || Site::new(plan.binary);
         let (sites, installation) = match &plan.platform {
@@ -183,7 +183,7 @@ impl Testbed {
             })
             .is_ok()
         {
-            report.footprints.push(format!("the logs are in {}", directory.display()));
+            report.notes.push(format!("the logs are in {}", directory.display()));
         }
     }
 }

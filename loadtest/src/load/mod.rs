@@ -1,8 +1,8 @@
 //! This sends requests, and checks the status and the length of every response.
 
+mod connection;
 pub mod grpc;
 pub mod http2;
-mod link;
 pub mod tls;
 
 use std::net::SocketAddr;
@@ -19,7 +19,7 @@ use rustix::time::{
 use tokio_rustls::rustls::ClientConfig;
 
 use crate::report::Sample;
-use link::{ClientConnection, Reply};
+use connection::{ClientConnection, Reply};
 
 /// An open loop sends what has come due this often.
 const TICK: Duration = Duration::from_micros(200);
@@ -48,7 +48,7 @@ pub struct Clients<'a> {
     load: &'a Load,
     address: SocketAddr,
     poll: Poll,
-    links: Vec<ClientConnection>,
+    connections: Vec<ClientConnection>,
 }
 
 #[derive(Default)]
@@ -85,8 +85,8 @@ impl Load {
     pub fn connect(&self, address: SocketAddr) -> Result<Clients<'_>> {
         let poll = Poll::new()?;
         let open = |number| ClientConnection::open(address, self, poll.registry(), Token(number));
-        let links = (0..self.connections).map(open).collect::<Result<_>>()?;
-        Ok(Clients { load: self, address, poll, links })
+        let connections = (0..self.connections).map(open).collect::<Result<_>>()?;
+        Ok(Clients { load: self, address, poll, connections })
     }
 
     /// Counts a response, and says whether its request was served.
@@ -107,7 +107,7 @@ impl Load {
 impl Clients<'_> {
     /// Fails if any response is not as expected.
     pub fn run(self, seconds: f64) -> Result<LoadResult> {
-        let Self { load, address, mut poll, mut links } = self;
+        let Self { load, address, mut poll, mut connections } = self;
         let mut free: Vec<usize> = (0..load.connections).collect();
         let mut events = Events::with_capacity(1024);
         let mut scratch = vec![0; 256 * 1024];
@@ -127,7 +127,7 @@ impl Clients<'_> {
                 if is_over || due > began.elapsed() {
                     break;
                 }
-                links[number].send(
+                connections[number].send(
                     &load.requests[sent % load.requests.len()],
                     began + due,
                     poll.registry(),
@@ -150,14 +150,16 @@ impl Clients<'_> {
                     continue;
                 }
                 if event.is_writable() {
-                    links[number].resume(poll.registry())?;
+                    connections[number].resume(poll.registry())?;
                 }
-                if let Some(reply) = links[number].receive(&mut scratch, event.is_read_closed())? {
+                if let Some(reply) =
+                    connections[number].receive(&mut scratch, event.is_read_closed())?
+                {
                     if load.count(&reply, &mut outcome)? && load.rate.is_some() {
                         latencies.push(reply.due.elapsed().as_secs_f64() * 1e3);
                     }
                     if reply.closes {
-                        links[number] =
+                        connections[number] =
                             ClientConnection::open(address, load, poll.registry(), Token(number))?;
                     }
                     free.push(number);

@@ -158,7 +158,7 @@ fn no_seed_loses_repeats_or_misdelivers_a_request_or_leaves_anything_behind() {
                 .unwrap_or_else(|_| panic!("seed {seed} broke down"));
             let mut report = check(&record);
             if !report.violations.is_empty() {
-                report.footprints =
+                report.notes =
                     record.injected_faults.iter().map(|injected| format!("{injected:?}")).collect();
             }
             (seed, report)

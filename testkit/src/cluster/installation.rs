@@ -219,6 +219,11 @@ impl Installation {
         Self::writes_among(&calls)
     }
 
+    /// Returns how often Rouse has written a replica count.
+    pub fn scalings(&self) -> usize {
+        self.writes().iter().filter(|write| write.ends_with("/scale")).count()
+    }
+
     fn writes_among(calls: &[Value]) -> Vec<String> {
         let name = |call: &Value| {
             let object = &call["objectRef"];

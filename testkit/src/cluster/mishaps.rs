@@ -35,8 +35,8 @@ impl Cluster {
     /// Cuts off a Node's pods, and has its kubelet report and end nothing more. The control plane does not know yet.
     pub fn lose_node(&self, name: &str) {
         self.node.lost.lock().unwrap().insert(name.into());
-        let lives = self.node.lives.lock().unwrap();
-        let on_it = lives.values().filter(|running| running.node_name() == name);
+        let running_pods = self.node.running_pods.lock().unwrap();
+        let on_it = running_pods.values().filter(|running| running.node_name() == name);
         for (link, _) in on_it.filter_map(|running| running.link.as_ref()) {
             link.set_cut_off(true);
         }

@@ -108,7 +108,7 @@ impl Cluster {
                 registry: Default::default(),
                 networked: Default::default(),
                 lost: Default::default(),
-                lives: Default::default(),
+                running_pods: Default::default(),
             });
             tokio::spawn(server::serve(
                 node.clone(),
@@ -225,7 +225,7 @@ impl Cluster {
     fn running(&self, pod: &Value) -> Arc<pod::RunningPod> {
         let [namespace, name] =
             ["namespace", "name"].map(|key| pod["metadata"][key].as_str().unwrap().to_owned());
-        self.node.lives.lock().unwrap()[&(namespace, name)].clone()
+        self.node.running_pods.lock().unwrap()[&(namespace, name)].clone()
     }
 
     /// Returns an administrator's kubeconfig.

@@ -32,7 +32,7 @@ pub struct Node {
     /// These Nodes have no kubelet any more.
     pub lost: Mutex<HashSet<String>>,
     /// These are keyed by namespace and name.
-    pub lives: Mutex<HashMap<(String, String), Arc<RunningPod>>>,
+    pub running_pods: Mutex<HashMap<(String, String), Arc<RunningPod>>>,
 }
 
 #[derive(Clone)]

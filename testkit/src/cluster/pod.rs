@@ -67,7 +67,7 @@ pub async fn run(node: Arc<Node>, changed: watch::Receiver<Pod>) {
         changed,
         pod,
     });
-    node.lives.lock().unwrap().insert(key.clone(), running.clone());
+    node.running_pods.lock().unwrap().insert(key.clone(), running.clone());
     let is_mounted = tokio::select! {
         biased;
         _ = running.deletion(&node) => false,
@@ -77,7 +77,7 @@ pub async fn run(node: Arc<Node>, changed: watch::Receiver<Pod>) {
         join_all((0..running.containers().len()).map(|index| running.run_container(&node, index)))
             .await;
     }
-    node.lives
+    node.running_pods
         .lock()
         .unwrap()
         .retain(|other, known| *other != key || !Arc::ptr_eq(known, &running));

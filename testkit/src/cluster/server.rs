@@ -1,4 +1,4 @@
-//! This says what the API server asks others: a kubelet for containers' output, metrics-server for
+//! This answers what the API server asks others: a kubelet for containers' output, metrics-server for
 //! their usage, and an admission webhook for leave to write.
 
 use std::collections::HashMap;
@@ -60,8 +60,13 @@ async fn logs(
     Path((namespace, pod, container)): Path<(String, String, String)>,
     options: Options,
 ) -> Result<Body, StatusCode> {
-    let running =
-        node.lives.lock().unwrap().get(&(namespace, pod)).cloned().ok_or(StatusCode::NOT_FOUND)?;
+    let running = node
+        .running_pods
+        .lock()
+        .unwrap()
+        .get(&(namespace, pod))
+        .cloned()
+        .ok_or(StatusCode::NOT_FOUND)?;
     let index = running
         .containers()
         .iter()
@@ -96,8 +101,8 @@ async fn usage(
     options: Options,
 ) -> Json<Value> {
     let selector = options.get("labelSelector").map_or("", String::as_str);
-    let mut lives = node.lives.lock().unwrap().clone();
-    lives.retain(|key, running| {
+    let mut running_pods = node.running_pods.lock().unwrap().clone();
+    running_pods.retain(|key, running| {
         let mut wanted = selector.split(',').filter_map(|term| term.split_once('='));
         key.0 == namespace
             && wanted
@@ -115,7 +120,7 @@ async fn usage(
             json!({ "usage": { "cpu": format!("{nanocores}n"), "memory": format!("{}Ki", pages * procfs::page_size() / 1024) } }),
         )
     };
-    let items = lives.iter().filter_map(|((_, name), running)| {
+    let items = running_pods.iter().filter_map(|((_, name), running)| {
         let containers: Option<Vec<Value>> = running.states.lock().unwrap().iter().map(|state| of_group(state.group?)).collect();
         Some(json!({ "metadata": { "name": name, "namespace": namespace }, "containers": containers? }))
     });

@@ -11,7 +11,8 @@ use rouse_testkit::{App, Site, eventually};
 use serde_json::{Value, json};
 
 use super::{await_container, await_warning, changes, docker_site, sandbox};
-use crate::guides::{copy_example, example, run};
+use crate::django;
+use crate::guides::{copy_example, example};
 use crate::routes::{HOST, is_from};
 use crate::stacks::database::Database;
 use crate::under_load;
@@ -111,14 +112,8 @@ fn django_its_migration_and_postgresql_sleep_wake_on_one_request_and_keep_their_
         return;
     };
     let Some(project) = Project::new(&site) else { return };
-    run(&site, &django_admin, "startproject shop .");
-    let add = |name: &str, text: &str| site.write(name, site.read(name) + text);
-    add("shop/settings.py", &(example("database/settings.py") + "ALLOWED_HOSTS = ['*']\n"));
-    add(
-        "shop/urls.py",
-        "from django.contrib.auth.models import Group\nfrom django.http import HttpResponse\nimport uuid\n\
-         urlpatterns += [path('', lambda _: HttpResponse(Group.objects.create(name=uuid.uuid4()).id))]\n",
-    );
+    let settings = example("database/settings.py") + "ALLOWED_HOSTS = ['*']\n";
+    django::start_project(&site, &django_admin, &settings, django::COUNTING_PAGE);
     let database_image = format!("{}/postgres", sandbox(&site).name);
     sandbox(&site).import(&database_image, &["EXPOSE 5432"], |root| {
         let data = root.join("var/lib/postgresql/data");

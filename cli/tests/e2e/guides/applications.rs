@@ -9,22 +9,17 @@ use serde_json::json;
 
 use super::{assert_nothing_was_refused, example, example_with, run};
 use crate::browser::Browser;
+use crate::django;
 use crate::{edge, site, under_load};
 
 const SHOP: &str = "shop/web";
 
-/// Starts Django's own starter project, with one more page, which shows the variable GREETING.
-fn django(settings: &str) -> Option<(Site, Running)> {
+/// Starts a gateway with these settings, for a project that greets.
+fn serve_django(settings: &str) -> Option<(Site, Running)> {
     let django_admin = program("gunicorn").and(program("django-admin"))?;
     let site = site();
-    run(&site, &django_admin, "startproject shop .");
-    let add = |name: &str, text: &str| site.write(name, site.read(name) + text);
-    add("shop/settings.py", "DEBUG = False\nALLOWED_HOSTS = ['shop.example.com']\n");
-    add(
-        "shop/urls.py",
-        "import os\nfrom django.http import HttpResponse\n\
-         urlpatterns += [path('', lambda request: HttpResponse(os.environ['GREETING']))]\n",
-    );
+    let in_production = "DEBUG = False\nALLOWED_HOSTS = ['shop.example.com']\n";
+    django::start_project(&site, &django_admin, in_production, django::GREETING_PAGE);
     site.write("shop/broken.py", "def broken(");
     site.write(".env", "GREETING=first\n");
     site.write("rouse.toml", settings);
@@ -39,7 +34,7 @@ fn visit(site: &Site) -> Response {
 #[test]
 fn django_serves_every_request_through_a_broken_release_and_a_good_one() {
     let good = example("django/rouse.toml");
-    let Some((site, _up)) = django(&good) else { return };
+    let Some((site, _up)) = serve_django(&good) else { return };
     site.put_to_sleep(SHOP);
     assert_eq!(site.get_host("web.shop.localhost").status, 400);
 
@@ -66,7 +61,7 @@ fn django_serves_every_request_through_a_broken_release_and_a_good_one() {
 #[test]
 fn without_a_health_check_django_comes_back_by_itself_from_a_release_that_listens_and_dies() {
     let good = example_with("django/rouse.toml", &[("healthcheck", "# healthcheck")]);
-    let Some((site, _up)) = django(&good) else { return };
+    let Some((site, _up)) = serve_django(&good) else { return };
     assert_eq!(visit(&site).text(), "first");
     let release = site.status(SHOP)["release"].take();
 

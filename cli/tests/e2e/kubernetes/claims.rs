@@ -46,10 +46,6 @@ fn claims(site: &Site) -> Vec<Value> {
     claims.iter().map(|claim| claim["metadata"]["uid"].clone()).collect()
 }
 
-fn scalings(site: &Site) -> usize {
-    site.installation().writes().iter().filter(|write| write.ends_with("scale")).count()
-}
-
 #[test]
 fn a_stateful_set_that_deletes_its_claims_is_never_scaled_whether_it_opts_in_or_is_named() {
     let Some(site) = site() else { return };
@@ -70,7 +66,7 @@ fn a_stateful_set_that_deletes_its_claims_is_never_scaled_whether_it_opts_in_or_
 
     eventually("the named one would sleep", || site.instances("named", "stopping") == 1);
     assert_eq!([site.get(&named.app, "/").pid()], named.app.pids()[..]);
-    assert_eq!(scalings(&site), 0);
+    assert_eq!(site.installation().scalings(), 0);
 
     for workload in [&labelled, &named] {
         set_policy(workload, "Retain");
@@ -94,7 +90,7 @@ fn a_policy_that_changes_to_delete_stops_the_scaling_even_before_the_watch_has_s
     site.access().set_delayed(true);
     set_policy(&workload, "Delete");
     site.rouse(&format!("sleep {} --no-wait", workload.id()));
-    eventually("Rouse tries to scale it down", || scalings(&site) > 0);
+    eventually("Rouse tries to scale it down", || site.installation().scalings() > 0);
     site.access().set_delayed(false);
 
     workload.await_event("SettingsRefused", CAUSE);

@@ -22,6 +22,10 @@ pub use workload::Workload;
 
 use crate::Platform;
 
+/// These are the objects that Rouse makes for services, as `kubectl get` would ask for them.
+pub const OWNED: &str =
+    "deployments,configmaps,networkpolicies --selector rouse/installation,!rouse/history";
+
 fn site() -> Option<Site> {
     Platform::kubernetes().map(|platform| platform.site())
 }

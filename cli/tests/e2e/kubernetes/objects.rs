@@ -3,10 +3,8 @@
 use rouse_testkit::{Site, eventually};
 use serde_json::{Value, json};
 
+use super::OWNED;
 use super::{await_status, site};
-
-const OWNED: &str =
-    "deployments,configmaps,networkpolicies --selector rouse/installation,!rouse/history";
 
 fn rendered(site: &Site) -> Vec<Value> {
     serde_json::from_str::<Value>(&site.rouse("render --output json")).unwrap()["items"]

@@ -13,7 +13,7 @@ use crate::Platform;
 /// No resolver knows this name, so only the proxy can lead there.
 const NAME: &str = "api.cluster.invalid:443";
 
-/// Is an HTTP proxy that knows only `NAME`, for as long as the tests run.
+/// Acts as an HTTP proxy that knows only `NAME`, for as long as the tests run.
 fn serve_as_proxy(listener: TcpListener, server: SocketAddr) {
     let copy = |mut from: TcpStream, mut to: TcpStream| {
         thread::spawn(move || io::copy(&mut from, &mut to))

@@ -63,7 +63,5 @@ fn beside_an_hpa_rouse_only_goes_between_zero_and_awake() {
     );
     assert!(statuses.iter().all(|status| *status == 200));
     api.await_sleep();
-    let scalings =
-        site.installation().writes().into_iter().filter(|write| write.ends_with("scale"));
-    assert_eq!(scalings.count(), 3);
+    assert_eq!(site.installation().scalings(), 3);
 }

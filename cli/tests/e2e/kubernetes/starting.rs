@@ -132,7 +132,6 @@ fn a_container_that_crashes_and_a_pod_that_is_deleted_are_replaced_by_kubernetes
     let (site, app, _up) = platform.warm("", "");
     let installation = site.installation();
     site.get(&app, "/print?text=last+words");
-    let scalings = || installation.writes().iter().filter(|write| write.ends_with("scale")).count();
     process::signal(app.pids()[0], Signal::KILL);
     eventually("the exit shows", || {
         site.rouse("status api").contains("137 while running\n  | last words")
@@ -140,7 +139,10 @@ fn a_container_that_crashes_and_a_pod_that_is_deleted_are_replaced_by_kubernetes
     assert_eq!(site.get(&app, "/").pid(), app.pids()[1]);
     installation.kubectl("delete pods --all");
     assert_eq!(site.get(&app, "/").pid(), app.pids()[2]);
-    assert_eq!((scalings(), site.metric("rouse_instance_failures_total", &[])), (1, 1.0));
+    assert_eq!(
+        (installation.scalings(), site.metric("rouse_instance_failures_total", &[])),
+        (1, 1.0)
+    );
 }
 
 #[test]

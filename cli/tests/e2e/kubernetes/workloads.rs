@@ -195,8 +195,7 @@ fn another_writer_of_the_replica_count_is_reported_with_the_remedy_and_not_fough
             .service("idle_seconds = 1\nmax_replicas = 3\nmax_concurrency = 1\nqueue_depth = 3"),
     );
     let _up = site.up();
-    let scalings =
-        || site.installation().writes().iter().filter(|write| write.ends_with("scale")).count();
+    let scalings = || site.installation().scalings();
     let reapply = || {
         workload.apply();
         std::thread::sleep(std::time::Duration::from_millis(300));

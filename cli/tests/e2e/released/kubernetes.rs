@@ -12,9 +12,7 @@ use super::{
     recorded_site, recordings, save_recording, services,
 };
 use crate::Platform;
-
-const OWNED: &str =
-    "deployments,configmaps,networkpolicies --selector rouse/installation,!rouse/history";
+use crate::kubernetes::OWNED;
 
 /// The objects name their namespace, so that is the same whenever a release's are used.
 fn install(release: &Path) -> Option<Arc<Installation>> {

@@ -89,15 +89,11 @@ fn assert_carried_on(site: &Site, recorded_ids: &Value, awake_pid: i32) {
         assert_eq!(status["state"], state, "{status}");
         assert_eq!(status["instances"].as_array().unwrap().len(), instances, "{status}");
         assert_eq!(status["pending_release"], Value::Null, "{status}");
-        assert_eq!(wakes(site, name), 0.0, "{name} was woken");
+        assert_eq!(site.wakes(name), 0.0, "{name} was woken");
     }
 }
 
 fn assert_sleeper_wakes(site: &Site) {
     assert!(site.get_host("asleep.test.localhost").was_held());
-    assert_eq!(wakes(site, "asleep"), 1.0);
-}
-
-fn wakes(site: &Site, name: &str) -> f64 {
-    site.metric("rouse_wakes_total", &[&format!("test/{name}")])
+    assert_eq!(site.wakes("asleep"), 1.0);
 }

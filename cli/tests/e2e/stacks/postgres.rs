@@ -12,7 +12,8 @@ use rouse_testkit::{Site, eventually};
 
 use super::database::Database;
 use super::{port_of, put_all_to_sleep};
-use crate::guides::{example, run};
+use crate::django;
+use crate::guides::example;
 use crate::{Platform, site, under_load};
 
 on_every_platform!(
@@ -30,10 +31,6 @@ fn asleep(platform: &Platform, serverless: &str) -> Option<(Site, Database, Runn
     site.put_to_sleep("db");
     let address = port_of(&site, "db");
     Some((site, database, up, address))
-}
-
-fn wakes(site: &Site, name: &str) -> f64 {
-    site.metric("rouse_wakes_total", &[&format!("test/{name}")])
 }
 
 fn psql_to_a_sleeping_database_answers_and_the_database_then_stops_cleanly(platform: &Platform) {
@@ -82,7 +79,7 @@ fn a_cancel_request_reaches_a_running_query_and_neither_it_nor_a_scanner_wakes_a
         stream.read_to_string(&mut received).unwrap();
         assert_eq!(received, answer);
     }
-    assert_eq!((site.status("db")["state"].as_str(), wakes(&site, "db")), (Some("Sleeping"), 1.0));
+    assert_eq!((site.status("db")["state"].as_str(), site.wakes("db")), (Some("Sleeping"), 1.0));
 
     let mut session = database.session(address, "");
     session.send("select pg_sleep(600)");
@@ -160,7 +157,7 @@ fn databases_share_a_port_by_server_name_or_by_database_name_and_only_the_one_th
             answer(&shop, true)
         );
     }
-    assert_eq!((wakes(&site, "shop"), wakes(&site, "blog")), (2.0, 1.0));
+    assert_eq!((site.wakes("shop"), site.wakes("blog")), (2.0, 1.0));
     for mode in ["disable", "prefer"] {
         assert_eq!(blog.query(address, &format!("sslmode={mode}"), whom), answer(&blog, false));
         assert_eq!(shop.query(address, &format!("sslmode={mode}"), whom), answer(&shop, false));
@@ -180,18 +177,9 @@ fn django_and_its_database_go_from_nothing_to_a_page_and_back_to_nothing(platfor
     else {
         return;
     };
-    run(&site, &django_admin, "startproject shop .");
-    let add = |name: &str, text: &str| site.write(name, site.read(name) + text);
-    add("shop/settings.py", &example("database/settings.py"));
-    add(
-        "shop/settings.py",
-        "ALLOWED_HOSTS = ['*']\nDATABASES['default'].update(NAME='db', USER='postgres')\n",
-    );
-    add(
-        "shop/urls.py",
-        "from django.contrib.auth.models import Group\nfrom django.http import HttpResponse\nimport uuid\n\
-         urlpatterns += [path('', lambda _: HttpResponse(Group.objects.create(name=uuid.uuid4()).id))]\n",
-    );
+    let settings = example("database/settings.py")
+        + "ALLOWED_HOSTS = ['*']\nDATABASES['default'].update(NAME='db', USER='postgres')\n";
+    django::start_project(&site, &django_admin, &settings, django::COUNTING_PAGE);
     // The example's own tables are used as far as they can be: its paths and its user are the reader's.
     let web = example("database/local/rouse.toml")
         .split_once("[services.web]")

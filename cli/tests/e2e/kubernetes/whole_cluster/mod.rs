@@ -1,4 +1,4 @@
-//! These tests cover tests that need the cluster to themselves, since they count every node and pod
+//! These tests need the cluster to themselves, since they count every node and pod
 //! or restart the API server.
 
 mod ceilings;
