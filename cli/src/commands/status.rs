@@ -271,8 +271,12 @@ pub fn failure(service: &ServiceStatus) -> Option<String> {
     let Failure { message, last_lines, seconds_ago, is_over, .. } =
         service.last_failure.as_ref()?;
     let lines: String = last_lines.iter().map(|line| format!("\n  | {}", plain(line))).collect();
-    let when =
-        seconds_ago.map(|seconds| format!(" ({})", terminal::ago(seconds))).unwrap_or_default();
-    let since = if *is_over { "\nIt has started well since." } else { "" };
-    Some(format!("Last failure of {}: it {}{when}{lines}{since}", service.name, plain(message)))
+    let mut text = format!("Last failure of {}: it {}{lines}", service.name, plain(message));
+    if let Some(seconds) = seconds_ago {
+        text += &format!("\nThat was {}.", terminal::ago(*seconds));
+    }
+    if *is_over {
+        text += "\nIt has started well since.";
+    }
+    Some(text)
 }

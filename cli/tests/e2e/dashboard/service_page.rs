@@ -104,8 +104,12 @@ fn a_failure_says_when_it_was_and_leaves_the_top_when_it_is_over_and_old_events_
         json!(null)
     );
     site.rouse("sleep api");
-    assert!(site.rouse("status api").contains(" s ago)\n  | cannot reach the database"));
-    assert!(site.rouse("status api").contains("It has started well since."));
+    let status = site.rouse("status api");
+    assert!(
+        status.contains("while starting\n  | cannot reach the database\nThat was "),
+        "{status}"
+    );
+    assert!(status.contains(" s ago.\nIt has started well since."), "{status}");
     assert!(!site.rouse("status").contains("Last failure"));
 
     let day =
