@@ -106,7 +106,7 @@ fn a_failure_says_when_it_was_and_leaves_the_top_when_it_is_over_and_old_events_
     site.rouse("sleep api");
     let status = site.rouse("status api");
     assert!(
-        status.contains("while starting\n  | cannot reach the database\nThat was "),
+        status.contains("while starting\n  | cannot reach the database \nThat was "),
         "{status}"
     );
     assert!(status.contains(" s ago.\nIt has started well since."), "{status}");
