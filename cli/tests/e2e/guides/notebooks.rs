@@ -21,7 +21,9 @@ fn jupyterlab_stays_awake_while_a_cell_computes_and_then_sleeps_under_its_open_t
     let Some(chromium) = program("jupyter").and(program("chromium")) else { return };
     let site = site();
     let changes = [
-        ("\"30m\"", "5"),
+        // This has to be longer than the ten seconds between a tab's polls, as the guide's is.
+        ("\"30m\"", "12"),
+        ("[services.jupyter]\n", "server.access_log = \"access.log\"\n[services.jupyter]\n"),
         // Other tests may leave the cell little of the machine.
         ("= 200", "= 50"),
         ("secrets.", &format!("env.HOME = {:?}\nargs = {FOR_TESTS:?}\nsecrets.", site.path(""))),
@@ -42,13 +44,16 @@ fn jupyterlab_stays_awake_while_a_cell_computes_and_then_sleeps_under_its_open_t
 
     let wakes = || site.metric("rouse_wakes_total", &[]);
     let (began, wakes_before) = (now(), wakes());
-    eventually("the idle period has long passed", || now() > began + 8.0);
+    eventually("the idle period has long passed", || now() > began + 15.0);
     assert_eq!(site.status("lab/jupyter")["state"], "Running");
     std::fs::remove_file(site.path("computing")).unwrap();
     site.await_state("lab/jupyter", "Sleeping");
-    let asked = || site.metric("rouse_requests_total", &["503"]);
-    let asked_before = asked();
-    eventually("the tab has asked again", || asked() >= asked_before + 2.0);
+    eventually("the tab has polled the sleeping service", || {
+        let log = std::fs::read_to_string(site.path("access.log")).unwrap();
+        ["/api/kernels", "/lab/api/workspaces"]
+            .iter()
+            .all(|path| log.contains(&format!(r#""path":"{path}","status":503"#)))
+    });
     assert_eq!(
         (site.status("lab/jupyter")["state"].take(), wakes()),
         ("Sleeping".into(), wakes_before)
