@@ -49,6 +49,9 @@ test-programs: lint-others
 	@scripts/need --optional haproxy chromium curl git gitea pg_ctl redis-server prometheus promtool openssl kubernetes helm \
 		caddy traefik ip docker compose docker-registry nginx llama-server autofission man
 
+# The control plane, kubectl and Helm are written in Go. This gives them more memory, so they collect garbage less often.
+test-kubernetes test-alone test-others: export GOGC ?= 400
+
 # These share one control plane. They run as a process of their own, so that the other tests go on while
 # one of these waits to have the cluster to itself.
 test-kubernetes:

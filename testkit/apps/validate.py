@@ -1,4 +1,7 @@
-"""validate.py SCHEMA POINTER FILE...: checks JSON or TOML files against a part of a JSON Schema."""
+"""validate.py SCHEMA [POINTER FILE]...: checks each JSON or TOML file against a part of a schema.
+
+An empty pointer means the whole schema.
+"""
 
 import json
 import sys
@@ -9,7 +12,8 @@ from jsonschema import Draft202012Validator
 
 document = json.loads(Path(sys.argv[1]).read_text())
 document.pop("$schema", None)
-validator = Draft202012Validator({**document, "$ref": sys.argv[2]} if sys.argv[2] else document)
-for path in map(Path, sys.argv[3:]):
+for pointer, path in zip(sys.argv[2::2], map(Path, sys.argv[3::2]), strict=True):
+    print(path, file=sys.stderr)
     read = tomllib.loads if path.suffix == ".toml" else json.loads
-    validator.validate(read(path.read_text()))
+    schema = {**document, "$ref": pointer} if pointer else document
+    Draft202012Validator(schema).validate(read(path.read_text()))

@@ -138,6 +138,7 @@ fn every_route_answers_as_the_openapi_file_says() {
 
     let paths = description["paths"].as_object().unwrap();
     assert!(paths.len() > 8);
+    let mut answers = Vec::new();
     for (path, methods) in paths {
         let (method, operation) = methods.as_object().unwrap().iter().next().unwrap();
         let path = path[1..].replace("{app}/{service}", "test/api").replace("{command}", "wake");
@@ -149,10 +150,13 @@ fn every_route_answers_as_the_openapi_file_says() {
             "{path}: {answer:?}"
         );
         if let Some(schema) = content["schema"]["$ref"].as_str() {
-            site.write("answer.json", &answer.body);
-            assert_valid(&python, &file, schema, &[site.path("answer.json")]);
+            let name = format!("{}.json", path.replace('/', "-"));
+            site.write(&name, &answer.body);
+            answers.push((schema, site.path(&name)));
         }
     }
+    assert!(answers.len() > 8);
+    assert_valid(&python, &file, &answers);
 }
 
 #[test]

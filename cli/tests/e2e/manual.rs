@@ -15,15 +15,15 @@ pub fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 
+/// Checks each file against the part of the schema that its pointer names.
 #[track_caller]
-pub fn assert_valid(python: &Path, schema: &Path, pointer: &str, files: &[PathBuf]) {
-    let output = Command::new(python)
-        .arg(App::script("validate.py"))
-        .arg(schema)
-        .arg(pointer)
-        .args(files)
-        .output()
-        .unwrap();
+pub fn assert_valid(python: &Path, schema: &Path, files: &[(&str, PathBuf)]) {
+    let mut command = Command::new(python);
+    command.arg(App::script("validate.py")).arg(schema);
+    for (pointer, file) in files {
+        command.arg(pointer).arg(file);
+    }
+    let output = command.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
@@ -134,7 +134,8 @@ fn every_configuration_that_is_shown_or_shipped_passes_check_and_the_schema() {
         );
     }
     site.write("schema.json", site.rouse("schema"));
-    assert_valid(&python, &site.path("schema.json"), "", &examples);
+    let examples: Vec<_> = examples.into_iter().map(|path| ("", path)).collect();
+    assert_valid(&python, &site.path("schema.json"), &examples);
 }
 
 #[test]
