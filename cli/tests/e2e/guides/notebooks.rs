@@ -49,7 +49,7 @@ fn jupyterlab_stays_awake_while_a_cell_computes_and_then_sleeps_under_its_open_t
     std::fs::remove_file(site.path("computing")).unwrap();
     site.await_state("lab/jupyter", "Sleeping");
     eventually("the tab has polled the sleeping service", || {
-        let log = std::fs::read_to_string(site.path("access.log")).unwrap();
+        let log = site.read("access.log");
         ["/api/kernels", "/lab/api/workspaces"]
             .iter()
             .all(|path| log.contains(&format!(r#""path":"{path}","status":503"#)))
